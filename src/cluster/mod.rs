@@ -1,0 +1,129 @@
+//! Requests to one API server, over kube's client. kube's `Api` hides what the runtime needs: status codes, a
+//! list's version, and objects that do not decode.
+
+mod call;
+
+use std::{collections::HashMap, time::Duration};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
+use kube::{Client, client::Body, core::Status};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::timeout;
+
+use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report};
+pub(crate) use call::Call;
+
+/// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
+const REQUEST_LIMIT: Duration = Duration::from_secs(65);
+const PAGE_SIZE: &str = "500";
+
+pub(crate) struct Cluster {
+    pub(crate) client: Client,
+    discovered: Mutex<HashMap<(String, String), Kind>>,
+}
+
+/// A successful answer.
+pub(crate) struct Reply {
+    pub(crate) created: bool,
+    pub(crate) text: String,
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    metadata: ListMeta,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+impl Cluster {
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client, discovered: Mutex::default() }
+    }
+
+    /// Sends a call, and returns a successful response with its body still to come.
+    pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
+        let request = call.take_request()?;
+        let response = within_limit(self.client.send(request)).await.map_err(|cause| call.unreachable(cause))?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(response);
+        }
+        let body = within_limit(response.into_body().collect_bytes()).await.unwrap_or_default();
+        // An unknown group, and a proxy, answer in plain text.
+        let status = serde_json::from_slice(&body)
+            .unwrap_or_else(|_| Status::failure(String::from_utf8_lossy(&body).trim(), ""));
+        Err(call.refused(status.with_code(code.as_u16())))
+    }
+
+    pub(crate) async fn send(&self, call: &mut Call<'_>) -> Result<Reply, Error> {
+        let response = self.open(call).await?;
+        let created = response.status() == http::StatusCode::CREATED;
+        let body = within_limit(response.into_body().collect_bytes()).await.map_err(|cause| call.unreachable(cause))?;
+        let text = String::from_utf8(body.into()).map_err(|error| call.unreachable(error))?;
+        Ok(Reply { created, text })
+    }
+
+    pub(crate) async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Snapshot>, Error> {
+        let mut call = Call::object("get", kind, key);
+        match self.send(&mut call).await {
+            Ok(reply) => Snapshot::parse(kind, &reply.text).map(Some).map_err(|error| call.unreachable(error)),
+            Err(error) if error.kind() == ErrorKind::Gone => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Lists in pages, handing each object to `each`, and returns the version that all pages were read at.
+    ///
+    /// It names no version, so the server answers with its latest state and a cache never goes back in time.
+    pub(crate) async fn list(
+        &self,
+        kind: &Kind,
+        namespace: Option<&str>,
+        mut each: impl FnMut(Snapshot),
+    ) -> Result<Version, Error> {
+        let mut token: Option<String> = None;
+        loop {
+            let mut call = Call::collection("list", kind, namespace).param("limit", PAGE_SIZE);
+            if let Some(token) = &token {
+                call = call.param("continue", token);
+            }
+            let reply = self.send(&mut call).await?;
+            let page: Page<'_> = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+            for item in page.items.unwrap_or_default() {
+                each(Snapshot::parse(kind, item.get()).map_err(|error| call.unreachable(error))?);
+            }
+            token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if token.is_none() {
+                return Ok(page.metadata.resource_version.unwrap_or_default().as_str().into());
+            }
+        }
+    }
+
+    /// Finds the plural and the scope of a kind that an untyped object names.
+    pub(crate) async fn discover(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
+        let id = (api_version.to_owned(), name.to_owned());
+        if let Some(kind) = self.discovered.lock().get(&id) {
+            return Ok(kind.clone());
+        }
+        let unknown = Kind::new(api_version, name, "");
+        let reply = self.send(&mut Call::discovery(&unknown)).await?;
+        let call = Call::discovery(&unknown);
+        let served: APIResourceList = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+        let resource = served.resources.iter().find(|resource| resource.kind == name && !resource.name.contains('/'));
+        let resource = resource.ok_or_else(|| call.refused(Status::failure("", "NotFound").with_code(404)))?;
+        let kind = Kind::new(api_version, name, &resource.name);
+        let kind = if resource.namespaced { kind } else { kind.cluster_scoped() };
+        self.discovered.lock().insert(id, kind.clone());
+        Ok(kind)
+    }
+}
+
+async fn within_limit<T>(io: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
+    match timeout(REQUEST_LIMIT, io).await {
+        Ok(Err(kube::Error::Service(error))) => Err(report(&*error)),
+        Ok(result) => result.map_err(|error| report(&error)),
+        Err(_) => Err(format!("timed out after {REQUEST_LIMIT:?}")),
+    }
+}

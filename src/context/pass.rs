@@ -1,0 +1,82 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    Declaration, Error, ErrorKind, Target,
+    controller::Shared,
+    queue::{Retry, Started},
+    slots::Slots,
+    write::{Ledger, Write, Written},
+};
+
+pub(crate) type WriteObserver = Arc<dyn Fn(&Write, Result<&Written, &Error>) + Send + Sync>;
+
+/// What all the contexts of one pass share.
+pub(crate) struct Pass {
+    pub(crate) controller: Arc<Shared>,
+    pub(crate) primary: Target,
+    pub(crate) ledger: Mutex<Ledger>,
+    pub(super) attempt: u32,
+    pub(super) object_state: Arc<Slots>,
+    pub(super) extensions: Slots,
+    pub(super) progress: Mutex<Progress>,
+}
+
+/// What the layers have asked for so far.
+#[derive(Default)]
+pub(crate) struct Progress {
+    pub(crate) retry: Retry,
+    pub(crate) wake_at: Option<Instant>,
+    pub(crate) failure_reported: bool,
+    pub(super) observers: Vec<WriteObserver>,
+    entered: Vec<Declaration>,
+    ended: bool,
+}
+
+impl Pass {
+    pub(crate) fn new(controller: Arc<Shared>, started: &Started) -> Self {
+        Self {
+            controller,
+            primary: started.object.target().clone(),
+            ledger: Mutex::default(),
+            attempt: started.attempt,
+            object_state: started.state.clone(),
+            extensions: Slots::default(),
+            progress: Mutex::default(),
+        }
+    }
+
+    /// Checks a layer's place, unless `build` has.
+    pub(crate) fn enter(&self, layer: &Declaration) -> Result<(), Error> {
+        if self.controller.order_checked {
+            return Ok(());
+        }
+        let mut progress = self.progress.lock();
+        layer.check(&progress.entered).inspect_err(|error| self.controller.refuse(error))?;
+        progress.entered.push(layer.clone());
+        Ok(())
+    }
+
+    /// Keeps a context that outlived its pass from writing beside the next one.
+    pub(crate) fn ensure_running(&self, write: &Write) -> Result<(), Error> {
+        if self.progress.lock().ended {
+            return Err(write
+                .error(ErrorKind::PassEnded, format!("the pass over {} has ended", self.primary))
+                .remedy("await every write before the handler returns"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn observers(&self) -> Vec<WriteObserver> {
+        self.progress.lock().observers.clone()
+    }
+
+    /// Also drops observers and extensions, which may hold a context and so this pass.
+    pub(crate) fn end(&self) -> Progress {
+        let progress = std::mem::replace(&mut *self.progress.lock(), Progress { ended: true, ..Progress::default() });
+        self.extensions.clear();
+        progress
+    }
+}

@@ -1,0 +1,98 @@
+use std::{
+    any::Any,
+    fmt,
+    future::ready,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    task::{self, Poll},
+};
+
+use futures::FutureExt;
+use tower::{BoxError, Service};
+
+use crate::{Action, Context, Error, ErrorKind, PassFuture, Phase, Request, Result};
+
+/// What calling a handler gives: a `Send` future of `Result<Action, E>`, for any `E: Into<BoxError>`.
+pub trait HandlerFuture: Future<Output: HandlerOutput> + Send + 'static {}
+
+impl<F: Future<Output: HandlerOutput> + Send + 'static> HandlerFuture for F {}
+
+/// What a handler returns: `Result<Action, E>`, for any `E: Into<BoxError>`.
+#[diagnostic::on_unimplemented(
+    message = "a handler must return `Result<Action, E>`, but this one returns `{Self}`",
+    label = "wrong return type",
+    note = "write it as `async fn reconcile(object: Arc<K>, cx: Context) -> lapstrake::Result<Action>`",
+    note = "end it with `Ok(Action::Done)`; `E` may be any error that converts into `BoxError`"
+)]
+pub trait HandlerOutput {
+    /// Boxes the error.
+    fn into_result(self) -> Result<Action>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: Into<BoxError>> HandlerOutput for Result<Action, E> {
+    fn into_result(self) -> Result<Action> {
+        self.map_err(Into::into)
+    }
+}
+
+/// A handler as a service: the bottom of a stack.
+///
+/// [`Controller::build`](crate::Controller::build) makes one for you. It calls the function for [`Phase::Live`]
+/// passes and answers [`Action::Done`] to the rest. A panic becomes an error, which the layers above see as they
+/// see any other.
+pub struct Handler<K>(Arc<dyn Fn(Arc<K>, Context) -> PassFuture + Send + Sync>);
+
+impl<K: Send + Sync + 'static> Handler<K> {
+    /// Wraps an `async fn(Arc<K>, Context) -> Result<Action>`.
+    pub fn new<F: HandlerFuture>(function: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static) -> Self {
+        let function = Arc::new(function);
+        Self(Arc::new(move |object, cx| {
+            let function = function.clone();
+            catch_panic(async move { function(object, cx).await.into_result() }).boxed()
+        }))
+    }
+
+    /// Calls the function whatever the phase: for a layer that takes a handler of its own.
+    pub fn run(&self, object: Arc<K>, cx: Context) -> PassFuture {
+        (self.0)(object, cx)
+    }
+}
+
+impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
+    type Response = Action;
+    type Error = BoxError;
+    type Future = PassFuture;
+
+    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, req: Request<K>) -> PassFuture {
+        match req.phase() {
+            Phase::Live => self.run(req.object().clone(), req.context().clone()),
+            Phase::Terminating | Phase::Gone => ready(Ok(Action::Done)).boxed(),
+        }
+    }
+}
+
+impl<K> Clone for Handler<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K> fmt::Debug for Handler<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handler").finish_non_exhaustive()
+    }
+}
+
+pub(crate) async fn catch_panic(pass: impl Future<Output = Result<Action>>) -> Result<Action> {
+    AssertUnwindSafe(pass).catch_unwind().await.unwrap_or_else(|payload| Err(panicked(&*payload).into()))
+}
+
+pub(crate) fn panicked(payload: &(dyn Any + Send)) -> Error {
+    let message = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref().map(String::as_str));
+    Error::new(ErrorKind::Panic, format!("panicked: {}", message.unwrap_or("no message")))
+}

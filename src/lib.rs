@@ -1,0 +1,68 @@
+//! `async fn(Request<K>) -> Result<Action, BoxError>`
+//!
+//! lapstrake is a library for Kubernetes operators in which reconciliation is a tower `Service`. The runtime
+//! watches, caches and queues; every policy is a [layer](layers) that you stack in a `ServiceBuilder`, beside
+//! tower's own and yours.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Choose what to watch, and run | [`Controller`], [`Source`], [`Pipeline`] |
+//! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
+//! | Say when the next pass runs | [`Action`] |
+//! | Write a layer | [`from_fn`], [`Request`], [`Declaration`] |
+//! | Test against a real API server | `testkit`, behind the feature of that name |
+//!
+//! A *primary* is an object that a controller reconciles, and a *secondary* any other that it watches. A *pass* is
+//! one call of the stack for one primary, and a *trigger* is a reason for one. An *echo* is the watch event that
+//! our own write causes.
+
+// Lets `layers/` name the core as any other crate would.
+extern crate self as lapstrake;
+
+#[path = "../layers/mod.rs"]
+pub mod layers;
+pub mod prelude;
+pub mod read;
+#[cfg(feature = "testkit")]
+pub mod testkit;
+pub mod write;
+
+mod client;
+mod cluster;
+mod context;
+mod controller;
+mod declaration;
+mod error;
+mod from_fn;
+mod handler;
+mod object;
+mod port;
+mod queue;
+mod request;
+mod slots;
+mod source;
+mod trigger;
+mod watch;
+
+pub use client::{client, client_for};
+pub use context::Context;
+pub use controller::{Controller, Pipeline};
+pub use declaration::Declaration;
+pub use error::{Error, ErrorKind, Result, report};
+pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
+pub use handler::{Handler, HandlerFuture, HandlerOutput};
+pub use object::{AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version};
+pub use port::Port;
+pub use request::{Action, Phase, Request};
+pub use source::Source;
+pub use tower::BoxError;
+pub use trigger::{Trigger, Triggers};
+pub use watch::Watch;
+pub use {k8s_openapi, kube, serde_json, tower};
+
+/// The future of a pass, as the built-in layers return it.
+pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;

@@ -1,0 +1,189 @@
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::{Value, value::RawValue};
+
+use super::{Key, Kind, Target, Version};
+use crate::{Error, ErrorKind};
+
+/// One version of one object, of any kind, as the server sent it. Cheap to clone.
+///
+/// Caches, reads and writes deal in snapshots, so that one layer serves every kind, and so that an object which
+/// does not fit its Rust type can still be named and tracked. Its `Debug` form shows no contents.
+#[derive(Clone)]
+pub struct Snapshot(Arc<Inner>);
+
+struct Inner {
+    target: Target,
+    uid: Arc<str>,
+    version: Version,
+    generation: Option<i64>,
+    terminating: bool,
+    held: bool,
+    owners: Box<[Owner]>,
+    json: Box<str>,
+}
+
+/// An entry of `ownerReferences`.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Owner {
+    pub(crate) api_version: Box<str>,
+    pub(crate) kind: Box<str>,
+    pub(crate) name: Box<str>,
+    pub(crate) uid: Box<str>,
+    #[serde(default)]
+    pub(crate) controller: bool,
+}
+
+#[derive(Deserialize)]
+struct Head<'a> {
+    kind: Option<IgnoredAny>,
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    #[serde(borrow)]
+    namespace: Cow<'a, str>,
+    #[serde(borrow)]
+    uid: Cow<'a, str>,
+    #[serde(borrow)]
+    resource_version: Cow<'a, str>,
+    generation: Option<i64>,
+    deletion_timestamp: Option<IgnoredAny>,
+    deletion_grace_period_seconds: Option<i64>,
+    finalizers: Option<Vec<IgnoredAny>>,
+    owner_references: Option<Vec<Owner>>,
+}
+
+impl Snapshot {
+    pub(crate) fn parse(kind: &Kind, json: &str) -> serde_json::Result<Self> {
+        let Head { kind: stated_kind, metadata } = serde_json::from_str(json)?;
+        let json = match json.strip_prefix('{') {
+            // Items in a list of a built-in kind leave these two out.
+            Some(rest) if stated_kind.is_none() => {
+                let (name, api_version) = (Value::from(kind.name()), Value::from(kind.api_version()));
+                format!(r#"{{"kind":{name},"apiVersion":{api_version},{rest}"#).into()
+            }
+            _ => json.into(),
+        };
+        let key = Key::new(Some(&*metadata.namespace).filter(|namespace| !namespace.is_empty()), &metadata.name);
+        // Some extension servers give no uid; the key is then all the identity that there is.
+        let uid: Arc<str> = if metadata.uid.is_empty() { key.to_string().into() } else { metadata.uid.into() };
+        Ok(Self(Arc::new(Inner {
+            target: Target { kind: kind.clone(), key, uid: Some(uid.clone()) },
+            uid,
+            version: Version::from(&*metadata.resource_version),
+            generation: metadata.generation,
+            terminating: metadata.deletion_timestamp.is_some(),
+            held: metadata.finalizers.is_some_and(|finalizers| !finalizers.is_empty())
+                || metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0),
+            owners: metadata.owner_references.unwrap_or_default().into(),
+            json,
+        })))
+    }
+
+    /// Its kind, key and uid.
+    pub fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    /// Its namespace and name.
+    pub fn key(&self) -> &Key {
+        &self.0.target.key
+    }
+
+    /// Its uid.
+    pub fn uid(&self) -> &str {
+        &self.0.uid
+    }
+
+    /// Its `resourceVersion`.
+    pub fn version(&self) -> &Version {
+        &self.0.version
+    }
+
+    /// Its `generation`, for kinds that keep one.
+    pub fn generation(&self) -> Option<i64> {
+        self.0.generation
+    }
+
+    /// Whether it has a deletion mark.
+    pub fn is_terminating(&self) -> bool {
+        self.0.terminating
+    }
+
+    /// Decodes it as its Rust type, as a `serde_json::Value`, or as a struct with just the fields that you need.
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_str(&self.0.json).map_err(|plain| {
+            // Tracking the path slows decoding, so only a failure pays for it.
+            let traced =
+                serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(&self.0.json));
+            let path = traced.err().map(|error| error.path().to_string()).unwrap_or_default();
+            let detail = if self.0.target.kind.is_secret() { String::new() } else { format!(" ({plain})") };
+            let cause = format!("`{path}` does not fit the Rust type{detail}");
+            Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
+                .remedy("mend the object, or make the type accept all that the schema does")
+        })
+    }
+
+    pub(crate) fn shared_uid(&self) -> &Arc<str> {
+        &self.0.uid
+    }
+
+    pub(crate) fn owners(&self) -> &[Owner] {
+        &self.0.owners
+    }
+
+    /// Whether a response with this in it means that the object is no more. The write that removes the last
+    /// finalizer returns such an object, at its old version.
+    pub(crate) fn is_gone(&self) -> bool {
+        // A Namespace is also held by finalizers in its spec.
+        let held_by_spec = || {
+            self.0.target.kind.is("v1", "Namespace")
+                && self.decode::<Value>().is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
+        };
+        self.0.terminating && !self.0.held && !held_by_spec()
+    }
+
+    /// Whether nothing differs. A change to a CRD's schema alters objects without altering their versions.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.version() == other.version()
+            && (self.0.json == other.0.json || self.decode::<Value>().ok() == other.decode().ok())
+    }
+
+    /// A number that changes when what is asked of the object does: its generation, or for a kind that keeps none,
+    /// a hash of its deletion mark and of everything but metadata and status.
+    pub(crate) fn intent(&self) -> u64 {
+        if let Some(generation) = self.0.generation {
+            return generation.cast_unsigned();
+        }
+        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(&self.0.json).unwrap_or_default();
+        let mut hasher = DefaultHasher::new();
+        self.0.terminating.hash(&mut hasher);
+        for (name, value) in fields.iter().filter(|(name, _)| !matches!(name.as_str(), "metadata" | "status")) {
+            (name, value.get()).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at version {}", self.target(), self.version())
+    }
+}

@@ -1,0 +1,78 @@
+use std::{fmt, sync::Arc};
+
+use super::Kind;
+
+/// An object's namespace and name. A key outlives its object: delete and re-create, and it names another.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    namespace: Option<Arc<str>>,
+    name: Arc<str>,
+}
+
+impl Key {
+    /// The key of `name` in `namespace`, which is `None` for a cluster-scoped object.
+    pub fn new(namespace: Option<&str>, name: &str) -> Self {
+        Self { namespace: namespace.map(Arc::from), name: name.into() }
+    }
+
+    /// The namespace, unless the object is cluster-scoped.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace() {
+            Some(namespace) => write!(f, "{namespace}/{}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The object that a trigger or a write is about. It displays as `ConfigMap default/settings`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub(crate) kind: Kind,
+    pub(crate) key: Key,
+    pub(crate) uid: Option<Arc<str>>,
+}
+
+impl Target {
+    /// Its kind.
+    pub fn kind(&self) -> &Kind {
+        &self.kind
+    }
+
+    /// Its namespace and name. The name is empty in a create that leaves it to the server.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// Its uid. Only a write can lack one, and then it goes to whichever object has the name.
+    pub fn uid(&self) -> Option<&str> {
+        self.uid.as_deref()
+    }
+
+    /// Whether both have one kind, at whatever version, and one key. Their uids may differ.
+    pub fn is_namesake_of(&self, other: &Self) -> bool {
+        self.key == other.key && self.kind.is(other.kind.api_version(), other.kind.name())
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.key)
+    }
+}

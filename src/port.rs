@@ -1,0 +1,55 @@
+use std::{
+    fmt,
+    sync::Arc,
+    task::{self, Poll},
+};
+
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
+use tower::{BoxError, Service, ServiceExt};
+
+use crate::Result;
+
+/// The read or write service of a pass, with its type erased. Cheap to clone.
+///
+/// It is always ready: each call waits for the readiness of the service inside.
+pub struct Port<I, O>(Arc<dyn Fn(I) -> BoxFuture<'static, Result<O>> + Send + Sync>);
+
+impl<I: Send + 'static, O: 'static> Port<I, O> {
+    pub(crate) fn new<S>(service: S) -> Self
+    where
+        S: Service<I, Response = O, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+    {
+        Self(Arc::new(move |input| service.clone().oneshot(input).map_err(Into::into).boxed()))
+    }
+
+    /// Calls the service.
+    pub fn send(&self, input: I) -> BoxFuture<'static, Result<O>> {
+        (self.0)(input)
+    }
+}
+
+impl<I: Send + 'static, O: 'static> Service<I> for Port<I, O> {
+    type Response = O;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<O>>;
+
+    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, input: I) -> Self::Future {
+        self.send(input)
+    }
+}
+
+impl<I, O> Clone for Port<I, O> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<I, O> fmt::Debug for Port<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Port").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,13 @@
+//! What nearly every operator uses: `use lapstrake::prelude::*;`
+
+#[doc(no_inline)]
+pub use std::{sync::Arc, time::Duration};
+
+#[doc(no_inline)]
+pub use {kube::ResourceExt, tower::ServiceBuilder};
+
+#[doc(no_inline)]
+pub use crate::{
+    Action, Context, Controller, Next, Object, Phase, Request, Result, from_fn,
+    layers::{FinalizerLayer, RateLimitLayer, RetryLayer, TraceLayer},
+};

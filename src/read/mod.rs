@@ -1,0 +1,91 @@
+//! The read service, and the calls on [`Context`](crate::Context) that use it.
+//!
+//! A call becomes one [`Read`] for each watch that covers it, or one for the server. A layer sees them through
+//! [`Request::wrap_reads`](crate::Request::wrap_reads).
+
+mod call;
+
+use std::sync::Arc;
+
+use crate::{Error, Key, Kind, Port, Snapshot, Version, Watch, cluster::Cluster, watch::Index};
+pub use call::{GetCall, ListCall};
+
+/// The read service of a pass.
+pub type Reader = Port<Read, Found>;
+
+/// A question for one watch's cache, or for the server.
+#[derive(Clone, Debug)]
+pub struct Read {
+    kind: Kind,
+    namespace: Option<String>,
+    query: Query,
+    watch: Option<Watch>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Query {
+    Name(String),
+    All,
+    Index(Index, String),
+}
+
+/// The answer to a [`Read`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Found {
+    /// The objects, in no promised order.
+    pub objects: Vec<Snapshot>,
+    /// The version up to which the answer shows every change. A get from the server has none, and leaves it empty.
+    pub position: Version,
+}
+
+impl Read {
+    /// The kind that is asked for.
+    pub fn kind(&self) -> &Kind {
+        &self.kind
+    }
+
+    /// The watch whose cache answers, or `None` if the server does.
+    pub fn watch(&self) -> Option<&Watch> {
+        self.watch.as_ref()
+    }
+
+    /// The one key that is asked for, if this is a get.
+    pub fn key(&self) -> Option<Key> {
+        match &self.query {
+            Query::Name(name) => Some(Key::new(self.namespace.as_deref(), name)),
+            Query::All | Query::Index(..) => None,
+        }
+    }
+
+    /// Whether `object`, which is of the right kind, belongs in the answer.
+    pub fn selects(&self, object: &Snapshot) -> bool {
+        (self.namespace.is_none() || self.namespace.as_deref() == object.key().namespace())
+            && match &self.query {
+                Query::Name(name) => object.key().name() == name,
+                Query::All => true,
+                Query::Index(index, value) => index.values(object).contains(value),
+            }
+    }
+}
+
+/// The base of the read service.
+pub(crate) async fn perform(cluster: Arc<Cluster>, read: Read) -> Result<Found, Error> {
+    let namespace = read.namespace.as_deref();
+    if let Some(watch) = &read.watch {
+        return Ok(watch.find(namespace, &read.query));
+    }
+    let mut objects = Vec::new();
+    let position = match read.key() {
+        Some(key) => {
+            objects.extend(cluster.get(&read.kind, &key).await?);
+            Version::default()
+        }
+        None => {
+            cluster
+                .list(&read.kind, namespace, |object| objects.extend(Some(object).filter(|o| read.selects(o))))
+                .await?
+        }
+    };
+    Ok(Found { objects, position })
+}

@@ -1,0 +1,155 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use tower::{BoxError, Service};
+
+use crate::{
+    Context, Error, Object, Snapshot, Triggers,
+    read::{Found, Read, Reader},
+    write::{Write, Writer, Written},
+};
+
+/// One pass over one primary: what a stack is called with.
+pub struct Request<K> {
+    object: Arc<K>,
+    snapshot: Snapshot,
+    phase: Phase,
+    triggers: Triggers,
+    cx: Context,
+}
+
+/// Where a primary is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// It exists and nobody has asked to delete it.
+    Live,
+    /// It has a deletion mark, and finalizers hold it.
+    Terminating,
+    /// It no longer exists, and the request holds its last known state.
+    Gone,
+}
+
+impl Phase {
+    pub(crate) fn of(snapshot: &Snapshot) -> Self {
+        if snapshot.is_terminating() { Self::Terminating } else { Self::Live }
+    }
+}
+
+/// How a pass ended, and so when the next one runs.
+///
+/// | Result | Triggers | Timer | Count of failures |
+/// |---|---|---|---|
+/// | `Done`, `Requeue` | consumed | replaced | reset |
+/// | `Skipped` | consumed | kept | kept |
+/// | `Deferred` | put back | kept | kept |
+/// | an error | consumed | see [`Context::retry_after`] | see [`Context::attempt`] |
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Action {
+    /// All is as it should be. The next pass comes with a trigger, or after the maximum interval.
+    Done,
+    /// Run again after this long, or sooner if a trigger comes.
+    Requeue(Duration),
+    /// Nothing was done, and these triggers need no pass. A pending requeue or retry stands.
+    Skipped,
+    /// Nothing was done yet. Run with these triggers after this long, and not before.
+    Deferred(Duration),
+}
+
+impl<K: Object> Request<K> {
+    pub(crate) fn new(snapshot: Snapshot, phase: Phase, triggers: Triggers, cx: Context) -> Result<Self, Error> {
+        Ok(Self { object: snapshot.decode()?, snapshot, phase, triggers, cx })
+    }
+
+    /// Shows the layers below a later state of the primary, and the phase that goes with it.
+    ///
+    /// `None`, or a namesake with another uid, means that the primary is [`Phase::Gone`]. An older version is
+    /// ignored.
+    pub fn advance(&mut self, latest: Option<&Snapshot>) -> Result<(), Error> {
+        match latest.filter(|latest| latest.uid() == self.snapshot.uid()) {
+            None => self.phase = Phase::Gone,
+            Some(latest) if latest.version() <= self.snapshot.version() => {}
+            Some(latest) => {
+                self.object = latest.decode()?;
+                self.phase = Phase::of(latest);
+                self.snapshot = latest.clone();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<K> Request<K> {
+    /// The primary.
+    pub fn object(&self) -> &Arc<K> {
+        &self.object
+    }
+
+    /// The primary as the server sent it.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// Where the primary is in its life.
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Why this pass runs.
+    pub fn triggers(&self) -> &Triggers {
+        &self.triggers
+    }
+
+    /// The pass's context, with the reads and writes that the layers above have wrapped.
+    pub fn context(&self) -> &Context {
+        &self.cx
+    }
+
+    /// Sends the writes of the layers below, and of the handler, through a service of yours.
+    ///
+    /// `wrap` gets the service as it is so far. So a write meets the layers from the handler outward, as a result
+    /// does, and the outermost layer is nearest to the server.
+    ///
+    /// ```
+    /// use lapstrake::{prelude::*, tower::service_fn, write::{Body, Write}};
+    ///
+    /// async fn never_delete<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
+    ///     req.wrap_writes(|inner| {
+    ///         service_fn(move |write: Write| {
+    ///             let inner = inner.clone();
+    ///             async move {
+    ///                 match write.body() {
+    ///                     Body::Delete(_) => Err(format!("{} must stay", write.target()).into()),
+    ///                     _ => inner.send(write).await,
+    ///                 }
+    ///             }
+    ///         })
+    ///     });
+    ///     next.run(req).await
+    /// }
+    /// ```
+    pub fn wrap_writes<S>(&mut self, wrap: impl FnOnce(Writer) -> S)
+    where
+        S: Service<Write, Response = Written, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+    {
+        self.cx.writer = Writer::new(wrap(self.cx.writer.clone()));
+    }
+
+    /// Does for reads what [`wrap_writes`](Self::wrap_writes) does for writes.
+    pub fn wrap_reads<S>(&mut self, wrap: impl FnOnce(Reader) -> S)
+    where
+        S: Service<Read, Response = Found, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+    {
+        self.cx.reader = Reader::new(wrap(self.cx.reader.clone()));
+    }
+}
+
+impl<K> fmt::Debug for Request<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("object", &self.snapshot)
+            .field("phase", &self.phase)
+            .field("triggers", &self.triggers)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,212 @@
+use std::fmt;
+
+use k8s_openapi::{
+    api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ObjectMeta, PostParams},
+};
+use serde_json::{Value, json};
+
+use super::{ControlPlane, Traffic, eventually, failed, ready};
+use crate::{
+    Error, ErrorKind, Key, Kind, Object, Snapshot, Target, client_for,
+    cluster::{Call, Cluster},
+};
+
+/// The field manager of what the kit writes.
+const MANAGER: &str = "testkit";
+
+/// A namespace for one test, with a client for the operator and another for the test itself.
+///
+/// The namespace is not deleted afterwards: it goes with the control plane.
+pub struct Sandbox {
+    namespace: String,
+    admin: Cluster,
+    operator: Client,
+    traffic: Traffic,
+}
+
+impl Sandbox {
+    /// A new namespace on the [shared](ControlPlane::shared) control plane.
+    pub async fn new() -> Result<Self, Error> {
+        Self::on(ControlPlane::shared().await?).await
+    }
+
+    /// A new namespace on `plane`.
+    pub async fn on(plane: &ControlPlane) -> Result<Self, Error> {
+        let metadata = ObjectMeta { generate_name: Some("test-".into()), ..ObjectMeta::default() };
+        let namespaces = Api::<Namespace>::all(plane.client().await?);
+        let created = namespaces.create(&PostParams::default(), &Namespace { metadata, ..Namespace::default() }).await;
+        let namespace = created.map_err(failed("create a namespace"))?.name_any();
+        let mut config = plane.config().await?;
+        config.default_namespace.clone_from(&namespace);
+        let traffic = Traffic::default();
+        let operator = traffic.wrap(client_for(config.clone())?);
+        Ok(Self { namespace, admin: Cluster::new(client_for(config)?), operator, traffic })
+    }
+
+    /// The name of the namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The client for the operator under test. It goes through [`traffic`](Self::traffic).
+    pub fn client(&self) -> Client {
+        self.operator.clone()
+    }
+
+    /// The operator's traffic.
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    /// The client for the test's own requests, which are neither recorded nor held. Its default namespace is the
+    /// sandbox's, so `Api::default_namespaced` works in it.
+    pub fn admin(&self) -> Client {
+        self.admin.client.clone()
+    }
+
+    /// Installs a CRD, as `K::crd()` makes it, and waits until its kind is served.
+    pub async fn install_crd(&self, crd: &CustomResourceDefinition) -> Result<(), Error> {
+        self.apply(&json!(crd)).await.map(drop)
+    }
+
+    /// Applies every document of a YAML text, in order, and says which objects they were.
+    ///
+    /// An object with no namespace goes in the sandbox's. A `List` stands for its items. Nothing is applied unless
+    /// the whole text parses.
+    pub async fn apply_yaml(&self, yaml: &str) -> Result<Vec<Target>, Error> {
+        // No snippet in errors: the text may hold a Secret.
+        let options = serde_saphyr::options! { with_snippet: false };
+        let documents: Vec<Value> =
+            serde_saphyr::from_multiple_with_options(yaml, options).map_err(failed("read the YAML"))?;
+        let mut applied = Vec::new();
+        for document in documents.iter().filter(|document| !document.is_null()) {
+            let items = document["items"].as_array().filter(|_| document["kind"] == "List");
+            for object in items.map_or(std::slice::from_ref(document), Vec::as_slice) {
+                applied.push(self.apply(object).await?.target().clone());
+            }
+        }
+        Ok(applied)
+    }
+
+    /// Applies one object, given as JSON, by force. After a CRD it waits until the kind is served.
+    pub async fn apply(&self, object: &Value) -> Result<Snapshot, Error> {
+        let field = |path: &str| {
+            object.pointer(path).and_then(Value::as_str).ok_or_else(|| {
+                Error::new(ErrorKind::Testkit, format!("cannot apply a document that has no text at `{path}`"))
+            })
+        };
+        let kind = self.admin.discover(field("/apiVersion")?, field("/kind")?).await?;
+        let namespace = kind.is_namespaced().then(|| field("/metadata/namespace").unwrap_or(&self.namespace));
+        let key = Key::new(namespace, field("/metadata/name")?);
+        let mut object = object.clone();
+        // What `kubectl get -o yaml` adds, and an apply to another cluster would be refused for.
+        if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+            metadata.retain(|name, _| !matches!(name.as_str(), "managedFields" | "resourceVersion" | "uid"));
+        }
+        let call = Call::object("apply", &kind, &key).param("force", "true");
+        let applied = self.patch(call, "application/apply-patch+yaml", &kind, &object).await?;
+        if kind == Kind::of::<CustomResourceDefinition>() {
+            self.until_served(&applied.decode()?).await?;
+        }
+        Ok(applied)
+    }
+
+    async fn until_served(&self, crd: &CustomResourceDefinition) -> Result<(), Error> {
+        for version in crd.spec.versions.iter().filter(|version| version.served) {
+            let api_version = format!("{}/{}", crd.spec.group, version.name);
+            let served = || async {
+                let kind = self.admin.discover(&api_version, &crd.spec.names.kind).await?;
+                self.admin.send(&mut Call::collection("list", &kind, None).param("limit", "1")).await
+            };
+            eventually(&format!("{} to be served", crd.name_any()), served).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the object `name` exists and `condition` holds, and gives it. A failure shows its last state.
+    pub async fn wait_for<K: Object>(&self, name: &str, condition: impl Fn(&K) -> bool) -> Result<K, Error> {
+        let check = || async {
+            let object = self.get::<K>(name).await.map_err(State::Error)?.ok_or(State::Absent)?;
+            let decoded = object.decode().map_err(State::Error)?;
+            if condition(&decoded) { Ok(decoded) } else { Err(State::At(object)) }
+        };
+        eventually(&format!("{} {name} to meet a condition", Kind::of::<K>()), check).await
+    }
+
+    /// Waits until there is no object `name`.
+    pub async fn wait_gone<K: Object>(&self, name: &str) -> Result<(), Error> {
+        let check = || async {
+            self.get::<K>(name).await.map_err(State::Error)?.map_or(Ok(()), |object| Err(State::At(object)))
+        };
+        eventually(&format!("{} {name} to be gone", Kind::of::<K>()), check).await
+    }
+
+    /// Waits for a workload, and gives its current generation the status that a healthy cluster would.
+    ///
+    /// It knows Deployment, StatefulSet, DaemonSet, ReplicaSet, Job, Pod and PersistentVolumeClaim.
+    pub async fn mark_ready<K: Object>(&self, name: &str) -> Result<(), Error> {
+        let (kind, object) = (Kind::of::<K>(), self.wait_for(name, |_: &K| true).await?);
+        let status = ready::status(&json!(object)).ok_or_else(|| {
+            Error::new(ErrorKind::Testkit, format!("cannot mark a {kind} ready: it is not a workload"))
+        })?;
+        let key = self.key(&kind, name);
+        let call = Call::object("mark ready", &kind, &key).subresource(Some("status"));
+        self.patch(call, "application/merge-patch+json", &kind, &json!({"status": status})).await.map(drop)
+    }
+
+    async fn patch(
+        &self,
+        call: Call<'_>,
+        media_type: &'static str,
+        kind: &Kind,
+        body: &Value,
+    ) -> Result<Snapshot, Error> {
+        let mut call =
+            call.param("fieldManager", MANAGER).sending(http::Method::PATCH, media_type, body.to_string().into_bytes());
+        let reply = self.admin.send(&mut call).await?;
+        Snapshot::parse(kind, &reply.text).map_err(|error| call.unreachable(error))
+    }
+
+    async fn get<K: Object>(&self, name: &str) -> Result<Option<Snapshot>, Error> {
+        let kind = Kind::of::<K>();
+        self.admin.get(&kind, &self.key(&kind, name)).await
+    }
+
+    fn key(&self, kind: &Kind, name: &str) -> Key {
+        Key::new(kind.is_namespaced().then_some(&*self.namespace), name)
+    }
+}
+
+/// What a wait last saw.
+enum State {
+    Absent,
+    At(Snapshot),
+    Error(Error),
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Absent => f.write_str("it does not exist"),
+            Self::Error(error) => error.fmt(f),
+            Self::At(object) if object.target().kind().is_secret() => object.fmt(f),
+            Self::At(object) => {
+                let mut state: Value = object.decode().unwrap_or_default();
+                if let Some(Value::Object(metadata)) = state.get_mut("metadata") {
+                    metadata.remove("managedFields");
+                }
+                write!(f, "{state:#}")
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sandbox").field("namespace", &self.namespace).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,96 @@
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, LazyLock},
+};
+
+use crate::{AnyObject, Key, Snapshot, handler::panicked};
+
+/// Gives the values under which an object is found. Two are the same index only if one is a clone of the other.
+#[derive(Clone)]
+pub(crate) struct Index(Arc<Values>);
+
+type Values = dyn Fn(&Snapshot) -> Vec<String> + Send + Sync;
+
+/// Finds objects by the uids of their owners. Every watch has it.
+pub(crate) static BY_OWNER: LazyLock<Index> =
+    LazyLock::new(|| Index(Arc::new(|object| object.owners().iter().map(|owner| owner.uid.to_string()).collect())));
+
+impl Index {
+    pub(crate) fn new<K: AnyObject, I>(values: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
+    where
+        I: IntoIterator<Item: Into<String>>,
+    {
+        Self(Arc::new(move |object| {
+            with_decoded(object, "index", |object| values(object).into_iter().map(Into::into).collect())
+                .unwrap_or_default()
+        }))
+    }
+
+    pub(crate) fn values(&self, object: &Snapshot) -> Vec<String> {
+        (self.0)(object)
+    }
+}
+
+impl PartialEq for Index {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Index {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Index")
+    }
+}
+
+/// Calls a user's function on a watch's task, where one bad object must not end the watch for all the others.
+pub(crate) fn with_decoded<K: AnyObject, T>(
+    object: &Snapshot,
+    role: &str,
+    function: impl FnOnce(&K) -> T,
+) -> Option<T> {
+    let result = object.decode().and_then(|decoded| {
+        catch_unwind(AssertUnwindSafe(|| function(&decoded))).map_err(|payload| panicked(&*payload))
+    });
+    result
+        .inspect_err(|error| tracing::warn!(object = %object.target(), %error, "the {role} function gave no answer"))
+        .ok()
+}
+
+/// One index over one store.
+pub(super) struct Postings {
+    pub(super) index: Index,
+    keys: HashMap<String, BTreeSet<Key>>,
+    /// What each key was filed under. Kept, since a user's function may answer differently a second time.
+    values: HashMap<Key, Vec<String>>,
+}
+
+impl Postings {
+    pub(super) fn new(index: Index) -> Self {
+        Self { index, keys: HashMap::new(), values: HashMap::new() }
+    }
+
+    pub(super) fn set(&mut self, key: &Key, object: Option<&Snapshot>) {
+        let values = object.map(|object| self.index.values(object)).unwrap_or_default();
+        if self.values.get(key).map_or(&[][..], Vec::as_slice) == values {
+            return;
+        }
+        for value in self.values.remove(key).unwrap_or_default() {
+            if self.keys.get_mut(&value).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
+                self.keys.remove(&value);
+            }
+        }
+        for value in &values {
+            self.keys.entry(value.clone()).or_default().insert(key.clone());
+        }
+        if !values.is_empty() {
+            self.values.insert(key.clone(), values);
+        }
+    }
+
+    pub(super) fn get(&self, value: &str) -> impl Iterator<Item = &Key> {
+        self.keys.get(value).into_iter().flatten()
+    }
+}

@@ -1,0 +1,126 @@
+use std::collections::{BTreeMap, VecDeque};
+
+use super::index::{BY_OWNER, Index, Postings};
+use crate::{Key, Snapshot, Version, read::Query};
+
+/// How many writers one watch remembers. Past that, a relist wakes every primary.
+const AWAITED_LIMIT: usize = 4096;
+
+/// One object's change. At least one side is there.
+pub(crate) struct Change {
+    pub(crate) old: Option<Snapshot>,
+    pub(crate) new: Option<Snapshot>,
+}
+
+/// Asks for a pass over the primary that made a write.
+pub(crate) type Waker = Box<dyn FnOnce() + Send + Sync>;
+
+/// What a list did to a store.
+pub(super) struct Replaced {
+    pub(super) changes: Vec<Change>,
+    /// Writers whose echoes the list may have swallowed.
+    pub(super) writers: Vec<Waker>,
+    /// Whether the changes and the writers may not cover everyone who needs a pass.
+    pub(super) in_doubt: bool,
+}
+
+/// The cache of one watch. No I/O.
+pub(super) struct Store {
+    objects: BTreeMap<Key, Snapshot>,
+    indexes: Vec<Postings>,
+    pub(super) position: Version,
+    pub(super) lists: u64,
+    pub(super) epoch: u64,
+    /// Writes whose echoes are still to come, roughly in order of version.
+    awaited: VecDeque<(Version, Waker)>,
+    overflowed: bool,
+}
+
+impl Store {
+    pub(super) fn new() -> Self {
+        Self {
+            objects: BTreeMap::new(),
+            indexes: vec![Postings::new(BY_OWNER.clone())],
+            position: Version::default(),
+            lists: 0,
+            epoch: 0,
+            awaited: VecDeque::new(),
+            overflowed: false,
+        }
+    }
+
+    pub(super) fn add_index(&mut self, index: Index) {
+        let mut postings = Postings::new(index);
+        for (key, object) in &self.objects {
+            postings.set(key, Some(object));
+        }
+        self.indexes.push(postings);
+    }
+
+    pub(super) fn get(&self, key: &Key) -> Option<&Snapshot> {
+        self.objects.get(key)
+    }
+
+    pub(super) fn find(&self, namespace: Option<&str>, query: &Query) -> Vec<Snapshot> {
+        let within = |key: &Key| namespace.is_none_or(|namespace| key.namespace() == Some(namespace));
+        match query {
+            Query::Name(name) => self.get(&Key::new(namespace, name)).cloned().into_iter().collect(),
+            Query::All => {
+                let from = self.objects.range(Key::new(namespace, "")..);
+                from.take_while(|(key, _)| within(key)).map(|(_, object)| object.clone()).collect()
+            }
+            Query::Index(index, value) => {
+                let postings = self.indexes.iter().filter(|postings| postings.index == *index);
+                let keys = postings.flat_map(|postings| postings.get(value)).filter(|key| within(key));
+                keys.filter_map(|key| self.get(key).cloned()).collect()
+            }
+        }
+    }
+
+    pub(super) fn set(&mut self, key: &Key, new: Option<Snapshot>) -> Change {
+        for postings in &mut self.indexes {
+            postings.set(key, new.as_ref());
+        }
+        let old = match &new {
+            Some(new) => self.objects.insert(key.clone(), new.clone()),
+            None => self.objects.remove(key),
+        };
+        Change { old, new }
+    }
+
+    /// Moves the position, after an event or a bookmark.
+    pub(super) fn reach(&mut self, version: Version) {
+        while self.awaited.pop_front_if(|(awaited, _)| *awaited <= version).is_some() {}
+        self.position = version;
+    }
+
+    /// Remembers a writer until the watch has delivered `version`. Were a list to pass that version instead, an
+    /// object that was created and deleted in between would leave no trace, and the writer would think it there.
+    pub(super) fn await_echo(&mut self, version: Version, writer: Waker) {
+        if version <= self.position {
+            return;
+        }
+        if self.awaited.len() == AWAITED_LIMIT {
+            self.awaited.pop_front();
+            self.overflowed = true;
+        }
+        self.awaited.push_back((version, writer));
+    }
+
+    /// Takes in a whole list at once, so that no reader sees half of it.
+    pub(super) fn replace(&mut self, listed: BTreeMap<Key, Snapshot>, version: Version) -> Replaced {
+        let missing: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
+        let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
+        for (key, object) in listed {
+            if !self.get(&key).is_some_and(|cached| cached.is_same_as(&object)) {
+                changes.push(self.set(&key, Some(object)));
+            }
+        }
+        let ran_backwards = version < self.position;
+        self.epoch += u64::from(ran_backwards);
+        self.lists += 1;
+        self.position = version;
+        let writers = self.awaited.drain(..).map(|(_, writer)| writer).collect();
+        Replaced { changes, writers, in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards }
+    }
+}

@@ -1,0 +1,281 @@
+//! The base of the write service: plan against what we believe the server holds, send, and on finding that belief
+//! stale, read the object and plan again.
+
+use std::sync::Arc;
+
+use kube::core::Status;
+use serde_json::Value;
+
+use super::{
+    Body, Known, Outcome, Write, Written, handover,
+    ownership::Standing,
+    wire::{self, Guard},
+};
+use crate::{
+    Error, ErrorKind, Snapshot, Trigger, Version,
+    cluster::{Call, Reply},
+    context::Pass,
+    queue::Lane,
+};
+
+/// A write that keeps losing the race gives up its proof after this many conflicts.
+const CONFLICTS_FOR_PROOF: u32 = 3;
+/// Bounds the rounds of one write, each of which is at most a read and a request.
+const MAX_ROUNDS: u32 = 16;
+
+pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
+    let lists: Vec<u64> = write.watches.iter().map(|watch| watch.lists()).collect();
+    let (known, lock) = (write.known.clone(), write.lock.clone());
+    let mut sender =
+        Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
+    let mut written = sender.run().await?;
+    written.own_versions = sender.own_versions;
+    if matches!(written.outcome, Outcome::Created | Outcome::Changed) {
+        for (watch, lists) in write.watches.iter().zip(lists) {
+            let (queue, key) = (pass.controller.queue.clone(), pass.primary.key.clone());
+            let wake = move || queue.update(|queue, now| queue.trigger(&key, Trigger::Relisted, Lane::Fresh, now));
+            watch.await_echo(written.version.clone(), lists, Box::new(wake));
+        }
+    }
+    Ok(written)
+}
+
+struct Sender<'a> {
+    pass: &'a Pass,
+    write: &'a Write,
+    known: Known,
+    /// Whether `known` came from the server during this write. The cache's word is never enough to refuse.
+    fresh: bool,
+    /// The caller's lock, moved along by our own preparations.
+    lock: Option<Version>,
+    conflicts: u32,
+    own_versions: Vec<Version>,
+}
+
+enum Plan {
+    Read,
+    /// Patch the object itself from the first state to the second, and then plan again.
+    Prepare(Snapshot, Value),
+    Send(Guard),
+    AlreadyGone,
+}
+
+impl Sender<'_> {
+    async fn run(&mut self) -> Result<Written, Error> {
+        for _ in 0..MAX_ROUNDS {
+            match self.plan().await {
+                Ok(Plan::Send(guard)) => {
+                    let call = wire::request(self.write, &guard, self.known.object(), &self.pass.primary)?;
+                    let Some(written) = self.send(call, &guard).await? else { continue };
+                    // With no watch to show it beforehand, the response is the first sign of fields to hand over.
+                    match (&self.known, &written.snapshot) {
+                        (Known::Nothing, Some(live)) if self.write.inherits_fields_of(&live.managed_fields()?) => {
+                            self.learn(written)
+                        }
+                        _ => return Ok(written),
+                    }
+                }
+                Ok(Plan::Prepare(live, wanted)) => {
+                    if let Some(written) =
+                        self.send(wire::preparation(self.write, &live, &wanted)?, &Guard::at(&live)).await?
+                    {
+                        self.learn(written);
+                    }
+                }
+                Ok(Plan::AlreadyGone) => return Ok(self.gone(Outcome::Unchanged, None)),
+                Err(refusal) if self.fresh => return Err(refusal),
+                Ok(Plan::Read) | Err(_) => self.read().await?,
+            }
+        }
+        Err(self
+            .write
+            .error(ErrorKind::Conflict, format!("it changed under each of {MAX_ROUNDS} tries"))
+            .remedy("retry later"))
+    }
+
+    async fn plan(&self) -> Result<Plan, Error> {
+        let write = self.write;
+        let as_given = Guard { uid: write.target.uid().map(Into::into), version: self.lock.clone() };
+        match &self.known {
+            _ if matches!(write.body(), Body::Create(_)) => Ok(Plan::Send(Guard::default())),
+            Known::At(live) if write.target.uid().is_none_or(|uid| uid == live.uid()) => {
+                self.plan_for(live, as_given).await
+            }
+            Known::Nothing if self.can_go_unseen() => Ok(Plan::Send(as_given)),
+            Known::Nothing => Ok(Plan::Read),
+            Known::Absent if self.may_create() => {
+                // No object has version 1, so this creates, or conflicts with one that we have not seen.
+                Ok(Plan::Send(Guard { uid: None, version: self.wants_lock().then(|| "1".into()) }))
+            }
+            _ if !self.fresh => Ok(Plan::Read),
+            _ if matches!(write.body(), Body::Delete(_)) => Ok(Plan::AlreadyGone),
+            Known::Absent => Err(write.error(ErrorKind::Gone, "it does not exist")),
+            Known::At(_) => Err(write.error(ErrorKind::Gone, "it was deleted, and another object has its name")),
+        }
+    }
+
+    async fn plan_for(&self, live: &Snapshot, as_given: Guard) -> Result<Plan, Error> {
+        let write = self.write;
+        if self.lock.as_ref().is_some_and(|lock| lock != live.version()) {
+            let cause = format!("it has changed since it was read, and is now at version {}", live.version());
+            return Err(write.error(ErrorKind::Conflict, cause).remedy("read it again and repeat the change"));
+        }
+        if let Some(claim) = &write.claim {
+            let standing = claim.standing(write, live)?;
+            if standing == Standing::Succeeding {
+                self.ensure_primary_exists().await?;
+            }
+            // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
+            let must_prepare = match write.body() {
+                Body::Apply(_) if !write.status => standing == Standing::Succeeding,
+                Body::Update(_) if !write.status => false,
+                Body::Delete(_) => false,
+                _ => standing != Standing::Held,
+            };
+            if must_prepare {
+                let mut wanted = live.decode()?;
+                claim.stamp(&mut wanted);
+                return Ok(Plan::Prepare(live.clone(), wanted));
+            }
+        }
+        if let Some(wanted) = handover::handed_over(write, live)? {
+            return Ok(Plan::Prepare(live.clone(), wanted));
+        }
+        Ok(Plan::Send(match write.body() {
+            _ if self.lock.is_some() || self.wants_lock() => Guard::at(live),
+            Body::Delete(_) => Guard { version: None, ..Guard::at(live) },
+            _ => as_given,
+        }))
+    }
+
+    /// A uid does not say which of two namesakes came first: the other one may be our successor.
+    async fn ensure_primary_exists(&self) -> Result<(), Error> {
+        let primary = &self.pass.primary;
+        let live = self.pass.controller.cluster.get(&primary.kind, &primary.key).await?;
+        if live.is_none_or(|live| Some(live.uid()) != primary.uid()) {
+            return Err(self.write.error(ErrorKind::Gone, format!("its owner-to-be, {primary}, is gone")));
+        }
+        Ok(())
+    }
+
+    /// Whether to lock on the known version although the caller gave no lock.
+    fn wants_lock(&self) -> bool {
+        let write = self.write;
+        let needs_lock = match write.body() {
+            Body::JsonPatch(_) => true,
+            // A custom resource takes no PUT without a version.
+            Body::Update(_) => true,
+            // It must keep the finalizers of the version that it lands on.
+            Body::Apply(_) if write.target.is_namesake_of(&self.pass.primary) => true,
+            // A custom resource's `/status` ignores a wrong uid.
+            _ => write.status && write.target.uid.is_some(),
+        };
+        needs_lock || write.claim.is_some() || write.prove && self.conflicts < CONFLICTS_FOR_PROOF
+    }
+
+    /// Whether the write is fully guarded without a look at the object.
+    fn can_go_unseen(&self) -> bool {
+        let (write, locked, has_uid) = (self.write, self.lock.is_some(), self.write.target.uid.is_some());
+        write.claim.is_none()
+            && match write.body() {
+                Body::JsonPatch(_) => false,
+                Body::Delete(_) => has_uid,
+                // An apply with a stale version, but no uid, brings a deleted object back.
+                Body::Apply(_) if locked => has_uid,
+                _ => locked || !self.wants_lock(),
+            }
+    }
+
+    fn may_create(&self) -> bool {
+        let write = self.write;
+        matches!(write.body(), Body::Apply(_)) && !write.status && write.target.uid.is_none() && self.lock.is_none()
+    }
+
+    async fn read(&mut self) -> Result<(), Error> {
+        let target = &self.write.target;
+        self.known = self.pass.controller.cluster.get(&target.kind, &target.key).await?.into();
+        self.fresh = true;
+        Ok(())
+    }
+
+    fn learn(&mut self, written: Written) {
+        self.lock = self.lock.take().map(|_| written.version);
+        (self.known, self.fresh) = (written.snapshot.into(), true);
+    }
+
+    /// `None` means that the object was not as we believed. It has been read again, for the next plan.
+    async fn send(&mut self, mut call: Call<'_>, guard: &Guard) -> Result<Option<Written>, Error> {
+        self.pass.ensure_running(self.write)?;
+        let error = match self.pass.controller.cluster.send(&mut call).await {
+            Ok(reply) => {
+                let written = self.interpret(&reply, guard).map_err(|_| call.unreachable("a malformed response"))?;
+                self.pass.ledger.lock().record(self.write, guard.version.clone(), &written);
+                return Ok(Some(written));
+            }
+            Err(error) if !error.status().is_some_and(|status| self.may_be_stale(&error, status)) => return Err(error),
+            Err(error) => error,
+        };
+        self.conflicts += 1;
+        self.read().await?;
+        let stood_still = self.known.object().is_some_and(|live| {
+            guard.uid.as_ref().is_none_or(|uid| uid == live.uid())
+                && guard.version.as_ref().is_none_or(|version| version == live.version())
+        });
+        match error.kind() {
+            _ if !stood_still => Ok(None),
+            ErrorKind::Gone | ErrorKind::UnknownKind if self.write.status => Err(self
+                .write
+                .error(ErrorKind::NoStatus, "its kind has no status subresource")
+                .remedy("add `subresources: {status: {}}` to the CRD, or write the object itself")),
+            _ => Err(error),
+        }
+    }
+
+    /// Whether a refusal could come from the object having changed, gone or been replaced.
+    fn may_be_stale(&self, error: &Error, status: &Status) -> bool {
+        let causes = || status.details.iter().flat_map(|details| &details.causes);
+        match (self.write.body(), error.kind()) {
+            (Body::Create(_), _) => false,
+            (_, ErrorKind::Gone | ErrorKind::AlreadyExists) => true,
+            (_, ErrorKind::UnknownKind) => self.write.status,
+            (_, ErrorKind::Conflict) => causes().all(|cause| cause.reason != "FieldManagerConflict"),
+            // A JSON patch whose `test` fails, or whose path has gone, is a 422 with no cause.
+            _ => {
+                status.code == 422
+                    && causes().next().is_none_or(|_| causes().any(|cause| cause.field == "metadata.uid"))
+            }
+        }
+    }
+
+    fn interpret(&mut self, reply: &Reply, guard: &Guard) -> serde_json::Result<Written> {
+        let object = Snapshot::parse(&self.write.target.kind, &reply.text)?;
+        // A delete that is final answers with a `Status`, or for some kinds with the object as it was.
+        if matches!(self.write.body(), Body::Delete(_)) && !object.is_terminating() {
+            return Ok(self.gone(Outcome::Deleted, guard.uid.as_deref()));
+        }
+        if object.is_gone() {
+            return Ok(Written::absent(Outcome::Deleted, object.target().clone(), object.version().clone()));
+        }
+        let before = guard.version.as_ref().or(self.known.object().map(Snapshot::version));
+        let outcome = match before {
+            _ if reply.created => Outcome::Created,
+            Some(before) if before == object.version() => Outcome::Unchanged,
+            _ => Outcome::Changed,
+        };
+        // Versions with no order cannot keep a read from going back, so their echoes must bring a pass.
+        if (reply.created || guard.version.is_some() && outcome == Outcome::Changed) && object.version().is_ordered() {
+            self.own_versions.push(object.version().clone());
+        }
+        Ok(Written::present(outcome, object))
+    }
+
+    /// Names the uid that is no more, and the last version that we knew it at.
+    fn gone(&self, outcome: Outcome, uid: Option<&str>) -> Written {
+        let write = self.write;
+        let uid = uid.or(write.target.uid()).or(write.known.object().map(Snapshot::uid));
+        let last =
+            [&self.known, &write.known].into_iter().filter_map(Known::object).find(|seen| Some(seen.uid()) == uid);
+        let version = last.map(Snapshot::version).or(write.given_version.as_ref()).cloned().unwrap_or_default();
+        Written::absent(outcome, crate::Target { uid: uid.map(Into::into), ..write.target.clone() }, version)
+    }
+}

@@ -1,0 +1,170 @@
+//! Turns a write into the request that carries it, preconditions included.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{Body, Write, metadata_mut};
+use crate::{Error, Kind, Snapshot, Target, Version, cluster::Call};
+
+const JSON: &str = "application/json";
+
+/// What must be true on the server for a request to land.
+#[derive(Clone, Default)]
+pub(super) struct Guard {
+    pub(super) uid: Option<String>,
+    pub(super) version: Option<Version>,
+}
+
+impl Guard {
+    pub(super) fn at(live: &Snapshot) -> Self {
+        Self { uid: Some(live.uid().into()), version: Some(live.version().clone()) }
+    }
+}
+
+/// `live` is the state that `guard` locks on, where the body depends on it. `primary` is the writer's.
+pub(super) fn request<'a>(
+    write: &'a Write,
+    guard: &Guard,
+    live: Option<&Snapshot>,
+    primary: &Target,
+) -> Result<Call<'a>, Error> {
+    let call = call(write, write.status);
+    let guarded = |mut object: Value| {
+        identify(&mut object, &write.target, guard);
+        object.to_string().into_bytes()
+    };
+    Ok(match write.body() {
+        Body::Create(object) => call.sending(Method::POST, JSON, guarded(object.clone())),
+        // A PUT would have to hold the metadata too, and built-in kinds store what they get of that through `/status`.
+        Body::Update(object) if write.status => {
+            let status = object.get("status").cloned().unwrap_or_else(|| json!({}));
+            json_patch(call, guard, vec![json!({"op": "add", "path": "/status", "value": status})])
+        }
+        Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object.clone())),
+        Body::Apply(object) => {
+            let mut object = object.clone();
+            drop_restless_values(&mut object, &write.target.kind, live)?;
+            if let Some(live) = live.filter(|_| !write.status && write.target.is_namesake_of(primary)) {
+                keep_finalizers(&mut object, write, live)?;
+            }
+            let call = if write.force { call.param("force", "true") } else { call };
+            call.sending(Method::PATCH, "application/apply-patch+yaml", guarded(object))
+        }
+        Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch.clone())),
+        Body::JsonPatch(edit) => match live {
+            Some(live) => json_patch(call, guard, diff(live, &edit.apply_to(live)?)?),
+            None => json_patch(call, guard, Vec::new()),
+        },
+        Body::Delete(propagation) => {
+            let preconditions =
+                json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
+            let options = json!({"propagationPolicy": propagation, "preconditions": preconditions});
+            call.sending(Method::DELETE, JSON, options.to_string().into_bytes())
+        }
+    })
+}
+
+/// The patch that takes the object itself from `live` to `wanted`, ahead of `write`.
+pub(super) fn preparation<'a>(write: &'a Write, live: &Snapshot, wanted: &Value) -> Result<Call<'a>, Error> {
+    Ok(json_patch(call(write, false), &Guard::at(live), diff(live, wanted)?))
+}
+
+fn call(write: &Write, status: bool) -> Call<'_> {
+    let call =
+        Call::object(write.operation(), &write.target.kind, &write.target.key).subresource(status.then_some("status"));
+    if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.manager) }
+}
+
+fn diff(live: &Snapshot, wanted: &Value) -> Result<Vec<Value>, Error> {
+    Ok(json_patch::diff(&live.decode()?, wanted).iter().map(|operation| json!(operation)).collect())
+}
+
+fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a> {
+    let uid = guard.uid.iter().map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
+    // A stale `replace` of the version is a proper 409, where a failed `test` looks like any other bad patch.
+    let version = guard
+        .version
+        .iter()
+        .map(|version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version.as_str()}));
+    let patch: Value = uid.chain(changes).chain(version).collect();
+    call.sending(Method::PATCH, "application/json-patch+json", patch.to_string().into_bytes())
+}
+
+fn identify(object: &mut Value, target: &Target, guard: &Guard) {
+    let Some(metadata) = metadata_mut(object) else { return };
+    let fields = [
+        ("name", Some(target.key.name()).filter(|name| !name.is_empty())),
+        ("namespace", target.key.namespace()),
+        ("uid", guard.uid.as_deref()),
+        ("resourceVersion", guard.version.as_ref().map(Version::as_str)),
+    ];
+    for (field, value) in fields {
+        match value {
+            Some(value) => metadata.insert(field.into(), value.into()),
+            None => metadata.remove(field),
+        };
+    }
+}
+
+/// Finalizers that our manager once applied, perhaps in an earlier operator, would go if this apply left them out.
+fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result<(), Error> {
+    let entries = live.managed_fields()?;
+    let applied = entries.iter().filter(|entry| entry.is_applied() && entry.is_of(&write.manager, false));
+    let owned = applied.filter_map(|entry| entry.fields.pointer("/f:metadata/f:finalizers")?.as_object());
+    for member in owned.flat_map(|set| set.keys()).filter_map(|key| serde_json::from_str(key.strip_prefix("v:")?).ok())
+    {
+        let finalizers = metadata_mut(object).map(|metadata| metadata.entry("finalizers").or_insert_with(|| json!([])));
+        if let Some(Value::Array(finalizers)) = finalizers
+            && !finalizers.contains(&member)
+        {
+            finalizers.push(member);
+        }
+    }
+    Ok(())
+}
+
+/// Leaves out the empty values that the server stores as absent and yet counts as a change, on every apply.
+fn drop_restless_values(object: &mut Value, kind: &Kind, live: Option<&Snapshot>) -> Result<(), Error> {
+    let is_empty = |value: &Value| value.is_null() || *value == json!({}) || *value == json!([]);
+    if !kind.is_built_in() {
+        if let Some(metadata) = metadata_mut(object) {
+            metadata.retain(|_, value| !is_empty(value));
+        }
+        return Ok(());
+    }
+    // As a list key, "" is not the stored "TCP": each apply would add the port again.
+    drop_fields(object, "", &|list, name, value| list == "ports" && name == "protocol" && value == "");
+    let rule_lists: &[&str] = match kind.name() {
+        "NetworkPolicy" => &["/spec/ingress", "/spec/egress"],
+        "RoleBinding" | "ClusterRoleBinding" => &["/subjects"],
+        _ => return Ok(()),
+    };
+    drop_fields(object, "", &|list, _, value| matches!(list, "ingress" | "egress") && *value == json!([]));
+    // An empty list is still needed to clear one that has items.
+    let Some(live) = live.map(Snapshot::decode::<Value>).transpose()? else { return Ok(()) };
+    for path in rule_lists.iter().filter(|path| live.pointer(path).is_none()) {
+        if object.pointer(path).is_some_and(is_empty)
+            && let Some((parent, name)) = path.rsplit_once('/')
+            && let Some(Value::Object(parent)) = object.pointer_mut(parent)
+        {
+            parent.remove(name);
+        }
+    }
+    Ok(())
+}
+
+/// Removes the fields of list items for which `unwanted(name of the list, name of the field, value)` holds.
+fn drop_fields(value: &mut Value, name: &str, unwanted: &dyn Fn(&str, &str, &Value) -> bool) {
+    match value {
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, value)| drop_fields(value, name, unwanted)),
+        Value::Array(items) => {
+            for item in items {
+                if let Value::Object(fields) = item {
+                    fields.retain(|field, value| !unwanted(name, field, value));
+                }
+                drop_fields(item, "", unwanted);
+            }
+        }
+        _ => {}
+    }
+}
