@@ -183,3 +183,34 @@ impl Window {
         self.0.push_back(at);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[tokio::test(start_paused = true)]
+    async fn no_stretch_of_one_period_has_more_passes_than_the_limit() {
+        let (limiter, mut account) = (RateLimitLayer::new(2, 10 * SECOND).layer(()).limiter, Account::default());
+        let mut admitted = Vec::new();
+        for second in [0, 9, 9, 10, 11, 19, 20] {
+            tokio::time::sleep_until(limiter.origin + second * SECOND).await;
+            admitted.push(limiter.admit(&mut account).as_secs());
+        }
+        assert_eq!(admitted, [0, 0, 1, 0, 8, 0, 0]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn primaries_take_turns_under_the_overall_limit_and_each_waits_once() {
+        let limiter = RateLimitLayer::new(100, SECOND).overall(2, SECOND).layer(()).limiter;
+        let mut accounts: Vec<Account> = (0..6).map(|_| Account::default()).collect();
+        let waits: Vec<Duration> = accounts.iter_mut().map(|account| limiter.admit(account)).collect();
+        assert_eq!(waits, [0, 0, 1, 1, 2, 2].map(Duration::from_secs));
+        for (account, wait) in accounts.iter_mut().zip(waits).skip(2) {
+            tokio::time::sleep_until(limiter.origin + wait).await;
+            assert_eq!(limiter.admit(account), Duration::ZERO);
+        }
+        assert_eq!(limiter.admit(&mut Account::default()), SECOND);
+    }
+}

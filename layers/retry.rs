@@ -204,3 +204,32 @@ impl Drop for Guard {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_up_to_the_cap_with_jitter() {
+        let (backoff, error) = (Backoff::new(Duration::from_secs(1), Duration::from_secs(10)), "failed".into());
+        for (retry, full) in [(1, 1.0), (2, 2.0), (4, 8.0), (5, 10.0), (u32::MAX, 10.0)] {
+            let delays: Vec<f64> = (0..50).map(|_| backoff.delay(retry, &error).unwrap().as_secs_f64()).collect();
+            assert!(delays.iter().all(|delay| (full * 0.8..=full).contains(delay)), "{retry}: {delays:?}");
+            assert!(delays.iter().any(|delay| *delay != delays[0]));
+        }
+    }
+
+    #[test]
+    fn the_permanent_mark_is_found_under_wrappers() {
+        #[derive(Debug, thiserror::Error)]
+        #[error(transparent)]
+        struct Transparent(#[from] Permanent);
+
+        assert!(is_permanent(&permanent("bad").into()));
+        assert!(is_permanent(&Transparent(permanent("bad")).into()));
+        assert!(is_permanent(&anyhow::Error::from(permanent("bad")).into()));
+        assert!(is_permanent(&anyhow::Error::from(permanent("bad")).context("while working").into()));
+        assert!(!is_permanent(&"bad".into()));
+        assert_eq!(lapstrake::report(&permanent("bad port")), "permanent failure: bad port");
+    }
+}

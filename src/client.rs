@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{error::Error as _, path::Path, sync::Arc, time::Duration};
 
 use http_body_util::BodyExt;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
@@ -9,6 +9,7 @@ use hyper_util::{
 use kube::{
     Client, Config,
     client::{Body, ClientBuilder, ConfigExt},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use parking_lot::Mutex;
 use tower::{BoxError, ServiceBuilder, timeout::TimeoutLayer};
@@ -29,24 +30,63 @@ const STREAMS_PER_CONNECTION: usize = 90;
 /// waits 10 s for the reply, and gives every answer 30 s to begin. It resends nothing by itself, so that a write is
 /// sent once and retries are the stack's to decide.
 ///
+/// TLS uses the rustls provider that the program has installed, or else ring.
+///
 /// Through a proxy it speaks HTTP/1.1, and so has the time limit but no pings. Calls that upgrade the connection
 /// (`exec`, `attach`, `portforward`) need a client of kube's own.
 pub async fn client() -> Result<Client, Error> {
     let config = Config::infer().await.map_err(|error| {
-        Error::cannot(ErrorKind::Config, "find", "a cluster", report(&error))
-            .remedy("point KUBECONFIG at a readable kubeconfig, or run in a pod with a service account")
+        let cause = error.source().and_then(|source| source.downcast_ref()).map_or_else(|| report(&error), describe);
+        Error::cannot(
+            ErrorKind::Config,
+            "find",
+            "a cluster",
+            format!("this is not a pod with a service account, and {cause}"),
+        )
+        .remedy("point KUBECONFIG at a valid kubeconfig")
     })?;
     client_for(config)
 }
 
+/// Reads the current context of a kubeconfig file, for [`client_for`].
+pub async fn read_kubeconfig(path: impl AsRef<Path>) -> Result<Config, Error> {
+    let path = path.as_ref();
+    let read =
+        async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await };
+    read.await.map_err(|error| {
+        Error::cannot(ErrorKind::Config, "use", path.display(), describe(&error))
+            .remedy("give the path of a valid kubeconfig")
+    })
+}
+
+fn describe(error: &KubeconfigError) -> String {
+    match error {
+        // The parser's own message quotes the lines around the fault, which may hold a token.
+        KubeconfigError::Parse(error) => {
+            let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+            format!("the kubeconfig is malformed{}", place.unwrap_or_default())
+        }
+        KubeconfigError::ReadConfig(error, path) => format!("the kubeconfig {} is unreadable: {error}", path.display()),
+        other => format!("the kubeconfig is incomplete: {}", report(other)),
+    }
+}
+
 /// The same client as [`client`], for a configuration of your own. Call it inside a tokio runtime.
 pub fn client_for(config: Config) -> Result<Client, Error> {
+    choose_cryptography();
     let url = config.cluster_url.clone();
     let client = if config.proxy_url.is_some() { through_proxy(config) } else { direct(&config) };
     client.map_err(|error| {
         Error::cannot(ErrorKind::Config, "make a client for", url, report(&*error))
             .remedy("check the certificates, credentials and proxy in the kubeconfig")
     })
+}
+
+/// rustls panics if a program's crates enable two providers and nobody picks one. This picks kube's default, unless
+/// the program has picked already.
+#[allow(deprecated, reason = "kube's default provider, so that a build needs no second one")]
+pub(crate) fn choose_cryptography() {
+    _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 fn through_proxy(mut config: Config) -> Result<Client> {

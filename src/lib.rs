@@ -48,7 +48,7 @@ mod source;
 mod trigger;
 mod watch;
 
-pub use client::{client, client_for};
+pub use client::{client, client_for, read_kubeconfig};
 pub use context::Context;
 pub use controller::{Controller, Pipeline};
 pub use declaration::Declaration;
@@ -66,3 +66,12 @@ pub use {k8s_openapi, kube, serde_json, tower};
 
 /// The future of a pass, as the built-in layers return it.
 pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
+
+/// Compiles the code in the manual.
+#[cfg(all(doctest, feature = "testkit"))]
+mod manual {
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+    #[doc = include_str!("../docs/writing-a-layer.md")]
+    mod writing_a_layer {}
+}

@@ -5,17 +5,14 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{
-    Api, Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use super::{binaries::Binaries, eventually, failed, process::Process};
-use crate::{Error, Result, client_for};
+use crate::{Error, Result, client_for, read_kubeconfig};
 
 /// A port can be taken between our finding it free and the server's binding it.
 const START_TRIES: usize = 3;
@@ -160,10 +157,7 @@ impl ControlPlane {
 
     /// An administrator's configuration, to change and give to [`client_for`].
     pub async fn config(&self) -> Result<Config, Error> {
-        let doing = "read the control plane's kubeconfig";
-        let kubeconfig = Kubeconfig::read_from(&self.kubeconfig).map_err(failed(doing))?;
-        let mut config =
-            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.map_err(failed(doing))?;
+        let mut config = read_kubeconfig(&self.kubeconfig).await?;
         // A proxy from the environment has no way to our loopback.
         config.proxy_url = None;
         Ok(config)

@@ -46,6 +46,7 @@ pub(super) fn install(bin: &Path) -> Result<(), Error> {
 }
 
 fn fetch(url: &str, sha512: &str, bin: &Path) -> Result<()> {
+    crate::client::choose_cryptography();
     let mut response = ureq::get(url).config().timeout_global(Some(TIME_LIMIT)).build().call()?;
     let archive = response.body_mut().with_config().limit(SIZE_LIMIT).read_to_vec()?;
     let actual = hex::encode(Sha512::digest(&archive));

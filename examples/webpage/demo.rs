@@ -1,0 +1,169 @@
+//! Runs the operator on a control plane of its own, and checks what it does.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Service},
+};
+use kube::{
+    Api, CustomResourceExt, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams},
+};
+use lapstrake::{
+    Kind, Target,
+    testkit::{ControlPlane, Sandbox, eventually},
+};
+use serde_json::json;
+
+use crate::{
+    journal::Journal,
+    operator::{self, FINALIZER, PAUSED},
+    page::WebPage,
+};
+
+const SAMPLE: &str = include_str!("sample.yaml");
+
+pub(crate) async fn run(files: &[PathBuf], stay: bool) -> Result<()> {
+    let read =
+        |file: &PathBuf| std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()));
+    let texts = files.iter().map(read).collect::<Result<Vec<_>>>()?;
+
+    println!("Starting etcd, kube-apiserver and the operator");
+    let plane = ControlPlane::start(&[]).await?;
+    let sandbox = Sandbox::on(&plane).await?;
+    sandbox.install_crd(&WebPage::crd()).await?;
+    let demo = Demo { sandbox, journal: Journal::default() };
+    let operator = operator::build(demo.sandbox.client(), Some(demo.journal.clone()))?;
+
+    let script = async {
+        if files.is_empty() {
+            demo.tour().await?;
+        }
+        for (file, text) in files.iter().zip(&texts) {
+            demo.apply(file, text).await.with_context(|| file.display().to_string())?;
+        }
+        println!("\nAll outcomes held.");
+        if stay {
+            let (kubectl, kubeconfig) = (plane.kubectl()?, plane.kubeconfig());
+            println!("Still running; Ctrl-C stops it. To reach it:");
+            println!("  {kubectl:?} --kubeconfig {kubeconfig:?} --namespace {} get webpages", demo.sandbox.namespace());
+            demo.journal.follow().await;
+        }
+        Ok(())
+    };
+    let mut finished = false;
+    let result = tokio::select! {
+        result = script => { finished = true; result }
+        result = operator.run() => result.map_err(Into::into),
+    };
+    if result.is_err() {
+        demo.journal.print().await;
+    }
+    ensure!(finished || stay || result.is_err(), "stopped before the outcomes were checked");
+    result
+}
+
+struct Demo {
+    sandbox: Sandbox,
+    journal: Journal,
+}
+
+impl Demo {
+    async fn tour(&self) -> Result<()> {
+        let sandbox = &self.sandbox;
+        let (pages, config_maps) = (
+            Api::<WebPage>::default_namespaced(sandbox.admin()),
+            Api::<ConfigMap>::default_namespaced(sandbox.admin()),
+        );
+        let params = PatchParams::default();
+
+        self.step("Create the page", async {
+            let created = sandbox.apply_yaml(SAMPLE).await?;
+            self.until_served(&created).await
+        })
+        .await?;
+        self.step("Edit it", async {
+            pages
+                .patch("hello", &params, &Patch::Merge(json!({"spec": {"html": "<h1>Edited</h1>", "replicas": 2}})))
+                .await?;
+            self.until_served_in(sandbox.namespace(), "hello").await
+        })
+        .await?;
+        self.step("Its Deployment becomes ready", async {
+            sandbox.mark_ready::<Deployment>("hello").await?;
+            sandbox
+                .wait_for("hello", |page: &WebPage| {
+                    page.status.as_ref().is_some_and(|status| status.ready_replicas == Some(2))
+                })
+                .await?;
+            Ok(())
+        })
+        .await?;
+        self.step("Damage its ConfigMap", async {
+            config_maps.patch("hello", &params, &Patch::Merge(json!({"data": {"index.html": "defaced"}}))).await?;
+            self.until_served_in(sandbox.namespace(), "hello").await
+        })
+        .await?;
+        self.step("Delete the page", async {
+            pages.delete("hello", &DeleteParams::default()).await?;
+            sandbox.wait_gone::<WebPage>("hello").await?;
+            Ok(sandbox.wait_gone::<Service>("hello").await?)
+        })
+        .await
+    }
+
+    async fn apply(&self, file: &Path, text: &str) -> Result<()> {
+        self.step(&format!("Apply {}", file.display()), async {
+            let applied = self.sandbox.apply_yaml(text).await?;
+            ensure!(!applied.is_empty(), "it holds no object");
+            self.until_served(&applied).await
+        })
+        .await
+    }
+
+    async fn step(&self, title: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+        println!("\n{title}");
+        work.await?;
+        self.journal.print().await;
+        println!("  ok");
+        Ok(())
+    }
+
+    async fn until_served(&self, objects: &[Target]) -> Result<()> {
+        for page in objects.iter().filter(|object| *object.kind() == Kind::of::<WebPage>()) {
+            self.until_served_in(page.key().namespace().unwrap_or_default(), page.key().name()).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the page's finalizer, status and children are what its spec asks for.
+    async fn until_served_in(&self, namespace: &str, name: &str) -> Result<()> {
+        let check = || async {
+            let admin = || self.sandbox.admin();
+            let page: WebPage = Api::namespaced(admin(), namespace).get(name).await?;
+            ensure!(page.finalizers() == [FINALIZER], "its finalizers are {:?}", page.finalizers());
+            if page.annotations().contains_key(PAUSED) {
+                return Ok(());
+            }
+            let status = page.status.clone().unwrap_or_default();
+            ensure!(status.observed_generation == page.metadata.generation, "its status is {status:?}");
+            let config_map: ConfigMap = Api::namespaced(admin(), namespace).get(name).await?;
+            ensure!(config_map.data == page.config_map().data, "its ConfigMap holds {:?}", config_map.data);
+            let deployment: Deployment = Api::namespaced(admin(), namespace).get(name).await?;
+            let replicas = deployment.spec.and_then(|spec| spec.replicas);
+            ensure!(replicas == Some(page.spec.replicas.into()), "its Deployment has {replicas:?} replicas");
+            let service: Service = Api::namespaced(admin(), namespace).get(name).await?;
+            ensure!(
+                service.owner_references().iter().any(|owner| Some(&owner.uid) == page.uid().as_ref()),
+                "its Service is not its own"
+            );
+            Ok(())
+        };
+        Ok(eventually(&format!("page {name} to be served"), || async {
+            check().await.map_err(|error| error.to_string())
+        })
+        .await?)
+    }
+}

@@ -1,0 +1,64 @@
+//! An operator that turns each `WebPage` into a ConfigMap, a Deployment and a Service, and a demo of it.
+
+mod demo;
+mod journal;
+mod operator;
+mod page;
+
+use std::{
+    io::IsTerminal,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use kube::CustomResourceExt;
+use tracing_subscriber::EnvFilter;
+
+/// Starts a control plane and the WebPage operator, and takes a sample page through its life.
+#[derive(Parser)]
+struct Args {
+    /// YAML files to apply in place of the sample
+    files: Vec<PathBuf>,
+    /// Keep running afterwards, and print the kubectl line that reaches the control plane
+    #[arg(long)]
+    stay: bool,
+    /// Be an ordinary operator on this cluster, with no demo
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["files", "stay"])]
+    kubeconfig: Option<PathBuf>,
+    /// Print the CRD, for `kubectl apply -f -`
+    #[arg(long, exclusive = true)]
+    crd: bool,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args = Args::parse();
+    let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    log.with_ansi(std::io::stderr().is_terminal()).init();
+
+    let result = match &args.kubeconfig {
+        _ if args.crd => print_crd(),
+        Some(kubeconfig) => operate(kubeconfig).await,
+        None => demo::run(&args.files, args.stay).await,
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {}", lapstrake::report(&*error));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn print_crd() -> Result<()> {
+    println!("{}", serde_json::to_string_pretty(&page::WebPage::crd()).context("cannot encode the CRD")?);
+    Ok(())
+}
+
+async fn operate(kubeconfig: &Path) -> Result<()> {
+    let client = lapstrake::client_for(lapstrake::read_kubeconfig(kubeconfig).await?)?;
+    Ok(operator::build(client, None)?.run().await?)
+}

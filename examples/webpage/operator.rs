@@ -1,0 +1,58 @@
+//! The operator: a handler, a cleanup, one layer of its own, and the stack.
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Service},
+};
+use lapstrake::{Pipeline, prelude::*};
+
+use crate::{
+    journal::Journal,
+    page::{WebPage, WebPageStatus},
+};
+
+pub(crate) const FINALIZER: &str = "example.com/webpage";
+pub(crate) const PAUSED: &str = "example.com/paused";
+
+async fn reconcile(page: Arc<WebPage>, cx: Context) -> Result<Action> {
+    cx.apply_owned(page.config_map()).await?;
+    let deployment = cx.apply_owned(page.deployment()?).await?.object()?;
+    cx.apply_owned(page.service()?).await?;
+    let status = WebPageStatus {
+        url: Some(page.url()),
+        ready_replicas: deployment.status.as_ref().and_then(|status| status.ready_replicas),
+        observed_generation: page.metadata.generation,
+    };
+    cx.apply_status(&page, status).await?;
+    Ok(Action::Done)
+}
+
+/// Takes the page off the network before it goes. The garbage collector removes the other children afterwards.
+async fn withdraw(_: Arc<WebPage>, cx: Context) -> Result<Action> {
+    for service in cx.list::<Service>().owned().await? {
+        cx.delete(&service).await?;
+    }
+    Ok(Action::Done)
+}
+
+/// A custom layer, for any kind: leaves a live object alone while it is annotated as paused.
+async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
+    if req.phase() == Phase::Live && req.object().annotations().contains_key(PAUSED) {
+        return Ok(Action::Skipped);
+    }
+    next.run(req).await
+}
+
+/// The demo gives a `journal`, to see the passes.
+pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Pipeline, lapstrake::Error> {
+    let stack = ServiceBuilder::new()
+        .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))
+        .layer(TraceLayer::new())
+        .layer(RateLimitLayer::new(10, Duration::from_secs(1)))
+        .layer(RetryLayer::new())
+        .timeout(Duration::from_secs(30))
+        .layer(FinalizerLayer::new(FINALIZER).cleanup(withdraw))
+        .layer(from_fn(pause));
+    let controller = Controller::<WebPage>::new("webpage", client);
+    controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)
+}

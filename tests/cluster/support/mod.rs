@@ -1,0 +1,69 @@
+//! What the tests share. Handlers are closures that must be `'static`, so what they use is leaked.
+
+mod kinds;
+mod logs;
+mod pause;
+mod probe;
+mod world;
+
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+pub(crate) use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Secret, Service},
+};
+pub(crate) use kinds::*;
+pub(crate) use kube::api::ObjectMeta;
+pub(crate) use lapstrake::{ErrorKind, prelude::*, testkit::eventually};
+pub(crate) use logs::{logged, until_logged};
+pub(crate) use parking_lot::Mutex;
+pub(crate) use pause::Pause;
+pub(crate) use serde_json::{Value, json};
+pub(crate) use world::{Running, World};
+
+pub(crate) const FINALIZER: &str = "test.example.com/cleanup";
+pub(crate) const MS: Duration = Duration::from_millis(1);
+/// A delay that no test waits out.
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+
+pub(crate) fn leak<T>(value: T) -> &'static T {
+    Box::leak(Box::new(value))
+}
+
+pub(crate) async fn until(what: &str, condition: impl Fn() -> bool) {
+    eventually(what, || async { condition().then_some(()).ok_or("not yet") }).await.unwrap();
+}
+
+pub(crate) fn named(name: &str) -> ObjectMeta {
+    ObjectMeta { name: Some(name.into()), ..Default::default() }
+}
+
+pub(crate) fn config_map(name: &str, value: &str) -> ConfigMap {
+    ConfigMap { metadata: named(name), data: Some([("value".into(), value.into())].into()), ..Default::default() }
+}
+
+pub(crate) fn value_of(config_map: &ConfigMap) -> &str {
+    config_map.data.as_ref().and_then(|data| data.get("value")).map_or("", String::as_str)
+}
+
+pub(crate) fn workload(kind: &str, name: &str) -> Value {
+    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": {
+        "selector": {"matchLabels": {"app": name}},
+        "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [{"name": "main", "image": "nginx"}]}},
+    }})
+}
+
+pub(crate) async fn nothing<K>(_: Arc<K>, _: Context) -> Result<Action> {
+    Ok(Action::Done)
+}
+
+pub(crate) async fn failing(_: Arc<Foo>, _: Context) -> Result<Action> {
+    Err("out of order".into())
+}
+
+/// Copies the spec into a ConfigMap and into the status.
+pub(crate) async fn mirror(object: Arc<Foo>, cx: Context) -> Result<Action> {
+    cx.apply_owned(config_map(&object.name_any(), &object.spec.value)).await?;
+    cx.apply_status(&object, object.served()).await?;
+    Ok(Action::Done)
+}
