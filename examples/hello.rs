@@ -37,8 +37,12 @@ async fn main() -> anyhow::Result<()> {
     let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
 
-    let stack =
-        ServiceBuilder::new().layer(TraceLayer::new()).layer(RetryLayer::new()).timeout(Duration::from_secs(30));
+    let stack = ServiceBuilder::new()
+        .layer(TraceLayer::new())
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new())
+        .layer(RetryLayer::new())
+        .timeout(Duration::from_secs(30));
     let controller = Controller::<Hello>::new("hello", lapstrake::client().await?).owns::<ConfigMap>();
     Ok(controller.build(stack, reconcile)?.run().await?)
 }

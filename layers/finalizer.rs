@@ -36,6 +36,8 @@ use lapstrake::{
 };
 use tower::{Layer, Service};
 
+use super::own_events::{Mode, OwnEventsExt};
+
 /// Keeps a finalizer on each primary. See the [module's docs](self).
 pub struct FinalizerLayer<K> {
     names: Arc<Names>,
@@ -84,7 +86,7 @@ impl<K: Object> FinalizerLayer<K> {
         let (names, cx) = (self.names, req.context().clone());
         if req.phase() == Phase::Live && !names.is_settled(req.object().finalizers()) {
             let names = names.clone();
-            match cx.patch(req.object(), move |object| names.claim(object)).await {
+            match cx.patch(req.object(), move |object| names.claim(object)).mode(Mode::MatchAndFilter).await {
                 Ok(written) => req.advance(written.snapshot())?,
                 Err(error) if error.kind() == ErrorKind::Gone => return Ok(Action::Done),
                 Err(error) => return Err(error.into()),
@@ -102,7 +104,8 @@ impl<K: Object> FinalizerLayer<K> {
         if action != Action::Done {
             return Ok(action);
         }
-        match cx.patch(&object, move |object| object.finalizers_mut().retain(|name| !names.includes(name))).await {
+        let release = cx.patch(&object, move |object| object.finalizers_mut().retain(|name| !names.includes(name)));
+        match release.mode(Mode::MatchAndFilter).await {
             Err(error) if error.kind() != ErrorKind::Gone => Err(error.into()),
             _ => Ok(Action::Done),
         }

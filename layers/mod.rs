@@ -5,19 +5,28 @@
 //! | Layer | Does |
 //! |---|---|
 //! | [`TraceLayer`] | A span for each pass, and a log line for each failure |
+//! | [`ReadAfterWriteLayer`] | Makes every read show our writes at once |
+//! | [`OwnEventsLayer`] | Skips writes that would change nothing, and passes that only our own writes caused |
 //! | [`RateLimitLayer`] | Postpones passes that come too often |
 //! | [`RetryLayer`] | Retries failed passes with a growing delay |
+//! | [`StatusLayer`] | Writes the status once per pass, with conditions, also after a failure |
 //! | tower's own | `timeout`, `concurrency_limit`, `buffer`, `load_shed` and the rest |
 //! | [`FinalizerLayer`] | Holds a deleted primary until its cleanup is done |
 
 pub mod finalizer;
+pub mod own_events;
 pub mod rate_limit;
+pub mod read_after_write;
 pub mod retry;
+pub mod status;
 pub mod trace;
 
 pub use finalizer::FinalizerLayer;
+pub use own_events::OwnEventsLayer;
 pub use rate_limit::RateLimitLayer;
+pub use read_after_write::ReadAfterWriteLayer;
 pub use retry::RetryLayer;
+pub use status::StatusLayer;
 pub use trace::TraceLayer;
 
 use lapstrake::Declaration;
@@ -25,6 +34,8 @@ use lapstrake::Declaration;
 /// The rules of every layer that writes or fails on its own account.
 fn writing_layer(name: &'static str) -> Declaration {
     Declaration::new(name)
+        .below("ReadAfterWriteLayer", "it would read stale objects, and later reads would miss its writes")
+        .below("OwnEventsLayer", "its writes would trigger further passes")
         .below("RateLimitLayer", "its writes would escape the rate limit")
         .below("RetryLayer", "its failures would escape the retry policy")
 }

@@ -13,6 +13,10 @@ use tower::{BoxError, Service};
 use crate::{Action, Context, Error, ErrorKind, PassFuture, Phase, Request, Result};
 
 /// What calling a handler gives: a `Send` future of `Result<Action, E>`, for any `E: Into<BoxError>`.
+#[diagnostic::on_unimplemented(
+    message = "a handler must be async, but this one returns `{Self}`",
+    note = "write it as `async fn reconcile(object: Arc<K>, cx: Context) -> lapstrake::Result<Action>`"
+)]
 pub trait HandlerFuture: Future<Output: HandlerOutput> + Send + 'static {}
 
 impl<F: Future<Output: HandlerOutput> + Send + 'static> HandlerFuture for F {}

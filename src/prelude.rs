@@ -9,5 +9,9 @@ pub use {kube::ResourceExt, tower::ServiceBuilder};
 #[doc(no_inline)]
 pub use crate::{
     Action, Context, Controller, Next, Object, Phase, Request, Result, from_fn,
-    layers::{FinalizerLayer, RateLimitLayer, RetryLayer, TraceLayer},
+    layers::{
+        FinalizerLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer,
+        own_events::{Mode, OwnEventsExt},
+        status::StatusExt,
+    },
 };

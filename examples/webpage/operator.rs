@@ -18,12 +18,11 @@ async fn reconcile(page: Arc<WebPage>, cx: Context) -> Result<Action> {
     cx.apply_owned(page.config_map()).await?;
     let deployment = cx.apply_owned(page.deployment()?).await?.object()?;
     cx.apply_owned(page.service()?).await?;
-    let status = WebPageStatus {
-        url: Some(page.url()),
-        ready_replicas: deployment.status.as_ref().and_then(|status| status.ready_replicas),
-        observed_generation: page.metadata.generation,
-    };
-    cx.apply_status(&page, status).await?;
+    let ready_replicas = deployment.status.as_ref().and_then(|status| status.ready_replicas);
+    cx.set_status(WebPageStatus { url: Some(page.url()), ready_replicas, ..WebPageStatus::default() })?;
+    if ready_replicas.unwrap_or(0) < page.spec.replicas.into() {
+        cx.set_condition("Ready", false, "RollingOut", "waiting for the Deployment's pods")?;
+    }
     Ok(Action::Done)
 }
 
@@ -48,8 +47,11 @@ pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Pi
     let stack = ServiceBuilder::new()
         .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))
         .layer(TraceLayer::new())
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new())
         .layer(RateLimitLayer::new(10, Duration::from_secs(1)))
         .layer(RetryLayer::new())
+        .layer(StatusLayer::new().ready_condition())
         .timeout(Duration::from_secs(30))
         .layer(FinalizerLayer::new(FINALIZER).cleanup(withdraw))
         .layer(from_fn(pause));

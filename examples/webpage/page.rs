@@ -4,6 +4,7 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,7 @@ pub(crate) struct WebPageStatus {
     pub(crate) url: Option<String>,
     pub(crate) ready_replicas: Option<i32>,
     pub(crate) observed_generation: Option<i64>,
+    pub(crate) conditions: Vec<Condition>,
 }
 
 impl WebPage {

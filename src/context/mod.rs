@@ -45,7 +45,7 @@ pub struct Context {
 
 impl Context {
     pub(crate) fn new(pass: Arc<Pass>) -> Self {
-        let (for_reads, for_writes) = (pass.controller.cluster.clone(), pass.clone());
+        let (for_reads, for_writes) = (pass.clone(), pass.clone());
         let reader = Reader::new(service_fn(move |read| read::perform(for_reads.clone(), read)));
         let writer = Writer::new(service_fn(move |write| write::perform(for_writes.clone(), write)));
         Self { pass, reader, writer }
@@ -54,6 +54,11 @@ impl Context {
     /// The name of the controller.
     pub fn controller(&self) -> &str {
         &self.pass.controller.name
+    }
+
+    /// The field manager of the controller's creates, updates and applies.
+    pub fn field_manager(&self) -> &str {
+        &self.pass.controller.manager
     }
 
     /// The kind, key and uid of this pass's primary.

@@ -4,10 +4,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Declaration, Error, ErrorKind, Target,
+    Declaration, Error, ErrorKind, Snapshot, Target, Trigger, Watch,
     controller::Shared,
-    queue::{Retry, Started},
+    queue::{Lane, Retry, Started},
     slots::Slots,
+    watch::Waker,
     write::{Ledger, Write, Written},
 };
 
@@ -67,6 +68,23 @@ impl Pass {
                 .remedy("await every write before the handler returns"));
         }
         Ok(())
+    }
+
+    /// Call it before a request for objects that `watches` cover, and call what it gives with those that come back.
+    /// This primary is then woken if a relist hides what became of them.
+    pub(crate) fn witness(&self, watches: Vec<Watch>) -> impl Fn(&Snapshot) + use<> {
+        let (queue, key) = (Arc::downgrade(&self.controller.queue), self.primary.key.clone());
+        let wake: Waker = Arc::new(move || {
+            if let Some(queue) = queue.upgrade() {
+                queue.update(|queue, now| queue.trigger(&key, Trigger::Relisted, Lane::Fresh, now));
+            }
+        });
+        let before: Vec<(u64, Watch)> = watches.into_iter().map(|watch| (watch.lists(), watch)).collect();
+        move |object| {
+            for (lists, watch) in before.iter().filter(|(_, watch)| watch.selects(object)) {
+                watch.await_event(object, *lists, &wake);
+            }
+        }
     }
 
     pub(crate) fn observers(&self) -> Vec<WriteObserver> {

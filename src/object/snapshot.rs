@@ -127,6 +127,12 @@ impl Snapshot {
         self.0.terminating
     }
 
+    /// Whether both ask for the same: they have one generation or, for a kind that keeps none, they differ only in
+    /// status and in metadata other than the deletion mark.
+    pub fn asks_the_same_as(&self, other: &Self) -> bool {
+        self.intent() == other.intent()
+    }
+
     /// Decodes it as its Rust type, as a `serde_json::Value`, or as a struct with just the fields that you need.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
         serde_json::from_str(&self.0.json).map_err(|plain| {

@@ -7,7 +7,7 @@ mod call;
 
 use std::sync::Arc;
 
-use crate::{Error, Key, Kind, Port, Snapshot, Version, Watch, cluster::Cluster, watch::Index};
+use crate::{Error, Key, Kind, Port, Snapshot, Version, Watch, context::Pass, watch::Index};
 pub use call::{GetCall, ListCall};
 
 /// The read service of a pass.
@@ -70,12 +70,13 @@ impl Read {
 }
 
 /// The base of the read service.
-pub(crate) async fn perform(cluster: Arc<Cluster>, read: Read) -> Result<Found, Error> {
+pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error> {
     let namespace = read.namespace.as_deref();
     if let Some(watch) = &read.watch {
         return Ok(watch.find(namespace, &read.query));
     }
-    let mut objects = Vec::new();
+    let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
+    let witness = pass.witness(pass.controller.sources.covering(&read.kind, namespace));
     let position = match read.key() {
         Some(key) => {
             objects.extend(cluster.get(&read.kind, &key).await?);
@@ -87,5 +88,6 @@ pub(crate) async fn perform(cluster: Arc<Cluster>, read: Read) -> Result<Found, 
                 .await?
         }
     };
+    objects.iter().for_each(witness);
     Ok(Found { objects, position })
 }

@@ -88,6 +88,11 @@ impl Watch {
         self.0.store.read().get(key).cloned()
     }
 
+    /// Whether `object`, which is of the right kind, belongs in this cache.
+    pub fn selects(&self, object: &Snapshot) -> bool {
+        self.scope().namespace.as_deref().is_none_or(|namespace| object.key().namespace() == Some(namespace))
+    }
+
     pub(crate) fn scope(&self) -> &Scope {
         &self.0.scope
     }
@@ -114,14 +119,14 @@ impl Watch {
         self.0.store.read().lists
     }
 
-    /// Wakes `writer` if a list gets between its write and the echo. `lists` is the count from before the write.
-    pub(crate) fn await_echo(&self, version: Version, lists: u64, writer: Waker) {
+    /// Wakes `witness` if a list gets between a response and its event. `lists` is the count from before the request.
+    pub(crate) fn await_event(&self, object: &Snapshot, lists: u64, witness: &Waker) {
         let mut store = self.0.store.write();
-        if store.lists == lists {
-            store.await_echo(version, writer);
-        } else {
-            drop(store);
-            writer();
+        store.await_event(object, witness.clone());
+        let overlapped = store.lists != lists;
+        drop(store);
+        if overlapped {
+            witness();
         }
     }
 
@@ -146,7 +151,7 @@ impl Watch {
                 subscriber.doubt_everything();
             }
         }
-        for wake in replaced.writers {
+        for wake in replaced.witnesses {
             wake();
         }
     }

@@ -1,9 +1,12 @@
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use super::index::{BY_OWNER, Index, Postings};
 use crate::{Key, Snapshot, Version, read::Query};
 
-/// How many writers one watch remembers. Past that, a relist wakes every primary.
+/// How many versions one watch awaits. Past that, a relist wakes every primary.
 const AWAITED_LIMIT: usize = 4096;
 
 /// One object's change. At least one side is there.
@@ -12,15 +15,15 @@ pub(crate) struct Change {
     pub(crate) new: Option<Snapshot>,
 }
 
-/// Asks for a pass over the primary that made a write.
-pub(crate) type Waker = Box<dyn FnOnce() + Send + Sync>;
+/// Asks for a pass over the primary that has seen a version ahead of the watch.
+pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
 
 /// What a list did to a store.
 pub(super) struct Replaced {
     pub(super) changes: Vec<Change>,
-    /// Writers whose echoes the list may have swallowed.
-    pub(super) writers: Vec<Waker>,
-    /// Whether the changes and the writers may not cover everyone who needs a pass.
+    /// Those who await events that the list may have swallowed.
+    pub(super) witnesses: Vec<Waker>,
+    /// Whether the changes and the witnesses may not cover everyone who needs a pass.
     pub(super) in_doubt: bool,
 }
 
@@ -31,8 +34,8 @@ pub(super) struct Store {
     pub(super) position: Version,
     pub(super) lists: u64,
     pub(super) epoch: u64,
-    /// Writes whose echoes are still to come, roughly in order of version.
-    awaited: VecDeque<(Version, Waker)>,
+    /// Responses whose events are still to come, roughly in order of version.
+    awaited: VecDeque<(Snapshot, Waker)>,
     overflowed: bool,
 }
 
@@ -90,21 +93,22 @@ impl Store {
 
     /// Moves the position, after an event or a bookmark.
     pub(super) fn reach(&mut self, version: Version) {
-        while self.awaited.pop_front_if(|(awaited, _)| *awaited <= version).is_some() {}
+        while self.awaited.pop_front_if(|(object, _)| *object.version() <= version).is_some() {}
         self.position = version;
     }
 
-    /// Remembers a writer until the watch has delivered `version`. Were a list to pass that version instead, an
-    /// object that was created and deleted in between would leave no trace, and the writer would think it there.
-    pub(super) fn await_echo(&mut self, version: Version, writer: Waker) {
-        if version <= self.position {
+    /// Remembers who has seen `object` ahead of the watch, until the watch delivers it. Were a list to pass that
+    /// version instead, an object that was created and deleted in between would leave no trace, and they would go on
+    /// thinking it there.
+    pub(super) fn await_event(&mut self, object: &Snapshot, witness: Waker) {
+        if *object.version() <= self.position {
             return;
         }
         if self.awaited.len() == AWAITED_LIMIT {
             self.awaited.pop_front();
             self.overflowed = true;
         }
-        self.awaited.push_back((version, writer));
+        self.awaited.push_back((object.clone(), witness));
     }
 
     /// Takes in a whole list at once, so that no reader sees half of it.
@@ -117,10 +121,19 @@ impl Store {
             }
         }
         let ran_backwards = version < self.position;
+        let mut witnesses = Vec::new();
+        for (object, witness) in std::mem::take(&mut self.awaited) {
+            witnesses.push(witness.clone());
+            let listed = self.get(object.key()).cloned();
+            if *object.version() > version && !ran_backwards {
+                self.awaited.push_back((object, witness));
+            } else if listed.as_ref().is_none_or(|listed| listed.version() != object.version()) {
+                changes.push(Change { old: Some(object), new: listed });
+            }
+        }
         self.epoch += u64::from(ran_backwards);
         self.lists += 1;
         self.position = version;
-        let writers = self.awaited.drain(..).map(|(_, writer)| writer).collect();
-        Replaced { changes, writers, in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards }
+        Replaced { changes, witnesses, in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards }
     }
 }

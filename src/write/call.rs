@@ -211,6 +211,7 @@ impl Draft {
             lock,
             given_version: self.version.as_deref().map(Version::from),
             prove: false,
+            rebuild: None,
             claim: (self.owned || reference == Some(true)).then(|| claim.clone()),
             known: Known::Nothing,
             watches: Vec::new(),

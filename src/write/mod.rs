@@ -50,11 +50,14 @@ pub struct Write {
     lock: Option<Version>,
     given_version: Option<Version>,
     prove: bool,
+    rebuild: Option<Arc<Rebuild>>,
     claim: Option<Claim>,
     known: Known,
     watches: Vec<Watch>,
     options: http::Extensions,
 }
+
+type Rebuild = dyn Fn(&Snapshot) -> Result<Value, Error> + Send + Sync;
 
 /// A write's verb, and what it sends. For a status write, an object holds only `status` beside its identity.
 #[derive(Clone)]
@@ -118,6 +121,17 @@ impl Write {
         Arc::make_mut(&mut self.body)
     }
 
+    /// For an apply whose object depends on the live one: `rebuild` makes what is sent, from the version that the
+    /// write is locked on. It runs again after a conflict, as the closure of a JSON patch does.
+    pub fn rebuild_with(&mut self, rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static) {
+        self.rebuild = Some(Arc::new(rebuild));
+    }
+
+    /// Whether an apply takes the fields of other managers.
+    pub fn is_forced(&self) -> bool {
+        self.force
+    }
+
     /// The field manager.
     pub fn manager(&self) -> &str {
         &self.manager
@@ -175,7 +189,8 @@ impl Write {
         }
     }
 
-    pub(crate) fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
+    /// An error that names this write and its object.
+    pub fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
         Error::cannot(kind, self.operation(), &self.target, cause)
     }
 }

@@ -12,10 +12,9 @@ use super::{
     wire::{self, Guard},
 };
 use crate::{
-    Error, ErrorKind, Snapshot, Trigger, Version,
+    Error, ErrorKind, Snapshot, Version,
     cluster::{Call, Reply},
     context::Pass,
-    queue::Lane,
 };
 
 /// A write that keeps losing the race gives up its proof after this many conflicts.
@@ -24,19 +23,13 @@ const CONFLICTS_FOR_PROOF: u32 = 3;
 const MAX_ROUNDS: u32 = 16;
 
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
-    let lists: Vec<u64> = write.watches.iter().map(|watch| watch.lists()).collect();
+    let witness = pass.witness(write.watches.clone());
     let (known, lock) = (write.known.clone(), write.lock.clone());
     let mut sender =
         Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
     let mut written = sender.run().await?;
     written.own_versions = sender.own_versions;
-    if matches!(written.outcome, Outcome::Created | Outcome::Changed) {
-        for (watch, lists) in write.watches.iter().zip(lists) {
-            let (queue, key) = (pass.controller.queue.clone(), pass.primary.key.clone());
-            let wake = move || queue.update(|queue, now| queue.trigger(&key, Trigger::Relisted, Lane::Fresh, now));
-            watch.await_echo(written.version.clone(), lists, Box::new(wake));
-        }
-    }
+    written.snapshot().inspect(|object| witness(object));
     Ok(written)
 }
 
@@ -162,6 +155,7 @@ impl Sender<'_> {
     fn wants_lock(&self) -> bool {
         let write = self.write;
         let needs_lock = match write.body() {
+            _ if write.rebuild.is_some() => true,
             Body::JsonPatch(_) => true,
             // A custom resource takes no PUT without a version.
             Body::Update(_) => true,
@@ -177,6 +171,7 @@ impl Sender<'_> {
     fn can_go_unseen(&self) -> bool {
         let (write, locked, has_uid) = (self.write, self.lock.is_some(), self.write.target.uid.is_some());
         write.claim.is_none()
+            && write.rebuild.is_none()
             && match write.body() {
                 Body::JsonPatch(_) => false,
                 Body::Delete(_) => has_uid,

@@ -42,7 +42,8 @@ pub(super) fn request<'a>(
         }
         Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object.clone())),
         Body::Apply(object) => {
-            let mut object = object.clone();
+            let rebuilt = write.rebuild.as_ref().zip(live).map(|(rebuild, live)| rebuild(live)).transpose()?;
+            let mut object = rebuilt.unwrap_or_else(|| object.clone());
             drop_restless_values(&mut object, &write.target.kind, live)?;
             if let Some(live) = live.filter(|_| !write.status && write.target.is_namesake_of(primary)) {
                 keep_finalizers(&mut object, write, live)?;

@@ -26,15 +26,20 @@ async fn create_with(world: &World, finalizers: &[&str]) {
 #[tokio::test]
 async fn the_first_run_has_the_finalizer_and_a_deletion_runs_the_cleanup() {
     let (world, (layer, cleanups)) = (World::new().await, counting(FINALIZER));
-    world.run(ServiceBuilder::new().layer(layer), mirror).await;
+    world.run(filtered().layer(layer), mirror).await;
     world.create("a").await;
     world.served("a").await;
-    let runs = world.settled_runs("a").await;
+    assert_eq!(world.settled_runs("a").await, 1);
     assert_eq!(world.runs("a")[0].object["metadata"]["finalizers"], json!([FINALIZER]));
 
     world.delete::<Foo>("a").await;
     world.wait_gone::<Foo>("a").await.unwrap();
-    assert_eq!((world.settled_runs("a").await, cleanups.load(SeqCst)), (runs, 1));
+    assert_eq!((world.settled_runs("a").await, cleanups.load(SeqCst)), (1, 1));
+    assert_eq!(
+        world.writes(),
+        ["patch foos a: 200", "apply configmaps a: 201", "apply foos/status a: 200", "patch foos a: 200"]
+    );
+    assert_eq!(world.requests(|request| request.verb == "get"), [""; 0]);
 }
 
 #[tokio::test]
@@ -97,7 +102,7 @@ async fn ours_is_released_although_another_went_during_the_cleanup() {
         pause.here().await;
         Result::<_>::Ok(Action::Done)
     };
-    world.run(ServiceBuilder::new().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), nothing).await;
+    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), nothing).await;
     create_with(world, &["other.example.com/first", FINALIZER, "other.example.com/last"]).await;
     world.delete::<Foo>("a").await;
     pause.reached().await;
@@ -105,9 +110,10 @@ async fn ours_is_released_although_another_went_during_the_cleanup() {
     world.patch::<Foo>("a", json!({"metadata": {"finalizers": [FINALIZER, "other.example.com/last"]}})).await;
     pause.release();
     world.wait_for("a", |object: &Foo| object.finalizers() == ["other.example.com/last"]).await.unwrap();
+    held.release();
+    world.settle().await;
     assert_eq!(pause.arrivals(), 1);
     assert_eq!(logged("WARN"), [""; 0]);
-    held.release();
 }
 
 #[tokio::test]
@@ -217,4 +223,22 @@ async fn a_late_release_leaves_the_successor_alone() {
     held.release();
     world.settle().await;
     assert_eq!(world.get::<Foo>("a").await.metadata, successor.metadata);
+}
+
+#[tokio::test]
+async fn status_writes_in_a_cleanup_do_not_bring_the_next_round_forward() {
+    let (world, rounds) = (World::new().await, leak(Mutex::new(Vec::new())));
+    let cleanup = move |object: Arc<Foo>, cx: Context| async move {
+        rounds.lock().push(std::time::Instant::now());
+        let count = object.status().count.unwrap_or(0) + 1;
+        cx.apply_status(&object, json!({"count": count})).await?;
+        Result::<_>::Ok(if count < 3 { Action::Requeue(150 * MS) } else { Action::Done })
+    };
+    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), nothing).await;
+    world.create("a").await;
+    world.settle().await;
+    world.delete::<Foo>("a").await;
+    world.wait_gone::<Foo>("a").await.unwrap();
+    let rounds = rounds.lock();
+    assert!(rounds.len() == 3 && rounds.windows(2).all(|pair| pair[1] - pair[0] >= 150 * MS), "{rounds:?}");
 }

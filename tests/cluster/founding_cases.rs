@@ -57,3 +57,194 @@ async fn own_events_an_edit_during_or_after_the_retries_starts_the_count_afresh(
     world.served("a").await;
     assert_eq!(world.attempts("a")[..9], [0, 1, 0, 1, 2, 0, 1, 2, 0]);
 }
+
+#[tokio::test]
+async fn own_events_each_write_in_each_mode_is_read_back_and_does_not_trigger_its_writer() {
+    let world = World::new().await;
+    let cases: Vec<_> = FORMS.iter().flat_map(|form| MODES.map(|mode| (*form, mode))).collect();
+    let cases = leak(cases);
+    // Each case has a primary of its own, named by its number, and a secondary with a status.
+    let controller = world.controller().owns::<Deployment>().concurrency(8);
+    world.start(controller, filtered(), move |object: Arc<Foo>, cx: Context| async move {
+        let (number, half) = object
+            .name_any()
+            .split_once('-')
+            .map(|(number, half)| (number.parse::<usize>().unwrap(), half.to_owned()))
+            .unwrap();
+        let (form, mode) = cases[number];
+        if object.spec.value == "first" {
+            return Ok(Action::Done);
+        }
+        let first_time = cx.object_state::<AtomicBool>();
+        if first_time.swap(true, SeqCst) {
+            return Ok(Action::Done);
+        }
+        if half == "primary" {
+            form.write(&cx, &object, 7, mode).await?;
+            assert_eq!(form.number_in(&cx.get::<Foo>(object.name_any()).await?.unwrap()), Some(7));
+        } else {
+            let child = cx.get::<Deployment>(object.name_any()).await?.unwrap();
+            form.write(&cx, &child, 7, mode).await?;
+            assert_eq!(form.number_in(&cx.get::<Deployment>(object.name_any()).await?.unwrap()), Some(7));
+            let mut created = config_map("", "");
+            created.metadata = ObjectMeta { generate_name: Some("child-".into()), ..Default::default() };
+            cx.create(created).owned().mode(mode).await?;
+            assert_eq!(cx.list::<ConfigMap>().owned().await?.len(), 1);
+        }
+        Result::<_>::Ok(Action::Done)
+    });
+    let names = || {
+        (0..cases.len())
+            .flat_map(|number| ["primary", "secondary"].map(|half| (number, half, format!("{number}-{half}"))))
+    };
+    for (_, half, name) in names() {
+        let mut child = workload("Deployment", &name);
+        child["metadata"]["ownerReferences"] =
+            json!([kube::Resource::controller_owner_ref(&world.create(&name).await, &())]);
+        if half == "secondary" {
+            world.apply(&child).await.unwrap();
+        }
+    }
+    world.settle().await;
+    let before: Vec<usize> = names().map(|(_, _, name)| world.runs(&name).len()).collect();
+
+    // With the events held, the reads above can only be served by the overlay.
+    let children = world.traffic().hold_events(|watch| watch.resource != "foos");
+    for (_, _, name) in names() {
+        world.edit(&name, "go").await;
+    }
+    world.mark_primaries().await;
+    until("the writes to end", || {
+        world.probe.in_flight.lock().is_empty()
+            && names().zip(&before).all(|((_, _, name), before)| world.runs(&name).len() > *before)
+    })
+    .await;
+    children.release();
+    world.settle().await;
+
+    assert_eq!((logged("WARN"), world.failed_requests()), (vec![], vec![]));
+    for ((number, half, name), before) in names().zip(before) {
+        let ((form, mode), runs) = (cases[number], world.runs(&name).len() - before);
+        match (mode, half) {
+            // Two echoes, which may or may not share a pass.
+            (Mode::CacheOnly, "secondary") => assert!((2..=3).contains(&runs), "{form:?}: {runs}"),
+            (Mode::CacheOnly, _) => assert_eq!(runs, 2, "{form:?}"),
+            (_, "primary") if !form.status => assert_eq!(runs, 2, "{form:?} of the spec, in {mode:?}"),
+            _ => assert_eq!(runs, 1, "{form:?} of the {half}, in {mode:?}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn own_events_an_edit_during_a_write_that_changes_nothing_is_always_reconciled() {
+    for (form, mode) in FORMS.iter().flat_map(|form| MODES.map(|mode| (*form, mode))) {
+        let world = World::new().await;
+        let results = leak(Mutex::new(Vec::new()));
+        // The matcher makes the write go out in every mode, once a restart has cleared the memory of it.
+        let handler = move |object: Arc<Foo>, cx: Context| async move {
+            if object.spec.value == "first" {
+                let result = form.write(&cx, &object, 7, mode).matcher(|_: &Foo, _: &Foo| false).await;
+                results.lock().push(result.map(|written| written.outcome()).map_err(|error| error.kind()));
+            }
+            Result::<_>::Ok(Action::Done)
+        };
+        world.create("a").await;
+        let running = world.start(world.controller_of(), filtered(), handler);
+        world.wait_for("a", |object: &Foo| form.number_in(object) == Some(7)).await.unwrap();
+        running.stop().await;
+
+        let held = world.traffic().hold_requests(|request| request.is_write()).times(1);
+        world.start(world.controller_of(), filtered(), handler);
+        held.reached().await.unwrap();
+        results.lock().clear();
+        let events = world.traffic().hold_events(|_| true);
+        world.edit("a", "edited").await;
+        held.release();
+        until("the write to end", || !results.lock().is_empty()).await;
+        events.release();
+        world.settle().await;
+
+        let last = world.runs("a").pop().unwrap().object;
+        assert_eq!(last["spec"]["value"], "edited", "{form:?} in {mode:?}");
+        assert_eq!(form.number_in(&world.get::<Foo>("a").await), Some(7));
+        let is_locked = mode == Mode::OptimisticLock || form.verb == "update";
+        assert_eq!(results.lock()[0].err(), is_locked.then_some(ErrorKind::Conflict), "{form:?} in {mode:?}");
+    }
+}
+
+#[tokio::test]
+async fn own_events_a_default_mode_is_set_once_and_a_call_overrides_it() {
+    let world = World::new().await;
+    let stack = ServiceBuilder::new()
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new().default_mode(Mode::CacheOnly));
+    world
+        .run(stack.layer(FinalizerLayer::new(FINALIZER)), |object: Arc<Foo>, cx: Context| async move {
+            let write = cx.apply_status(&object, object.served());
+            if object.name_any() == "overrides" { write.mode(Mode::MatchAndFilter) } else { write }.await?;
+            Result::<_>::Ok(Action::Done)
+        })
+        .await;
+    world.create("overrides").await;
+    world.create("default").await;
+    assert_eq!((world.settled_runs("default").await, world.runs("overrides").len()), (2, 1));
+}
+
+#[tokio::test]
+async fn resource_and_status_both_change_in_one_pass_with_no_failed_request() {
+    const RESTART: &str = "example.com/restart";
+    for (verb, has_layers) in
+        ["patch", "merge_patch", "apply", "update"].into_iter().flat_map(|verb| [(verb, true), (verb, false)])
+    {
+        let world = World::new().await;
+        let mut object = Foo::new("a", FooSpec::default());
+        object.annotations_mut().insert(RESTART.into(), "now".into());
+        let api = kube::Api::<Foo>::default_namespaced(world.admin());
+        api.patch("a", &kube::api::PatchParams::apply("operator"), &kube::api::Patch::Apply(&object)).await.unwrap();
+
+        let change = |object: &mut Foo| {
+            object.annotations_mut().remove(RESTART);
+            object.status = Some(FooStatus { value: Some("restarted".into()), ..Default::default() });
+        };
+        let stack = ServiceBuilder::new().option_layer(has_layers.then(|| filtered().into_inner()));
+        world
+            .in_pass(world.controller(), stack, move |object, cx| async move {
+                let _held = world.traffic().hold_events(|_| true);
+                let mut changed = (*object).clone();
+                change(&mut changed);
+                let both = json!({"metadata": {"annotations": {RESTART: null}}, "status": {"value": "restarted"}});
+                for status in [false, true] {
+                    let write = match verb {
+                        "patch" => cx.patch(&object, change),
+                        "merge_patch" => cx.merge_patch(&object, &both),
+                        "apply" => cx.apply(changed.clone()),
+                        _ => cx.update(changed.clone()),
+                    };
+                    if status { write.status() } else { write }.await?;
+                }
+                Ok(())
+            })
+            .await;
+        let object: Foo = world.get("a").await;
+        assert_eq!((object.annotations().len(), object.status().value.as_deref()), (0, Some("restarted")), "{verb}");
+        assert_eq!(
+            world.requests(|request| !matches!(request.verb, "list" | "watch")).len(),
+            2,
+            "{verb}: {:?}",
+            world.traffic()
+        );
+        assert_eq!(world.failed_requests(), [""; 0]);
+        let body = world
+            .traffic()
+            .requests()
+            .into_iter()
+            .find(|request| request.resource == "foos/status")
+            .unwrap()
+            .body
+            .to_string();
+        assert!(!body.contains("annotations") && !body.contains("spec"), "{verb}: {body}");
+        if has_layers {
+            assert_eq!(world.settled_runs("a").await, 1, "{verb}");
+        }
+    }
+}

@@ -12,15 +12,16 @@ fn quick() -> RetryLayer {
 async fn retries_go_on_until_one_succeeds() {
     let world = World::new().await;
     world
-        .run(ServiceBuilder::new().layer(quick().max_retries(5)), move |object, cx| async move {
+        .run(filtered().layer(quick().max_retries(5)), move |object, cx| async move {
             if world.runs("a").len() <= 3 { failing(object, cx).await } else { mirror(object, cx).await }
         })
         .await;
     world.create("a").await;
     world.served("a").await;
     world.settle().await;
-    // The echoes of the writes follow, and find the count reset.
-    assert_eq!(world.attempts("a")[..5], [0, 1, 2, 3, 0]);
+    world.label::<Foo>("a", "yes").await;
+    world.settle().await;
+    assert_eq!(world.attempts("a"), [0, 1, 2, 3, 0]);
 }
 
 #[tokio::test]

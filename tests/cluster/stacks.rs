@@ -234,3 +234,26 @@ async fn a_finished_service_runs_and_its_order_is_checked_by_the_first_pass() {
     let error = Running::new(world.controller().build_service(harmful).unwrap()).task.await.unwrap().unwrap_err();
     assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("FinalizerLayer is above RetryLayer"));
 }
+
+#[tokio::test]
+async fn each_harmful_order_of_the_built_in_layers_is_refused() {
+    let world = World::new().await;
+    macro_rules! refusal {
+        ($($layer:expr),+) => {
+            world.controller().build(ServiceBuilder::new()$(.layer($layer))+, nothing).unwrap_err().to_string()
+        };
+    }
+    let (cache, filter, limit) = (ReadAfterWriteLayer::new, OwnEventsLayer::new, || RateLimitLayer::new(1, HOUR));
+    let (status, finalizer) = (StatusLayer::<Foo>::new, || FinalizerLayer::<Foo>::new(FINALIZER));
+    for (message, start) in [
+        (refusal!(filter()), "OwnEventsLayer has no ReadAfterWriteLayer above it"),
+        (refusal!(filter(), cache()), "OwnEventsLayer has no ReadAfterWriteLayer above it"),
+        (refusal!(cache(), limit(), filter()), "RateLimitLayer is above OwnEventsLayer"),
+        (refusal!(status(), cache()), "StatusLayer is above ReadAfterWriteLayer"),
+        (refusal!(status(), RetryLayer::new()), "StatusLayer is above RetryLayer"),
+        (refusal!(cache(), finalizer(), filter()), "FinalizerLayer is above OwnEventsLayer"),
+        (refusal!(finalizer(), limit()), "FinalizerLayer is above RateLimitLayer"),
+    ] {
+        assert!(message.starts_with(start), "{message}");
+    }
+}

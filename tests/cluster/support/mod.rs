@@ -1,5 +1,6 @@
 //! What the tests share. Handlers are closures that must be `'static`, so what they use is leaked.
 
+mod forms;
 mod kinds;
 mod logs;
 mod pause;
@@ -8,23 +9,32 @@ mod world;
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
+pub(crate) use forms::{FORMS, MODES};
 pub(crate) use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Secret, Service},
 };
 pub(crate) use kinds::*;
 pub(crate) use kube::api::ObjectMeta;
-pub(crate) use lapstrake::{ErrorKind, prelude::*, testkit::eventually};
+pub(crate) use lapstrake::{ErrorKind, prelude::*, testkit::eventually, write::Outcome};
 pub(crate) use logs::{logged, until_logged};
 pub(crate) use parking_lot::Mutex;
 pub(crate) use pause::Pause;
 pub(crate) use serde_json::{Value, json};
+use tower::layer::util::{Identity, Stack};
 pub(crate) use world::{Running, World};
 
 pub(crate) const FINALIZER: &str = "test.example.com/cleanup";
 pub(crate) const MS: Duration = Duration::from_millis(1);
 /// A delay that no test waits out.
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+
+pub(crate) type Filtered = ServiceBuilder<Stack<OwnEventsLayer, Stack<ReadAfterWriteLayer, Identity>>>;
+
+/// The two layers that give one pass per change.
+pub(crate) fn filtered() -> Filtered {
+    ServiceBuilder::new().layer(ReadAfterWriteLayer::new()).layer(OwnEventsLayer::new())
+}
 
 pub(crate) fn leak<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))

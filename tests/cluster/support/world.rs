@@ -32,6 +32,7 @@ pub(crate) struct World {
     pub(crate) probe: Probe,
     runs: Mutex<Vec<Run>>,
     markers: AtomicUsize,
+    started: Mutex<Vec<tokio::task::AbortHandle>>,
 }
 
 pub(crate) struct Running {
@@ -78,10 +79,17 @@ impl World {
         world
     }
 
-    async fn bare(plane: &ControlPlane) -> &'static Self {
+    /// The same, where the CRDs are installed already.
+    pub(crate) async fn bare(plane: &ControlPlane) -> &'static Self {
         logs::capture();
         let sandbox = Sandbox::on(plane).await.unwrap();
-        leak(Self { sandbox, probe: Probe::default(), runs: Mutex::default(), markers: 0.into() })
+        leak(Self {
+            sandbox,
+            probe: Probe::default(),
+            runs: Mutex::default(),
+            markers: 0.into(),
+            started: Mutex::default(),
+        })
     }
 
     async fn install_crds(&self) {
@@ -131,7 +139,14 @@ impl World {
         L: Layer<Handler<K>, Service: Stack<K>>,
         F: HandlerFuture,
     {
-        Running::new(self.build(controller, stack, handler).unwrap())
+        let running = Running::new(self.build(controller, stack, handler).unwrap());
+        self.started.lock().push(running.task.abort_handle());
+        running
+    }
+
+    /// Ends every controller that was started here, as a crash would.
+    pub(crate) fn stop_all(&self) {
+        self.started.lock().drain(..).for_each(|task| task.abort());
     }
 
     /// Starts the usual controller, and waits until it is watching.

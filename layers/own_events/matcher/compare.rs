@@ -1,0 +1,101 @@
+//! Compares a value that is sent whole with the one that is stored.
+
+use serde_json::{Map, Value};
+
+use super::built_in;
+
+/// `Err` holds the JSON pointer of the first difference.
+pub(super) type Verdict = Result<(), String>;
+
+/// A walk over an object, and where it has got to.
+pub(super) struct Comparison<'a> {
+    ignored: &'a [String],
+    /// The name of the kind, if the server's known rewrites are to be allowed for.
+    pub(super) built_in: Option<&'a str>,
+    pointer: String,
+    /// The names of the fields that lead here, without list indexes: `spec.ports.protocol`.
+    pub(super) route: Vec<String>,
+}
+
+impl<'a> Comparison<'a> {
+    pub(super) fn new(ignored: &'a [String], built_in: Option<&'a str>) -> Self {
+        Self { ignored, built_in, pointer: String::new(), route: Vec::new() }
+    }
+
+    pub(super) fn require(&self, holds: bool) -> Verdict {
+        if holds { Ok(()) } else { Err(self.pointer.clone()) }
+    }
+
+    /// Runs `check` on a field, unless that is ignored.
+    pub(super) fn field(&mut self, name: &str, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+        self.route.push(name.into());
+        let verdict = self.descend(&name.replace('~', "~0").replace('/', "~1"), check);
+        self.route.pop();
+        verdict
+    }
+
+    pub(super) fn item(&mut self, index: usize, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+        self.descend(&index.to_string(), check)
+    }
+
+    fn descend(&mut self, segment: &str, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+        let length = self.pointer.len();
+        self.pointer.extend(["/", segment]);
+        let verdict = if self.is_ignored() { Ok(()) } else { check(self) };
+        self.pointer.truncate(length);
+        verdict
+    }
+
+    fn is_ignored(&self) -> bool {
+        self.ignored.iter().any(|pattern| {
+            let mut segments = self.pointer.split('/');
+            pattern.split('/').all(|wanted| segments.next().is_some_and(|segment| wanted == "*" || wanted == segment))
+        })
+    }
+
+    /// Whether storing `sent` in place of `stored` would change nothing.
+    pub(super) fn values(&mut self, sent: &Value, stored: Option<&Value>) -> Verdict {
+        match (sent, stored) {
+            (Value::Object(sent), Some(Value::Object(stored))) => self.objects(sent, stored),
+            (Value::Object(sent), None) if !sent.is_empty() && !self.ignored.is_empty() => {
+                self.objects(sent, &Map::new())
+            }
+            (Value::Array(sent), Some(Value::Array(stored))) if sent.len() == stored.len() => {
+                let mut pairs = sent.iter().zip(stored).enumerate();
+                pairs.try_for_each(|(index, (sent, stored))| self.item(index, |at| at.values(sent, Some(stored))))
+            }
+            // The server writes 2.0 as 2.
+            (Value::Number(sent), Some(Value::Number(stored))) if sent.is_f64() != stored.is_f64() => self
+                .require(sent.as_f64() == stored.as_f64() && sent.as_f64().is_some_and(|number| number.abs() < 1e15)),
+            _ => self.require(
+                Some(sent) == stored || self.built_in.is_some() && built_in::is_stored_as(&self.route, sent, stored),
+            ),
+        }
+    }
+
+    fn objects(&mut self, sent: &Map<String, Value>, stored: &Map<String, Value>) -> Verdict {
+        for (name, value) in sent {
+            self.field(name, |at| at.member(value, stored.get(name), stored))?;
+        }
+        for (name, value) in stored.iter().filter(|(name, _)| !sent.contains_key(*name)) {
+            self.field(name, |at| at.require(at.built_in.is_some() && built_in::is_default(&at.route, value, stored)))?;
+        }
+        Ok(())
+    }
+
+    /// As [`values`](Self::values), for a field of `siblings`. The server treats some zero values as left out.
+    pub(super) fn member(&mut self, sent: &Value, stored: Option<&Value>, siblings: &Map<String, Value>) -> Verdict {
+        let defaulted = self.built_in.is_some()
+            && built_in::counts_as_absent(&self.route, sent)
+            && stored.is_some_and(|stored| built_in::is_default(&self.route, stored, siblings));
+        if defaulted { Ok(()) } else { self.values(sent, stored) }
+    }
+}
+
+pub(super) fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        other => other.is_null(),
+    }
+}

@@ -1,0 +1,98 @@
+//! The remembered proof: the same request, on the state that it produced last time, changes nothing.
+//!
+//! That holds whatever the server and its webhooks make of the request, so it needs no knowledge of any kind. Only
+//! hashes are kept, and only in memory.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+    time::Duration,
+};
+
+use lapstrake::{
+    Error, Snapshot, Version,
+    write::{Body, Write, Written},
+};
+use serde_json::Value;
+use tokio::time::Instant;
+
+/// A webhook or a CRD's defaults can change what a request comes to, with no event.
+const LIFETIME: Duration = Duration::from_secs(3600);
+
+/// Keyed at random, so that nobody can craft a change that hashes like none.
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+#[derive(Default)]
+pub(super) struct Memory(HashMap<u64, Record>);
+
+struct Record {
+    request: u64,
+    version: Version,
+    fingerprint: u64,
+    expires: Instant,
+}
+
+impl Memory {
+    pub(super) fn proves_needless(&self, write: &Write, request: u64, live: &Snapshot) -> bool {
+        self.0.get(&slot(write)).is_some_and(|record| {
+            record.request == request
+                && (record.version == *live.version() || fingerprint(write, live) == Some(record.fingerprint))
+        })
+    }
+
+    pub(super) fn record(&mut self, write: &Write, request: u64, written: &Written, now: Instant) {
+        let repeatable = matches!(write.body(), Body::Apply(_) | Body::Update(_) | Body::MergePatch(_));
+        match written.snapshot().filter(|_| repeatable).and_then(|after| fingerprint(write, after)) {
+            Some(fingerprint) => {
+                let record =
+                    Record { request, version: written.version().clone(), fingerprint, expires: now + LIFETIME };
+                self.0.insert(slot(write), record)
+            }
+            None => self.0.remove(&slot(write)),
+        };
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        self.0.retain(|_, record| record.expires > now);
+    }
+}
+
+/// Names what a write goes to, and as whom.
+pub(super) fn slot(write: &Write) -> u64 {
+    HASHER.hash_one((write.target().kind(), write.target().key(), write.is_status(), write.manager()))
+}
+
+/// Names what a write asks for.
+pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
+    let head = (write.body().verb(), write.is_forced());
+    Ok(match (write.body(), write.live()) {
+        (Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent), _) => {
+            HASHER.hash_one((head, sent))
+        }
+        (Body::JsonPatch(edit), Some(live)) => {
+            HASHER.hash_one((head, json_patch::diff(&live.decode()?, &edit.apply_to(live)?).to_string()))
+        }
+        _ => HASHER.hash_one(head),
+    })
+}
+
+/// Hashes all that the write could depend on or change. That is more than our own fields: a Secret's `stringData`
+/// is stored in `data`, which nobody owns.
+fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
+    let mut entries = object.managed_fields().ok()?;
+    entries.retain(|entry| entry.is_of(write.manager(), write.is_status()));
+    let ours: Vec<_> = entries.iter().map(|entry| (&entry.operation, &entry.api_version, &entry.fields)).collect();
+
+    let Value::Object(mut fields) = object.decode().ok()? else { return None };
+    // A kind with no status subresource keeps its status with the rest.
+    let reaches_status = match write.body() {
+        Body::Apply(sent) | Body::MergePatch(sent) => sent.get("status").is_some(),
+        _ => true,
+    };
+    fields.retain(|name, _| if name == "status" { reaches_status || write.is_status() } else { !write.is_status() });
+    if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
+        metadata.retain(|name, _| name != "resourceVersion" && name != "managedFields");
+    }
+    Some(HASHER.hash_one((object.uid(), fields, ours)))
+}

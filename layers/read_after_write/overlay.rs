@@ -1,0 +1,117 @@
+//! Responses and tombstones above one watch's cache. No I/O.
+//!
+//! The cache shows every change up to the watch's position. So an entry beyond the position is newer than what the
+//! cache has under its key, and one at or below it is no longer needed. Tombstones are the exception: a deletion's
+//! version is never told to us, so one stays while the cache holds its uid.
+
+use std::{cmp::Ordering, collections::HashMap};
+
+use lapstrake::{
+    Key, Snapshot, Version, Watch,
+    read::{Found, Read},
+};
+
+#[derive(Default)]
+pub(super) struct Overlay {
+    entries: HashMap<Key, Entry>,
+    epoch: u64,
+    newest: Version,
+    swept_at: Version,
+    calls_since_sweep: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    uid: Box<str>,
+    /// For a tombstone, the last version at which the uid is known to have existed.
+    version: Version,
+    object: Option<Snapshot>,
+    /// The position when the entry was made.
+    made_at: Version,
+}
+
+impl Entry {
+    fn is_beyond(&self, position: &Version) -> bool {
+        match self.version.partial_cmp(position) {
+            Some(order) => order == Ordering::Greater,
+            // With no order, all that is certain is that a watch which has not moved has not seen it.
+            None => !self.version.as_str().is_empty() && self.made_at == *position,
+        }
+    }
+
+    /// The position is read first: once it has passed the version, a cache without the uid has seen it go.
+    fn is_needed(&self, key: &Key, position: &Version, watch: &Watch) -> bool {
+        self.is_beyond(position)
+            || self.object.is_none() && watch.get(key).is_some_and(|cached| *cached.uid() == *self.uid)
+    }
+}
+
+impl Overlay {
+    /// Takes note that `uid` is now `object`, or is gone.
+    pub(super) fn record(&mut self, watch: &Watch, key: &Key, uid: &str, version: &Version, object: Option<&Snapshot>) {
+        self.check_epoch(watch);
+        let position = watch.position();
+        let mut entry =
+            Entry { uid: uid.into(), version: version.clone(), object: object.cloned(), made_at: position.clone() };
+        // Responses come in any order, and a uid that is gone never returns.
+        match self.entries.get(key) {
+            Some(old) if old.uid == entry.uid && (old.object.is_none() || object.is_none()) => {
+                entry.object = None;
+                if old.version > entry.version || entry.version.as_str().is_empty() {
+                    entry.version = old.version.clone();
+                }
+            }
+            Some(old) if old.version > entry.version || entry.version.as_str().is_empty() => return,
+            _ => {}
+        }
+        if entry.is_needed(key, &position, watch) {
+            if !self.newest.is_ordered() || entry.version > self.newest {
+                self.newest = entry.version.clone();
+            }
+            self.entries.insert(key.clone(), entry);
+        }
+    }
+
+    /// The entries that could bear on `read`. Take them before asking the cache: one that is swept in between was
+    /// swept because the cache has it.
+    pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Entry> {
+        self.check_epoch(watch);
+        match read.key() {
+            Some(key) => self.entries.get(&key).cloned().map(|entry| (key, entry)).into_iter().collect(),
+            None => self.entries.clone(),
+        }
+    }
+
+    /// Drops what the cache has caught up with, and says whether anything is left.
+    pub(super) fn sweep(&mut self, watch: &Watch) -> bool {
+        self.check_epoch(watch);
+        let position = watch.position();
+        self.calls_since_sweep += 1;
+        // Behind a lagging watch the overlay is large, and a sweep on every pass would be quadratic.
+        if position != self.swept_at && (position >= self.newest || self.calls_since_sweep * 8 >= self.entries.len()) {
+            self.entries.retain(|key, entry| entry.is_needed(key, &position, watch));
+            (self.swept_at, self.calls_since_sweep) = (position, 0);
+        }
+        !self.entries.is_empty()
+    }
+
+    /// After a restore of etcd, what looks newer is gone.
+    fn check_epoch(&mut self, watch: &Watch) {
+        let epoch = watch.epoch();
+        if self.epoch != epoch {
+            *self = Self { epoch, ..Self::default() };
+        }
+    }
+}
+
+/// Lays `entries` over the cache's answer to `read`.
+pub(super) fn merge(entries: HashMap<Key, Entry>, read: &Read, found: &mut Found) {
+    let position = &found.position;
+    found.objects.retain(|cached| {
+        entries
+            .get(cached.key())
+            .is_none_or(|entry| !entry.is_beyond(position) && (entry.object.is_some() || *entry.uid != *cached.uid()))
+    });
+    let newer = entries.into_values().filter(|entry| entry.is_beyond(position)).filter_map(|entry| entry.object);
+    found.objects.extend(newer.filter(|object| read.selects(object)));
+}

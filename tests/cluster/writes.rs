@@ -1,0 +1,300 @@
+//! Each kind of write, its options, and its errors.
+
+use k8s_openapi::api::{batch::v1::Job, networking::v1::NetworkPolicy, rbac::v1::RoleBinding};
+use kube::api::{DynamicObject, PropagationPolicy};
+use lapstrake::Kind;
+
+use crate::support::*;
+
+fn with_keys(name: &str, keys: &[&str]) -> ConfigMap {
+    ConfigMap {
+        metadata: named(name),
+        data: Some(keys.iter().map(|key| (key.to_string(), String::new())).collect()),
+        ..Default::default()
+    }
+}
+
+fn keys(config_map: &ConfigMap) -> Vec<&str> {
+    config_map.data.iter().flat_map(|data| data.keys()).map(String::as_str).collect()
+}
+
+#[tokio::test]
+async fn applies_to_the_primary_and_its_status_keep_everyones_fields_and_then_match() {
+    let world = World::new().await;
+    world
+        .run(filtered().layer(FinalizerLayer::new(FINALIZER)), |object: Arc<Foo>, cx: Context| async move {
+            let applied = cx.apply(Foo::new("a", FooSpec { count: Some(3), ..Default::default() })).await?.object()?;
+            cx.apply_status(&object, applied.served()).await?;
+            Result::<_>::Ok(Action::Done)
+        })
+        .await;
+    world.create("a").await;
+    let object = world.served("a").await;
+    assert_eq!(
+        (&*object.spec.value, object.spec.count, object.finalizers()),
+        ("first", Some(3), &[FINALIZER.to_owned()][..])
+    );
+    assert_eq!(object.managed_fields().iter().filter(|entry| entry.manager.as_deref() == Some("operator")).count(), 2);
+    world.settle().await;
+    world.label::<Foo>("a", "yes").await;
+    assert_eq!(world.settled_runs("a").await, 3);
+    assert_eq!(world.writes(), ["patch foos a: 200", "apply foos a: 200", "apply foos/status a: 200"]);
+}
+
+#[tokio::test]
+async fn patches_get_past_anothers_edit_and_null_removes_a_status_field() {
+    let world = World::new().await;
+    let closure_runs = leak(AtomicUsize::new(0));
+    let object = world
+        .in_pass(world.controller(), filtered(), move |object, cx| async move {
+            let _held = world.traffic().hold_events(|_| true);
+            cx.merge_patch(&object, json!({"status": {"value": "x", "count": 1, "observedGeneration": 1}}))
+                .status()
+                .await?;
+            world.label::<Foo>("a", "theirs").await;
+            let remove = move |object: &mut Foo| {
+                closure_runs.fetch_max(object.labels().len(), SeqCst);
+                object.status.as_mut().unwrap().value = None;
+            };
+            cx.patch(&object, remove).status().await?;
+            world.label::<Foo>("a", "again").await;
+            cx.merge_patch(&object, json!({"status": {"count": null}})).status().await?;
+            Ok(cx
+                .merge_patch(&object, json!({"metadata": {"labels": {"ours": "yes"}}}))
+                .await?
+                .snapshot()
+                .unwrap()
+                .decode::<Value>()?)
+        })
+        .await;
+    assert_eq!((&object["status"], &object["spec"]), (&json!({"observedGeneration": 1}), &json!({"value": "first"})));
+    assert_eq!(object["metadata"]["labels"], json!({"touched": "again", "ours": "yes"}));
+    assert_eq!(closure_runs.load(SeqCst), 1, "the closure ran again, on the labelled object");
+}
+
+#[tokio::test]
+async fn an_apply_removes_what_our_manager_wrote_by_create_or_update_and_nothing_else() {
+    for watched in [true, false] {
+        let world = World::new().await;
+        let controller = if watched { world.controller() } else { world.controller_of() };
+        world
+            .in_pass(controller, filtered(), move |object, cx| async move {
+                let mut first = with_keys("child", &["a", "b"]);
+                first.finalizers_mut().push(FINALIZER.into());
+                cx.create(first).owned().await?;
+                world.patch::<ConfigMap>("child", json!({"data": {"theirs": ""}})).await;
+                cx.merge_patch(&with_keys("child", &[]), json!({"data": {"patched": ""}})).await?;
+
+                let applied = cx.apply(with_keys("child", &["a"])).await?.object()?;
+                assert_eq!(keys(&applied), ["a", "patched", "theirs"]);
+                assert_eq!((applied.finalizers().len(), applied.owner_references().len()), (1, 1));
+
+                // To update and back again.
+                let mut updated = (*applied).clone();
+                updated.data.as_mut().unwrap().insert("c".into(), String::new());
+                cx.update(updated).await?;
+                assert_eq!(keys(&*cx.apply(with_keys("child", &["a"])).await?.object()?), ["a", "patched", "theirs"]);
+
+                let status = FooStatus { value: Some("x".into()), count: Some(1), ..Default::default() };
+                cx.update(Foo { status: Some(status), ..(*object).clone() }).status().await?;
+                assert_eq!(cx.apply_status(&object, json!({"count": 1})).await?.object()?.status().value, None);
+                Ok(())
+            })
+            .await;
+        // The one further pass is for the other writer's key.
+        assert_eq!(world.settled_runs("a").await, if watched { 2 } else { 1 });
+    }
+}
+
+#[tokio::test]
+async fn a_create_does_not_overwrite_and_an_unforced_apply_takes_no_field() {
+    let world = World::new().await;
+    world.post(config_map("taken", "theirs")).await;
+    let errors = world
+        .in_pass(world.controller(), filtered(), |_, cx| async move {
+            let errors =
+                [cx.create(config_map("taken", "ours")).await, cx.apply(config_map("taken", "ours")).no_force().await];
+            let written = cx.apply(config_map("other", "ours")).manager("helper").await?.object()?;
+            assert_eq!(written.managed_fields()[0].manager.as_deref(), Some("helper"));
+            Ok(errors.map(|result| result.unwrap_err()))
+        })
+        .await;
+    assert_eq!(errors.each_ref().map(|error| error.kind()), [ErrorKind::AlreadyExists, ErrorKind::Conflict]);
+    assert!(errors[1].to_string().contains("\"user\""), "{}", errors[1]);
+    assert_eq!(value_of(&world.get("taken").await), "theirs");
+}
+
+#[tokio::test]
+async fn a_delete_is_guarded_by_uid_and_takes_dependents_along_unless_told_otherwise() {
+    let world = World::new().await;
+    for name in ["background", "orphan"] {
+        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": "nginx"}]});
+        world.apply(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": {"template": {"spec": pod}}})).await.unwrap();
+    }
+    let outcomes = world
+        .in_pass(world.controller().owns::<Job>(), filtered(), move |_, cx| async move {
+            let first = cx.create(config_map("child", "first")).await?.object()?;
+            let _held = world.traffic().hold_events(|_| true);
+            world.delete::<ConfigMap>("child").await;
+            world.post(config_map("child", "successor")).await;
+            let job = |name| Job { metadata: named(name), ..Default::default() };
+            Ok([
+                cx.delete(&first).await?.outcome(),
+                cx.delete(&job("background")).await?.outcome(),
+                cx.delete(&job("background")).await?.outcome(),
+                cx.delete(&job("orphan")).propagation(PropagationPolicy::Orphan).await?.outcome(),
+                cx.delete(&job("orphan")).propagation(PropagationPolicy::Orphan).await?.outcome(),
+            ])
+        })
+        .await;
+    assert_eq!(
+        outcomes,
+        [Outcome::Unchanged, Outcome::Deleted, Outcome::Unchanged, Outcome::Changed, Outcome::Skipped]
+    );
+    assert_eq!(value_of(&world.get("child").await), "successor");
+    assert_eq!(world.get::<Job>("orphan").await.finalizers(), ["orphan"]);
+}
+
+#[tokio::test]
+async fn untyped_objects_take_every_write_and_a_read_can_go_to_the_server() {
+    let world = World::new().await;
+    world
+        .in_pass(world.controller_of(), filtered(), |_, cx| async move {
+            let object: DynamicObject = serde_json::from_value(json!(config_map("child", "created")))?;
+            let read =
+                || cx.get::<DynamicObject>("child").of_kind(&Kind::new("v1", "ConfigMap", "configmaps")).from_server();
+            let mut latest = (*cx.create(object.clone()).owned().await?.object()?).clone();
+            latest.data["data"]["value"] = "updated".into();
+            cx.update(latest).await?;
+            cx.patch(&object, |object| object.data["data"]["patched"] = "yes".into()).await?;
+            cx.merge_patch(&object, json!({"data": {"merged": "yes"}})).await?;
+            assert_eq!(
+                read().await?.unwrap().data["data"],
+                json!({"value": "updated", "patched": "yes", "merged": "yes"})
+            );
+
+            // Nothing watches the kind, so nothing is skipped.
+            assert_eq!(cx.apply_owned(object.clone()).await?.outcome(), Outcome::Changed);
+            assert_eq!(cx.apply_owned(object.clone()).await?.outcome(), Outcome::Unchanged);
+            assert_eq!(cx.list::<ConfigMap>().owned().from_server().await?.len(), 1);
+            cx.delete(&object).await?;
+            assert!(read().await?.is_none());
+            Ok(())
+        })
+        .await;
+}
+
+#[tokio::test]
+async fn empty_values_that_the_server_counts_as_changes_cause_no_loop_even_with_no_filter() {
+    let world = World::new().await;
+    let mut deployment = workload("Deployment", "child");
+    deployment["spec"]["template"]["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "protocol": ""}]);
+    let object = |api_version, kind, name| json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
+    let [mut custom, mut closed, mut open, mut binding] = [
+        object("test.example.com/v1", "Foo", "child"),
+        object("networking.k8s.io/v1", "NetworkPolicy", "closed"),
+        object("networking.k8s.io/v1", "NetworkPolicy", "open"),
+        object("rbac.authorization.k8s.io/v1", "RoleBinding", "child"),
+    ];
+    custom["metadata"] = json!({"name": "child", "labels": {}, "annotations": {}, "finalizers": []});
+    custom["spec"] = json!({});
+    closed["spec"] = json!({"podSelector": {}, "ingress": []});
+    open["spec"] = json!({"podSelector": {}, "ingress": [{"from": []}]});
+    (binding["subjects"], binding["roleRef"]) = (json!([]), json!({"kind": "Role", "name": "reader"}));
+
+    let controller = world.controller().owns::<Deployment>().owns::<NetworkPolicy>().owns::<RoleBinding>();
+    world
+        .in_pass(controller, ServiceBuilder::new(), move |_, cx| async move {
+            for object in [deployment, custom, closed.clone(), open, binding] {
+                let object: DynamicObject = serde_json::from_value(object)?;
+                let mut outcomes = Vec::new();
+                for _ in 0..4 {
+                    outcomes.push(cx.apply_owned(object.clone()).await?.outcome());
+                }
+                assert_eq!(outcomes[2..], [Outcome::Unchanged; 2], "{:?}", object.types);
+            }
+            // An empty list still clears one that someone has filled.
+            world.patch::<NetworkPolicy>("closed", json!({"spec": {"ingress": [{}]}})).await;
+            cx.apply_owned(serde_json::from_value::<NetworkPolicy>(closed)?).await?;
+            Ok(())
+        })
+        .await;
+    assert_eq!(world.get::<NetworkPolicy>("closed").await.spec.unwrap().ingress, None);
+    assert_eq!(
+        json!(world.get::<Deployment>("child").await)["spec"]["template"]["spec"]["containers"][0]["ports"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
+}
+
+#[tokio::test]
+async fn a_write_that_cannot_work_names_the_object_the_operation_and_the_remedy() {
+    let world = World::new().await;
+    let globe = world.post(Globe::new(world.namespace(), GlobeSpec::default())).await;
+    let errors = world
+        .in_pass(world.controller(), filtered(), move |object, cx| async move {
+            let child = cx.create(config_map("child", "")).await?.object()?;
+            let sized = |bytes| Foo::new("big", FooSpec { value: "x".repeat(bytes), count: None });
+            Ok([
+                cx.apply(config_map("child", "")).mode(Mode::OptimisticLock).await.unwrap_err(),
+                cx.apply(ConfigMap::default()).await.unwrap_err(),
+                cx.apply_status(&globe, json!({"a": 1})).await.unwrap_err(),
+                cx.merge_patch(&child, json!({"status": {"a": 1}})).status().await.unwrap_err(),
+                cx.apply(config_map("big", &"x".repeat(1_100_000))).await.unwrap_err(),
+                cx.create(sized(1_600_000)).await.unwrap_err(),
+                cx.create(sized(2_200_000)).await.unwrap_err(),
+                cx.create(sized(3_200_000)).await.unwrap_err(),
+                cx.apply_owned(Foo::default()).await.unwrap_err(),
+                cx.delete(&object).status().await.unwrap_err(),
+                cx.apply(config_map("child", "")).manager("").await.unwrap_err(),
+            ])
+        })
+        .await;
+    let expected = [
+        (ErrorKind::Usage, "cannot apply ConfigMap", "read from the cluster"),
+        (ErrorKind::Usage, "cannot apply ConfigMap", "set metadata.name"),
+        (ErrorKind::NoStatus, "cannot apply the status of Globe", "subresources"),
+        (ErrorKind::NoStatus, "cannot patch the status of ConfigMap", "write the object itself"),
+        (ErrorKind::TooLarge, "cannot apply ConfigMap", "split"),
+        (ErrorKind::TooLarge, "cannot create Foo", "split"),
+        (ErrorKind::TooLarge, "cannot create Foo", "split"),
+        (ErrorKind::TooLarge, "cannot create Foo", "split"),
+        (ErrorKind::Usage, "cannot apply Foo", "a name of its own"),
+        (ErrorKind::Usage, "cannot delete Foo", "leave `.status()` out"),
+        (ErrorKind::Config, "cannot write as field manager", "128 bytes"),
+    ];
+    for (error, (kind, start, remedy)) in errors.iter().zip(expected) {
+        let text = error.to_string();
+        assert!(error.kind() == kind && text.starts_with(start) && text.contains(remedy), "{:?}: {text}", error.kind());
+    }
+}
+
+#[tokio::test]
+async fn a_secrets_values_reach_no_log_and_no_error() {
+    let world = World::new().await;
+    let secret = |value: &str| Secret {
+        metadata: named("child"),
+        string_data: Some([("key".into(), value.into())].into()),
+        ..Default::default()
+    };
+    let errors = world
+        .in_pass(world.controller().owns::<Secret>(), filtered(), move |_, cx| async move {
+            cx.apply_owned(secret("hunter2-one")).await?;
+            let written = cx.apply_owned(secret("hunter2-two")).await?;
+            let malformed = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "child"}, "data": {"key": ["hunter2"]}});
+            let errors = (
+                cx.apply(serde_json::from_value::<DynamicObject>(malformed)?).await,
+                cx.merge_patch(&secret(""), json!({"stringData": {"key": "hunter2"}, "data": 7})).await,
+                written.snapshot().unwrap().decode::<std::collections::HashMap<String, std::collections::HashMap<String, u8>>>(),
+            );
+            assert!(errors.0.is_err() && errors.1.is_err() && errors.2.is_err());
+            Ok(format!("{errors:?} {written:?} {:?}", errors.0.as_ref().unwrap_err().status()))
+        })
+        .await;
+    assert!(logged("field=\"/stringData/key\"").len() == 1, "{:?}", logged(""));
+    for marker in ["hunter2", "aHVudGVy"] {
+        assert!(!errors.contains(marker) && logged(marker).is_empty(), "{errors}");
+    }
+}
