@@ -22,6 +22,9 @@
 //!
 //! A cleanup can run again after it has succeeded, if the release then fails, so it must be idempotent. The layer
 //! edits by a JSON patch that is guarded by uid and version, and touches no one else's entries.
+//!
+//! kube-apiserver has a race that no client can close: a delete with no precondition can remove an object in the instant
+//! that it gains its first finalizer (kubernetes/kubernetes#77988). That object gets no cleanup.
 
 use std::{
     fmt,

@@ -72,6 +72,8 @@ pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
 mod manual {
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
+    #[doc = include_str!("../docs/writes.md")]
+    mod writes {}
     #[doc = include_str!("../docs/writing-a-layer.md")]
     mod writing_a_layer {}
 }

@@ -110,7 +110,7 @@ async fn a_label_or_a_deletion_during_our_status_write_is_acted_on() {
 
 #[tokio::test]
 async fn an_echo_is_dropped_unless_a_relist_overlaps_its_write() {
-    for (relist, runs) in [("before", 1), ("around", 2), ("during", 2)] {
+    for (relist, runs) in [("before", 1..=1), ("around", 2..=3), ("during", 2..=3)] {
         let world = World::new().await;
         world.run(filtered(), mirror).await;
         let traffic = world.traffic();
@@ -133,7 +133,9 @@ async fn an_echo_is_dropped_unless_a_relist_overlaps_its_write() {
         }
         world.served("a").await;
         drop(list);
-        assert_eq!(world.settled_runs("a").await, runs, "a relist {relist} the write");
+        // The relist wakes the writer, and an echo that comes after that pass brings another.
+        let actual = world.settled_runs("a").await;
+        assert!(runs.contains(&actual), "{actual} runs with a relist {relist} the write");
     }
 }
 

@@ -1,6 +1,7 @@
 //! When passes run.
 
 use futures::future::join_all;
+use kube::api::{DeleteParams, Preconditions};
 
 use crate::support::*;
 
@@ -74,10 +75,16 @@ async fn a_burst_of_creations_edits_and_deletions_converges() {
     let names: Vec<String> = (10..60).map(|n| format!("foo-{n}")).collect();
     world.create_many(names.iter().cloned()).await;
     let (kept, deleted) = names.split_at(20);
-    tokio::join!(
-        join_all(kept.iter().map(|name| world.edit(name, "second"))),
-        join_all(deleted.iter().map(|name| world.delete::<Foo>(name)))
-    );
+    // With no precondition, the server can remove an object that gains its first finalizer at the same moment.
+    let foos = kube::Api::<Foo>::default_namespaced(world.admin());
+    let delete = async |name: &String| {
+        let attempt = || async {
+            let preconditions = Preconditions { resource_version: foos.get(name).await?.resource_version(), uid: None };
+            foos.delete(name, &DeleteParams::background().preconditions(preconditions)).await
+        };
+        eventually("a deletion", attempt).await.unwrap()
+    };
+    tokio::join!(join_all(kept.iter().map(|name| world.edit(name, "second"))), join_all(deleted.iter().map(delete)));
     for name in kept {
         assert_eq!(world.served(name).await.spec.value, "second");
     }

@@ -21,7 +21,9 @@ impl io::Write for ThreadLog {
     }
 }
 
+/// Starts the log afresh.
 pub(crate) fn capture() {
+    LOG.with_borrow_mut(Vec::clear);
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new("info,lapstrake=trace")).with_ansi(false);
