@@ -6,15 +6,12 @@ use crate::{
     watch::{Change, Origin, Subscriber},
 };
 
-/// Carries a watch's changes to a controller's queue.
+/// Carries the changes of one kind to a controller's queue.
 pub(super) struct Feed {
     pub(super) queue: Arc<SharedQueue>,
-    pub(super) role: Role,
-}
-
-pub(super) enum Role {
-    Primary,
-    OwnedBy(Kind),
+    pub(super) is_primary: bool,
+    /// The kind of the primaries, if they own objects of this kind.
+    pub(super) owned_by: Option<Kind>,
 }
 
 impl Subscriber for Feed {
@@ -28,20 +25,21 @@ impl Subscriber for Feed {
                 (if changed { Trigger::Changed { target, version } } else { Trigger::Deleted { target } }, Lane::Fresh)
             }
         };
-        match (&self.role, &change.old, &change.new) {
-            (Role::Primary, _, Some(new)) => self.queue.update(|queue, now| {
-                queue.observe(new);
-                queue.trigger(new.key(), trigger, lane, now);
-            }),
-            (Role::Primary, Some(old), None) => self.queue.update(|queue, _| queue.remove(old.key())),
-            (Role::Primary, None, None) => {}
-            // Old and new both: a primary must hear that a secondary has moved away.
-            (Role::OwnedBy(primary), old, new) => {
-                for key in old.iter().chain(new).flat_map(|object| owners(object, primary)) {
-                    self.queue.update(|queue, now| queue.trigger(&key, trigger.clone(), lane, now));
+        // Old and new both: a primary must hear that a secondary has moved away.
+        let sides = || change.old.iter().chain(&change.new);
+        let owners = self.owned_by.iter().flat_map(|primary| sides().flat_map(|object| owners(object, primary)));
+        // All under one lock. A pass that started between two copies of a trigger would be followed by another.
+        self.queue.update(|queue, now| {
+            match (&change.old, &change.new) {
+                (_, Some(new)) if self.is_primary => {
+                    queue.observe(new);
+                    queue.trigger(new.key(), trigger.clone(), lane, now);
                 }
+                (Some(old), None) if self.is_primary => queue.remove(old.key()),
+                _ => {}
             }
-        }
+            owners.for_each(|key| queue.trigger(&key, trigger.clone(), lane, now));
+        });
     }
 
     fn doubt_everything(&self) {

@@ -3,10 +3,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{
-    Spec,
-    feed::{Feed, Role},
-};
+use super::{Spec, feed::Feed};
 use crate::{
     Kind, Watch,
     queue::SharedQueue,
@@ -32,9 +29,7 @@ impl Sources {
         queue: &Arc<SharedQueue>,
     ) -> Self {
         let mut kinds = HashMap::<Kind, Watched>::new();
-        let secondaries = secondaries.iter().map(|spec| (spec, Role::OwnedBy(primary.kind.clone())));
-        for (spec, role) in [(primary, Role::Primary)].into_iter().chain(secondaries) {
-            let feed = Arc::new(Feed { queue: queue.clone(), role });
+        for spec in [primary].into_iter().chain(secondaries) {
             let watched = kinds.entry(spec.kind.clone()).or_default();
             watched.indexes.extend(spec.indexes.iter().cloned());
             let namespaces = match namespaces.filter(|_| spec.kind.is_namespaced()) {
@@ -43,8 +38,17 @@ impl Sources {
             };
             for namespace in namespaces {
                 let scope = Scope { kind: spec.kind.clone(), namespace: namespace.clone() };
-                let watch = watched.watches.entry(namespace).or_insert_with(|| Watch::new(scope));
-                watch.subscribe(feed.clone());
+                let watch = watched.watches.entry(namespace).or_insert_with(|| {
+                    let is_owned = secondaries.iter().any(|secondary| secondary.kind == spec.kind);
+                    let owned_by = is_owned.then(|| primary.kind.clone());
+                    let watch = Watch::new(scope);
+                    watch.subscribe(Arc::new(Feed {
+                        queue: queue.clone(),
+                        is_primary: spec.kind == primary.kind,
+                        owned_by,
+                    }));
+                    watch
+                });
                 for (_, index) in &spec.indexes {
                     watch.add_index(index.clone());
                 }

@@ -284,3 +284,19 @@ async fn a_fight_is_named_and_slowed_down_but_an_edit_does_not_wait() {
     world.settle().await;
     assert_eq!(value_of(&world.get("a").await), "second");
 }
+
+/// On several threads, a pass can start while the watch is still handing an event over.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn an_event_that_maps_to_a_primary_twice_is_one_trigger() {
+    let world = World::new().await;
+    world.start(world.controller().owns::<ConfigMap>(), filtered(), mirror);
+    let names: Vec<String> = (0..60).map(|n| format!("foo-{n}")).collect();
+    world.create_many(names.iter().cloned()).await;
+    world.settle().await;
+    let before = world.all_runs().len();
+    for name in &names {
+        world.patch::<ConfigMap>(name, json!({"data": {"value": "drift"}})).await;
+    }
+    world.settle().await;
+    assert_eq!(world.all_runs().len() - before, names.len());
+}
