@@ -19,6 +19,7 @@
 //! | live | adds the finalizer if it is missing, and goes on to the handler in the same pass |
 //! | terminating, with the finalizer | calls the layers below, then the cleanup, and releases if both say `Done` |
 //! | terminating, without it | calls the layers below |
+//! | no longer in the selector or the namespaces | keeps the finalizer and warns, or releases it if told to |
 //!
 //! A cleanup can run again after it has succeeded, if the release then fails, so it must be idempotent. The layer
 //! edits by a JSON patch that is guarded by uid and version, and touches no one else's entries.
@@ -45,6 +46,7 @@ use super::own_events::{Mode, OwnEventsExt};
 pub struct FinalizerLayer<K> {
     names: Arc<Names>,
     cleanup: Option<Handler<K>>,
+    release_unwatched: bool,
     declaration: Declaration,
 }
 
@@ -63,7 +65,12 @@ impl<K: Object> FinalizerLayer<K> {
              and `.`, as in \"example.com/cleanup\""
         );
         let declaration = super::writing_layer("FinalizerLayer").require(is_qualified(&current), fault);
-        Self { names: Arc::new(Names { current, older: Vec::new() }), cleanup: None, declaration }
+        Self {
+            names: Arc::new(Names { current, older: Vec::new() }),
+            cleanup: None,
+            release_unwatched: false,
+            declaration,
+        }
     }
 
     /// Runs `cleanup` before the finalizer is released. It has the form of a handler.
@@ -85,6 +92,14 @@ impl<K: Object> FinalizerLayer<K> {
         self
     }
 
+    /// Releases the finalizer, with no cleanup, of a primary that leaves the controller's selector or namespaces.
+    ///
+    /// That is wrong where another operator with the same finalizer takes the object over, so it is not the default.
+    #[must_use]
+    pub fn release_unwatched(self) -> Self {
+        Self { release_unwatched: true, ..self }
+    }
+
     async fn run(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
         let (names, cx) = (self.names, req.context().clone());
         if req.phase() == Phase::Live && !names.is_settled(req.object().finalizers()) {
@@ -96,12 +111,16 @@ impl<K: Object> FinalizerLayer<K> {
             }
         }
         let object = req.object().clone();
-        if req.phase() != Phase::Terminating || !object.finalizers().iter().any(|name| names.includes(name)) {
+        let (phase, is_held) = (req.phase(), object.finalizers().iter().any(|name| names.includes(name)));
+        if phase == Phase::Unwatched && is_held && !self.release_unwatched {
+            tracing::warn!(object = %cx.primary(), finalizer = names.current, "no longer watched, and keeps its finalizer, which will hold up its deletion");
+        }
+        if !(is_held && (phase == Phase::Terminating || phase == Phase::Unwatched && self.release_unwatched)) {
             return next.run(req).await;
         }
 
         let mut action = next.run(req).await?;
-        if let Some(cleanup) = self.cleanup.filter(|_| action == Action::Done) {
+        if let Some(cleanup) = self.cleanup.filter(|_| action == Action::Done && phase == Phase::Terminating) {
             action = cleanup.run(object.clone(), cx.clone()).await?;
         }
         if action != Action::Done {
@@ -149,7 +168,12 @@ fn is_qualified(finalizer: &str) -> bool {
 
 impl<K> Clone for FinalizerLayer<K> {
     fn clone(&self) -> Self {
-        Self { names: self.names.clone(), cleanup: self.cleanup.clone(), declaration: self.declaration.clone() }
+        Self {
+            names: self.names.clone(),
+            cleanup: self.cleanup.clone(),
+            release_unwatched: self.release_unwatched,
+            declaration: self.declaration.clone(),
+        }
     }
 }
 

@@ -179,7 +179,9 @@ impl Window {
     }
 
     fn record(&mut self, at: Duration, rate: Rate) {
-        while self.0.pop_front_if(|oldest| oldest.saturating_add(rate.period) <= at).is_some() {}
+        if self.0.len() >= rate.passes {
+            self.0.pop_front();
+        }
         self.0.push_back(at);
     }
 }

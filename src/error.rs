@@ -59,6 +59,10 @@ pub enum ErrorKind {
     Unreachable,
     /// The pass that the context belongs to has ended.
     PassEnded,
+    /// The Lease has run out, so another replica may be leading.
+    NotLeader,
+    /// A poller's fetch failed.
+    Poll,
     /// A handler or a layer panicked.
     Panic,
     /// A layer failed with an error of its own, which is the source.

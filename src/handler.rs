@@ -43,8 +43,8 @@ impl<E: Into<BoxError>> HandlerOutput for Result<Action, E> {
 /// A handler as a service: the bottom of a stack.
 ///
 /// [`Controller::build`](crate::Controller::build) makes one for you. It calls the function for [`Phase::Live`]
-/// passes and answers [`Action::Done`] to the rest. A panic becomes an error, which the layers above see as they
-/// see any other.
+/// passes, or for all in all-events mode, and answers [`Action::Done`] to the rest. A panic becomes an error,
+/// which the layers above see as they see any other.
 pub struct Handler<K>(Arc<dyn Fn(Arc<K>, Context) -> PassFuture + Send + Sync>);
 
 impl<K: Send + Sync + 'static> Handler<K> {
@@ -73,10 +73,10 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
     }
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
-        match req.phase() {
-            Phase::Live => self.run(req.object().clone(), req.context().clone()),
-            Phase::Terminating | Phase::Gone => ready(Ok(Action::Done)).boxed(),
+        if req.phase() == Phase::Live || req.context().pass.controller.all_events {
+            return self.run(req.object().clone(), req.context().clone());
         }
+        ready(Ok(Action::Done)).boxed()
     }
 }
 

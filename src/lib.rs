@@ -10,7 +10,8 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | Choose what to watch, and run | [`Controller`], [`Source`], [`Pipeline`] |
+//! | Choose what to watch or poll | [`Controller`], [`Source`], [`Poller`] |
+//! | Run in production | [`Operator`], [`Settings`], [`Health`] |
 //! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
 //! | Say when the next pass runs | [`Action`] |
 //! | Write a layer | [`from_fn`], [`Request`], [`Declaration`] |
@@ -40,15 +41,18 @@ mod error;
 mod from_fn;
 mod handler;
 mod object;
+mod operator;
 mod port;
 mod queue;
 mod request;
+mod select;
 mod slots;
 mod source;
 mod trigger;
 mod watch;
 
 pub use client::{client, client_for, read_kubeconfig};
+pub use cluster::Cluster;
 pub use context::Context;
 pub use controller::{Controller, Pipeline};
 pub use declaration::Declaration;
@@ -56,13 +60,15 @@ pub use error::{Error, ErrorKind, Result, report};
 pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
 pub use handler::{Handler, HandlerFuture, HandlerOutput};
 pub use object::{AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version};
+pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
 pub use port::Port;
 pub use request::{Action, Phase, Request};
-pub use source::Source;
+pub use select::{LabelSelector, Shard};
+pub use source::{Filter, Namespaces, Notifier, Poller, Source};
 pub use tower::BoxError;
 pub use trigger::{Trigger, Triggers};
 pub use watch::Watch;
-pub use {k8s_openapi, kube, serde_json, tower};
+pub use {clap, k8s_openapi, kube, serde_json, tower};
 
 /// The future of a pass, as the built-in layers return it.
 pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;

@@ -8,7 +8,7 @@ pub use {kube::ResourceExt, tower::ServiceBuilder};
 
 #[doc(no_inline)]
 pub use crate::{
-    Action, Context, Controller, Next, Object, Phase, Request, Result, from_fn,
+    Action, Context, Controller, Next, Object, Operator, Phase, Request, Result, Source, from_fn,
     layers::{
         FinalizerLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer,
         own_events::{Mode, OwnEventsExt},

@@ -11,8 +11,6 @@ use crate::{
 /// One pass over one primary: what a stack is called with.
 pub struct Request<K> {
     object: Arc<K>,
-    snapshot: Snapshot,
-    phase: Phase,
     triggers: Triggers,
     cx: Context,
 }
@@ -25,8 +23,11 @@ pub enum Phase {
     Live,
     /// It has a deletion mark, and finalizers hold it.
     Terminating,
-    /// It no longer exists, and the request holds its last known state.
+    /// It no longer exists, and the request holds its last known state. Only in all-events mode.
     Gone,
+    /// It has left the controller's selector or namespaces, and may well still exist. This is its last pass, and comes
+    /// only if it has finalizers, or in all-events mode.
+    Unwatched,
 }
 
 impl Phase {
@@ -57,8 +58,8 @@ pub enum Action {
 }
 
 impl<K: Object> Request<K> {
-    pub(crate) fn new(snapshot: Snapshot, phase: Phase, triggers: Triggers, cx: Context) -> Result<Self, Error> {
-        Ok(Self { object: snapshot.decode()?, snapshot, phase, triggers, cx })
+    pub(crate) fn new(triggers: Triggers, cx: Context) -> Result<Self, Error> {
+        Ok(Self { object: cx.latest.decode()?, triggers, cx })
     }
 
     /// Shows the layers below a later state of the primary, and the phase that goes with it.
@@ -66,13 +67,13 @@ impl<K: Object> Request<K> {
     /// `None`, or a namesake with another uid, means that the primary is [`Phase::Gone`]. An older version is
     /// ignored.
     pub fn advance(&mut self, latest: Option<&Snapshot>) -> Result<(), Error> {
-        match latest.filter(|latest| latest.uid() == self.snapshot.uid()) {
-            None => self.phase = Phase::Gone,
-            Some(latest) if latest.version() <= self.snapshot.version() => {}
+        match latest.filter(|latest| latest.uid() == self.cx.latest.uid()) {
+            None => self.cx.phase = Phase::Gone,
+            Some(latest) if latest.version() <= self.cx.latest.version() => {}
             Some(latest) => {
                 self.object = latest.decode()?;
-                self.phase = Phase::of(latest);
-                self.snapshot = latest.clone();
+                self.cx.phase = Phase::of(latest);
+                self.cx.latest = latest.clone();
             }
         }
         Ok(())
@@ -87,12 +88,12 @@ impl<K> Request<K> {
 
     /// The primary as the server sent it.
     pub fn snapshot(&self) -> &Snapshot {
-        &self.snapshot
+        &self.cx.latest
     }
 
     /// Where the primary is in its life.
     pub fn phase(&self) -> Phase {
-        self.phase
+        self.cx.phase
     }
 
     /// Why this pass runs.
@@ -147,8 +148,8 @@ impl<K> Request<K> {
 impl<K> fmt::Debug for Request<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request")
-            .field("object", &self.snapshot)
-            .field("phase", &self.phase)
+            .field("object", &self.cx.latest)
+            .field("phase", &self.cx.phase)
             .field("triggers", &self.triggers)
             .finish_non_exhaustive()
     }

@@ -2,6 +2,7 @@
 
 mod site;
 
+use clap::Parser;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
@@ -25,8 +26,15 @@ async fn cleanup(_: Arc<Site>, _: Context) -> Result<Action> {
     Ok(Action::Done)
 }
 
+#[derive(Parser)]
+struct Args {
+    #[command(flatten)]
+    settings: lapstrake::Settings,
+}
+
 #[tokio::main]
 async fn main() -> Result<()> {
+    let Args { settings } = Args::parse();
     let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
 
@@ -38,5 +46,6 @@ async fn main() -> Result<()> {
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(cleanup));
     let controller = Controller::<Site>::new(MANAGER, lapstrake::client().await?);
-    Ok(controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)?.run().await?)
+    let pipeline = controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)?;
+    Ok(pipeline.into_operator().settings(settings).run().await?)
 }

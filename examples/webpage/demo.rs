@@ -12,7 +12,7 @@ use kube::{
     api::{DeleteParams, Patch, PatchParams},
 };
 use lapstrake::{
-    Kind, Target,
+    Kind, Settings, Target,
     testkit::{ControlPlane, Sandbox, eventually},
 };
 use serde_json::json;
@@ -25,7 +25,7 @@ use crate::{
 
 const SAMPLE: &str = include_str!("sample.yaml");
 
-pub(crate) async fn run(files: &[PathBuf], stay: bool) -> Result<()> {
+pub(crate) async fn run(files: &[PathBuf], stay: bool, settings: Settings) -> Result<()> {
     let read =
         |file: &PathBuf| std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()));
     let texts = files.iter().map(read).collect::<Result<Vec<_>>>()?;
@@ -35,7 +35,7 @@ pub(crate) async fn run(files: &[PathBuf], stay: bool) -> Result<()> {
     let sandbox = Sandbox::on(&plane).await?;
     sandbox.install_crd(&WebPage::crd()).await?;
     let demo = Demo { sandbox, journal: Journal::default() };
-    let operator = operator::build(demo.sandbox.client(), Some(demo.journal.clone()))?;
+    let operator = operator::build(demo.sandbox.client(), Some(demo.journal.clone()))?.settings(settings);
 
     let script = async {
         if files.is_empty() {

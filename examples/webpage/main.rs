@@ -14,6 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Parser;
 use kube::CustomResourceExt;
+use lapstrake::Settings;
 use tracing_subscriber::EnvFilter;
 
 /// Starts a control plane and the WebPage operator, and takes a sample page through its life.
@@ -30,6 +31,8 @@ struct Args {
     /// Print the CRD, for `kubectl apply -f -`
     #[arg(long, exclusive = true)]
     crd: bool,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 #[tokio::main]
@@ -41,8 +44,8 @@ async fn main() -> ExitCode {
 
     let result = match &args.kubeconfig {
         _ if args.crd => print_crd(),
-        Some(kubeconfig) => operate(kubeconfig).await,
-        None => demo::run(&args.files, args.stay).await,
+        Some(kubeconfig) => operate(kubeconfig, args.settings).await,
+        None => demo::run(&args.files, args.stay, args.settings).await,
     };
     result.map_or_else(
         |error| {
@@ -58,7 +61,7 @@ fn print_crd() -> Result<()> {
     Ok(())
 }
 
-async fn operate(kubeconfig: &Path) -> Result<()> {
+async fn operate(kubeconfig: &Path, settings: Settings) -> Result<()> {
     let client = lapstrake::client_for(lapstrake::read_kubeconfig(kubeconfig).await?)?;
-    Ok(operator::build(client, None)?.run().await?)
+    Ok(operator::build(client, None)?.settings(settings).run().await?)
 }

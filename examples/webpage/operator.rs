@@ -4,7 +4,7 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
 };
-use lapstrake::{Pipeline, prelude::*};
+use lapstrake::prelude::*;
 
 use crate::{
     journal::Journal,
@@ -43,7 +43,7 @@ async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
 }
 
 /// The demo gives a `journal`, to see the passes.
-pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Pipeline, lapstrake::Error> {
+pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Operator, lapstrake::Error> {
     let stack = ServiceBuilder::new()
         .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))
         .layer(TraceLayer::new())
@@ -56,5 +56,5 @@ pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Pi
         .layer(FinalizerLayer::new(FINALIZER).cleanup(withdraw))
         .layer(from_fn(pause));
     let controller = Controller::<WebPage>::new("webpage", client);
-    controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)
+    Ok(controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)?.into_operator())
 }

@@ -10,7 +10,7 @@
 //! one, and neither does a later pass's own object. So it is safe to create a child with a generated name, or to keep
 //! an id in the status. What a read from the server returns is kept in the same way.
 //!
-//! When a create ends with no answer, it may have landed. That primary's next pass first asks the server.
+//! When a write ends with no answer, it may have landed. That primary's next pass first asks the server.
 
 mod overlay;
 
@@ -19,16 +19,17 @@ use std::{
     fmt,
     sync::Arc,
     task::{self, Poll},
+    time::Duration,
 };
 
 use kube::api::DynamicObject;
 use lapstrake::{
     Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
-    Snapshot, Stack, Target, Watch,
+    Snapshot, Stack, Target, Version, Watch,
     read::{Found, Read, Reader},
-    write::{Body, Outcome, Write, Writer, Written},
+    write::{Outcome, Write, Writer, Written},
 };
-use overlay::Overlay;
+use overlay::{Overlay, State};
 use parking_lot::Mutex;
 use tower::{Layer, Service, service_fn};
 
@@ -87,7 +88,7 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for ReadAfterWrite<S> {
 #[derive(Clone, Default)]
 struct Overlays(Arc<Mutex<HashMap<Watch, Overlay>>>);
 
-/// A primary's creates that have been sent and not answered.
+/// A primary's writes that have been sent and not answered.
 #[derive(Default)]
 struct Unanswered(Mutex<Vec<Target>>);
 
@@ -101,9 +102,9 @@ impl Overlays {
 
         let cx = req.context().clone();
         catch_up(&cx).await?;
-        if req.phase() != Phase::Gone {
+        if matches!(req.phase(), Phase::Live | Phase::Terminating) {
             req.advance(cx.get::<K>(cx.primary().key().name()).snapshot().await?.as_ref())?;
-            // Its deletion is on its way through the watch, and ends it in the queue.
+            // Its departure is on its way through the watch, and ends it in the queue.
             if req.phase() == Phase::Gone {
                 return Ok(Action::Skipped);
             }
@@ -113,7 +114,18 @@ impl Overlays {
 
     async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Found> {
         let Some(watch) = read.watch() else {
+            // What the cache showed before a get that finds nothing is gone. What it learns later may be new.
+            let mut shown = Vec::new();
+            if let Some(key) = read.key() {
+                for watch in cx.watches(read.kind(), key.namespace()) {
+                    let overlaid = self.0.lock().get(&watch).and_then(|overlay| overlay.object(&key));
+                    shown.extend(overlaid.or_else(|| watch.get(&key)).map(|object| (watch, object)));
+                }
+            }
             let found = inner.send(read).await?;
+            for (watch, object) in shown.iter().filter(|_| found.objects.is_empty()) {
+                self.record(watch, object.target(), object.version(), State::Gone);
+            }
             for object in &found.objects {
                 self.record_object(&cx.watches(object.target().kind(), object.key().namespace()), object);
             }
@@ -127,11 +139,8 @@ impl Overlays {
 
     async fn write(self, cx: Context, inner: Writer, write: Write) -> Result<Written> {
         let (watches, target) = (write.watches().to_vec(), write.target().clone());
-        let may_create = !watches.is_empty()
-            && (matches!(write.body(), Body::Create(_))
-                || matches!(write.body(), Body::Apply(_)) && write.live().is_none());
         // Noted beforehand, since a time-out drops this future.
-        let unanswered = may_create.then(|| cx.object_state::<Unanswered>());
+        let unanswered = (!watches.is_empty()).then(|| cx.object_state::<Unanswered>());
         unanswered.iter().for_each(|unanswered| unanswered.0.lock().push(target.clone()));
         let result = inner.send(write).await;
         if let Some(unanswered) = unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed)) {
@@ -139,36 +148,29 @@ impl Overlays {
         }
 
         let written = result?;
-        match (written.snapshot(), written.target().uid()) {
+        match written.snapshot() {
             _ if written.outcome() == Outcome::Skipped => {}
-            (Some(object), _) => self.record_object(&watches, object),
-            (None, Some(uid)) => {
-                for watch in &watches {
-                    self.0.lock().entry(watch.clone()).or_default().record(
-                        watch,
-                        written.target().key(),
-                        uid,
-                        written.version(),
-                        None,
-                    );
-                }
+            Some(object) => self.record_object(&watches, object),
+            None => {
+                watches.iter().for_each(|watch| self.record(watch, written.target(), written.version(), State::Gone))
             }
-            (None, None) => {}
         }
         Ok(written)
     }
 
     fn record_object(&self, watches: &[Watch], object: &Snapshot) {
-        for watch in watches.iter().filter(|watch| watch.selects(object)) {
-            let mut overlays = self.0.lock();
-            overlays.entry(watch.clone()).or_default().record(
+        for watch in watches {
+            self.record(
                 watch,
-                object.key(),
-                object.uid(),
+                object.target(),
                 object.version(),
-                Some(object),
+                watch.as_cached(object).map_or(State::Unselected, State::At),
             );
         }
+    }
+
+    fn record(&self, watch: &Watch, target: &Target, version: &Version, state: State) {
+        self.0.lock().entry(watch.clone()).or_default().record(watch, target, version, state);
     }
 }
 
@@ -188,19 +190,39 @@ fn may_have_landed(error: &BoxError) -> bool {
     })
 }
 
-/// Reads from the server whatever unanswered creates may have made, which puts it in the overlay.
+/// Reads from the server whatever unanswered writes may have changed, which puts it in the overlay.
 async fn catch_up(cx: &Context) -> Result<(), Error> {
     let unanswered = cx.object_state::<Unanswered>();
     loop {
         let Some(target) = unanswered.0.lock().last().cloned() else { return Ok(()) };
         let (kind, namespace) = (target.kind(), target.key().namespace().unwrap_or_default());
-        match target.key().name() {
-            "" => {
-                drop(cx.list::<DynamicObject>().of_kind(kind).in_namespace(namespace).from_server().snapshots().await?)
+        let list = || cx.list::<DynamicObject>().of_kind(kind).in_namespace(namespace).from_server().snapshots();
+        let read = match target.key().name() {
+            "" => list().await.map(drop),
+            name => cx
+                .get::<DynamicObject>(name)
+                .of_kind(kind)
+                .in_namespace(namespace)
+                .from_server()
+                .snapshot()
+                .await
+                .map(drop),
+        };
+        // Whoever may watch may list.
+        let read = if read.as_ref().is_err_and(|error| error.kind() == ErrorKind::Forbidden) {
+            list().await.map(drop)
+        } else {
+            read
+        };
+        match read {
+            Err(error) if !matches!(error.kind(), ErrorKind::UnknownKind | ErrorKind::Forbidden) => {
+                // The retry layer is usually below this one, and will not see the failure.
+                cx.retry_after(Some(Duration::from_millis(250 << cx.attempt().min(6))));
+                return Err(error);
             }
-            name => drop(
-                cx.get::<DynamicObject>(name).of_kind(kind).in_namespace(namespace).from_server().snapshot().await?,
-            ),
+            // Waiting would hold the primary up for good, its deletion included.
+            Err(error) => tracing::warn!(%error, "going on without knowing whether a write landed"),
+            Ok(()) => {}
         }
         unanswered.0.lock().retain(|other| *other != target);
     }

@@ -7,7 +7,7 @@
 use std::{cmp::Ordering, collections::HashMap};
 
 use lapstrake::{
-    Key, Snapshot, Version, Watch,
+    Key, Snapshot, Target, Version, Watch,
     read::{Found, Read},
 };
 
@@ -25,12 +25,24 @@ pub(super) struct Entry {
     uid: Box<str>,
     /// For a tombstone, the last version at which the uid is known to have existed.
     version: Version,
-    object: Option<Snapshot>,
+    state: State,
     /// The position when the entry was made.
     made_at: Version,
 }
 
+#[derive(Clone)]
+pub(super) enum State {
+    At(Snapshot),
+    /// It exists, outside the watch's selector.
+    Unselected,
+    Gone,
+}
+
 impl Entry {
+    fn is_tombstone(&self) -> bool {
+        matches!(self.state, State::Gone)
+    }
+
     fn is_beyond(&self, position: &Version) -> bool {
         match self.version.partial_cmp(position) {
             Some(order) => order == Ordering::Greater,
@@ -42,27 +54,30 @@ impl Entry {
     /// The position is read first: once it has passed the version, a cache without the uid has seen it go.
     fn is_needed(&self, key: &Key, position: &Version, watch: &Watch) -> bool {
         self.is_beyond(position)
-            || self.object.is_none() && watch.get(key).is_some_and(|cached| *cached.uid() == *self.uid)
+            || self.is_tombstone() && watch.get(key).is_some_and(|cached| *cached.uid() == *self.uid)
     }
 }
 
 impl Overlay {
-    /// Takes note that `uid` is now `object`, or is gone.
-    pub(super) fn record(&mut self, watch: &Watch, key: &Key, uid: &str, version: &Version, object: Option<&Snapshot>) {
+    /// Takes note of what has become of `target`.
+    pub(super) fn record(&mut self, watch: &Watch, target: &Target, version: &Version, state: State) {
+        let (key, Some(uid)) = (target.key(), target.uid()) else { return };
         self.check_epoch(watch);
         let position = watch.position();
-        let mut entry =
-            Entry { uid: uid.into(), version: version.clone(), object: object.cloned(), made_at: position.clone() };
+        let mut entry = Entry { uid: uid.into(), version: version.clone(), state, made_at: position.clone() };
         // Responses come in any order, and a uid that is gone never returns.
         match self.entries.get(key) {
-            Some(old) if old.uid == entry.uid && (old.object.is_none() || object.is_none()) => {
-                entry.object = None;
+            Some(old) if old.uid == entry.uid && (old.is_tombstone() || entry.is_tombstone()) => {
+                entry.state = State::Gone;
                 if old.version > entry.version || entry.version.as_str().is_empty() {
                     entry.version = old.version.clone();
                 }
             }
             Some(old) if old.version > entry.version || entry.version.as_str().is_empty() => return,
-            _ => {}
+            Some(_) => {}
+            // No event will come for what a watch has never had, and there is nothing to hide.
+            None if matches!(entry.state, State::Unselected) && watch.get(key).is_none() => return,
+            None => {}
         }
         if entry.is_needed(key, &position, watch) {
             if !self.newest.is_ordered() || entry.version > self.newest {
@@ -70,6 +85,10 @@ impl Overlay {
             }
             self.entries.insert(key.clone(), entry);
         }
+    }
+
+    pub(super) fn object(&self, key: &Key) -> Option<Snapshot> {
+        if let State::At(object) = &self.entries.get(key)?.state { Some(object.clone()) } else { None }
     }
 
     /// The entries that could bear on `read`. Take them before asking the cache: one that is swept in between was
@@ -110,8 +129,11 @@ pub(super) fn merge(entries: HashMap<Key, Entry>, read: &Read, found: &mut Found
     found.objects.retain(|cached| {
         entries
             .get(cached.key())
-            .is_none_or(|entry| !entry.is_beyond(position) && (entry.object.is_some() || *entry.uid != *cached.uid()))
+            .is_none_or(|entry| !entry.is_beyond(position) && (!entry.is_tombstone() || *entry.uid != *cached.uid()))
     });
-    let newer = entries.into_values().filter(|entry| entry.is_beyond(position)).filter_map(|entry| entry.object);
+    let newer = entries
+        .into_values()
+        .filter(|entry| entry.is_beyond(position))
+        .filter_map(|entry| if let State::At(object) = entry.state { Some(object) } else { None });
     found.objects.extend(newer.filter(|object| read.selects(object)));
 }

@@ -25,11 +25,16 @@ impl Staged {
     pub(super) fn set_status(&mut self, mut status: Map<String, Value>, original: &Snapshot) -> Result<(), Error> {
         if let Some(Value::Array(conditions)) = status.remove(CONDITIONS) {
             let original: Value = original.decode()?;
+            // The time tells a copy from a condition that the pass has built anew.
             let copied = |condition: &Value| {
-                let same = |old: &Value| {
-                    ["type", "status", "reason", "message"].iter().all(|name| text(old, name) == text(condition, name))
+                let same_text = |old: &Value| {
+                    ["type", "status", "reason", "message", "lastTransitionTime"]
+                        .iter()
+                        .all(|name| text(old, name) == text(condition, name))
                 };
-                list(original["status"].get(CONDITIONS)).iter().any(same)
+                list(original["status"].get(CONDITIONS))
+                    .iter()
+                    .any(|old| same_text(old) && old[OBSERVED_GENERATION] == condition[OBSERVED_GENERATION])
             };
             for condition in conditions.into_iter().filter(|condition| !copied(condition)) {
                 self.set_condition(text(&condition, "type").to_owned(), Some(condition));

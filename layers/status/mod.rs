@@ -73,6 +73,7 @@ struct Final;
 #[derive(Default)]
 struct Trail {
     last_status: Option<Version>,
+    last_failed: bool,
     gone: bool,
 }
 
@@ -113,15 +114,16 @@ impl<K: Object> StatusLayer<K> {
         outer.insert_extension(Stage { primary: req.snapshot().clone(), staged: Mutex::default() });
         let trail = outer.object_state::<Mutex<Trail>>();
         let is_echo = |trigger: &Trigger| matches!(trigger, Trigger::Changed { version, .. } if Some(version) == trail.lock().last_status.as_ref());
-        let only_echo = req.triggers().iter().all(is_echo);
+        let echoes_a_failure = req.triggers().iter().all(is_echo) && trail.lock().last_failed;
         req.wrap_writes(|inner| service_fn(move |write| complete(outer.clone(), inner.clone(), write)));
         let cx = req.context().clone();
 
         let result = next.run(req).await;
         // Where echoes are not filtered, an error whose text keeps changing would trigger itself for ever.
-        if phase == Phase::Gone || trail.lock().gone || only_echo && result.is_err() {
+        if matches!(phase, Phase::Gone | Phase::Unwatched) || trail.lock().gone || echoes_a_failure && result.is_err() {
             return result;
         }
+        trail.lock().last_failed = result.is_err();
         match (self.send(&cx, &object, phase, &result).await, result) {
             (Err(error), Ok(_)) => Err(error.into()),
             (Err(error), failed) => {
@@ -146,14 +148,19 @@ impl<K: Object> StatusLayer<K> {
                 Ok(_) => cx.set_condition(READY, true, "Reconciled", "")?,
             }
         }
-        if let (Some(hook), Err(error)) = (&self.on_error, result) {
-            hook(object, error, cx)?;
+        if let (Some(hook), Err(error)) = (&self.on_error, result)
+            && let Err(error) = hook(object, error, cx)
+        {
+            tracing::warn!(error = report(&error), "the error hook failed");
         }
         {
             let mut staged = stage.staged.lock();
             // After a failure that the status does not show, a new generation there would read as success.
-            if self.observed_generation && worked && (result.is_ok() || !staged.is_empty()) {
+            let shows_failures = self.ready_condition || self.on_error.is_some() && !staged.is_empty();
+            if self.observed_generation && worked && (result.is_ok() || shows_failures) {
                 staged.observed_generation = stage.primary.generation();
+            } else if let Some(fields) = &mut staged.fields {
+                fields.retain(|name, _| !self.observed_generation || name != "observedGeneration");
             }
             if staged.is_empty() {
                 return Ok(());

@@ -13,6 +13,7 @@ pub(crate) struct Call<'a> {
     namespace: Option<&'a str>,
     name: Option<&'a str>,
     method: Method,
+    accept: &'static str,
     subresource: Option<&'static str>,
     query: String,
     body: Option<(&'static str, Vec<u8>)>,
@@ -22,7 +23,17 @@ impl<'a> Call<'a> {
     /// A GET of the objects of a kind, in one namespace or in all.
     pub(crate) fn collection(operation: &'static str, kind: &'a Kind, namespace: Option<&'a str>) -> Self {
         let query = String::new();
-        Self { operation, kind, namespace, name: None, method: Method::GET, subresource: None, query, body: None }
+        Self {
+            operation,
+            kind,
+            namespace,
+            name: None,
+            method: Method::GET,
+            accept: "application/json",
+            subresource: None,
+            query,
+            body: None,
+        }
     }
 
     /// A GET of one object. A POST goes to its collection.
@@ -39,6 +50,14 @@ impl<'a> Call<'a> {
         Self { subresource, ..self }
     }
 
+    pub(crate) fn accepting(self, accept: &'static str) -> Self {
+        Self { accept, ..self }
+    }
+
+    pub(super) fn cluster(&self) -> Option<&'a super::Cluster> {
+        self.kind.cluster()
+    }
+
     pub(crate) fn param(mut self, name: &str, value: &str) -> Self {
         form_urlencoded::Serializer::for_suffix(&mut self.query, 0).append_pair(name, value);
         self
@@ -46,6 +65,21 @@ impl<'a> Call<'a> {
 
     pub(crate) fn sending(self, method: Method, media_type: &'static str, body: Vec<u8>) -> Self {
         Self { method, body: Some((media_type, body)), ..self }
+    }
+
+    /// The server reads an apply as YAML, which refuses some characters that JSON lets stand raw, and takes others
+    /// for line breaks.
+    pub(crate) fn applying(self, object: &serde_json::Value) -> Self {
+        let mut text = object.to_string();
+        let is_unsafe =
+            |c: char| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}');
+        if text.contains(is_unsafe) {
+            text = text
+                .chars()
+                .map(|c| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() })
+                .collect();
+        }
+        self.sending(Method::PATCH, "application/apply-patch+yaml", text.into())
     }
 
     pub(super) fn take_request(&mut self) -> Result<http::Request<Body>, Error> {
@@ -69,7 +103,7 @@ impl<'a> Call<'a> {
         if !self.query.is_empty() {
             uri = format!("{uri}?{}", self.query);
         }
-        let request = http::Request::builder().method(&self.method).uri(uri).header(header::ACCEPT, "application/json");
+        let request = http::Request::builder().method(&self.method).uri(uri).header(header::ACCEPT, self.accept);
         match self.body.take() {
             Some((media_type, body)) => request.header(header::CONTENT_TYPE, media_type).body(body.into()),
             None => request.body(Body::empty()),

@@ -3,7 +3,13 @@
 
 mod call;
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::HashMap,
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
 use kube::{Client, client::Body, core::Status};
@@ -12,16 +18,50 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::timeout;
 
-use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report};
+use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report, watch::Scope};
 pub(crate) use call::Call;
 
 /// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
 const REQUEST_LIMIT: Duration = Duration::from_secs(65);
 const PAGE_SIZE: &str = "500";
 
-pub(crate) struct Cluster {
-    pub(crate) client: Client,
+/// Another cluster, to watch, read and write through its own client. Cheap to clone; clones are the same cluster.
+///
+/// ```
+/// # use lapstrake::{Cluster, Source, k8s_openapi::api::core::v1::ConfigMap, prelude::*};
+/// # async fn example(client: lapstrake::kube::Client, cx: Context, settings: ConfigMap) -> Result<()> {
+/// let edge = Cluster::new("edge", client);
+/// let source = Source::<ConfigMap>::new().in_cluster(&edge).by_annotation("example.com/site");
+/// cx.apply(settings).in_cluster(&edge).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Cluster(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    client: Client,
     discovered: Mutex<HashMap<(String, String), Kind>>,
+}
+
+impl PartialEq for Cluster {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Cluster {}
+
+impl Hash for Cluster {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cluster").field(&self.0.name).finish()
+    }
 }
 
 /// A successful answer.
@@ -38,14 +78,25 @@ struct Page<'a> {
 }
 
 impl Cluster {
-    pub(crate) fn new(client: Client) -> Self {
-        Self { client, discovered: Mutex::default() }
+    /// The cluster that `client` reaches. `name` is for health and logs.
+    pub fn new(name: impl Into<String>, client: Client) -> Self {
+        Self(Arc::new(Inner { name: name.into(), client, discovered: Mutex::default() }))
     }
 
-    /// Sends a call, and returns a successful response with its body still to come.
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    /// Sends a call, to its kind's cluster if that is another, and returns a successful response with its body still to come.
     pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
         let request = call.take_request()?;
-        let response = within_limit(self.client.send(request)).await.map_err(|cause| call.unreachable(cause))?;
+        let response = within_limit(call.cluster().unwrap_or(self).client().send(request))
+            .await
+            .map_err(|cause| call.unreachable(cause))?;
         let code = response.status();
         if code.is_success() {
             return Ok(response);
@@ -77,22 +128,17 @@ impl Cluster {
     /// Lists in pages, handing each object to `each`, and returns the version that all pages were read at.
     ///
     /// It names no version, so the server answers with its latest state and a cache never goes back in time.
-    pub(crate) async fn list(
-        &self,
-        kind: &Kind,
-        namespace: Option<&str>,
-        mut each: impl FnMut(Snapshot),
-    ) -> Result<Version, Error> {
+    pub(crate) async fn list(&self, scope: &Scope, mut each: impl FnMut(Snapshot)) -> Result<Version, Error> {
         let mut token: Option<String> = None;
         loop {
-            let mut call = Call::collection("list", kind, namespace).param("limit", PAGE_SIZE);
+            let mut call = scope.call("list").param("limit", PAGE_SIZE);
             if let Some(token) = &token {
                 call = call.param("continue", token);
             }
             let reply = self.send(&mut call).await?;
             let page: Page<'_> = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
             for item in page.items.unwrap_or_default() {
-                each(Snapshot::parse(kind, item.get()).map_err(|error| call.unreachable(error))?);
+                each(Snapshot::parse(&scope.kind, item.get()).map_err(|error| call.unreachable(error))?);
             }
             token = page.metadata.continue_.filter(|token| !token.is_empty());
             if token.is_none() {
@@ -104,19 +150,24 @@ impl Cluster {
     /// Finds the plural and the scope of a kind that an untyped object names.
     pub(crate) async fn discover(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
         let id = (api_version.to_owned(), name.to_owned());
-        if let Some(kind) = self.discovered.lock().get(&id) {
+        if let Some(kind) = self.0.discovered.lock().get(&id) {
             return Ok(kind.clone());
         }
+        let kind = self.discover_afresh(api_version, name).await?;
+        self.0.discovered.lock().insert(id, kind.clone());
+        Ok(kind)
+    }
+
+    /// Fails with `UnknownKind` if the kind is not served. Every client may ask this.
+    pub(crate) async fn discover_afresh(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
         let unknown = Kind::new(api_version, name, "");
-        let reply = self.send(&mut Call::discovery(&unknown)).await?;
-        let call = Call::discovery(&unknown);
+        let mut call = Call::discovery(&unknown);
+        let reply = self.send(&mut call).await?;
         let served: APIResourceList = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
         let resource = served.resources.iter().find(|resource| resource.kind == name && !resource.name.contains('/'));
         let resource = resource.ok_or_else(|| call.refused(Status::failure("", "NotFound").with_code(404)))?;
         let kind = Kind::new(api_version, name, &resource.name);
-        let kind = if resource.namespaced { kind } else { kind.cluster_scoped() };
-        self.discovered.lock().insert(id, kind.clone());
-        Ok(kind)
+        Ok(if resource.namespaced { kind } else { kind.cluster_scoped() })
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a pass can ask of the runtime. Reads and writes are in `read` and `write`.
 
 mod pass;
+mod sources;
 
 use std::{
     any::{Any, type_name},
@@ -13,12 +14,12 @@ use tokio::time::Instant;
 use tower::service_fn;
 
 use crate::{
-    Error, ErrorKind, Kind, Target, Trigger, Watch,
+    Error, ErrorKind, Kind, Phase, Snapshot, Target, Trigger,
     queue::{Lane, Retry, after},
     read::{self, Reader},
     write::{self, Write, Writer, Written},
 };
-pub(crate) use pass::Pass;
+pub(crate) use pass::{Pass, SeenGone};
 
 /// A pass's way to the cluster, the caches and the queue. Cheap to clone.
 ///
@@ -39,16 +40,19 @@ pub(crate) use pass::Pass;
 #[derive(Clone)]
 pub struct Context {
     pub(crate) pass: Arc<Pass>,
+    /// The primary as the layers above last showed it.
+    pub(crate) latest: Snapshot,
+    pub(crate) phase: Phase,
     pub(crate) reader: Reader,
     pub(crate) writer: Writer,
 }
 
 impl Context {
-    pub(crate) fn new(pass: Arc<Pass>) -> Self {
+    pub(crate) fn new(pass: Arc<Pass>, phase: Phase) -> Self {
         let (for_reads, for_writes) = (pass.clone(), pass.clone());
         let reader = Reader::new(service_fn(move |read| read::perform(for_reads.clone(), read)));
         let writer = Writer::new(service_fn(move |write| write::perform(for_writes.clone(), write)));
-        Self { pass, reader, writer }
+        Self { latest: pass.object.clone(), pass, phase, reader, writer }
     }
 
     /// The name of the controller.
@@ -63,12 +67,17 @@ impl Context {
 
     /// The kind, key and uid of this pass's primary.
     pub fn primary(&self) -> &Target {
-        &self.pass.primary
+        self.pass.object.target()
+    }
+
+    /// Where the primary is in its life. Outside all-events mode, a handler sees only [`Phase::Live`].
+    pub fn phase(&self) -> Phase {
+        self.phase
     }
 
     /// The controller's client, for what the context does not offer: logs, evictions, other subresources.
     pub fn client(&self) -> &kube::Client {
-        &self.pass.controller.cluster.client
+        self.pass.controller.cluster.client()
     }
 
     /// The value of type `T` that was given to [`Controller::state`](crate::Controller::state).
@@ -127,8 +136,8 @@ impl Context {
     /// If so, work that the next pass would redo can be left to it: once this has answered `true`, that pass is
     /// not skipped as an echo.
     pub fn is_another_pass_due(&self) -> bool {
-        let Pass { controller, primary, ledger, .. } = &*self.pass;
-        let pending = controller.queue.with(|queue, _| queue.pending(primary.uid().unwrap_or_default()).to_vec());
+        let Pass { controller, object: primary, ledger, .. } = &*self.pass;
+        let pending = controller.queue.with(|queue, _| queue.pending(primary.uid()).to_vec());
         let due = pending.iter().any(|trigger| !ledger.lock().explains(trigger));
         if due {
             controller.queue.update(|queue, now| queue.trigger(primary.key(), Trigger::External, Lane::Fresh, now));
@@ -139,11 +148,6 @@ impl Context {
     /// Tells `observer` how each later write of this pass ends, also one that a layer skips or refuses.
     pub fn on_write(&self, observer: impl Fn(&Write, Result<&Written, &Error>) + Send + Sync + 'static) {
         self.pass.progress.lock().observers.push(Arc::new(observer));
-    }
-
-    /// The controller's watches that cover `kind` in `namespace`, or anywhere if that is `None`.
-    pub fn watches(&self, kind: &Kind, namespace: Option<&str>) -> Vec<Watch> {
-        self.pass.controller.sources.covering(kind, namespace)
     }
 
     /// The namespace for an object of `kind`: none if that is cluster-scoped, else the given one or the primary's.

@@ -4,8 +4,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Declaration, Error, ErrorKind, Snapshot, Target, Trigger, Watch,
+    Declaration, Error, ErrorKind, Snapshot, Trigger, Watch,
     controller::Shared,
+    operator::Permit,
     queue::{Lane, Retry, Started},
     slots::Slots,
     watch::Waker,
@@ -17,13 +18,18 @@ pub(crate) type WriteObserver = Arc<dyn Fn(&Write, Result<&Written, &Error>) + S
 /// What all the contexts of one pass share.
 pub(crate) struct Pass {
     pub(crate) controller: Arc<Shared>,
-    pub(crate) primary: Target,
+    /// The primary as the pass began with it.
+    pub(crate) object: Snapshot,
+    permit: Permit,
     pub(crate) ledger: Mutex<Ledger>,
     pub(super) attempt: u32,
-    pub(super) object_state: Arc<Slots>,
+    pub(crate) object_state: Arc<Slots>,
     pub(super) extensions: Slots,
     pub(super) progress: Mutex<Progress>,
 }
+
+/// In a primary's state: one of our own writes has seen it go.
+pub(crate) struct SeenGone;
 
 /// What the layers have asked for so far.
 #[derive(Default)]
@@ -37,10 +43,11 @@ pub(crate) struct Progress {
 }
 
 impl Pass {
-    pub(crate) fn new(controller: Arc<Shared>, started: &Started) -> Self {
+    pub(crate) fn new(controller: Arc<Shared>, permit: Permit, started: &Started) -> Self {
         Self {
             controller,
-            primary: started.object.target().clone(),
+            object: started.object.clone(),
+            permit,
             ledger: Mutex::default(),
             attempt: started.attempt,
             object_state: started.state.clone(),
@@ -55,7 +62,7 @@ impl Pass {
             return Ok(());
         }
         let mut progress = self.progress.lock();
-        layer.check(&progress.entered).inspect_err(|error| self.controller.refuse(error))?;
+        layer.check(&progress.entered).inspect_err(|error| _ = self.controller.refusal.set(error.to_string()))?;
         progress.entered.push(layer.clone());
         Ok(())
     }
@@ -64,8 +71,11 @@ impl Pass {
     pub(crate) fn ensure_running(&self, write: &Write) -> Result<(), Error> {
         if self.progress.lock().ended {
             return Err(write
-                .error(ErrorKind::PassEnded, format!("the pass over {} has ended", self.primary))
+                .error(ErrorKind::PassEnded, format!("the pass over {} has ended", self.object.target()))
                 .remedy("await every write before the handler returns"));
+        }
+        if !self.permit.is_valid() {
+            return Err(write.error(ErrorKind::NotLeader, "this replica's hold on the Lease has run out"));
         }
         Ok(())
     }
@@ -73,7 +83,7 @@ impl Pass {
     /// Call it before a request for objects that `watches` cover, and call what it gives with those that come back.
     /// This primary is then woken if a relist hides what became of them.
     pub(crate) fn witness(&self, watches: Vec<Watch>) -> impl Fn(&Snapshot) + use<> {
-        let (queue, key) = (Arc::downgrade(&self.controller.queue), self.primary.key.clone());
+        let (queue, key) = (Arc::downgrade(&self.controller.queue), self.object.key().clone());
         let wake: Waker = Arc::new(move || {
             if let Some(queue) = queue.upgrade() {
                 queue.update(|queue, now| queue.trigger(&key, Trigger::Relisted, Lane::Fresh, now));
@@ -81,7 +91,7 @@ impl Pass {
         });
         let before: Vec<(u64, Watch)> = watches.into_iter().map(|watch| (watch.lists(), watch)).collect();
         move |object| {
-            for (lists, watch) in before.iter().filter(|(_, watch)| watch.selects(object)) {
+            for (lists, watch) in &before {
                 watch.await_event(object, *lists, &wake);
             }
         }

@@ -1,30 +1,25 @@
 //! Puts sources, a queue and a stack together.
 
 mod dispatch;
+mod pass;
 mod pipeline;
 
-use std::{
-    any::Any,
-    collections::BTreeSet,
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{any::Any, collections::HashSet, fmt, sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{Stream, StreamExt};
 use kube::Client;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    AnyObject, Context, Error, ErrorKind, Handler, HandlerFuture, Object, Source, Stack,
-    cluster::Cluster,
-    declaration,
-    queue::{Settings, SharedQueue},
-    slots::Slots,
-    source::{Sources, Spec},
+    AnyObject, Context, Error, ErrorKind, Handler, HandlerFuture, Key, Kind, Namespaces, Notifier, Object, Poller,
+    Source, Stack, declaration,
+    queue::Settings,
+    source::{Link, index_of, mapper, placed},
     write::check_manager,
 };
 pub use pipeline::Pipeline;
+use pipeline::Plan;
+pub(crate) use pipeline::Shared;
 
 /// Sets up a controller for primaries of kind `K`.
 ///
@@ -44,50 +39,36 @@ pub use pipeline::Pipeline;
 /// ```
 #[must_use = "a controller does nothing until it is built and run"]
 pub struct Controller<K> {
-    name: String,
-    client: Client,
-    manager: Option<String>,
     primary: Source<K>,
-    secondaries: Vec<Spec>,
-    namespaces: Option<BTreeSet<String>>,
-    settings: Settings,
-    state: Slots,
-}
-
-/// What a running controller's passes share.
-pub(crate) struct Shared {
-    pub(crate) name: String,
-    pub(crate) manager: Arc<str>,
-    pub(crate) cluster: Arc<Cluster>,
-    pub(crate) sources: Sources,
-    pub(crate) queue: Arc<SharedQueue>,
-    pub(crate) state: Slots,
-    /// Whether `build` saw the layers. If not, they are checked as passes go through them.
-    pub(crate) order_checked: bool,
-    refusal: OnceLock<String>,
-}
-
-impl Shared {
-    /// Stops the controller, because its stack breaks a rule.
-    pub(crate) fn refuse(&self, error: &Error) {
-        self.refusal.get_or_init(|| error.to_string());
-    }
+    plan: Plan,
 }
 
 impl<K: Object> Controller<K> {
     /// A controller for every `K` in every namespace. `name` shows in logs, and is the default field manager.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
         let max_interval = Duration::from_secs(10 * 60 * 60);
-        Self {
+        let plan = Plan {
             name: name.into(),
             client,
             manager: None,
-            primary: Source::new(),
-            secondaries: Vec::new(),
-            namespaces: None,
-            settings: Settings { concurrency: 16, debounce: Duration::ZERO, max_interval },
-            state: Slots::default(),
-        }
+            kind: Kind::of::<K>(),
+            routes: Vec::new(),
+            namespaces: Namespaces::all(),
+            polls: Vec::new(),
+            notifiers: Vec::new(),
+            streams: Vec::new(),
+            queue: Settings { concurrency: 16, debounce: Duration::ZERO, max_interval, all_events: false },
+            state: Arc::default(),
+            order_checked: false,
+        };
+        Self { primary: Source::new(), plan }
+    }
+
+    /// Watches the primaries through `source`, with its selectors, filter, transform and indexes.
+    ///
+    /// A primary that leaves a selector is not taken for deleted: see [`Phase::Unwatched`](crate::Phase::Unwatched).
+    pub fn primaries(self, source: Source<K>) -> Self {
+        Self { primary: source, ..self }
     }
 
     /// Watches and caches `S`. A change to one triggers the primaries that own it.
@@ -95,52 +76,87 @@ impl<K: Object> Controller<K> {
         self.watches(Source::<S>::new())
     }
 
-    /// As [`owns`](Self::owns), for a source with options.
+    /// As [`owns`](Self::owns), for a source with options or another mapping.
     pub fn watches<S: AnyObject>(mut self, source: Source<S>) -> Self {
-        self.secondaries.push(source.spec);
+        self.plan.routes.push(source.route);
         self
     }
 
-    /// Indexes the primaries, as [`Source::index`] does secondaries.
-    pub fn index<I>(self, name: impl Into<String>, values: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
+    /// Watches objects that primaries name, such as a Secret in the spec. A change to one triggers all that name it.
+    ///
+    /// `names` gives names in the primary's namespace, or [`Key`]s. This replaces the source's own mapping.
+    pub fn refers_to<S: AnyObject, I>(
+        self,
+        mut source: Source<S>,
+        names: impl Fn(&K) -> I + Send + Sync + 'static,
+    ) -> Self
     where
-        I: IntoIterator<Item: Into<String>>,
+        I: IntoIterator<Item: Into<Key>>,
     {
-        Self { primary: self.primary.index(name, values), ..self }
+        let names = placed(mapper(names), &source.route.scope.kind);
+        source.route.link = Link::Referred(names.clone(), index_of(&names));
+        self.watches(source)
     }
 
-    /// Watches namespaced kinds in these namespaces only, with a watch for each.
-    pub fn namespaces(self, namespaces: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { namespaces: Some(namespaces.into_iter().map(Into::into).collect()), ..self }
+    /// Polls for a `T`. There can be one poller of each type.
+    pub fn polls<T>(mut self, poller: Poller<K, T>) -> Self {
+        self.plan.polls.push(poller.poll);
+        self
+    }
+
+    /// Runs a pass over each primary that `keys` yields. The stream is read only while this replica leads.
+    pub fn triggered_by(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
+        self.plan.streams.push(keys.fuse().boxed().into());
+        self
+    }
+
+    /// Runs the passes that `notifier` asks for.
+    pub fn notified_by(mut self, notifier: &Notifier) -> Self {
+        self.plan.notifiers.push(notifier.clone());
+        self
+    }
+
+    /// Watches namespaced kinds in these namespaces only, with a watch for each: a list of names, or [`Namespaces`].
+    pub fn namespaces(mut self, namespaces: impl Into<Namespaces>) -> Self {
+        self.plan.namespaces = namespaces.into();
+        self
+    }
+
+    /// Calls the handler in every phase, which it finds in [`Context::phase`]: also while a primary terminates, and
+    /// once it is gone. A failed last pass is retried like any other. The handler manages any finalizer itself.
+    pub fn all_events(mut self) -> Self {
+        self.plan.queue.all_events = true;
+        self
     }
 
     /// Gives every pass `value`, through [`Context::state`]. There can be one of each type.
     pub fn state<T: Any + Send + Sync>(self, value: T) -> Self {
-        self.state.insert(value);
+        self.plan.state.insert(value);
         self
     }
 
     /// Writes as this field manager. It is stored in every object that is written, so keep it once chosen.
-    pub fn field_manager(self, manager: impl Into<String>) -> Self {
-        Self { manager: Some(manager.into()), ..self }
+    pub fn field_manager(mut self, manager: impl Into<String>) -> Self {
+        self.plan.manager = Some(manager.into());
+        self
     }
 
     /// Runs at most this many passes at once. The default is 16.
     pub fn concurrency(mut self, passes: usize) -> Self {
-        self.settings.concurrency = passes;
+        self.plan.queue.concurrency = passes;
         self
     }
 
     /// Holds a triggered pass back until no trigger has come for `quiet`, or for ten times as long at most.
     pub fn debounce(mut self, quiet: Duration) -> Self {
-        self.settings.debounce = quiet;
+        self.plan.queue.debounce = quiet;
         self
     }
 
     /// Lets no primary go longer than this without a pass, whatever the last one asked for. The default is 10 h.
     /// Each wait is cut by up to a tenth at random.
     pub fn max_interval(mut self, interval: Duration) -> Self {
-        self.settings.max_interval = interval;
+        self.plan.queue.max_interval = interval;
         self
     }
 
@@ -162,67 +178,59 @@ impl<K: Object> Controller<K> {
 
     /// Takes a service that is already finished, usually with a [`Handler`] at the bottom.
     ///
-    /// The order of its layers is checked by the first pass, and a harmful one then ends [`Pipeline::run`].
+    /// The order of its layers is checked by the first pass, and a harmful one then ends the run.
     pub fn build_service(self, service: impl Stack<K>) -> Result<Pipeline, Error> {
         self.finish(service, false)
     }
 
     fn finish(self, service: impl Stack<K>, order_checked: bool) -> Result<Pipeline, Error> {
-        self.check()?;
-        let queue = Arc::new(SharedQueue::new(self.settings));
-        let shared = Arc::new(Shared {
-            manager: self.manager.as_deref().unwrap_or(&self.name).into(),
-            name: self.name,
-            cluster: Arc::new(Cluster::new(self.client)),
-            sources: Sources::new(&self.primary.spec, &self.secondaries, self.namespaces.as_ref(), &queue),
-            queue,
-            state: self.state,
-            order_checked,
-            refusal: OnceLock::new(),
-        });
-        Ok(Pipeline::new(
-            shared,
-            Box::new(|shared, stop, drain_limit| dispatch::run(shared, service, stop, drain_limit).boxed()),
-        ))
+        let Self { mut primary, mut plan } = self;
+        primary.route.link = Link::Primary;
+        let routes = [primary.route].into_iter().chain(plan.routes).map(|route| route.bind(&plan.kind));
+        plan.routes = routes.collect::<Result<_, _>>()?;
+        plan.order_checked = order_checked;
+        check(&plan)?;
+        Ok(Pipeline::new(plan, service))
     }
+}
 
-    fn check(&self) -> Result<(), Error> {
-        check_manager(self.manager.as_deref().unwrap_or(&self.name))?;
-        let refuse = |cause: &str, remedy| {
-            Err(Error::cannot(ErrorKind::Config, "build controller", &self.name, cause).remedy(remedy))
-        };
-        if self.settings.concurrency == 0 {
-            return refuse("with a concurrency of 0 no pass would run", "give 1 or more");
+fn check(plan: &Plan) -> Result<(), Error> {
+    check_manager(plan.manager.as_deref().unwrap_or(&plan.name))?;
+    plan.namespaces.check()?;
+    let refuse = |cause: &str, remedy| {
+        Err(Error::cannot(ErrorKind::Config, "build controller", &plan.name, cause).remedy(remedy))
+    };
+    if plan.queue.concurrency == 0 {
+        return refuse("with a concurrency of 0 no pass would run", "give 1 or more");
+    }
+    if plan.queue.max_interval.is_zero() {
+        return refuse("with a maximum interval of 0 passes would never pause", "give a longer one");
+    }
+    let (mut indexes, mut polled) = (HashSet::new(), HashSet::new());
+    for route in &plan.routes {
+        if let Some((name, _)) = route.indexes.iter().find(|(name, _)| !indexes.insert((&route.scope.kind, name))) {
+            return refuse(&format!("{} has two indexes called {name:?}", route.scope.kind), "rename one");
         }
-        if self.settings.max_interval.is_zero() {
-            return refuse("with a maximum interval of 0 passes would never pause", "give a longer one");
+    }
+    for poll in &plan.polls {
+        if poll.period.is_zero() {
+            return refuse(&format!("poller {:?} has a period of 0", poll.name), "give a longer one");
         }
-        if self.namespaces.as_ref().is_some_and(BTreeSet::is_empty) {
-            return refuse("its set of namespaces is empty", "name one, or leave `namespaces` out to watch them all");
-        }
-        let is_label = |name: &str| {
-            (1..=63).contains(&name.len())
-                && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-                && name.trim_matches('-') == name
-        };
-        if let Some(name) = self.namespaces.iter().flatten().find(|name| !is_label(name)) {
+        if !polled.insert(poll.value_type) {
             return refuse(
-                &format!("no namespace can be called {name:?}"),
-                "use up to 63 lower-case letters, digits and inner hyphens",
+                &format!("poller {:?} gives the same type as another", poll.name),
+                "wrap one in a type of its own",
             );
         }
-        let mut indexes = std::collections::HashSet::new();
-        for spec in self.secondaries.iter().chain([&self.primary.spec]) {
-            if let Some((name, _)) = spec.indexes.iter().find(|(name, _)| !indexes.insert((&spec.kind, name))) {
-                return refuse(&format!("{} has two indexes called {name:?}", spec.kind), "rename one");
-            }
-        }
-        Ok(())
     }
+    Ok(())
 }
 
 impl<K> fmt::Debug for Controller<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Controller").field("name", &self.name).field("primary", &self.primary).finish_non_exhaustive()
+        f.debug_struct("Controller")
+            .field("name", &self.plan.name)
+            .field("primary", &self.primary)
+            .finish_non_exhaustive()
     }
 }

@@ -1,129 +1,157 @@
-use std::{fmt, io, pin::pin, sync::Arc, time::Duration};
-
-use futures::future::{BoxFuture, try_join_all};
-use tokio::{
-    task::JoinSet,
-    time::{Instant, timeout},
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::BoxStream,
+};
+use kube::Client;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Shared;
-use crate::{Error, ErrorKind, Watch};
+use super::dispatch::{self, Shift};
+use crate::{
+    Cluster, Error, Key, Kind, Namespaces, Notifier, Object, Operator, Settings, Stack, Trigger,
+    operator::Permit,
+    queue::{self, Lane, SharedQueue},
+    slots::Slots,
+    source::{Link, Poll, PollState, Route, Sources},
+    watch::Registry,
+};
 
-/// How often start-up says what it is still waiting for.
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
-
-type Dispatch =
-    Box<dyn FnOnce(Arc<Shared>, CancellationToken, Duration) -> BoxFuture<'static, Result<(), Error>> + Send>;
-
-/// A controller with its stack, ready to run.
+/// A controller with its stack, ready to run alone or in an [`Operator`]. Cheap to clone.
+#[derive(Clone)]
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline {
-    shared: Arc<Shared>,
-    dispatch: Dispatch,
-    startup_limit: Duration,
-    drain_limit: Duration,
+    plan: Arc<Plan>,
+    dispatch: Arc<dyn Fn(Shift) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
+}
+
+/// All that was said to a `Controller`, with its type erased.
+pub(super) struct Plan {
+    pub(super) name: String,
+    pub(super) client: Client,
+    pub(super) manager: Option<String>,
+    pub(super) kind: Kind,
+    pub(super) routes: Vec<Route>,
+    pub(super) namespaces: Namespaces,
+    pub(super) polls: Vec<Poll>,
+    pub(super) notifiers: Vec<Notifier>,
+    /// Locked by the run that reads them, and left where they are for the next.
+    pub(super) streams: Vec<tokio::sync::Mutex<BoxStream<'static, Key>>>,
+    pub(super) queue: queue::Settings,
+    pub(super) state: Arc<Slots>,
+    pub(super) order_checked: bool,
+}
+
+/// One run of a controller: what its passes share.
+pub(crate) struct Shared {
+    pub(crate) name: String,
+    pub(crate) manager: Arc<str>,
+    pub(crate) cluster: Cluster,
+    pub(crate) sources: Arc<Sources>,
+    pub(crate) polls: Vec<PollState>,
+    pub(crate) queue: Arc<SharedQueue>,
+    pub(crate) state: Arc<Slots>,
+    pub(crate) all_events: bool,
+    /// Whether `build` saw the layers. If not, they are checked as passes go through them.
+    pub(crate) order_checked: bool,
+    /// Stops the controller, because its stack breaks a rule.
+    pub(crate) refusal: OnceLock<String>,
 }
 
 impl Pipeline {
-    pub(super) fn new(shared: Arc<Shared>, dispatch: Dispatch) -> Self {
-        Self { shared, dispatch, startup_limit: Duration::from_secs(10), drain_limit: Duration::from_secs(25) }
+    pub(super) fn new<K: Object>(plan: Plan, stack: impl Stack<K>) -> Self {
+        let stack = Mutex::new(stack);
+        Self {
+            plan: Arc::new(plan),
+            dispatch: Arc::new(move |shift| dispatch::run(shift, stack.lock().clone()).boxed()),
+        }
     }
 
-    /// For how long start-up goes on trying a server that fails or does not answer. The default is 10 s.
-    ///
-    /// A refusal, or a kind that is not served, fails it at once. A slow list and "too many requests" never do.
-    pub fn startup_limit(self, startup_limit: Duration) -> Self {
-        Self { startup_limit, ..self }
+    /// The controller's name.
+    pub fn name(&self) -> &str {
+        &self.plan.name
     }
 
-    /// How long running passes get to finish on shutdown before they are cancelled. The default is 25 s, inside the
-    /// 30 s that Kubernetes gives a pod.
-    pub fn drain_limit(self, drain_limit: Duration) -> Self {
-        Self { drain_limit, ..self }
+    /// An operator with this one controller, and its name and client.
+    pub fn into_operator(self) -> Operator {
+        Operator::new(self.name(), self.plan.client.clone()).controller(self)
     }
 
-    /// Fills the caches, then runs passes until SIGTERM or SIGINT, and drains those in flight.
-    ///
-    /// It fails if start-up does, or if the stack's `poll_ready` does. It never exits the process.
+    /// Runs it alone with the default settings, as [`Operator::run`] does.
     pub async fn run(self) -> Result<(), Error> {
-        let signal = signal().map_err(|error| Error::cannot(ErrorKind::Config, "listen for", "signals", error))?;
-        self.run_until(signal).await
+        self.into_operator().run().await
     }
 
-    /// As [`run`](Self::run), but stops when `shutdown` completes, and leaves signals alone.
-    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { shared, dispatch, startup_limit, drain_limit } = self;
-        let mut shutdown = pin!(shutdown);
-        // They run until this returns, so that passes still read fresh caches while they drain.
-        let mut watches = JoinSet::new();
-        for watch in shared.sources.all() {
-            watches.spawn(watch.clone().reflect(shared.cluster.clone()));
-        }
-        let stop = CancellationToken::new();
-        let mut running = pin!(async {
-            let synced = try_join_all(shared.sources.all().map(|watch| until_synced(watch, startup_limit)));
-            let Some(synced) = stop.run_until_cancelled(synced).await else { return Ok(()) };
-            synced?;
-            tracing::info!(controller = shared.name, "running");
-            dispatch(shared.clone(), stop.clone(), drain_limit).await
-        });
-        let reason = tokio::select! {
-            result = &mut running => return result,
-            () = &mut shutdown => Ok(()),
-            Some(Err(crash)) = watches.join_next() => Err(Error::cannot(ErrorKind::Panic, "run controller", &shared.name, crash)),
+    /// Starts its watches.
+    pub(crate) fn start(&self, registry: &Arc<Registry>, settings: &Settings) -> Arc<Shared> {
+        let plan = &self.plan;
+        let concurrency = settings.concurrency.unwrap_or(plan.queue.concurrency);
+        let queue = Arc::new(SharedQueue::new(queue::Settings { concurrency, ..plan.queue }));
+        plan.notifiers.iter().for_each(|notifier| notifier.attach(&queue));
+        let narrow = |mut route: Route| {
+            if matches!(route.link, Link::Primary) {
+                route.scope.labels = route.scope.labels.and(&settings.selector.clone().unwrap_or_default());
+                route.scope.shard = settings.shard;
+            }
+            Arc::new(route)
         };
-        tracing::info!(controller = shared.name, "stopping");
-        stop.cancel();
-        running.await.and(reason)
+        let routes = plan.routes.iter().cloned().map(narrow).collect();
+        let namespaces = settings.named_namespaces().unwrap_or_else(|| plan.namespaces.clone());
+        Arc::new(Shared {
+            name: plan.name.clone(),
+            manager: plan.manager.as_deref().unwrap_or(&plan.name).into(),
+            cluster: Cluster::new("", plan.client.clone()),
+            sources: Sources::start(plan.kind.clone(), routes, namespaces, registry.clone(), queue.clone()),
+            polls: plan.polls.iter().cloned().map(PollState::new).collect(),
+            queue,
+            state: plan.state.clone(),
+            all_events: plan.queue.all_events,
+            order_checked: plan.order_checked,
+            refusal: OnceLock::new(),
+        })
     }
-}
 
-async fn until_synced(watch: &Watch, limit: Duration) -> Result<(), Error> {
-    let mut contact = watch.contact();
-    let mut failing_since = None;
-    loop {
-        let state = contact.borrow_and_update().clone();
-        if state.synced {
-            return Ok(());
-        }
-        if let Some(error) = state.failure {
-            let busy = error.code() == Some(429);
-            let refused = matches!(error.code(), Some(400..500)) && !busy && error.code() != Some(410);
-            if failing_since.is_none() && !refused {
-                tracing::warn!(%error, "starting up, and trying again");
+    /// Does what only a leader does: polls, reads its streams and runs passes, until `stop` and the drain.
+    pub(crate) fn lead(
+        &self,
+        shared: Arc<Shared>,
+        permit: Permit,
+        stop: CancellationToken,
+        drain_limit: Duration,
+    ) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (plan, passes) =
+            (self.plan.clone(), (self.dispatch)(Shift { shared: shared.clone(), permit, stop, drain_limit }));
+        async move {
+            let polls = join_all(shared.polls.iter().map(|state| state.run(&shared.queue)));
+            let streams = join_all(plan.streams.iter().map(async |stream| {
+                let mut stream = stream.lock().await;
+                while let Some(key) = stream.next().await {
+                    shared.queue.update(|queue, now| queue.trigger(&key, Trigger::External, Lane::Fresh, now));
+                    tokio::task::coop::consume_budget().await;
+                }
+            }));
+            let sources = async {
+                tokio::join!(polls, streams);
+                std::future::pending().await
+            };
+            // Sources first, so that pollers forget an earlier term before any pass reads them.
+            tokio::select! {
+                biased;
+                never = sources => never,
+                result = passes => result,
             }
-            if refused || failing_since.get_or_insert_with(Instant::now).elapsed() >= limit && !busy {
-                return Err(error.duplicate());
-            }
-        }
-        while timeout(PROGRESS_INTERVAL, contact.changed()).await.is_err() {
-            tracing::warn!(watch = %watch.scope(), "still waiting for the first list");
         }
     }
-}
-
-/// Listens from now on, and not only once it is polled.
-#[cfg(unix)]
-fn signal() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn signal() -> io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move { _ = interrupt.recv().await })
 }
 
 impl fmt::Debug for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pipeline").field("name", &self.shared.name).finish_non_exhaustive()
+        f.debug_struct("Pipeline").field("name", &self.plan.name).finish_non_exhaustive()
     }
 }

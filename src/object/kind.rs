@@ -8,6 +8,7 @@ use std::{
 use kube::core::ClusterResourceScope;
 
 use super::{AnyObject, Object};
+use crate::Cluster;
 
 /// A kind of object at one API version, with what it takes to address it. Cheap to clone.
 ///
@@ -25,6 +26,8 @@ struct Names {
     name: Cow<'static, str>,
     plural: Cow<'static, str>,
     namespaced: bool,
+    /// `None` is the controller's own.
+    cluster: Option<Cluster>,
 }
 
 impl Kind {
@@ -40,6 +43,7 @@ impl Kind {
             name: name.into().into(),
             plural: plural.into().into(),
             namespaced: true,
+            cluster: None,
         }))
     }
 
@@ -48,6 +52,17 @@ impl Kind {
     pub fn cluster_scoped(mut self) -> Self {
         Arc::make_mut(&mut self.0).namespaced = false;
         self
+    }
+
+    /// The same kind in another cluster. Objects there never count as the same as those here.
+    #[must_use]
+    pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
+        Arc::make_mut(&mut self.0).cluster = Some(cluster.clone());
+        self
+    }
+
+    pub(crate) fn cluster(&self) -> Option<&Cluster> {
+        self.0.cluster.as_ref()
     }
 
     /// The kind of `K`, unless `K` is untyped.
@@ -62,6 +77,7 @@ impl Kind {
             name: K::kind(dynamic),
             plural: K::plural(dynamic),
             namespaced: TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>(),
+            cluster: None,
         }))
     }
 

@@ -16,6 +16,7 @@ pub use kind::Kind;
 pub(crate) use snapshot::Owner;
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};
+pub(crate) use target::{is_label, is_subdomain};
 pub use version::Version;
 
 /// A Kubernetes object, typed or not: any [`Object`], or kube's `DynamicObject`.

@@ -22,19 +22,23 @@ use crate::{Error, ErrorKind};
 #[derive(Clone)]
 pub struct Snapshot(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
     target: Target,
     uid: Arc<str>,
     version: Version,
     generation: Option<i64>,
     terminating: bool,
-    held: bool,
+    finalizers: usize,
+    in_grace: bool,
+    /// Whether nothing has been cut from it.
+    whole: bool,
     owners: Box<[Owner]>,
     json: Box<str>,
 }
 
 /// An entry of `ownerReferences`.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Owner {
     pub(crate) api_version: Box<str>,
@@ -90,8 +94,9 @@ impl Snapshot {
             version: Version::from(&*metadata.resource_version),
             generation: metadata.generation,
             terminating: metadata.deletion_timestamp.is_some(),
-            held: metadata.finalizers.is_some_and(|finalizers| !finalizers.is_empty())
-                || metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0),
+            finalizers: metadata.finalizers.map_or(0, |finalizers| finalizers.len()),
+            in_grace: metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0),
+            whole: true,
             owners: metadata.owner_references.unwrap_or_default().into(),
             json,
         })))
@@ -147,6 +152,21 @@ impl Snapshot {
         })
     }
 
+    /// The same object as a watch keeps it that drops some of it: as `json`, or else as it is.
+    pub(crate) fn reduced(&self, json: Option<String>) -> Self {
+        let mut inner = Inner { whole: false, ..(*self.0).clone() };
+        inner.json = json.map_or(inner.json, Into::into);
+        Self(Arc::new(inner))
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.0.whole
+    }
+
+    pub(crate) fn finalizer_count(&self) -> usize {
+        self.0.finalizers
+    }
+
     pub(crate) fn shared_uid(&self) -> &Arc<str> {
         &self.0.uid
     }
@@ -163,7 +183,7 @@ impl Snapshot {
             self.0.target.kind.is("v1", "Namespace")
                 && self.decode::<Value>().is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
         };
-        self.0.terminating && !self.0.held && !held_by_spec()
+        self.0.terminating && self.0.finalizers == 0 && !self.0.in_grace && !held_by_spec()
     }
 
     /// Whether nothing differs. A change to a CRD's schema alters objects without altering their versions.

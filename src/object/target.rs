@@ -26,6 +26,19 @@ impl Key {
     }
 }
 
+/// A bare name. Where a mapping gives one, it stands for the namespace of the object that was mapped.
+impl From<&str> for Key {
+    fn from(name: &str) -> Self {
+        Self::new(None, name)
+    }
+}
+
+impl From<String> for Key {
+    fn from(name: String) -> Self {
+        Self::new(None, &name)
+    }
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.namespace() {
@@ -67,7 +80,9 @@ impl Target {
 
     /// Whether both have one kind, at whatever version, and one key. Their uids may differ.
     pub fn is_namesake_of(&self, other: &Self) -> bool {
-        self.key == other.key && self.kind.is(other.kind.api_version(), other.kind.name())
+        self.key == other.key
+            && self.kind.cluster() == other.kind.cluster()
+            && self.kind.is(other.kind.api_version(), other.kind.name())
     }
 }
 
@@ -75,4 +90,19 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind, self.key)
     }
+}
+
+/// Whether a namespace could have this name.
+pub(crate) fn is_label(name: &str) -> bool {
+    name.len() <= 63 && !name.contains('.') && is_subdomain(name)
+}
+
+/// Whether most other objects could.
+pub(crate) fn is_subdomain(name: &str) -> bool {
+    let is_word = |word: &str| {
+        !word.is_empty()
+            && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && word.trim_matches('-') == word
+    };
+    name.len() <= 253 && name.split('.').all(is_word)
 }

@@ -2,7 +2,7 @@ use std::{mem, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Ending, Lane, Retry, Settings, Started};
+use super::{Departure, Ending, Lane, Retry, Settings, Started};
 use crate::{Action, Phase, Snapshot, Trigger, Triggers, slots::Slots};
 
 /// When a failed pass is retried if no layer said.
@@ -19,6 +19,8 @@ pub(super) struct Entry {
     /// The best lane that any pending trigger asked for.
     pub(super) lane: Lane,
     pub(super) place: Place,
+    pub(super) departure: Option<(Departure, Instant)>,
+    pub(super) set_aside: bool,
     state: Arc<Slots>,
     timer: Option<Timer>,
     /// The period of a timer that has fired, until a pass does the work that it was set for.
@@ -53,6 +55,8 @@ impl Entry {
             triggers: Triggers::default(),
             lane: Lane::Backlog,
             place: Place::Nowhere,
+            departure: None,
+            set_aside: false,
             state: Arc::default(),
             timer: None,
             fired: None,
@@ -71,6 +75,12 @@ impl Entry {
         }
         self.triggers.insert(trigger);
         self.lane = self.lane.min(lane);
+    }
+
+    pub(super) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
+        (self.object, self.departure, self.lane) = (last.clone(), Some((departure, now)), Lane::Fresh);
+        (self.timer, self.failures, self.retry_at) = (None, 0, None);
+        self.triggers.insert(Trigger::Deleted { target: last.target().clone() });
     }
 
     /// Turns the timer into a trigger, if its time has come.
@@ -97,10 +107,15 @@ impl Entry {
         if mem::replace(&mut self.intent, intent) != intent {
             (self.failures, self.retry_at) = (0, None);
         }
-        (self.deferred_until, self.debounce) = (None, None);
+        (self.deferred_until, self.debounce, self.set_aside) = (None, None, false);
         Started {
             object: self.object.clone(),
-            phase: Phase::of(&self.object),
+            phase: match self.departure {
+                None => Some(Phase::of(&self.object)),
+                Some((Departure::Deleted, _)) => Some(Phase::Gone),
+                Some((Departure::Unwatched, _)) => Some(Phase::Unwatched),
+                Some((Departure::Unknown, _)) => None,
+            },
             triggers: mem::take(&mut self.triggers),
             state: self.state.clone(),
             attempt: self.failures,

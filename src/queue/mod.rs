@@ -1,6 +1,7 @@
 //! Decides which primary gets a pass, and when. A state machine: no I/O, and the time is an argument.
 
 mod entry;
+mod gate;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots};
 pub(crate) use entry::{DEFAULT_RETRY, after};
 use entry::{Entry, Place};
+pub(crate) use gate::Gate;
 pub(crate) use shared::SharedQueue;
 
 /// While both lanes have work, one pass in this many goes to the backlog.
@@ -28,6 +30,8 @@ pub(crate) struct Settings {
     pub(crate) concurrency: usize,
     pub(crate) debounce: Duration,
     pub(crate) max_interval: Duration,
+    /// Whether a primary that is gone gets a last pass.
+    pub(crate) all_events: bool,
 }
 
 /// In order of priority.
@@ -38,10 +42,20 @@ pub(crate) enum Lane {
     Backlog,
 }
 
+/// Why a primary is no longer in the watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Departure {
+    Deleted,
+    Unwatched,
+    Unknown,
+}
+
 /// A pass that the queue has let start. It goes back to [`Queue::finish`].
+#[derive(Clone)]
 pub(crate) struct Started {
     pub(crate) object: Snapshot,
-    pub(crate) phase: Phase,
+    /// `None` until [`Queue::explain`] has said why the primary departed.
+    pub(crate) phase: Option<Phase>,
     pub(crate) triggers: Triggers,
     pub(crate) state: Arc<Slots>,
     pub(crate) attempt: u32,
@@ -69,7 +83,9 @@ pub(crate) enum Retry {
 /// its first pass still waits for its predecessor's last.
 pub(crate) struct Queue {
     settings: Settings,
+    gate: Gate,
     entries: HashMap<Uid, Entry>,
+    /// The uid that each key has now. Other entries have departed, and wait for their last pass.
     current: HashMap<Key, Uid>,
     /// Keys with a pass in flight, and the uids to schedule when it ends.
     running: HashMap<Key, Vec<Uid>>,
@@ -84,6 +100,7 @@ impl Queue {
     pub(crate) fn new(settings: Settings, seed: u64) -> Self {
         Self {
             settings,
+            gate: Gate::default(),
             entries: HashMap::new(),
             current: HashMap::new(),
             running: HashMap::new(),
@@ -95,26 +112,86 @@ impl Queue {
         }
     }
 
-    /// Takes note of a primary's latest state. A new uid ends the old one.
-    pub(crate) fn observe(&mut self, object: &Snapshot) {
-        if let Some(entry) = self.entries.get_mut(object.uid()) {
-            entry.object = object.clone();
-            return;
+    /// Takes note of a primary's latest state, and says whether that needs a pass whatever a filter says. A new uid
+    /// ends the old one.
+    pub(crate) fn observe(&mut self, object: &Snapshot, now: Instant) -> bool {
+        let (key, uid) = (object.key(), object.shared_uid());
+        if let Some(old) = self.current.get(key).filter(|old| *old != uid).and_then(|old| self.entries.get(old)) {
+            self.depart(&old.object.clone(), Departure::Deleted, now);
         }
-        self.remove(object.key());
-        self.current.insert(object.key().clone(), object.shared_uid().clone());
-        self.entries.insert(object.shared_uid().clone(), Entry::new(object.clone()));
+        let is_new = self.current.insert(key.clone(), uid.clone()).is_none();
+        let entry = self.entries.entry(uid.clone()).or_insert_with(|| Entry::new(object.clone()));
+        (entry.object, entry.departure) = (object.clone(), None);
+        is_new || entry.set_aside
     }
 
-    /// Forgets the primary at `key`. A pass in flight keeps the key until it finishes.
-    pub(crate) fn remove(&mut self, key: &Key) {
-        if let Some(uid) = self.current.remove(key) {
-            self.place(&uid, Place::Nowhere);
-            self.entries.remove(&uid);
-            if let Some(waiting) = self.running.get_mut(key) {
-                waiting.retain(|other| *other != uid);
-            }
+    /// Says that `object` does not decode, so that any later state of it gets a pass.
+    pub(crate) fn set_aside(&mut self, object: &Snapshot, now: Instant) {
+        let Some(entry) = self.entries.get_mut(object.uid()) else { return };
+        entry.set_aside = true;
+        if entry.object.version() != object.version() {
+            self.trigger(object.key(), Trigger::Relisted, Lane::Fresh, now);
         }
+    }
+
+    /// Takes a primary out. It gets a last pass in all-events mode, or if it may still exist with finalizers on it.
+    /// A pass in flight keeps the key until it finishes.
+    pub(crate) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
+        let uid = last.shared_uid();
+        if self.current.get(last.key()) != Some(uid) {
+            return;
+        }
+        self.current.remove(last.key());
+        if !self.settings.all_events && (departure == Departure::Deleted || last.finalizer_count() == 0) {
+            return self.forget(uid);
+        }
+        if let Some(entry) = self.entries.get_mut(uid) {
+            entry.depart(last, departure, now);
+            self.schedule(uid, now);
+        }
+    }
+
+    /// Settles a departure that was [`Departure::Unknown`]: `live` is the object, if it still exists.
+    pub(crate) fn explain(&mut self, last: &Snapshot, live: Option<Snapshot>) {
+        let is_unknown = |entry: &&mut Entry| matches!(entry.departure, Some((Departure::Unknown, _)));
+        let Some(entry) = self.entries.get_mut(last.uid()).filter(is_unknown) else { return };
+        if live.is_none() && !self.settings.all_events {
+            return self.forget(last.shared_uid());
+        }
+        let departure = if live.is_some() { Departure::Unwatched } else { Departure::Deleted };
+        entry.departure = entry.departure.map(|(_, at)| (departure, at));
+        entry.object = live.unwrap_or_else(|| last.clone());
+    }
+
+    /// Drops the last passes that have waited longer than `age`, which on a standby would pile up for ever.
+    pub(crate) fn forget_departed(&mut self, age: Duration, now: Instant) {
+        let old = self.entries.iter().filter(|(_, entry)| entry.departure.is_some_and(|(_, at)| now - at > age));
+        old.map(|(uid, _)| uid.clone()).collect::<Vec<_>>().iter().for_each(|uid| self.forget(uid));
+    }
+
+    fn forget(&mut self, uid: &Uid) {
+        self.place(uid, Place::Nowhere);
+        if let Some(waiting) = self.entries.remove(uid).and_then(|entry| self.running.get_mut(entry.object.key())) {
+            waiting.retain(|other| other != uid);
+        }
+    }
+
+    /// The latest state of every primary that has not departed.
+    pub(crate) fn primaries(&self) -> impl Iterator<Item = &Snapshot> {
+        self.entries.values().filter(|entry| entry.departure.is_none()).map(|entry| &entry.object)
+    }
+
+    pub(crate) fn set_gate(&mut self, gate: Gate, now: Instant) {
+        let old = std::mem::replace(&mut self.gate, gate);
+        if old.closed_in == self.gate.closed_in {
+            return;
+        }
+        let keyed = self.entries.iter().map(|(uid, entry)| (entry.object.key(), uid));
+        let affected: BTreeSet<(Key, Uid)> = keyed
+            .filter(|(key, _)| old.holds(key) != self.gate.holds(key))
+            .map(|(key, uid)| (key.clone(), uid.clone()))
+            .collect();
+        affected.iter().for_each(|(_, uid)| self.schedule(uid, now));
     }
 
     /// Asks for a pass. With no primary at `key` there is nothing to do: one that appears later gets its own.
@@ -152,7 +229,7 @@ impl Queue {
     }
 
     pub(crate) fn can_start(&self) -> bool {
-        !self.due.is_empty() && self.running.len() < self.settings.concurrency
+        !self.gate.closed && !self.due.is_empty() && self.running.len() < self.settings.concurrency
     }
 
     pub(crate) fn start(&mut self, now: Instant) -> Option<Started> {
@@ -163,6 +240,11 @@ impl Queue {
         let (&(lane, _), uid) = backlog.or(self.due.first_key_value())?;
         let uid = uid.clone();
         self.fresh_streak = if lane == Lane::Fresh { (self.fresh_streak + 1).min(BACKLOG_SHARE) } else { 0 };
+        // A departed uid and its successor can both be due.
+        if self.running.contains_key(self.entries.get(&uid)?.object.key()) {
+            self.schedule(&uid, now);
+            return None;
+        }
         self.place(&uid, Place::Nowhere);
         let pass = self.entries.get_mut(&uid)?.start(now);
         self.running.insert(pass.object.key().clone(), vec![uid]);
@@ -175,7 +257,14 @@ impl Queue {
         if let Some(entry) = self.entries.get_mut(pass.object.uid()).filter(|entry| entry.began(&pass)) {
             // Up to a tenth early, so that objects listed together drift apart.
             let interval = self.settings.max_interval - self.settings.max_interval.mul_f64(self.jitter.f64() / 10.0);
+            let (uid, was_last) =
+                (pass.object.shared_uid().clone(), matches!(pass.phase, Some(Phase::Gone | Phase::Unwatched)));
+            let is_over = matches!(ending.result, Ok(Action::Done | Action::Skipped) | Err(Retry::Never))
+                && ending.wake_at.is_none();
             entry.finish(pass, ending, interval, now);
+            if was_last && is_over && entry.departure.is_some() && entry.triggers.is_empty() {
+                self.forget(&uid);
+            }
         }
         for uid in waiting {
             self.schedule(&uid, now);
@@ -189,6 +278,9 @@ impl Queue {
             if !waiting.contains(uid) {
                 waiting.push(uid.clone());
             }
+            return self.place(uid, Place::Nowhere);
+        }
+        if self.gate.holds(entry.object.key()) {
             return self.place(uid, Place::Nowhere);
         }
         entry.fire(now);

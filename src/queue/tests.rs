@@ -11,7 +11,7 @@ use crate::{Kind, Version};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
-const SETTINGS: Settings = Settings { concurrency: 2, debounce: Duration::ZERO, max_interval: HOUR };
+const SETTINGS: Settings = Settings { concurrency: 2, debounce: Duration::ZERO, max_interval: HOUR, all_events: false };
 
 fn object(name: &str, uid: &str, generation: u64) -> Snapshot {
     let json = json!({"metadata": {"name": name, "uid": uid, "generation": generation, "resourceVersion": "1"}});
@@ -41,7 +41,7 @@ impl Bench {
     }
 
     fn put(&mut self, name: &str, uid: &str, generation: u64, lane: Lane) {
-        self.queue.observe(&object(name, uid, generation));
+        self.queue.observe(&object(name, uid, generation), self.now);
         self.queue.trigger(&Key::new(None, name), Trigger::Relisted, lane, self.now);
     }
 
@@ -214,6 +214,8 @@ struct Model {
     owed: HashMap<String, HashSet<Version>>,
     /// Uids that have asked for a requeue or a retry, and have not had a pass that did any work since.
     owed_a_pass: HashSet<String>,
+    all_events: bool,
+    owed_a_last_pass: HashSet<String>,
     running: Vec<Started>,
     states: Vec<std::sync::Weak<Slots>>,
     count: u64,
@@ -226,12 +228,14 @@ impl Model {
             Step::Create(name) => {
                 self.forget(name);
                 self.uids.insert(name.to_string(), format!("uid-{}", self.count));
-                bench.queue.observe(&object(&name.to_string(), &format!("uid-{}", self.count), 1));
+                bench.queue.observe(&object(&name.to_string(), &format!("uid-{}", self.count), 1), bench.now);
                 self.step(bench, Step::Trigger(name, Lane::Fresh));
             }
             Step::Delete(name) => {
+                if let Some(uid) = self.uids.get(&name.to_string()) {
+                    bench.queue.depart(&object(&name.to_string(), uid, 1), Departure::Deleted, bench.now);
+                }
                 self.forget(name);
-                bench.queue.remove(&Key::new(None, &name.to_string()));
             }
             Step::Trigger(name, lane) => {
                 if let Some(uid) = self.uids.get(&name.to_string()) {
@@ -243,7 +247,10 @@ impl Model {
                 let Some(pass) = bench.start() else { return };
                 assert!(self.running.iter().all(|other| other.object.key() != pass.object.key()), "two passes at once");
                 assert!(self.running.len() < SETTINGS.concurrency);
-                assert_eq!(self.uids[pass.object.key().name()], pass.object.uid(), "a pass over a deleted uid");
+                let is_current = self.uids.get(pass.object.key().name()).is_some_and(|uid| uid == pass.object.uid());
+                assert_eq!(pass.phase, Some(if is_current { Phase::Live } else { Phase::Gone }));
+                assert!(is_current || self.all_events, "a pass over a deleted uid");
+                self.owed_a_last_pass.remove(pass.object.uid());
                 assert!(!pass.triggers.is_empty());
                 let first_uid = pass.state.get::<String>().unwrap_or_else(|| pass.object.uid().to_owned().into());
                 assert_eq!(*first_uid, pass.object.uid(), "state passed from one uid to another");
@@ -276,6 +283,7 @@ impl Model {
         if let Some(uid) = self.uids.remove(&name.to_string()) {
             self.owed.remove(&uid);
             self.owed_a_pass.remove(&uid);
+            self.owed_a_last_pass.extend(self.all_events.then_some(uid));
         }
     }
 }
@@ -287,24 +295,30 @@ proptest! {
     fn passes_never_overlap_no_trigger_is_lost_and_nothing_is_left_behind(
         steps in prop::collection::vec(step(), 0..120),
         debounce in 0..2u64,
+        all_events: bool,
     ) {
-        let mut bench = Bench::new(Settings { debounce: Duration::from_secs(debounce), ..SETTINGS });
-        let mut model = Model::default();
+        let mut bench = Bench::new(Settings { debounce: Duration::from_secs(debounce), all_events, ..SETTINGS });
+        let mut model = Model { all_events, ..Model::default() };
         for step in steps {
             model.step(&mut bench, step);
         }
         // Well short of the maximum interval, which would make good any loss.
-        for _ in 0..20 {
-            for step in [Step::Finish(0, Ok(Action::Done)), Step::Wait(10), Step::Start] {
-                model.step(&mut bench, step);
+        let come_to_rest = |model: &mut Model, bench: &mut Bench| {
+            for _ in 0..80 {
+                for step in [Step::Finish(0, Ok(Action::Done)), Step::Wait(10), Step::Start] {
+                    model.step(bench, step);
+                }
             }
-        }
+        };
+        come_to_rest(&mut model, &mut bench);
         prop_assert!(model.running.is_empty(), "it does not come to rest");
         prop_assert!(model.owed.values().all(HashSet::is_empty), "lost triggers: {:?}", model.owed);
         prop_assert!(model.owed_a_pass.is_empty(), "lost timers: {:?}", model.owed_a_pass);
         prop_assert_eq!(bench.queue.asleep.len(), model.uids.len(), "every object has a timer");
 
         (0..4).for_each(|name| model.step(&mut bench, Step::Delete(name)));
+        come_to_rest(&mut model, &mut bench);
+        prop_assert!(model.owed_a_last_pass.is_empty(), "lost deletions: {:?}", model.owed_a_last_pass);
         let Queue { entries, current, running, asleep, due, .. } = &bench.queue;
         prop_assert_eq!([entries.len(), current.len(), running.len(), asleep.len(), due.len()], [0; 5]);
         prop_assert!(model.states.iter().all(|state| state.upgrade().is_none()), "per-object state leaked");

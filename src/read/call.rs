@@ -3,7 +3,7 @@ use std::{marker::PhantomData, sync::Arc};
 use futures::{FutureExt, future::BoxFuture};
 
 use super::{Query, Read};
-use crate::{AnyObject, Context, Error, ErrorKind, Kind, Snapshot, Watch, watch::BY_OWNER};
+use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Kind, Snapshot, Watch, source::Link, watch::BY_OWNER};
 
 impl Context {
     /// Reads one object from the cache, by default in the primary's namespace. Await it, after any options.
@@ -34,15 +34,21 @@ impl Context {
             let found = self.reader.send(read).await.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
             objects.extend(found.objects);
         }
-        objects.sort_by(|a, b| a.key().cmp(b.key()));
-        objects.dedup_by(|next, kept| {
-            if next.key() == kept.key() && next.version() > kept.version() {
-                *kept = next.clone();
-            }
-            next.key() == kept.key()
-        });
-        Ok(objects)
+        Ok(newest(objects))
     }
+}
+
+/// Sorts by key, and keeps of each object its newest state, whole if any watch has it so.
+fn newest(mut objects: Vec<Snapshot>) -> Vec<Snapshot> {
+    objects.sort_by(|a, b| a.key().cmp(b.key()));
+    objects.dedup_by(|next, kept| {
+        let is_same = next.key() == kept.key();
+        if is_same && (next.version() > kept.version() || next.version() == kept.version() && next.is_whole()) {
+            *kept = next.clone();
+        }
+        is_same
+    });
+    objects
 }
 
 /// A read of one object, from [`Context::get`].
@@ -68,13 +74,16 @@ struct Common {
     cx: Context,
     kind: Option<Kind>,
     namespace: Option<String>,
+    cluster: Option<Cluster>,
     from_server: bool,
+    metadata_only: bool,
 }
 
 #[derive(Debug)]
 enum Selection {
     All,
     Owned,
+    Related,
     Index { name: String, value: String },
 }
 
@@ -92,6 +101,12 @@ macro_rules! common_options {
             self
         }
 
+        /// Looks in another cluster.
+        pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
+            self.common.cluster = Some(cluster.clone());
+            self
+        }
+
         /// Asks the server and not the cache. The kind need not be watched.
         pub fn from_server(mut self) -> Self {
             self.common.from_server = true;
@@ -106,7 +121,7 @@ impl<K: AnyObject> GetCall<K> {
     /// Reads without decoding.
     pub async fn snapshot(self) -> Result<Option<Snapshot>, Error> {
         let Self { common, name, .. } = self;
-        let namespace = common.cx.namespace_for(common.kind()?, common.namespace.as_deref())?;
+        let namespace = common.cx.namespace_for(&common.kind()?, common.namespace.as_deref())?;
         Ok(common.find(namespace, Query::Name(name)).await?.pop())
     }
 }
@@ -121,6 +136,12 @@ impl<K: AnyObject> ListCall<K> {
         Self { selection: Selection::Owned, ..self }
     }
 
+    /// Only the objects that a source links to the primary: by owner, by mapping, or because the primary refers to
+    /// them. One that does not decode is an error.
+    pub fn related(self) -> Self {
+        Self { selection: Selection::Related, ..self }
+    }
+
     /// Only the objects that the index called `name` files under `value`.
     pub fn index(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { selection: Selection::Index { name: name.into(), value: value.into() }, ..self }
@@ -129,50 +150,83 @@ impl<K: AnyObject> ListCall<K> {
     /// Reads without decoding.
     pub async fn snapshots(self) -> Result<Vec<Snapshot>, Error> {
         let Self { common, selection, .. } = self;
-        let (cx, kind, mut namespace) = (&common.cx, common.kind()?, common.namespace.as_deref());
-        let query = match selection {
-            Selection::All => Query::All,
-            Selection::Owned => {
-                namespace = namespace.or(cx.primary().key().namespace());
-                Query::Index(BY_OWNER.clone(), cx.primary().uid().unwrap_or_default().into())
-            }
-            Selection::Index { name, value } => {
-                let index = cx.pass.controller.sources.index(kind, &name).ok_or_else(|| {
-                    Error::cannot(ErrorKind::Usage, "list", kind, format!("it has no index called {name:?}"))
-                        .remedy("add one with `Controller::index` or `Source::index`")
-                })?;
-                Query::Index(index, value)
-            }
+        let (cx, kind) = (&common.cx, &common.kind()?);
+        let view = cx.pass.controller.sources.view();
+        let mut routes = view.routes.iter().filter(|route| route.scope.kind == *kind);
+        let namespace = common.namespace.as_deref().filter(|_| kind.is_namespaced());
+        let owned = || {
+            let namespace = namespace.or(cx.primary().key().namespace()).filter(|_| kind.is_namespaced());
+            common.find(namespace, Query::Index(BY_OWNER.clone(), cx.pass.object.uid().into()))
         };
-        common.find(namespace.filter(|_| kind.is_namespaced()), query).await
+        match selection {
+            Selection::All => common.find(namespace, Query::All).await,
+            Selection::Owned => owned().await,
+            Selection::Index { name, value } => {
+                let index = routes.find_map(|route| route.indexes.iter().find(|(other, _)| *other == name));
+                let (_, index) = index.ok_or_else(|| {
+                    Error::cannot(ErrorKind::Usage, "list", kind, format!("it has no index called {name:?}"))
+                        .remedy("add one with `Source::index`")
+                })?;
+                common.find(namespace, Query::Index(index.clone(), value)).await
+            }
+            Selection::Related => {
+                let mut objects = if routes.clone().next().is_none() { owned().await? } else { Vec::new() };
+                for route in routes {
+                    match &route.link {
+                        Link::Owner => objects.extend(owned().await?),
+                        Link::Mapped(_, Some(index)) => {
+                            objects.extend(
+                                common
+                                    .find(namespace, Query::Index(index.clone(), cx.primary().key().to_string()))
+                                    .await?,
+                            );
+                        }
+                        Link::Referred(names, _) => {
+                            for key in names(&cx.latest) {
+                                objects.extend(common.find(key.namespace(), Query::Name(key.name().into())).await?);
+                            }
+                        }
+                        _ => {}
+                    }
+                }
+                Ok(newest(objects))
+            }
+        }
     }
 }
 
 impl Common {
     fn new<K: AnyObject>(cx: &Context) -> Self {
-        Self { cx: cx.clone(), kind: Kind::if_typed::<K>(), namespace: None, from_server: false }
+        let (kind, metadata_only) = (Kind::if_typed::<K>(), K::metadata_api());
+        Self { cx: cx.clone(), kind, cluster: None, namespace: None, from_server: false, metadata_only }
     }
 
-    fn kind(&self) -> Result<&Kind, Error> {
-        self.kind.as_ref().ok_or_else(|| {
+    fn kind(&self) -> Result<Kind, Error> {
+        let kind = self.kind.clone().ok_or_else(|| {
             Error::cannot(ErrorKind::Usage, "read", "an untyped object", "its kind is not known")
                 .remedy("add `.of_kind(..)`")
-        })
+        })?;
+        Ok(self.cluster.iter().fold(kind, Kind::in_cluster))
     }
 
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
-        let kind = self.kind()?;
-        let watches: Vec<_> = if self.from_server {
-            vec![None]
-        } else {
-            self.cx.watches(kind, namespace).into_iter().map(Some).collect()
-        };
+        let kind = &self.kind()?;
+        if self.from_server {
+            return self.cx.read_through([None], kind, namespace, &query).await;
+        }
+        let mut watches = self.cx.watches(kind, namespace);
+        watches.retain(|watch| self.metadata_only || !watch.scope().metadata_only);
         if watches.is_empty() {
             let place = namespace.map(|namespace| format!(" in namespace {namespace}")).unwrap_or_default();
-            return Err(Error::cannot(ErrorKind::Usage, "read", kind, format!("no watch covers it{place}"))
+            return Err(Error::cannot(ErrorKind::Usage, "read", kind, format!("no watch holds it whole{place}"))
                 .remedy("watch it with `Controller::owns` or `watches`, or add `.from_server()`"));
         }
-        self.cx.read_through(watches, kind, namespace, &query).await
+        // A namespace that has never been listed, and cannot be, must not hold up a read of all the others.
+        let is_barred = |watch: &Watch| {
+            watch.scope().namespace.is_some() && !watch.contact().synced && watch.contact().failure.is_some()
+        };
+        watches.retain(|watch| namespace.is_some() || !is_barred(watch));
+        self.cx.read_through(watches.into_iter().map(Some).collect::<Vec<_>>(), kind, namespace, &query).await
     }
 }
 
@@ -191,7 +245,7 @@ impl<K: AnyObject> IntoFuture for ListCall<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let all_or_nothing = matches!(self.selection, Selection::Owned);
+            let all_or_nothing = matches!(self.selection, Selection::Owned | Selection::Related);
             let mut objects = Vec::new();
             for snapshot in self.snapshots().await? {
                 match snapshot.decode() {

@@ -7,7 +7,11 @@ mod call;
 
 use std::sync::Arc;
 
-use crate::{Error, Key, Kind, Port, Snapshot, Version, Watch, context::Pass, watch::Index};
+use crate::{
+    Error, Key, Kind, Port, Snapshot, Version, Watch,
+    context::Pass,
+    watch::{Index, Scope},
+};
 pub use call::{GetCall, ListCall};
 
 /// The read service of a pass.
@@ -73,19 +77,19 @@ impl Read {
 pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error> {
     let namespace = read.namespace.as_deref();
     if let Some(watch) = &read.watch {
+        watch.until_current().await?;
         return Ok(watch.find(namespace, &read.query));
     }
     let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
-    let witness = pass.witness(pass.controller.sources.covering(&read.kind, namespace));
+    let witness = pass.witness(pass.controller.sources.view().covering(&read.kind, namespace));
     let position = match read.key() {
         Some(key) => {
             objects.extend(cluster.get(&read.kind, &key).await?);
             Version::default()
         }
         None => {
-            cluster
-                .list(&read.kind, namespace, |object| objects.extend(Some(object).filter(|o| read.selects(o))))
-                .await?
+            let scope = Scope { namespace: read.namespace.clone(), ..Scope::all(read.kind.clone()) };
+            cluster.list(&scope, |object| objects.extend(Some(object).filter(|object| read.selects(object)))).await?
         }
     };
     objects.iter().for_each(witness);

@@ -1,55 +1,134 @@
-use std::sync::Arc;
-
-use crate::{
-    Key, Kind, Snapshot, Trigger,
-    queue::{Lane, SharedQueue},
-    watch::{Change, Origin, Subscriber},
+use std::{
+    collections::HashSet,
+    sync::{Arc, Weak},
 };
 
-/// Carries the changes of one kind to a controller's queue.
+use parking_lot::RwLock;
+
+use super::{Link, Route, Sources};
+use crate::{
+    Key, Snapshot, Trigger,
+    queue::{Departure, Lane},
+    read::Query,
+    watch::{Change, Scope, Subscriber},
+};
+
+/// Carries the changes of one watch to one controller's queue, along all the routes that share the watch.
 pub(super) struct Feed {
-    pub(super) queue: Arc<SharedQueue>,
-    pub(super) is_primary: bool,
-    /// The kind of the primaries, if they own objects of this kind.
-    pub(super) owned_by: Option<Kind>,
+    pub(super) sources: Weak<Sources>,
+    pub(super) scope: Scope,
+    pub(super) routes: RwLock<Vec<Arc<Route>>>,
+}
+
+impl Feed {
+    /// What is not in a watch with a selector may only have left it.
+    fn departure(&self) -> Departure {
+        if self.scope.has_selector() { Departure::Unknown } else { Departure::Deleted }
+    }
 }
 
 impl Subscriber for Feed {
-    fn changed(&self, change: &Change, origin: Origin<'_>) {
-        let (trigger, lane) = match origin {
-            Origin::FirstList => (Trigger::Relisted, Lane::Backlog),
-            Origin::Relist => (Trigger::Relisted, Lane::Fresh),
-            Origin::Event(object) => {
-                let (target, version) = (object.target().clone(), object.version().clone());
-                let changed = change.new.is_some();
-                (if changed { Trigger::Changed { target, version } } else { Trigger::Deleted { target } }, Lane::Fresh)
+    fn listed(&self, objects: &[Snapshot]) {
+        let Some(sources) = self.sources.upgrade() else { return };
+        let routes = self.routes.read().clone();
+        let is_primary = routes.iter().any(|route| matches!(route.link, Link::Primary));
+        sources.queue.update(|queue, now| {
+            if is_primary {
+                // This watch may be taking over from one of another width.
+                let listed: HashSet<&str> = objects.iter().map(Snapshot::uid).collect();
+                let is_within = |known: &&Snapshot| {
+                    self.scope.namespace.is_none() || self.scope.namespace.as_deref() == known.key().namespace()
+                };
+                let missing: Vec<Snapshot> = queue
+                    .primaries()
+                    .filter(is_within)
+                    .filter(|known| !listed.contains(known.uid()))
+                    .cloned()
+                    .collect();
+                missing.iter().for_each(|last| queue.depart(last, self.departure(), now));
+                for object in objects {
+                    queue.observe(object, now);
+                    queue.trigger(object.key(), Trigger::Relisted, Lane::Backlog, now);
+                }
+            }
+        });
+        let keys: Vec<Key> = routes
+            .iter()
+            .flat_map(|route| objects.iter().flat_map(|object| primaries_of(&sources, route, object)))
+            .collect();
+        sources
+            .queue
+            .update(|queue, now| keys.iter().for_each(|key| queue.trigger(key, Trigger::Relisted, Lane::Backlog, now)));
+    }
+
+    fn changed(&self, change: &Change, event: Option<&Snapshot>) {
+        let Some(sources) = self.sources.upgrade() else { return };
+        let (mut keys, mut as_primary) = (Vec::new(), None);
+        for route in self.routes.read().iter() {
+            match route.link {
+                Link::Primary => as_primary = Some(route.admits(change)),
+                Link::Namespaces => sources.changed.notify_one(),
+                _ => {
+                    let [old, new] = [&change.old, &change.new]
+                        .map(|side| side.as_ref().map(|object| primaries_of(&sources, route, object)));
+                    if old != new || route.admits(change) {
+                        keys.extend(old.into_iter().chain(new).flatten());
+                    }
+                }
+            }
+        }
+        let trigger = match (event, &change.new) {
+            (None, _) => Trigger::Relisted,
+            (Some(object), None) => Trigger::Deleted { target: object.target().clone() },
+            (Some(object), Some(_)) => {
+                Trigger::Changed { target: object.target().clone(), version: object.version().clone() }
             }
         };
-        // Old and new both: a primary must hear that a secondary has moved away.
-        let sides = || change.old.iter().chain(&change.new);
-        let owners = self.owned_by.iter().flat_map(|primary| sides().flat_map(|object| owners(object, primary)));
         // All under one lock. A pass that started between two copies of a trigger would be followed by another.
-        self.queue.update(|queue, now| {
-            match (&change.old, &change.new) {
-                (_, Some(new)) if self.is_primary => {
-                    queue.observe(new);
-                    queue.trigger(new.key(), trigger.clone(), lane, now);
+        sources.queue.update(|queue, now| {
+            match (as_primary, &change.new, event.or(change.old.as_ref())) {
+                (Some(admitted), Some(new), _) => {
+                    keys.extend((queue.observe(new, now) || admitted).then(|| new.key().clone()));
                 }
-                (Some(old), None) if self.is_primary => queue.remove(old.key()),
+                (Some(_), None, Some(last)) => queue.depart(last, self.departure(), now),
                 _ => {}
             }
-            owners.for_each(|key| queue.trigger(&key, trigger.clone(), lane, now));
+            keys.iter().for_each(|key| queue.trigger(key, trigger.clone(), Lane::Fresh, now));
         });
     }
 
     fn doubt_everything(&self) {
-        self.queue.update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
+        if let Some(sources) = self.sources.upgrade() {
+            sources.queue.update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
+        }
+    }
+
+    fn contact_changed(&self) {
+        if let Some(sources) = self.sources.upgrade() {
+            sources.changed.notify_one();
+        }
     }
 }
 
-/// By name and not by uid, so that a re-created primary hears of what its predecessor left.
-fn owners<'a>(object: &'a Snapshot, primary: &'a Kind) -> impl Iterator<Item = Key> + 'a {
-    let namespace = object.key().namespace().filter(|_| primary.is_namespaced());
-    let owners = object.owners().iter().filter(|owner| primary.is(&owner.api_version, &owner.kind));
-    owners.map(move |owner| Key::new(namespace, &owner.name))
+fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key> {
+    match &route.link {
+        Link::Primary | Link::Namespaces => Vec::new(),
+        // By name and not by uid, so that a re-created primary hears of what its predecessor left.
+        Link::Owner => {
+            let primary = &sources.primary;
+            let namespace = object.key().namespace().filter(|_| primary.is_namespaced());
+            let owners = object.owners().iter().filter(|owner| primary.is(&owner.api_version, &owner.kind));
+            owners.map(|owner| Key::new(namespace, &owner.name)).collect()
+        }
+        Link::Mapped(mapper, _) => mapper(object),
+        Link::Referred(_, index) => {
+            let query = Query::Index(index.clone(), object.key().to_string());
+            let view = sources.view();
+            view.primaries
+                .iter()
+                .flat_map(|watch| watch.find(None, &query).objects)
+                .map(|primary| primary.key().clone())
+                .collect()
+        }
+    }
 }

@@ -1,36 +1,54 @@
-//! Sources: the watches of a controller, and how their changes become triggers.
+//! Sources: what a controller watches or polls, and how a change there becomes a trigger.
 
 mod feed;
+mod filter;
+mod namespaces;
+mod notifier;
+mod poller;
+mod route;
 mod set;
+mod view;
 
-use std::{fmt, marker::PhantomData};
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use kube::api::DynamicObject;
 
-use crate::{AnyObject, Kind, Object, watch::Index};
-pub(crate) use set::Sources;
+use crate::{
+    AnyObject, Cluster, Error, ErrorKind, Key, Kind, LabelSelector, Object, Snapshot,
+    watch::{Function, Index, Recheck, Scope, guarded},
+};
+pub use filter::Filter;
+pub use namespaces::Namespaces;
+pub use notifier::Notifier;
+pub use poller::Poller;
+pub(crate) use poller::{Poll, PollState};
+pub(crate) use route::{Link, Mapper, Route, index_of, placed};
+pub(crate) use set::{Claim, Sources};
 
-/// A kind of secondary to watch and cache. A change to one triggers the primaries that own it.
+/// A kind to watch and cache. By default it is watched in the controller's namespaces, and a change to an object
+/// triggers the primaries that own it.
 ///
 /// ```
-/// use lapstrake::{Source, k8s_openapi::api::core::v1::Pod};
+/// use lapstrake::{Filter, Source, k8s_openapi::api::core::v1::{Pod, Secret}, kube::core::PartialObjectMeta};
 ///
-/// let pods = Source::<Pod>::new().index("node", |pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()));
+/// let pods = Source::<Pod>::new().labels("app=web").by_label("example.com/site").filter(Filter::generation());
+/// let only_metadata = Source::<PartialObjectMeta<Secret>>::new();
 /// ```
+///
+/// A mapping is applied to an object's old state and its new one, so a primary hears when a secondary moves away.
+#[must_use = "a source does nothing until a controller watches it"]
 pub struct Source<K> {
-    pub(crate) spec: Spec,
+    pub(crate) route: Route,
     object: PhantomData<fn(&K)>,
 }
 
-/// A source with its type erased.
-#[derive(Clone, Debug)]
-pub(crate) struct Spec {
-    pub(crate) kind: Kind,
-    pub(crate) indexes: Vec<(String, Index)>,
-}
-
 impl<K: Object> Source<K> {
-    /// All objects of kind `K` in the controller's namespaces.
+    /// All objects of kind `K`. With kube's `PartialObjectMeta<K>`, only their metadata is fetched and cached.
     pub fn new() -> Self {
         Self::of(Kind::of::<K>())
     }
@@ -45,18 +63,140 @@ impl Source<DynamicObject> {
 
 impl<K: AnyObject> Source<K> {
     fn of(kind: Kind) -> Self {
-        Self { spec: Spec { kind, indexes: Vec::new() }, object: PhantomData }
+        let scope = Scope { metadata_only: K::metadata_api(), ..Scope::all(kind) };
+        Self { route: Route::new(scope, Link::Owner), object: PhantomData }
+    }
+
+    /// Watches only the objects that a [`LabelSelector`] selects. The cache knows nothing of the rest.
+    pub fn labels(self, selector: &str) -> Self {
+        self.parsed(selector.parse(), |scope, labels: LabelSelector| scope.labels = labels.and(&scope.labels))
+    }
+
+    /// Watches only the objects that a field selector, such as `type=kubernetes.io/tls`, selects.
+    pub fn fields(self, selector: &str) -> Self {
+        self.parsed(selector.parse(), |scope, fields| scope.fields = fields)
+    }
+
+    fn parsed<T>(mut self, setting: Result<T, Error>, set: impl FnOnce(&mut Scope, T)) -> Self {
+        match setting {
+            Ok(setting) => set(&mut self.route.scope, setting),
+            Err(error) => _ = self.route.fault.get_or_insert(error.to_string()),
+        }
+        self
+    }
+
+    /// Watches these namespaces, whatever the controller's are.
+    pub fn in_namespaces(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.route.namespaces = Some(names.into_iter().map(|name| Some(name.into())).collect());
+        self
+    }
+
+    /// Watches every namespace, whatever the controller's are.
+    pub fn in_all_namespaces(mut self) -> Self {
+        self.route.namespaces = Some(vec![None]);
+        self
+    }
+
+    /// Watches in another cluster. Owner references do not reach that far, so give it another mapping.
+    pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
+        self.route.scope.kind = self.route.scope.kind.in_cluster(cluster);
+        self
+    }
+
+    /// Lets the kind be missing. Its cache is then empty, and every primary gets a pass when it comes or goes.
+    ///
+    /// The server's discovery is asked, which takes no rights: every 15 s for 10 minutes, and then every minute.
+    pub fn optional(mut self) -> Self {
+        static STANDARD: LazyLock<Arc<Recheck>> =
+            LazyLock::new(|| Arc::new(|missing| Duration::from_secs(if missing.as_secs() < 600 { 15 } else { 60 })));
+        self.route.scope.recheck.get_or_insert_with(|| Function(STANDARD.clone()));
+        self
+    }
+
+    /// As [`optional`](Self::optional), where `schedule` is given how long the kind has been missing, and says how
+    /// long to wait before asking again.
+    pub fn recheck(mut self, schedule: impl Fn(Duration) -> Duration + Send + Sync + 'static) -> Self {
+        self.route.scope.recheck = Some(Function(Arc::new(schedule)));
+        self
+    }
+
+    /// Lets only the changes that pass `filter` trigger.
+    pub fn filter(mut self, filter: Filter<K>) -> Self {
+        self.route.filter = Some(filter.passes);
+        self
+    }
+
+    /// Trims each object before it is cached, to save memory. It cannot change what identifies the object.
+    ///
+    /// A trimmed object proves nothing about the stored one, so writes to such a kind are never skipped, and a
+    /// patch reads the object first. The same goes for a watch of metadata alone.
+    pub fn transform(mut self, transform: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
+        let trim = move |whole: &Snapshot| {
+            let trimmed = guarded(whole, "transform", || {
+                let mut object: K = whole.decode()?;
+                let before = object.meta().clone();
+                transform(&mut object);
+                let meta = object.meta_mut();
+                (meta.name, meta.namespace, meta.uid) = (before.name, before.namespace, before.uid);
+                (meta.resource_version, meta.deletion_timestamp) = (before.resource_version, before.deletion_timestamp);
+                meta.finalizers = before.finalizers;
+                serde_json::to_string(&object)
+                    .map_err(|error| Error::cannot(ErrorKind::Usage, "encode", whole.target(), error))
+            });
+            whole.reduced(trimmed)
+        };
+        self.route.scope.transform = Some(Function(Arc::new(trim)));
+        self
     }
 
     /// Files each object under the values that `values` gives, for [`ListCall::index`](crate::read::ListCall::index).
-    #[must_use]
     pub fn index<I>(mut self, name: impl Into<String>, values: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
     where
         I: IntoIterator<Item: Into<String>>,
     {
-        self.spec.indexes.push((name.into(), Index::new(values)));
+        let index = Index::of(move |object| each(object, "index", &values));
+        self.route.indexes.push((name.into(), index));
         self
     }
+
+    /// Triggers the primaries that `primaries` names. A bare name is looked for in the object's namespace.
+    pub fn map<I: IntoIterator<Item: Into<Key>>>(self, primaries: impl Fn(&K) -> I + Send + Sync + 'static) -> Self {
+        self.mapped(mapper(primaries))
+    }
+
+    /// Triggers the primary that the annotation `key` names, as `name` or `namespace/name`.
+    pub fn by_annotation(self, key: impl Into<String>) -> Self {
+        let (key, parse) = (key.into(), |text: &String| match text.trim().split_once('/') {
+            Some((namespace, name)) => Key::new(Some(namespace), name),
+            None => text.trim().into(),
+        });
+        self.mapped(Arc::new(move |object| object.tags().annotations.get(&key).map(parse).into_iter().collect()))
+    }
+
+    /// Triggers the primary that the label `key` names, in the object's namespace.
+    pub fn by_label(self, key: impl Into<String>) -> Self {
+        let key = key.into();
+        self.mapped(Arc::new(move |object| object.tags().labels.remove(&key).map(Key::from).into_iter().collect()))
+    }
+
+    fn mapped(mut self, mapper: Arc<Mapper>) -> Self {
+        self.route.link = Link::Mapped(mapper, None);
+        self
+    }
+}
+
+pub(crate) fn mapper<K: AnyObject, I: IntoIterator<Item: Into<Key>>>(
+    keys: impl Fn(&K) -> I + Send + Sync + 'static,
+) -> Arc<Mapper> {
+    Arc::new(move |object| each(object, "mapping", &keys))
+}
+
+fn each<K: AnyObject, I: IntoIterator<Item: Into<T>>, T>(
+    object: &Snapshot,
+    role: &str,
+    function: &impl Fn(&K) -> I,
+) -> Vec<T> {
+    guarded(object, role, || Ok(function(&object.decode()?).into_iter().map(Into::into).collect())).unwrap_or_default()
 }
 
 impl<K: Object> Default for Source<K> {
@@ -65,8 +205,14 @@ impl<K: Object> Default for Source<K> {
     }
 }
 
+impl<K> Clone for Source<K> {
+    fn clone(&self) -> Self {
+        Self { route: self.route.clone(), object: PhantomData }
+    }
+}
+
 impl<K> fmt::Debug for Source<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.spec.fmt(f)
+        self.route.fmt(f)
     }
 }

@@ -1,78 +1,264 @@
+//! Keeps a controller's watches in line with its sources and namespaces, both of which can change while it runs.
+
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    collections::{BTreeMap, HashMap, HashSet},
+    convert::Infallible,
+    sync::{Arc, Weak},
 };
 
-use super::{Spec, feed::Feed};
+use k8s_openapi::api::core::v1::Namespace;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+
+use super::{Link, Namespaces, Route, feed::Feed, namespaces::Choice, view::View};
 use crate::{
-    Kind, Watch,
-    queue::SharedQueue,
-    watch::{Index, Scope},
+    Kind, Snapshot, Watch,
+    queue::{Departure, Gate, SharedQueue},
+    read::Query,
+    watch::{Index, Registry, Running, Scope},
 };
 
-/// The watches of one controller. Sources of one kind share them.
-pub(crate) struct Sources(HashMap<Kind, Watched>);
-
-#[derive(Default)]
-struct Watched {
-    /// By namespace. `None` covers them all.
-    watches: BTreeMap<Option<String>, Watch>,
-    indexes: Vec<(String, Index)>,
+pub(crate) struct Sources {
+    pub(super) primary: Kind,
+    pub(super) queue: Arc<SharedQueue>,
+    /// Says that the watches or the gate may need to change. Others only ring it, since they hold locks.
+    pub(super) changed: Notify,
+    registry: Arc<Registry>,
+    namespaces: Namespaces,
+    fixed: Vec<Arc<Route>>,
+    state: Mutex<State>,
+    view: RwLock<Arc<View>>,
 }
 
+#[derive(Default)]
+struct State {
+    /// Sources that passes have added, by name, for as long as a primary claims them.
+    added: BTreeMap<String, (Arc<Route>, Weak<Claim>)>,
+    bindings: HashMap<Scope, Binding>,
+    namespace_route: Option<Arc<Route>>,
+}
+
+/// The controller's use of one watch.
+struct Binding {
+    running: Arc<Running>,
+    feed: Arc<Feed>,
+    indexes: Vec<Index>,
+}
+
+/// Keeps an added source running.
+pub(crate) struct Claim(Weak<Sources>);
+
 impl Sources {
-    /// With no `namespaces`, every namespace is watched.
-    pub(crate) fn new(
-        primary: &Spec,
-        secondaries: &[Spec],
-        namespaces: Option<&BTreeSet<String>>,
-        queue: &Arc<SharedQueue>,
-    ) -> Self {
-        let mut kinds = HashMap::<Kind, Watched>::new();
-        for spec in [primary].into_iter().chain(secondaries) {
-            let watched = kinds.entry(spec.kind.clone()).or_default();
-            watched.indexes.extend(spec.indexes.iter().cloned());
-            let namespaces = match namespaces.filter(|_| spec.kind.is_namespaced()) {
-                Some(namespaces) => namespaces.iter().cloned().map(Some).collect(),
-                None => vec![None],
+    /// The first of `routes` is the primary's.
+    pub(crate) fn start(
+        primary: Kind,
+        routes: Vec<Arc<Route>>,
+        namespaces: Namespaces,
+        registry: Arc<Registry>,
+        queue: Arc<SharedQueue>,
+    ) -> Arc<Self> {
+        let (changed, state, view) = Default::default();
+        let sources = Arc::new(Self { primary, queue, changed, registry, namespaces, fixed: routes, state, view });
+        sources.align();
+        sources
+    }
+
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.view.read().clone()
+    }
+
+    pub(crate) async fn maintain(self: Arc<Self>) -> Infallible {
+        let mut namespaces = self.namespaces.0.subscribe();
+        loop {
+            self.align();
+            tokio::select! {
+                () = self.changed.notified() => {}
+                _ = namespaces.changed() => {}
+            }
+        }
+    }
+
+    /// Starts `route` under `name`, unless a source of that name is running.
+    pub(crate) fn claim(self: &Arc<Self>, name: &str, route: Route) -> Arc<Claim> {
+        let mut state = self.state.lock();
+        if let Some(claim) = state.added.get(name).and_then(|(_, claim)| claim.upgrade()) {
+            return claim;
+        }
+        let claim = Arc::new(Claim(Arc::downgrade(self)));
+        state.added.insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
+        self.align_locked(&mut state);
+        claim
+    }
+
+    pub(crate) fn align(self: &Arc<Self>) {
+        self.align_locked(&mut self.state.lock());
+    }
+
+    fn align_locked(self: &Arc<Self>, state: &mut State) {
+        state.added.retain(|_, (_, claim)| claim.strong_count() > 0);
+        let namespaces = self.resolve_namespaces(state);
+        let added = state.added.values().map(|(route, _)| route);
+        let routes: Vec<Arc<Route>> = self.fixed.iter().chain(added).chain(&state.namespace_route).cloned().collect();
+        let mut wanted = HashMap::<Scope, Vec<Arc<Route>>>::new();
+        for route in &routes {
+            let places = route.namespaces.as_ref().unwrap_or(&namespaces);
+            for namespace in if route.scope.kind.is_namespaced() { places.as_slice() } else { &[None] } {
+                wanted
+                    .entry(Scope { namespace: namespace.clone(), ..route.scope.clone() })
+                    .or_default()
+                    .push(route.clone());
+            }
+        }
+
+        let is_bound = |(scope, routes): (&Scope, &Vec<Arc<Route>>)| {
+            let same = |binding: &Binding| {
+                binding.feed.routes.read().iter().map(Arc::as_ptr).eq(routes.iter().map(Arc::as_ptr))
             };
-            for namespace in namespaces {
-                let scope = Scope { kind: spec.kind.clone(), namespace: namespace.clone() };
-                let watch = watched.watches.entry(namespace).or_insert_with(|| {
-                    let is_owned = secondaries.iter().any(|secondary| secondary.kind == spec.kind);
-                    let owned_by = is_owned.then(|| primary.kind.clone());
-                    let watch = Watch::new(scope);
-                    watch.subscribe(Arc::new(Feed {
-                        queue: queue.clone(),
-                        is_primary: spec.kind == primary.kind,
-                        owned_by,
-                    }));
-                    watch
-                });
-                for (_, index) in &spec.indexes {
-                    watch.add_index(index.clone());
+            state.bindings.get(scope).is_some_and(same)
+        };
+        if wanted.len() != state.bindings.len() || !wanted.iter().all(is_bound) {
+            self.rebind(state, wanted, routes, &namespaces);
+        }
+        let gate = self.gate(state);
+        self.queue.update(|queue, now| queue.set_gate(gate, now));
+    }
+
+    /// The controller's namespaces, where `None` is all of them.
+    fn resolve_namespaces(&self, state: &mut State) -> Vec<Option<String>> {
+        let choice = self.namespaces.0.borrow().clone();
+        let Choice::Labelled(labels) = choice else {
+            state.namespace_route = None;
+            return match choice {
+                Choice::Only(names) => names.into_iter().map(Some).collect(),
+                _ => vec![None],
+            };
+        };
+        let scope = Scope { labels, metadata_only: true, ..Scope::all(Kind::of::<Namespace>()) };
+        let watch =
+            state.bindings.get(&scope).map(|binding| &binding.running.watch).filter(|watch| watch.contact().synced);
+        let names = match watch {
+            Some(watch) => {
+                watch.find(None, &Query::All).objects.iter().map(|object| Some(object.key().name().into())).collect()
+            }
+            // Until the new selector has an answer, the old namespaces stay.
+            None => self
+                .view()
+                .primaries
+                .iter()
+                .map(|watch| watch.scope().namespace.clone())
+                .filter(|_| self.primary.is_namespaced())
+                .collect(),
+        };
+        if state.namespace_route.as_ref().is_none_or(|route| route.scope != scope) {
+            state.namespace_route = Some(Arc::new(Route::new(scope, Link::Namespaces)));
+        }
+        names
+    }
+
+    fn rebind(
+        self: &Arc<Self>,
+        state: &mut State,
+        wanted: HashMap<Scope, Vec<Arc<Route>>>,
+        routes: Vec<Arc<Route>>,
+        namespaces: &[Option<String>],
+    ) {
+        // No pass may start on a half-changed set of watches.
+        self.queue.update(|queue, now| queue.set_gate(Gate::closed(), now));
+        // The old watches go first: two that overlapped could tell the queue of one object out of order.
+        let retired: Vec<Binding> =
+            state.bindings.extract_if(|scope, _| !wanted.contains_key(scope)).map(|(_, binding)| binding).collect();
+        for Binding { running, feed, indexes } in &retired {
+            running.watch.leave(&**feed);
+            running.watch.reindex(indexes, &[]);
+        }
+        let covered: HashSet<Option<&str>> = namespaces.iter().map(Option::as_deref).collect();
+        if self.primary.is_namespaced() && !covered.contains(&None) {
+            self.queue.update(|queue, now| {
+                let left: Vec<Snapshot> =
+                    queue.primaries().filter(|object| !covered.contains(&object.key().namespace())).cloned().collect();
+                left.iter().for_each(|last| queue.depart(last, Departure::Unwatched, now));
+            });
+        }
+
+        let mut view = View { routes, ..View::default() };
+        let mut joining = Vec::new();
+        for (scope, routes) in wanted {
+            let binding = state.bindings.entry(scope.clone()).or_insert_with(|| {
+                let feed =
+                    Arc::new(Feed { sources: Arc::downgrade(self), scope: scope.clone(), routes: RwLock::default() });
+                Binding { running: self.registry.acquire(&scope), feed, indexes: Vec::new() }
+            });
+            let (watch, is_primary) =
+                (&binding.running.watch, routes.iter().any(|route| matches!(route.link, Link::Primary)));
+            let indexes = self.indexes(&routes, is_primary);
+            watch.reindex(&binding.indexes, &indexes);
+            binding.indexes = indexes;
+            if binding.feed.routes.read().is_empty() {
+                joining.push((watch.clone(), binding.feed.clone()));
+            }
+            *binding.feed.routes.write() = routes;
+            view.primaries.extend(is_primary.then(|| watch.clone()));
+            view.watches.entry(scope.kind).or_default().entry(scope.namespace).or_default().push(watch.clone());
+        }
+        *self.view.write() = Arc::new(view);
+        joining.into_iter().for_each(|(watch, feed): (Watch, _)| watch.join(feed));
+        // A secondary that went while its watch was being replaced is in no list.
+        if retired.iter().any(|binding| {
+            binding
+                .feed
+                .routes
+                .read()
+                .iter()
+                .any(|route| matches!(route.link, Link::Owner | Link::Mapped(..) | Link::Referred(..)))
+        }) && !self.primary.is_namespaced()
+        {
+            self.queue.update(|queue, now| queue.trigger_all(&crate::Trigger::Relisted, now));
+        }
+    }
+
+    fn indexes(&self, routes: &[Arc<Route>], is_primary: bool) -> Vec<Index> {
+        let mut indexes: Vec<Index> =
+            routes.iter().flat_map(|route| &route.indexes).map(|(_, index)| index.clone()).collect();
+        indexes.extend(
+            routes
+                .iter()
+                .filter_map(|route| if let Link::Mapped(_, index) = &route.link { index.clone() } else { None }),
+        );
+        let referring = self.fixed.iter().filter(|_| is_primary);
+        indexes.extend(
+            referring.filter_map(
+                |route| if let Link::Referred(_, index) = &route.link { Some(index.clone()) } else { None },
+            ),
+        );
+        indexes
+    }
+
+    /// A primary waits for the caches of its own namespace, and for those that all share. An added source holds
+    /// nobody up; reads wait for it.
+    fn gate(&self, state: &State) -> Gate {
+        let mut gate = Gate::default();
+        for (scope, binding) in &state.bindings {
+            let contact = binding.running.watch.contact();
+            let is_fixed = |route: &&Arc<Route>| {
+                matches!(route.link, Link::Namespaces) || self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
+            };
+            for route in binding.feed.routes.read().iter().filter(is_fixed).filter(|_| !contact.is_current()) {
+                match scope.namespace.as_ref().filter(|_| route.namespaces.is_none()) {
+                    Some(namespace) if self.primary.is_namespaced() => _ = gate.closed_in.insert(namespace.clone()),
+                    // A cluster-scoped primary uses every namespace, and one that is forbidden must not hold it up.
+                    Some(_) if contact.failure.is_some() => {}
+                    _ => gate.closed = true,
                 }
             }
         }
-        Self(kinds)
+        gate
     }
+}
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Watch> {
-        self.0.values().flat_map(|watched| watched.watches.values())
-    }
-
-    /// The watches that hold objects of `kind` in `namespace`, or anywhere if that is `None`.
-    pub(crate) fn covering(&self, kind: &Kind, namespace: Option<&str>) -> Vec<Watch> {
-        let Some(Watched { watches, .. }) = self.0.get(kind) else { return Vec::new() };
-        match namespace {
-            None => watches.values().cloned().collect(),
-            Some(namespace) => {
-                watches.get(&None).or_else(|| watches.get(&Some(namespace.into()))).cloned().into_iter().collect()
-            }
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(sources) = self.0.upgrade() {
+            sources.changed.notify_one();
         }
-    }
-
-    pub(crate) fn index(&self, kind: &Kind, name: &str) -> Option<Index> {
-        self.0.get(kind)?.indexes.iter().find(|(other, _)| other == name).map(|(_, index)| index.clone())
     }
 }

@@ -132,17 +132,16 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// Starts kube-controller-manager with the named controllers, such as `garbage-collector-controller`.
+    /// Starts kube-controller-manager with the named controllers, such as `garbage-collector-controller`, and more
+    /// `flags`.
     ///
     /// It acts on every namespace, so use a control plane of your own. Install CRDs first: it looks for new ones
     /// only every 30 s. Kubernetes' test release lacks the program; conda-forge's has it.
-    pub fn start_controller_manager(&self, controllers: &[&str]) -> Result<(), Error> {
+    pub fn start_controller_manager(&self, controllers: &[&str], flags: &[&str]) -> Result<(), Error> {
         let chosen =
             [format!("--kubeconfig={}", self.kubeconfig.display()), format!("--controllers={}", controllers.join(","))];
-        self.spawn(
-            "kube-controller-manager",
-            chosen.into_iter().chain(["--leader-elect=false".into(), "--secure-port=0".into()]),
-        )
+        let rest = ["--leader-elect=false", "--secure-port=0"].iter().chain(flags).map(ToString::to_string);
+        self.spawn("kube-controller-manager", chosen.into_iter().chain(rest))
     }
 
     /// A kubeconfig file with an administrator's credentials.

@@ -11,7 +11,7 @@
 //! # async fn test() -> Result<()> {
 //! let sandbox = Sandbox::new().await?;
 //! let controller = Controller::<ConfigMap>::new("mirror", sandbox.client()).namespaces([sandbox.namespace()]);
-//! tokio::spawn(controller.build(ServiceBuilder::new(), reconcile)?.run_until(std::future::pending()));
+//! tokio::spawn(controller.build(ServiceBuilder::new(), reconcile)?.into_operator().run_until(std::future::pending()));
 //!
 //! sandbox.apply_yaml("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}").await?;
 //! sandbox.wait_for("settings", |secret: &Secret| secret.owner_references().len() == 1).await?;

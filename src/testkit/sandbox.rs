@@ -44,7 +44,7 @@ impl Sandbox {
         config.default_namespace.clone_from(&namespace);
         let traffic = Traffic::default();
         let operator = traffic.wrap(client_for(config.clone())?);
-        Ok(Self { namespace, admin: Cluster::new(client_for(config)?), operator, traffic })
+        Ok(Self { namespace, admin: Cluster::new("", client_for(config)?), operator, traffic })
     }
 
     /// The name of the namespace.
@@ -65,7 +65,7 @@ impl Sandbox {
     /// The client for the test's own requests, which are neither recorded nor held. Its default namespace is the
     /// sandbox's, so `Api::default_namespaced` works in it.
     pub fn admin(&self) -> Client {
-        self.admin.client.clone()
+        self.admin.client().clone()
     }
 
     /// Installs a CRD, as `K::crd()` makes it, and waits until its kind is served.
@@ -107,8 +107,8 @@ impl Sandbox {
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
             metadata.retain(|name, _| !matches!(name.as_str(), "managedFields" | "resourceVersion" | "uid"));
         }
-        let call = Call::object("apply", &kind, &key).param("force", "true");
-        let applied = self.patch(call, "application/apply-patch+yaml", &kind, &object).await?;
+        let call = Call::object("apply", &kind, &key).param("force", "true").applying(&object);
+        let applied = self.write(call, &kind).await?;
         if kind == Kind::of::<CustomResourceDefinition>() {
             self.until_served(&applied.decode()?).await?;
         }
@@ -155,18 +155,12 @@ impl Sandbox {
         })?;
         let key = self.key(&kind, name);
         let call = Call::object("mark ready", &kind, &key).subresource(Some("status"));
-        self.patch(call, "application/merge-patch+json", &kind, &json!({"status": status})).await.map(drop)
+        let patch = json!({"status": status}).to_string().into();
+        self.write(call.sending(http::Method::PATCH, "application/merge-patch+json", patch), &kind).await.map(drop)
     }
 
-    async fn patch(
-        &self,
-        call: Call<'_>,
-        media_type: &'static str,
-        kind: &Kind,
-        body: &Value,
-    ) -> Result<Snapshot, Error> {
-        let mut call =
-            call.param("fieldManager", MANAGER).sending(http::Method::PATCH, media_type, body.to_string().into_bytes());
+    async fn write(&self, call: Call<'_>, kind: &Kind) -> Result<Snapshot, Error> {
+        let mut call = call.param("fieldManager", MANAGER);
         let reply = self.admin.send(&mut call).await?;
         Snapshot::parse(kind, &reply.text).map_err(|error| call.unreachable(error))
     }

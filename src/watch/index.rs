@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use crate::{AnyObject, Key, Snapshot, handler::panicked};
+use crate::{Error, Key, Snapshot, handler::panicked};
 
 /// Gives the values under which an object is found. Two are the same index only if one is a clone of the other.
 #[derive(Clone)]
@@ -18,14 +18,8 @@ pub(crate) static BY_OWNER: LazyLock<Index> =
     LazyLock::new(|| Index(Arc::new(|object| object.owners().iter().map(|owner| owner.uid.to_string()).collect())));
 
 impl Index {
-    pub(crate) fn new<K: AnyObject, I>(values: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
-    where
-        I: IntoIterator<Item: Into<String>>,
-    {
-        Self(Arc::new(move |object| {
-            with_decoded(object, "index", |object| values(object).into_iter().map(Into::into).collect())
-                .unwrap_or_default()
-        }))
+    pub(crate) fn of(values: impl Fn(&Snapshot) -> Vec<String> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(values))
     }
 
     pub(crate) fn values(&self, object: &Snapshot) -> Vec<String> {
@@ -46,14 +40,8 @@ impl fmt::Debug for Index {
 }
 
 /// Calls a user's function on a watch's task, where one bad object must not end the watch for all the others.
-pub(crate) fn with_decoded<K: AnyObject, T>(
-    object: &Snapshot,
-    role: &str,
-    function: impl FnOnce(&K) -> T,
-) -> Option<T> {
-    let result = object.decode().and_then(|decoded| {
-        catch_unwind(AssertUnwindSafe(|| function(&decoded))).map_err(|payload| panicked(&*payload))
-    });
+pub(crate) fn guarded<T>(object: &Snapshot, role: &str, function: impl FnOnce() -> Result<T, Error>) -> Option<T> {
+    let result = catch_unwind(AssertUnwindSafe(function)).unwrap_or_else(|payload| Err(panicked(&*payload)));
     result
         .inspect_err(|error| tracing::warn!(object = %object.target(), %error, "the {role} function gave no answer"))
         .ok()

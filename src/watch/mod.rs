@@ -1,7 +1,9 @@
-//! A watch keeps a cache of one kind, in one namespace or in all, and tells its subscribers what changes.
+//! A watch keeps a cache of one scope, and tells its subscribers what changes.
 
 mod index;
 mod reflect;
+mod registry;
+mod scope;
 mod store;
 
 use std::{
@@ -11,49 +13,52 @@ use std::{
     sync::Arc,
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::{
-    Error, Key, Kind, Snapshot, Version,
+    Error, ErrorKind, Key, Snapshot, Version,
     read::{Found, Query},
 };
-pub(crate) use index::{BY_OWNER, Index};
+pub(crate) use index::{BY_OWNER, Index, guarded};
+pub(crate) use registry::{Registry, Running};
+pub(crate) use scope::{Function, Recheck, Scope};
 use store::Store;
 pub(crate) use store::{Change, Waker};
 
-/// What a watch covers.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Scope {
-    pub(crate) kind: Kind,
-    /// `None` covers every namespace.
-    pub(crate) namespace: Option<String>,
-}
-
-/// How a watch learned of a change.
-#[derive(Clone, Copy)]
-pub(crate) enum Origin<'a> {
-    FirstList,
-    Relist,
-    /// An event, with the state that it carried: for a deletion, the object's last.
-    Event(&'a Snapshot),
-}
-
-/// Hears of each change once the cache shows it.
+/// Hears of each change once the cache shows it. Calls come one at a time, in order.
 pub(crate) trait Subscriber: Send + Sync {
-    fn changed(&self, change: &Change, origin: Origin<'_>);
+    /// All that the cache holds: after the first list, or on joining a watch that has had it.
+    fn listed(&self, objects: &[Snapshot]);
+    /// `event` is the state that the event carried, which for a deletion is the last. A relist has none.
+    fn changed(&self, change: &Change, event: Option<&Snapshot>);
     /// The watch cannot say what has changed.
     fn doubt_everything(&self);
+    fn contact_changed(&self);
 }
 
+/// How a watch stands with the server.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Contact {
+    /// Whether the first list is in.
     pub(crate) synced: bool,
+    /// Whether the kind is optional and not installed.
+    pub(crate) absent: bool,
     /// Why the last attempt failed, until one succeeds.
     pub(crate) failure: Option<Arc<Error>>,
+    stopped: bool,
+    /// How many times the cache has been asked to catch up, and how many of those its last list answers.
+    wanted: u64,
+    answered: u64,
 }
 
-/// A handle on one running watch, for layers that must know how far the cache has got. Cheap to clone.
+impl Contact {
+    pub(crate) fn is_current(&self) -> bool {
+        self.synced && self.answered == self.wanted
+    }
+}
+
+/// A handle on one watch, for layers that must know how far the cache has got. Cheap to clone.
 ///
 /// Two handles are equal if they are handles on the same watch.
 #[derive(Clone)]
@@ -62,13 +67,14 @@ pub struct Watch(Arc<Inner>);
 struct Inner {
     scope: Scope,
     store: RwLock<Store>,
-    subscribers: RwLock<Vec<Arc<dyn Subscriber>>>,
+    /// Held while a change is stored and told, so that one who joins hears of it exactly once.
+    subscribers: Mutex<Vec<Arc<dyn Subscriber>>>,
     contact: watch::Sender<Contact>,
 }
 
 impl Watch {
-    pub(crate) fn new(scope: Scope) -> Self {
-        let (store, subscribers, contact) = (RwLock::new(Store::new()), RwLock::default(), watch::Sender::default());
+    fn new(scope: Scope) -> Self {
+        let (store, subscribers, contact) = (RwLock::new(Store::new()), Mutex::default(), watch::Sender::default());
         Self(Arc::new(Inner { scope, store, subscribers, contact }))
     }
 
@@ -77,10 +83,10 @@ impl Watch {
         self.0.store.read().position.clone()
     }
 
-    /// How often versions have run backwards, as they do when etcd is restored. Versions from different epochs
-    /// do not compare.
+    /// A number that changes when versions from before stop meaning anything: etcd was restored, the kind was
+    /// removed, or the watch has stopped.
     pub fn epoch(&self) -> u64 {
-        self.0.store.read().epoch
+        self.0.store.read().epoch + u64::from(self.0.contact.borrow().stopped)
     }
 
     /// The cached object at `key`, with no layer in between.
@@ -88,25 +94,48 @@ impl Watch {
         self.0.store.read().get(key).cloned()
     }
 
-    /// Whether `object`, which is of the right kind, belongs in this cache.
-    pub fn selects(&self, object: &Snapshot) -> bool {
-        self.scope().namespace.as_deref().is_none_or(|namespace| object.key().namespace() == Some(namespace))
+    /// `object` as this cache would hold it, or `None` if it is outside the watch's namespace, selectors or shard.
+    pub fn as_cached(&self, object: &Snapshot) -> Option<Snapshot> {
+        self.scope().selects(object).then(|| self.scope().reduce(object.clone()))
     }
 
     pub(crate) fn scope(&self) -> &Scope {
         &self.0.scope
     }
 
-    pub(crate) fn contact(&self) -> watch::Receiver<Contact> {
-        self.0.contact.subscribe()
+    pub(crate) fn contact(&self) -> Contact {
+        self.0.contact.borrow().clone()
     }
 
-    pub(crate) fn subscribe(&self, subscriber: Arc<dyn Subscriber>) {
-        self.0.subscribers.write().push(subscriber);
+    /// Waits for the cache to be whole. One that is not must not answer: "not cached" would pass for "not there".
+    pub(crate) async fn until_current(&self) -> Result<(), Error> {
+        let mut contact = self.0.contact.subscribe();
+        let settled = contact.wait_for(|contact| contact.is_current() || contact.failure.is_some() || contact.stopped);
+        match settled.await.as_deref() {
+            Ok(contact) if contact.is_current() && !contact.stopped => Ok(()),
+            Ok(Contact { failure: Some(failure), .. }) => Err(failure.duplicate()),
+            _ => Err(Error::cannot(ErrorKind::Usage, "read", self.scope(), "it is no longer watched")),
+        }
     }
 
-    pub(crate) fn add_index(&self, index: Index) {
-        self.0.store.write().add_index(index);
+    /// Adds `subscriber` if it is new, and tells it what the cache holds.
+    pub(crate) fn join(&self, subscriber: Arc<dyn Subscriber>) {
+        let mut subscribers = self.0.subscribers.lock();
+        if self.lists() > 0 {
+            subscriber.listed(&self.find(None, &Query::All).objects);
+        }
+        if !subscribers.iter().any(|other| Arc::ptr_eq(other, &subscriber)) {
+            subscribers.push(subscriber);
+        }
+    }
+
+    pub(crate) fn leave(&self, subscriber: &dyn Subscriber) {
+        self.0.subscribers.lock().retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), subscriber));
+    }
+
+    /// Replaces the indexes `old` by `new`.
+    pub(crate) fn reindex(&self, old: &[Index], new: &[Index]) {
+        self.0.store.write().reindex(old, new);
     }
 
     pub(crate) fn find(&self, namespace: Option<&str>, query: &Query) -> Found {
@@ -121,6 +150,9 @@ impl Watch {
 
     /// Wakes `witness` if a list gets between a response and its event. `lists` is the count from before the request.
     pub(crate) fn await_event(&self, object: &Snapshot, lists: u64, witness: &Waker) {
+        if !self.scope().selects(object) {
+            return;
+        }
         let mut store = self.0.store.write();
         store.await_event(object, witness.clone());
         let overlapped = store.lists != lists;
@@ -130,30 +162,42 @@ impl Watch {
         }
     }
 
-    fn take_event(&self, object: &Snapshot, deleted: bool) {
+    fn update_contact(&self, update: impl FnOnce(&mut Contact)) {
+        self.0.contact.send_modify(update);
+        self.0.subscribers.lock().iter().for_each(|subscriber| subscriber.contact_changed());
+    }
+
+    fn take_event(&self, object: Snapshot, deleted: bool) {
+        if !self.scope().is_in_shard(&object) {
+            return self.0.store.write().reach(object.version().clone());
+        }
+        let object = self.scope().reduce(object);
+        let subscribers = self.0.subscribers.lock();
         let mut store = self.0.store.write();
         let change = store.set(object.key(), (!deleted).then(|| object.clone()));
         store.reach(object.version().clone());
         drop(store);
-        for subscriber in self.0.subscribers.read().iter() {
-            subscriber.changed(&change, Origin::Event(object));
-        }
+        subscribers.iter().for_each(|subscriber| subscriber.changed(&change, Some(&object)));
     }
 
-    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Version) {
-        let origin = if self.lists() == 0 { Origin::FirstList } else { Origin::Relist };
+    /// With no `version`, the kind is not installed.
+    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>) {
+        let subscribers = self.0.subscribers.lock();
+        let (is_first, absent) = (self.lists() == 0, version.is_none());
         let replaced = self.0.store.write().replace(listed, version);
-        for subscriber in self.0.subscribers.read().iter() {
-            for change in &replaced.changes {
-                subscriber.changed(change, origin);
+        let mut came_or_went = false;
+        self.0.contact.send_modify(|contact| came_or_went = std::mem::replace(&mut contact.absent, absent) != absent);
+        for subscriber in subscribers.iter() {
+            if is_first {
+                subscriber.listed(&self.find(None, &Query::All).objects);
+                continue;
             }
-            if replaced.in_doubt {
+            replaced.changes.iter().for_each(|change| subscriber.changed(change, None));
+            if replaced.in_doubt || came_or_went {
                 subscriber.doubt_everything();
             }
         }
-        for wake in replaced.witnesses {
-            wake();
-        }
+        replaced.witnesses.iter().for_each(|wake| wake());
     }
 }
 
@@ -173,15 +217,6 @@ impl Hash for Watch {
 
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Watch").field(self.scope()).finish()
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.namespace {
-            Some(namespace) => write!(f, "{} in namespace {namespace}", self.kind),
-            None => write!(f, "{}", self.kind),
-        }
+        write!(f, "Watch({})", self.scope())
     }
 }

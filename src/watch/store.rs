@@ -52,12 +52,18 @@ impl Store {
         }
     }
 
-    pub(super) fn add_index(&mut self, index: Index) {
-        let mut postings = Postings::new(index);
-        for (key, object) in &self.objects {
-            postings.set(key, Some(object));
+    /// Controllers that share a watch and an index each have their own copy of it, and take that away again.
+    pub(super) fn reindex(&mut self, old: &[Index], new: &[Index]) {
+        for index in old.iter().filter(|index| !new.contains(index)) {
+            if let Some(place) = self.indexes.iter().position(|postings| postings.index == *index) {
+                self.indexes.remove(place);
+            }
         }
-        self.indexes.push(postings);
+        for index in new.iter().filter(|index| !old.contains(index)) {
+            let mut postings = Postings::new(index.clone());
+            self.objects.iter().for_each(|(key, object)| postings.set(key, Some(object)));
+            self.indexes.push(postings);
+        }
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<&Snapshot> {
@@ -73,7 +79,7 @@ impl Store {
                 from.take_while(|(key, _)| within(key)).map(|(_, object)| object.clone()).collect()
             }
             Query::Index(index, value) => {
-                let postings = self.indexes.iter().filter(|postings| postings.index == *index);
+                let postings = self.indexes.iter().find(|postings| postings.index == *index).into_iter();
                 let keys = postings.flat_map(|postings| postings.get(value)).filter(|key| within(key));
                 keys.filter_map(|key| self.get(key).cloned()).collect()
             }
@@ -111,8 +117,8 @@ impl Store {
         self.awaited.push_back((object.clone(), witness));
     }
 
-    /// Takes in a whole list at once, so that no reader sees half of it.
-    pub(super) fn replace(&mut self, listed: BTreeMap<Key, Snapshot>, version: Version) -> Replaced {
+    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone.
+    pub(super) fn replace(&mut self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>) -> Replaced {
         let missing: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
         let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
         for (key, object) in listed {
@@ -120,7 +126,8 @@ impl Store {
                 changes.push(self.set(&key, Some(object)));
             }
         }
-        let ran_backwards = version < self.position;
+        let ran_backwards = version.as_ref().is_none_or(|version| *version < self.position);
+        let version = version.unwrap_or_default();
         let mut witnesses = Vec::new();
         for (object, witness) in std::mem::take(&mut self.awaited) {
             witnesses.push(witness.clone());
@@ -134,6 +141,10 @@ impl Store {
         self.epoch += u64::from(ran_backwards);
         self.lists += 1;
         self.position = version;
-        Replaced { changes, witnesses, in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards }
+        Replaced {
+            changes,
+            witnesses,
+            in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards && self.position.is_ordered(),
+        }
     }
 }

@@ -5,7 +5,7 @@ use kube::{api::PropagationPolicy, core::TypeMeta};
 use serde_json::{Value, json};
 
 use super::{Body, Known, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim};
-use crate::{AnyObject, Context, Error, ErrorKind, Key, Kind, Target, Version, read::Query};
+use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Target, Version, read::Query};
 
 const MANAGER_BYTES: usize = 128;
 /// Patches are filed under a manager of their own. The server tells an apply from the other verbs, but not those
@@ -31,6 +31,7 @@ pub struct WriteCall<K> {
 struct Draft {
     cx: Context,
     kind: Result<Kind, Option<TypeMeta>>,
+    cluster: Option<Cluster>,
     name: Option<String>,
     namespace: Option<String>,
     uid: Option<String>,
@@ -52,6 +53,7 @@ impl<K: AnyObject> WriteCall<K> {
         let draft = Draft {
             cx: cx.clone(),
             kind: Kind::if_typed::<K>().ok_or_else(stated),
+            cluster: None,
             name: given(&meta.name),
             namespace: given(&meta.namespace),
             uid: given(&meta.uid),
@@ -111,6 +113,12 @@ impl<K> WriteCall<K> {
         self
     }
 
+    /// Writes in another cluster, through its client.
+    pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
+        self.draft.cluster = Some(cluster.clone());
+        self
+    }
+
     /// Leaves a value for a layer, which finds it by its type with [`Write::option`].
     pub fn option<T: Any + Clone + Send + Sync>(mut self, value: T) -> Self {
         self.draft.options.insert(value);
@@ -132,7 +140,13 @@ impl Draft {
         let cx = self.cx.clone();
         let kind = match &self.kind {
             Ok(kind) => kind.clone(),
-            Err(Some(types)) => cx.pass.controller.cluster.discover(&types.api_version, &types.kind).await?,
+            Err(Some(types)) => {
+                self.cluster
+                    .as_ref()
+                    .unwrap_or(&cx.pass.controller.cluster)
+                    .discover(&types.api_version, &types.kind)
+                    .await?
+            }
             Err(None) => {
                 return Err(Error::cannot(
                     ErrorKind::Usage,
@@ -143,11 +157,15 @@ impl Draft {
                 .remedy("set its apiVersion and kind"));
             }
         };
+        let kind = self.cluster.iter().fold(kind, Kind::in_cluster);
         let mut write = self.finish(kind)?;
         cx.pass.ensure_running(&write)?;
 
         let Target { kind, key, .. } = &write.target;
-        write.watches = cx.watches(kind, key.namespace());
+        // A watch that cannot sync says nothing of the object, and the write goes as if there were none.
+        for watch in cx.watches(kind, key.namespace()) {
+            write.watches.extend(watch.until_current().await.is_ok().then_some(watch));
+        }
         if !write.watches.is_empty() && !matches!(write.body(), Body::Create(_)) {
             let (watches, query) = (write.watches.iter().cloned().map(Some), Query::Name(key.name().into()));
             write.known =

@@ -142,11 +142,12 @@ impl Write {
         &self.watches
     }
 
-    /// The cached object, if a watch has it and the write may go to it as it is: the uid, the owner and the
+    /// The cached object, if a watch has it whole and the write may go to it as it is: the uid, the owner and the
     /// caller's lock all agree. Only then may a layer skip the write.
     pub fn live(&self) -> Option<&Snapshot> {
         self.known.object().filter(|live| {
             !self.watches.is_empty()
+                && live.is_whole()
                 && self.target.uid().is_none_or(|uid| uid == live.uid())
                 && self.lock.as_ref().is_none_or(|lock| lock == live.version())
                 && self.claim.as_ref().is_none_or(|claim| claim.is_held(live))

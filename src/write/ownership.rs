@@ -25,11 +25,14 @@ pub(super) enum Standing {
 impl Claim {
     /// Refuses references that the server accepts and the garbage collector then punishes.
     pub(super) fn check_reach(&self, write: &Write) -> Result<(), Error> {
-        let Some(home) = self.primary.key.namespace() else { return Ok(()) };
-        let cause = match write.target.key.namespace() {
-            Some(namespace) if namespace == home => return Ok(()),
-            Some(_) => "is in another namespace, so the garbage collector would delete this object at once",
-            None => "is namespaced, so the garbage collector would never delete this cluster-scoped object",
+        let cause = match (self.primary.key.namespace(), write.target.key.namespace()) {
+            _ if write.target.kind.cluster().is_some() => {
+                "is in another cluster, so the garbage collector would delete this object at once"
+            }
+            (None, _) => return Ok(()),
+            (home, namespace) if home == namespace => return Ok(()),
+            (_, Some(_)) => "is in another namespace, so the garbage collector would delete this object at once",
+            (_, None) => "is namespaced, so the garbage collector would never delete this cluster-scoped object",
         };
         Err(write
             .error(ErrorKind::Ownership, format!("its owner, {}, {cause}", self.primary))

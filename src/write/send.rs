@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use super::{
     Body, Known, Outcome, Write, Written, handover,
-    ownership::Standing,
+    ownership::{Claim, Standing},
     wire::{self, Guard},
 };
 use crate::{
     Error, ErrorKind, Snapshot, Version,
     cluster::{Call, Reply},
-    context::Pass,
+    context::{Pass, SeenGone},
 };
 
 /// A write that keeps losing the race gives up its proof after this many conflicts.
@@ -29,7 +29,11 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
         Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
     let mut written = sender.run().await?;
     written.own_versions = sender.own_versions;
-    written.snapshot().inspect(|object| witness(object));
+    match written.snapshot() {
+        Some(object) => witness(object),
+        None if written.target.uid() == Some(pass.object.uid()) => pass.object_state.insert(SeenGone),
+        None => {}
+    }
     Ok(written)
 }
 
@@ -58,11 +62,14 @@ impl Sender<'_> {
         for _ in 0..MAX_ROUNDS {
             match self.plan().await {
                 Ok(Plan::Send(guard)) => {
-                    let call = wire::request(self.write, &guard, self.known.object(), &self.pass.primary)?;
+                    let call = wire::request(self.write, &guard, self.known.object(), self.pass.object.target())?;
                     let Some(written) = self.send(call, &guard).await? else { continue };
                     // With no watch to show it beforehand, the response is the first sign of fields to hand over.
-                    match (&self.known, &written.snapshot) {
-                        (Known::Nothing, Some(live)) if self.write.inherits_fields_of(&live.managed_fields()?) => {
+                    match (
+                        self.known.object().is_some_and(Snapshot::is_whole) || written.outcome == Outcome::Created,
+                        &written.snapshot,
+                    ) {
+                        (false, Some(live)) if self.write.inherits_fields_of(&live.managed_fields()?) => {
                             self.learn(written)
                         }
                         _ => return Ok(written),
@@ -91,6 +98,7 @@ impl Sender<'_> {
         let as_given = Guard { uid: write.target.uid().map(Into::into), version: self.lock.clone() };
         match &self.known {
             _ if matches!(write.body(), Body::Create(_)) => Ok(Plan::Send(Guard::default())),
+            Known::At(live) if !live.is_whole() && self.needs_content() => Ok(Plan::Read),
             Known::At(live) if write.target.uid().is_none_or(|uid| uid == live.uid()) => {
                 self.plan_for(live, as_given).await
             }
@@ -115,7 +123,7 @@ impl Sender<'_> {
         }
         if let Some(claim) = &write.claim {
             let standing = claim.standing(write, live)?;
-            if standing == Standing::Succeeding {
+            if standing != Standing::Held && !matches!(write.body(), Body::Delete(_)) {
                 self.ensure_primary_exists().await?;
             }
             // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
@@ -131,7 +139,9 @@ impl Sender<'_> {
                 return Ok(Plan::Prepare(live.clone(), wanted));
             }
         }
-        if let Some(wanted) = handover::handed_over(write, live)? {
+        if live.is_whole()
+            && let Some(wanted) = handover::handed_over(write, live)?
+        {
             return Ok(Plan::Prepare(live.clone(), wanted));
         }
         Ok(Plan::Send(match write.body() {
@@ -141,12 +151,13 @@ impl Sender<'_> {
         }))
     }
 
-    /// A uid does not say which of two namesakes came first: the other one may be our successor.
+    /// The cache may not know yet that the primary has been deleted. The object's controller is then our successor,
+    /// or it has none because the deletion orphaned it.
     async fn ensure_primary_exists(&self) -> Result<(), Error> {
-        let primary = &self.pass.primary;
+        let primary = self.pass.object.target();
         let live = self.pass.controller.cluster.get(&primary.kind, &primary.key).await?;
-        if live.is_none_or(|live| Some(live.uid()) != primary.uid()) {
-            return Err(self.write.error(ErrorKind::Gone, format!("its owner-to-be, {primary}, is gone")));
+        if live.is_none_or(|live| Some(live.uid()) != primary.uid() || live.is_terminating()) {
+            return Err(self.write.error(ErrorKind::Gone, format!("its owner-to-be, {primary}, has been deleted")));
         }
         Ok(())
     }
@@ -160,11 +171,20 @@ impl Sender<'_> {
             // A custom resource takes no PUT without a version.
             Body::Update(_) => true,
             // It must keep the finalizers of the version that it lands on.
-            Body::Apply(_) if write.target.is_namesake_of(&self.pass.primary) => true,
+            Body::Apply(_) if write.target.is_namesake_of(self.pass.object.target()) => true,
             // A custom resource's `/status` ignores a wrong uid.
             _ => write.status && write.target.uid.is_some(),
         };
         needs_lock || write.claim.is_some() || write.prove && self.conflicts < CONFLICTS_FOR_PROOF
+    }
+
+    /// Whether the version, uid and owners of the object are not enough to go on.
+    fn needs_content(&self) -> bool {
+        let write = self.write;
+        let is_claimed = |claim: &Claim| self.known.object().is_some_and(|live| claim.is_held(live));
+        matches!(write.body(), Body::JsonPatch(_))
+            || matches!(write.body(), Body::Apply(_)) && write.target.is_namesake_of(self.pass.object.target())
+            || !write.claim.iter().all(is_claimed)
     }
 
     /// Whether the write is fully guarded without a look at the object.
@@ -211,8 +231,10 @@ impl Sender<'_> {
             Err(error) => error,
         };
         self.conflicts += 1;
+        // Absent on a fresh read both before and after, so this is no race.
+        let was_absent = self.fresh && matches!(self.known, Known::Absent);
         self.read().await?;
-        let stood_still = self.known.object().is_some_and(|live| {
+        let stood_still = self.known.object().map_or(was_absent, |live| {
             guard.uid.as_ref().is_none_or(|uid| uid == live.uid())
                 && guard.version.as_ref().is_none_or(|version| version == live.version())
         });
@@ -236,8 +258,7 @@ impl Sender<'_> {
             (_, ErrorKind::Conflict) => causes().all(|cause| cause.reason != "FieldManagerConflict"),
             // A JSON patch whose `test` fails, or whose path has gone, is a 422 with no cause.
             _ => {
-                status.code == 422
-                    && causes().next().is_none_or(|_| causes().any(|cause| cause.field == "metadata.uid"))
+                status.code == 422 && (causes().next().is_none() || causes().any(|cause| cause.field == "metadata.uid"))
             }
         }
     }

@@ -49,7 +49,8 @@ pub(super) fn request<'a>(
                 keep_finalizers(&mut object, write, live)?;
             }
             let call = if write.force { call.param("force", "true") } else { call };
-            call.sending(Method::PATCH, "application/apply-patch+yaml", guarded(object))
+            identify(&mut object, &write.target, guard);
+            call.applying(&object)
         }
         Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch.clone())),
         Body::JsonPatch(edit) => match live {
@@ -134,13 +135,16 @@ fn drop_restless_values(object: &mut Value, kind: &Kind, live: Option<&Snapshot>
         return Ok(());
     }
     // As a list key, "" is not the stored "TCP": each apply would add the port again.
-    drop_fields(object, "", &|list, name, value| list == "ports" && name == "protocol" && value == "");
+    drop_empty_protocols(object, "");
     let rule_lists: &[&str] = match kind.name() {
         "NetworkPolicy" => &["/spec/ingress", "/spec/egress"],
         "RoleBinding" | "ClusterRoleBinding" => &["/subjects"],
         _ => return Ok(()),
     };
-    drop_fields(object, "", &|list, _, value| matches!(list, "ingress" | "egress") && *value == json!([]));
+    // Rules and selectors are replaced whole, so inside them empty is the same as absent.
+    for part in ["/spec/podSelector", "/spec/ingress", "/spec/egress"] {
+        object.pointer_mut(part).into_iter().for_each(drop_empty_lists_and_labels);
+    }
     // An empty list is still needed to clear one that has items.
     let Some(live) = live.map(Snapshot::decode::<Value>).transpose()? else { return Ok(()) };
     for path in rule_lists.iter().filter(|path| live.pointer(path).is_none()) {
@@ -154,18 +158,27 @@ fn drop_restless_values(object: &mut Value, kind: &Kind, live: Option<&Snapshot>
     Ok(())
 }
 
-/// Removes the fields of list items for which `unwanted(name of the list, name of the field, value)` holds.
-fn drop_fields(value: &mut Value, name: &str, unwanted: &dyn Fn(&str, &str, &Value) -> bool) {
+fn drop_empty_protocols(value: &mut Value, name: &str) {
     match value {
-        Value::Object(fields) => fields.iter_mut().for_each(|(name, value)| drop_fields(value, name, unwanted)),
-        Value::Array(items) => {
-            for item in items {
-                if let Value::Object(fields) = item {
-                    fields.retain(|field, value| !unwanted(name, field, value));
-                }
-                drop_fields(item, "", unwanted);
-            }
+        Value::Object(fields) => {
+            fields.retain(|field, value| !(name == "ports" && field == "protocol" && value == ""));
+            fields.iter_mut().for_each(|(name, value)| {
+                let list = if value.is_array() { name } else { "" };
+                drop_empty_protocols(value, list);
+            });
         }
+        Value::Array(items) => items.iter_mut().for_each(|item| drop_empty_protocols(item, name)),
+        _ => {}
+    }
+}
+
+fn drop_empty_lists_and_labels(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|name, value| *value != json!([]) && !(name == "matchLabels" && *value == json!({})));
+            fields.values_mut().for_each(drop_empty_lists_and_labels);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_empty_lists_and_labels),
         _ => {}
     }
 }

@@ -145,10 +145,10 @@ async fn an_index_follows_edits_and_survives_its_functions_panic() {
     for name in ["b", "c", "d"] {
         world.create(name).await;
     }
-    let controller = world.controller().index("value", |object| {
+    let controller = world.controller().primaries(Source::<Foo>::new().index("value", |object| {
         assert_ne!(object.spec.value, "poison");
         [object.spec.value.clone()]
-    });
+    }));
     let found = world
         .in_pass(controller, ServiceBuilder::new(), move |_, cx| async move {
             world.edit("c", "poison").await;
@@ -205,7 +205,7 @@ async fn a_controller_watches_all_namespaces_or_the_given_ones() {
                 .extend(worlds.iter().position(|world| Some(world.namespace()) == secret.namespace().as_deref()));
             nothing(secret, cx)
         };
-        Running::new(controller.build(ServiceBuilder::new(), handler).unwrap());
+        launch(controller.build(ServiceBuilder::new(), handler), "");
     }
     for (count, world) in worlds.iter().rev().enumerate() {
         world.post(Secret { metadata: named("a"), ..Default::default() }).await;

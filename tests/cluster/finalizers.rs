@@ -122,7 +122,7 @@ async fn two_controllers_add_and_release_at_once_and_touch_only_their_own() {
     let names = ["test.example.com/one", "test.example.com/two"];
     for name in names {
         let pipeline = world.controller().build(ServiceBuilder::new().layer(counting::<Foo>(name).0), nothing);
-        Running::new(pipeline.unwrap());
+        launch(pipeline, "");
     }
     for _ in 0..10 {
         // Both patches are made from one version before either is sent.

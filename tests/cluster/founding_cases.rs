@@ -6,16 +6,20 @@ use crate::support::*;
 
 #[tokio::test]
 async fn silence_edits_creations_deletions_and_timers_keep_flowing_in_namespaces_chosen_at_run_time() {
-    let worlds = [World::new().await, World::new().await];
+    let worlds = [World::new().await, World::new().await, World::new().await];
+    let (home, namespaces) = (worlds[0], lapstrake::Namespaces::from([worlds[0].namespace(), worlds[1].namespace()]));
     for world in worlds {
         world.create("before").await;
     }
-    let chosen: Vec<String> = worlds.iter().map(|world| world.namespace().to_owned()).collect();
     let stack = ServiceBuilder::new().layer(RetryLayer::new()).layer(FinalizerLayer::new(FINALIZER));
-    worlds[0].start(worlds[0].controller().namespaces(chosen), stack, |object: Arc<Foo>, cx| async move {
-        if object.name_any() == "timed" { Ok(Action::Requeue(30 * MS)) } else { mirror(object, cx).await }
-    });
-    for world in worlds {
+    let running =
+        home.start(home.controller().namespaces(namespaces.clone()), stack, |object: Arc<Foo>, cx| async move {
+            if object.name_any().starts_with("test-") { Ok(Action::Requeue(30 * MS)) } else { mirror(object, cx).await }
+        });
+    for (number, world) in worlds.into_iter().enumerate() {
+        if number == 2 {
+            namespaces.set([worlds[1].namespace(), worlds[2].namespace()]).unwrap();
+        }
         world.served("before").await;
         world.edit("before", "second").await;
         world.served("before").await;
@@ -23,13 +27,20 @@ async fn silence_edits_creations_deletions_and_timers_keep_flowing_in_namespaces
         world.served("after").await;
         world.delete::<Foo>("before").await;
         world.wait_gone::<Foo>("before").await.unwrap();
+        world.create(world.namespace()).await;
+        home.until_runs(world.namespace(), 6).await;
     }
-    worlds[1].create("timed").await;
-    worlds[0].until_runs("timed", 6).await;
+    let kept = worlds[1].namespace();
+    home.until_runs(kept, home.runs(kept).len() + 3).await;
 
-    let _deaf = worlds[0].traffic().fail(503, |request| request.resource == "foos");
-    worlds[0].traffic().expire_watches(|watch| watch.namespace == worlds[1].namespace()).await.unwrap();
-    assert!(until_logged("changes are not seen").await.contains(worlds[1].namespace()));
+    let deaf = home.traffic().fail(503, |request| request.resource == "foos");
+    home.traffic().expire_watches(|watch| watch.namespace == kept).await.unwrap();
+    assert!(until_logged("changes are not seen").await.contains(kept));
+    running.until_health(&format!("not ready\noperator: Foo in namespace {kept} is out of contact")).await;
+    worlds[1].edit("after", "unheard").await;
+    deaf.release();
+    worlds[1].served("after").await;
+    running.until_ready().await;
 }
 
 #[tokio::test]

@@ -2,16 +2,26 @@
 
 mod support;
 
+mod all_events;
 mod caches;
+mod election;
 mod examples;
+mod filters;
 mod finalizers;
 mod founding_cases;
+mod mappings;
 mod matchers;
+mod namespaces;
+mod operator;
 mod own_events;
 mod ownership;
+mod polling;
 mod read_after_write;
 mod retries;
+mod rights;
 mod scheduling;
+mod selectors;
+mod sources;
 mod stacks;
 mod startup;
 mod status;

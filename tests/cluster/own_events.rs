@@ -286,17 +286,17 @@ async fn a_fight_is_named_and_slowed_down_but_an_edit_does_not_wait() {
 }
 
 /// On several threads, a pass can start while the watch is still handing an event over.
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn an_event_that_maps_to_a_primary_twice_is_one_trigger() {
     let world = World::new().await;
-    world.start(world.controller().owns::<ConfigMap>(), filtered(), mirror);
-    let names: Vec<String> = (0..60).map(|n| format!("foo-{n}")).collect();
-    world.create_many(names.iter().cloned()).await;
-    world.settle().await;
-    let before = world.all_runs().len();
-    for name in &names {
-        world.patch::<ConfigMap>(name, json!({"data": {"value": "drift"}})).await;
-    }
-    world.settle().await;
-    assert_eq!(world.all_runs().len() - before, names.len());
+    let slow = Source::<ConfigMap>::new().map(|child| {
+        // Leaves a pass time to start, if the first route has already queued one.
+        tokio::task::block_in_place(|| std::thread::sleep(50 * MS));
+        child.metadata.name.clone()
+    });
+    world.start(world.controller().watches(slow), filtered(), mirror);
+    world.create("a").await;
+    assert_eq!(world.settled_runs("a").await, 1);
+    world.patch::<ConfigMap>("a", json!({"data": {"value": "drift"}})).await;
+    assert_eq!(world.settled_runs("a").await, 2);
 }

@@ -203,7 +203,7 @@ async fn the_children_of_a_cluster_scoped_primary_are_garbage_collected() {
     let plane = ControlPlane::start(&[]).await.unwrap();
     let worlds = [World::on(&plane).await, World::on(&plane).await];
     let ([home, away], name) = (worlds, worlds[0].namespace());
-    plane.start_controller_manager(&["garbage-collector-controller"]).unwrap();
+    plane.start_controller_manager(&["garbage-collector-controller"], &[]).unwrap();
     serve_globe(worlds);
     home.post(Globe::new(name, GlobeSpec::default())).await;
     away.get::<ConfigMap>("child").await;

@@ -131,7 +131,7 @@ async fn a_layer_that_panics_fails_only_that_pass() {
         assert_ne!(req.object().name_any(), "bad", "a bug in a layer");
         req
     });
-    Running::new(world.controller().build(stack, mirror).unwrap());
+    launch(world.controller().build(stack, mirror), "");
     world.create("bad").await;
     until_logged("a bug in a layer").await;
     world.create("good").await;
@@ -159,7 +159,7 @@ async fn an_error_from_poll_ready_ends_the_controller() {
 
     let world = World::new().await;
     world.create("a").await;
-    let error = Running::new(world.controller().build_service(Broken).unwrap()).task.await.unwrap().unwrap_err();
+    let error = launch(world.controller().build_service(Broken), "").failure().await;
     assert_eq!(format!("{error:?}"), "cannot run controller operator: its stack has failed: worn out");
 }
 
@@ -225,13 +225,13 @@ async fn a_finished_service_runs_and_its_order_is_checked_by_the_first_pass() {
     let world = World::new().await;
     let (retry, finalizer) = (RetryLayer::new(), FinalizerLayer::new(FINALIZER));
     let good = ServiceBuilder::new().layer(retry.clone()).layer(finalizer.clone()).service(Handler::new(mirror));
-    let running = Running::new(world.controller().build_service(good).unwrap());
+    let running = launch(world.controller().build_service(good), "");
     world.create("a").await;
     assert_eq!(world.served("a").await.finalizers(), [FINALIZER]);
     running.stop().await;
 
     let harmful = ServiceBuilder::new().layer(finalizer).layer(retry).service(Handler::new(mirror));
-    let error = Running::new(world.controller().build_service(harmful).unwrap()).task.await.unwrap().unwrap_err();
+    let error = launch(world.controller().build_service(harmful), "").failure().await;
     assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("FinalizerLayer is above RetryLayer"));
 }
 

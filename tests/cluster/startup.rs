@@ -1,22 +1,12 @@
 //! Bad settings, a cluster that cannot be used, and shutdown.
 
-use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
-use kube::{Api, CustomResource};
+use kube::CustomResource;
 use lapstrake::{Error, testkit::ControlPlane};
 
 use crate::support::*;
 
-fn assert_says(error: &Error, kind: ErrorKind, parts: &[&str]) {
-    assert!(
-        error.kind() == kind && parts.iter().all(|part| error.to_string().contains(part)),
-        "{:?}: {error}",
-        error.kind()
-    );
-}
-
 async fn failure_of<K: Object>(controller: Controller<K>) -> Error {
-    let pipeline = controller.build(ServiceBuilder::new(), nothing).unwrap();
-    pipeline.startup_limit(100 * MS).run_until(std::future::pending()).await.unwrap_err()
+    launch(controller.build(ServiceBuilder::new(), nothing), "--startup-limit 100ms").failure().await
 }
 
 #[tokio::test]
@@ -31,7 +21,7 @@ async fn bad_settings_are_refused_by_build() {
         (controller().field_manager("é".repeat(65)), ["field manager", "128 bytes"]),
         (controller().namespaces([""; 0]), ["namespaces is empty", "name one"]),
         (controller().namespaces(["a/b?c"]), ["a/b?c", "lower-case"]),
-        (controller().index("twice", |_| [""]).index("twice", |_| [""]), ["twice", "rename"]),
+        (controller().primaries(Source::new().index("twice", |_| [""]).index("twice", |_| [""])), ["twice", "rename"]),
     ] {
         assert_says(&controller.build(ServiceBuilder::new(), nothing).unwrap_err(), ErrorKind::Config, &parts);
     }
@@ -77,10 +67,7 @@ async fn a_missing_crd_fails_start_up() {
 #[tokio::test]
 async fn a_refused_list_fails_start_up() {
     let world = World::new().await;
-    world.post(ServiceAccount { metadata: named("nobody"), ..Default::default() }).await;
-    let accounts = Api::<ServiceAccount>::default_namespaced(world.admin());
-    let granted = accounts.create_token_request("nobody", &Default::default(), &TokenRequest::default()).await.unwrap();
-    let token = json!(granted)["status"]["token"].as_str().unwrap().to_owned();
+    let token = Account::new(world).await.token;
     for (token, parts) in [(&*token, ["cannot list resource \"foos\"", "Role"]), ("wrong", ["401", "credentials"])] {
         let mut config = ControlPlane::shared().await.unwrap().config().await.unwrap();
         config.auth_info.token = Some(token.into());
@@ -106,7 +93,7 @@ async fn an_unreachable_cluster_is_reported_at_once_and_then_fails_start_up() {
 async fn too_many_requests_at_start_up_are_waited_out() {
     let world = World::new().await;
     let busy = world.traffic().fail(429, |request| request.is("list", "foos")).times(3);
-    Running::new(world.build(world.controller(), ServiceBuilder::new(), mirror).unwrap().startup_limit(MS));
+    launch(world.build(world.controller(), ServiceBuilder::new(), mirror), "--startup-limit 1ms");
     world.create("a").await;
     world.served("a").await;
     assert_eq!(busy.hits(), 3);
@@ -150,10 +137,9 @@ async fn shutdown_lets_a_running_pass_finish_and_starts_no_other() {
 #[tokio::test]
 async fn shutdown_cancels_a_pass_that_outlasts_the_limit_and_does_not_wait_for_a_list() {
     let world = World::new().await;
-    let pipeline = || {
-        world.build(world.controller(), ServiceBuilder::new(), |_, _| std::future::pending::<Result<Action>>()).unwrap()
-    };
-    let running = Running::new(pipeline().drain_limit(10 * MS));
+    let pipeline =
+        || world.build(world.controller(), ServiceBuilder::new(), |_, _| std::future::pending::<Result<Action>>());
+    let running = launch(pipeline(), "--drain-limit 10ms");
     world.create("a").await;
     world.until_runs("a", 1).await;
     running.stop().await;
@@ -161,7 +147,7 @@ async fn shutdown_cancels_a_pass_that_outlasts_the_limit_and_does_not_wait_for_a
     assert_eq!(logged("cancelling passes").len(), 1);
 
     let silence = world.traffic().silence();
-    let running = Running::new(pipeline());
+    let running = launch(pipeline(), "");
     silence.reached().await.unwrap();
     running.stop().await;
 }

@@ -93,7 +93,7 @@ async fn simulate(seed: u64) -> Result<(), String> {
         .layer(from_fn(move |req, next| layer.clone().observe(req, next)));
     let controller = Controller::<Foo>::new("operator", server.client()).namespaces(["default"]).owns::<ConfigMap>();
     let pipeline = controller.build(stack, move |object, cx| handler.clone().reconcile(object, cx)).unwrap();
-    tokio::spawn(pipeline.run_until(std::future::pending()));
+    tokio::spawn(pipeline.into_operator().run_until(std::future::pending()));
 
     // A lost change is made good by the next one, so the run is many short bursts, each checked at rest.
     for _ in 0..6 {

@@ -4,7 +4,7 @@
 //! In that entry `f:name` is a field, `k:{..}` an item of a keyed list, `v:..` a member of a set, and `.` the parent
 //! itself. A node with nothing below it is owned whole.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use lapstrake::{ManagedFields, write::Write};
@@ -30,6 +30,7 @@ pub(super) fn compare(
     {
         return Err("/metadata/managedFields".into());
     }
+    entries.iter().for_each(|entry| find_keyed_lists(&entry.fields, &mut Vec::new(), &mut at.keyed));
     let mut sent = sent.as_object().cloned().unwrap_or_default();
     if let Some(Value::Object(metadata)) = sent.get_mut("metadata") {
         metadata.retain(|name, _| !BOOKKEEPING.contains(&name.as_str()));
@@ -43,6 +44,19 @@ pub(super) fn compare(
         restore_string_data(&mut stored);
     }
     fields(&mut at, &sent, &stored, ours.and_then(|ours| ours.fields.as_object()).unwrap_or(&Fields::new()))
+}
+
+fn find_keyed_lists(owned: &Value, route: &mut Vec<String>, found: &mut HashSet<Vec<String>>) {
+    for (key, below) in owned.as_object().into_iter().flatten().filter(|(key, _)| *key != ".") {
+        let depth = route.len();
+        match key.strip_prefix("f:") {
+            Some(name) => route.push(name.into()),
+            None if found.contains(route) => {}
+            None => _ = found.insert(route.clone()),
+        }
+        find_keyed_lists(below, route, found);
+        route.truncate(depth);
+    }
 }
 
 /// `stringData` is owned under that name, and stored encoded in `data`.
@@ -98,11 +112,18 @@ fn field(
         (Value::Object(inner), Some(_)) if inner.is_empty() && is_built_in && built_in::is_granular(&at.route) => {
             Ok(())
         }
+        // So is a keyed list that we last sent as null.
+        (Value::Array(_), Some(_)) if at.keyed.contains(&at.route) => at.require(false),
+        (Value::Array(items), Some(_)) if items.is_empty() && is_built_in && !built_in::is_atomic_list(&at.route) => {
+            at.require(false)
+        }
         (_, Some(_)) => at.member(sent, stored, siblings),
         // Not ours. This can only end well if all that is in it is ignored.
         (Value::Object(sent), None) if !sent.is_empty() => fields(at, sent, stored_fields, &none),
         // An empty keyed list names no item, and so is never owned.
-        (Value::Array(sent), None) if sent.is_empty() => at.require(is_built_in && built_in::is_keyed(&at.route)),
+        (Value::Array(sent), None) if sent.is_empty() => {
+            at.require(at.keyed.contains(&at.route) || is_built_in && built_in::is_keyed(&at.route))
+        }
         (_, None) => at.require(false),
     }
 }

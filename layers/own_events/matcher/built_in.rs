@@ -9,7 +9,8 @@ use serde_json::{Map, Value, json};
 use super::quantity;
 
 /// Maps whose keys and values are the user's own, and to which no table applies.
-const FREE_FORM: [&str; 10] = [
+const FREE_FORM: [&str; 11] = [
+    "capacity",
     "labels",
     "annotations",
     "matchLabels",
@@ -106,6 +107,10 @@ const ATOMIC: [&str; 14] = [
     "roleRef",
 ];
 
+/// Lists that an apply replaces whole, and that are often sent empty.
+const ATOMIC_LISTS: [&str; 7] =
+    ["args", "command", "envFrom", "spec.tolerations", "spec.tls", "spec.loadBalancerSourceRanges", "spec.externalIPs"];
+
 /// Structs and maps that an apply merges, and that are stored even when empty or are the same as absent. Once owned,
 /// sending one empty does nothing, whatever is in it.
 const GRANULAR: [&str; 9] = [
@@ -154,6 +159,10 @@ fn is_users_key(route: &[String]) -> bool {
 
 pub(super) fn is_atomic(route: &[String]) -> bool {
     is_in(route, &ATOMIC)
+}
+
+pub(super) fn is_atomic_list(route: &[String]) -> bool {
+    is_in(route, &ATOMIC_LISTS)
 }
 
 pub(super) fn is_granular(route: &[String]) -> bool {

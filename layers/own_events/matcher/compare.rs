@@ -1,5 +1,7 @@
 //! Compares a value that is sent whole with the one that is stored.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use super::built_in;
@@ -15,11 +17,13 @@ pub(super) struct Comparison<'a> {
     pointer: String,
     /// The names of the fields that lead here, without list indexes: `spec.ports.protocol`.
     pub(super) route: Vec<String>,
+    /// The routes of lists that some manager owns item by item.
+    pub(super) keyed: HashSet<Vec<String>>,
 }
 
 impl<'a> Comparison<'a> {
     pub(super) fn new(ignored: &'a [String], built_in: Option<&'a str>) -> Self {
-        Self { ignored, built_in, pointer: String::new(), route: Vec::new() }
+        Self { ignored, built_in, pointer: String::new(), route: Vec::new(), keyed: HashSet::new() }
     }
 
     pub(super) fn require(&self, holds: bool) -> Verdict {
@@ -75,7 +79,9 @@ impl<'a> Comparison<'a> {
 
     fn objects(&mut self, sent: &Map<String, Value>, stored: &Map<String, Value>) -> Verdict {
         for (name, value) in sent {
-            self.field(name, |at| at.member(value, stored.get(name), stored))?;
+            // In here nothing tells a struct's null, which is dropped, from a map's, which becomes a zero value.
+            let is_doubtful = value.is_null() && !stored.contains_key(name) && name != "creationTimestamp";
+            self.field(name, |at| at.require(!is_doubtful).and_then(|()| at.member(value, stored.get(name), stored)))?;
         }
         for (name, value) in stored.iter().filter(|(name, _)| !sent.contains_key(*name)) {
             self.field(name, |at| at.require(at.built_in.is_some() && built_in::is_default(&at.route, value, stored)))?;

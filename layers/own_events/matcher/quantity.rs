@@ -5,12 +5,13 @@ const NANOS: u128 = 1_000_000_000;
 const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
-/// `None` for what is not worth being sure about: signs, exponents, huge numbers, and forms such as `1.500` that the
+/// `None` for what is not worth being sure about: signs, exponents, huge numbers, and forms such as `1.500` and `01Gi` that the
 /// server may keep as they are.
 pub(super) fn canonical(text: &str, round_to_thousandths: bool) -> Option<String> {
     let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     if number.ends_with('.')
+        || whole.len() > 1 && whole.starts_with('0')
         || !fraction.is_empty() && fraction.len() % 3 == 0 && !whole.trim_start_matches('0').is_empty()
     {
         return None;
@@ -67,7 +68,9 @@ mod tests {
 
     #[test]
     fn doubtful_forms_prove_nothing() {
-        for sent in ["", ".", "1.", "1.2.3", "+1", "-1", "1e3", "1.500", "1KB", "99999Ei", &"9".repeat(60), "é"] {
+        for sent in
+            ["", ".", "1.", "1.2.3", "+1", "-1", "1e3", "1.500", "0500m", "1KB", "99999Ei", &"9".repeat(60), "é"]
+        {
             assert_eq!(canonical(sent, true), None, "{sent}");
         }
     }

@@ -1,10 +1,12 @@
 //! What the tests share. Handlers are closures that must be `'static`, so what they use is leaked.
 
+mod account;
 mod forms;
 mod kinds;
 mod logs;
 mod pause;
 mod probe;
+mod running;
 mod world;
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -14,15 +16,25 @@ pub(crate) use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Secret, Service},
 };
+pub(crate) use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
 pub(crate) use kinds::*;
-pub(crate) use kube::api::ObjectMeta;
-pub(crate) use lapstrake::{ErrorKind, prelude::*, testkit::eventually, write::Outcome};
+pub(crate) use kube::api::{DynamicObject, ObjectMeta};
+pub(crate) use lapstrake::{
+    ErrorKind, Key, Kind,
+    prelude::*,
+    testkit::{ControlPlane, eventually},
+    write::Outcome,
+};
 pub(crate) use logs::{logged, until_logged};
 pub(crate) use parking_lot::Mutex;
 pub(crate) use pause::Pause;
 pub(crate) use serde_json::{Value, json};
 use tower::layer::util::{Identity, Stack};
-pub(crate) use world::{Running, World};
+pub(crate) use {
+    account::Account,
+    running::{Flags, Running, admin_get, flags, launch},
+    world::World,
+};
 
 pub(crate) const FINALIZER: &str = "test.example.com/cleanup";
 pub(crate) const MS: Duration = Duration::from_millis(1);
@@ -42,6 +54,12 @@ pub(crate) fn leak<T>(value: T) -> &'static T {
 
 pub(crate) async fn until(what: &str, condition: impl Fn() -> bool) {
     eventually(what, || async { condition().then_some(()).ok_or("not yet") }).await.unwrap();
+}
+
+#[track_caller]
+pub(crate) fn assert_says(error: &lapstrake::Error, kind: ErrorKind, parts: &[&str]) {
+    let says_all = parts.iter().all(|part| error.to_string().contains(part));
+    assert!(error.kind() == kind && says_all, "{:?}: {error}", error.kind());
 }
 
 pub(crate) fn named(name: &str) -> ObjectMeta {
@@ -69,6 +87,34 @@ pub(crate) async fn nothing<K>(_: Arc<K>, _: Context) -> Result<Action> {
 
 pub(crate) async fn failing(_: Arc<Foo>, _: Context) -> Result<Action> {
     Err("out of order".into())
+}
+
+pub(crate) async fn show(object: &Foo, cx: &Context, value: impl Into<String>) -> Result<Action> {
+    cx.apply_status(object, json!({"value": value.into()})).await?;
+    Ok(Action::Done)
+}
+
+/// Puts the values of the related ConfigMaps in the status.
+pub(crate) async fn gather(object: Arc<Foo>, cx: Context) -> Result<Action> {
+    let related = cx.list::<ConfigMap>().related().await?;
+    show(&object, &cx, related.iter().map(|found| value_of(found)).collect::<Vec<_>>().join(",")).await
+}
+
+/// A namespaced CRD that takes any content. The last version is the stored one.
+pub(crate) fn open_crd(group: &str, kind: &str, versions: &[&str]) -> Value {
+    let version = |name: &&str| {
+        json!({
+            "name": name, "served": true, "storage": Some(name) == versions.last(), "subresources": {"status": {}},
+            "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+        })
+    };
+    let plural = format!("{}s", kind.to_lowercase());
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+            "versions": versions.iter().map(version).collect::<Value>()},
+    })
 }
 
 /// Copies the spec into a ConfigMap and into the status.

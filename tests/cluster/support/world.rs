@@ -9,8 +9,7 @@ use lapstrake::{
     Error, Handler, HandlerFuture, Kind, Pipeline, Stack,
     testkit::{ControlPlane, Exchange, Sandbox},
 };
-use tokio::{sync::OnceCell, task::JoinHandle};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::OnceCell;
 use tower::{Layer, util::BoxCloneService};
 
 use super::{
@@ -33,27 +32,6 @@ pub(crate) struct World {
     runs: Mutex<Vec<Run>>,
     markers: AtomicUsize,
     started: Mutex<Vec<tokio::task::AbortHandle>>,
-}
-
-pub(crate) struct Running {
-    stop: CancellationToken,
-    pub(crate) task: JoinHandle<Result<(), Error>>,
-}
-
-impl Running {
-    pub(crate) fn new(pipeline: Pipeline) -> Self {
-        let stop = CancellationToken::new();
-        Self { task: tokio::spawn(pipeline.run_until(stop.clone().cancelled_owned())), stop }
-    }
-
-    pub(crate) fn ask_to_stop(&self) {
-        self.stop.cancel();
-    }
-
-    pub(crate) async fn stop(self) {
-        self.ask_to_stop();
-        self.task.await.unwrap().unwrap();
-    }
 }
 
 impl Deref for World {
@@ -139,7 +117,7 @@ impl World {
         L: Layer<Handler<K>, Service: Stack<K>>,
         F: HandlerFuture,
     {
-        let running = Running::new(self.build(controller, stack, handler).unwrap());
+        let running = Running::new(self.build(controller, stack, handler).unwrap().into_operator());
         self.started.lock().push(running.task.abort_handle());
         running
     }
@@ -269,6 +247,19 @@ impl World {
 
     pub(crate) async fn edit(&self, name: &str, value: &str) {
         self.patch::<Foo>(name, json!({"spec": {"value": value}})).await;
+    }
+
+    pub(crate) async fn annotate<K: Object>(&self, name: &str, key: &str, value: impl Into<Value>) {
+        self.patch::<K>(name, json!({"metadata": {"annotations": {key: value.into()}}})).await;
+    }
+
+    pub(crate) async fn set_finalizers<K: Object>(&self, name: &str, finalizers: &[&str]) {
+        self.patch::<K>(name, json!({"metadata": {"finalizers": finalizers}})).await;
+    }
+
+    /// Waits until a Foo's status has `value`.
+    pub(crate) async fn shows(&self, name: &str, value: &str) -> Foo {
+        self.wait_for(name, |object: &Foo| object.status().value.as_deref() == Some(value)).await.unwrap()
     }
 
     pub(crate) async fn label<K: Object>(&self, name: &str, value: &str) {

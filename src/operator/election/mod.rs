@@ -1,0 +1,275 @@
+//! Leader election on a Lease: the calls around the state machine.
+
+mod machine;
+
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+
+use http::Method;
+use k8s_openapi::{
+    api::{authorization::v1::SelfSubjectAccessReview, coordination::v1::Lease},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::Settings;
+use crate::{Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, watch::Scope};
+use machine::{Machine, Observer, Record, Term};
+
+/// How the election stands.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Standing {
+    pub(crate) term: Option<Term>,
+    pub(crate) failure: Option<Arc<Error>>,
+}
+
+/// Leave to write, for one term. With no election it never ends.
+#[derive(Clone, Default)]
+pub(crate) struct Permit(Option<(u64, watch::Receiver<Standing>)>);
+
+impl Permit {
+    /// Waits for a term to begin.
+    pub(super) async fn acquire(mut standing: watch::Receiver<Standing>) -> Self {
+        let current = |standing: &Standing| standing.term.filter(|term| Instant::now() < term.until);
+        let term =
+            standing.wait_for(|standing| current(standing).is_some()).await.ok().and_then(|standing| standing.term);
+        Self(Some((term.map_or(0, |term| term.number), standing)))
+    }
+
+    /// Reads the clock, and so also holds for a process that has just woken from being stopped.
+    pub(crate) fn is_valid(&self) -> bool {
+        self.0.is_none() || self.deadline().is_some()
+    }
+
+    pub(super) async fn lost(&self) {
+        let Some((_, mut standing)) = self.0.clone() else { return std::future::pending().await };
+        while let Some(deadline) = self.deadline() {
+            tokio::select! {
+                () = sleep_until(deadline) => {}
+                Ok(()) = standing.changed() => {}
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let (number, standing) = self.0.as_ref()?;
+        standing
+            .borrow()
+            .term
+            .filter(|term| term.number == *number && Instant::now() < term.until)
+            .map(|term| term.until)
+    }
+}
+
+pub(super) struct Election {
+    pub(super) key: Key,
+    pub(super) standing: watch::Sender<Standing>,
+    cluster: Cluster,
+    kind: Kind,
+    /// The Lease's name without its shard.
+    family: String,
+    settings: Settings,
+    machine: Machine,
+    /// The Leases of other numbers of shards.
+    rivals: HashMap<String, Observer>,
+    said: String,
+}
+
+impl Election {
+    pub(super) fn new(cluster: Cluster, operator: &str, settings: &Settings) -> Result<Self, Error> {
+        let family = settings.lease_name.clone().unwrap_or_else(|| operator.into());
+        let name = settings
+            .shard
+            .map_or_else(|| family.clone(), |shard| format!("{family}-{}-of-{}", shard.index, shard.count));
+        let key =
+            Key::new(Some(settings.lease_namespace.as_deref().unwrap_or(cluster.client().default_namespace())), &name);
+        if !crate::object::is_subdomain(&name) || !key.namespace().is_some_and(crate::object::is_label) {
+            return Err(Error::cannot(
+                ErrorKind::Config,
+                "elect a leader on Lease",
+                format!("{:?}", key.to_string()),
+                "no Lease can be called that",
+            )
+            .remedy("set the Lease's name and namespace to lower-case letters, digits and inner hyphens"));
+        }
+        // A pod keeps its name when its container restarts, and the new process must not pass for the old.
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| operator.into());
+        let machine = Machine::new(format!("{host}_{:016x}", fastrand::u64(..)), settings.renew_deadline);
+        let (standing, rivals, said) = Default::default();
+        Ok(Self {
+            key,
+            standing,
+            cluster,
+            kind: Kind::of::<Lease>(),
+            family,
+            settings: settings.clone(),
+            machine,
+            rivals,
+            said,
+        })
+    }
+
+    /// Fails with `Forbidden` if a right is missing, and otherwise only if the server cannot say.
+    pub(super) async fn check_rights(&self) -> Result<(), Error> {
+        let (reviews, mut missing) = (Kind::of::<SelfSubjectAccessReview>(), Vec::new());
+        for verb in ["get", "create", "update"].into_iter().chain(self.settings.shard.map(|_| "list")) {
+            let name = matches!(verb, "get" | "update").then(|| self.key.name());
+            let attributes = json!({"group": self.kind.group(), "resource": "leases", "namespace": self.key.namespace(), "name": name, "verb": verb});
+            let review = json!({"spec": {"resourceAttributes": attributes}}).to_string();
+            let mut call =
+                Call::collection("create", &reviews, None).sending(Method::POST, "application/json", review.into());
+            let answer: Value = serde_json::from_str(&self.cluster.send(&mut call).await?.text).unwrap_or_default();
+            missing.extend((answer["status"]["allowed"] != true).then_some(verb));
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Error::cannot(
+            ErrorKind::Forbidden,
+            "elect a leader on Lease",
+            &self.key,
+            format!("there is no right to {}", missing.join(", ")),
+        )
+        .remedy("grant that on leases.coordination.k8s.io, in a Role in that namespace"))
+    }
+
+    /// Campaigns and renews for ever.
+    pub(super) async fn run(&mut self) -> Infallible {
+        loop {
+            let began = Instant::now();
+            // Short enough that a call which hangs leaves time for another before the deadline.
+            let result = timeout(self.settings.renew_deadline / 2, self.round()).await.unwrap_or_else(|_| {
+                Err(Error::cannot(
+                    ErrorKind::Unreachable,
+                    "read and write Lease",
+                    &self.key,
+                    "the server did not answer in time",
+                ))
+            });
+            let failure =
+                result.err().filter(|error| !matches!(error.kind(), ErrorKind::Conflict | ErrorKind::AlreadyExists));
+            if let Some(error) = &failure {
+                tracing::warn!(%error, "leader election is failing");
+            }
+            let now = Instant::now();
+            self.standing.send_replace(Standing { term: self.machine.term(now), failure: failure.map(Arc::new) });
+            let next = began + self.settings.retry_period.mul_f64(0.9 + fastrand::f64() / 10.0);
+            sleep_until(self.machine.observer.holder(now).map_or(next, |(_, expiry)| expiry.min(next))).await;
+        }
+    }
+
+    async fn round(&mut self) -> Result<(), Error> {
+        let lease = self.cluster.get(&self.kind, &self.key).await?;
+        if !self.machine.may_write(lease.as_ref().map(record).transpose()?.as_ref(), Instant::now()) {
+            let holder = self.machine.observer.holder(Instant::now()).map_or("", |(holder, _)| holder);
+            self.say(format!("standing by: {holder} leads"));
+            return Ok(());
+        }
+        if self.machine.term(Instant::now()).is_none()
+            && let Some(rival) = self.live_rival().await?
+        {
+            self.say(format!(
+                "waiting: Lease {rival} is held for another number of shards, and those replicas must stop first"
+            ));
+            return Ok(());
+        }
+        let (sent, identity) = (Instant::now(), self.machine.identity.clone());
+        let written = self.write(lease.as_ref(), &identity, self.settings.lease_duration).await?;
+        self.machine.written(&record(&written)?, sent, Instant::now());
+        self.say(format!("leading, as {identity}"));
+        Ok(())
+    }
+
+    /// With another number of shards, the same primaries have another leader.
+    async fn live_rival(&mut self) -> Result<Option<String>, Error> {
+        let scope = Scope { namespace: self.key.namespace().map(Into::into), ..Scope::all(self.kind.clone()) };
+        let mut leases = Vec::new();
+        match self.cluster.list(&scope, |lease| leases.push(lease)).await {
+            // Only shards are required to have this right.
+            Err(error) if error.kind() == ErrorKind::Forbidden && self.settings.shard.is_none() => return Ok(None),
+            result => result?,
+        };
+        let count_of = |name: &str| match name.strip_prefix(&self.family)? {
+            "" => Some(None),
+            shard => shard
+                .strip_prefix('-')?
+                .replace("-of-", "/")
+                .parse::<crate::Shard>()
+                .ok()
+                .map(|shard| Some(shard.count)),
+        };
+        let (ours, now) = (self.settings.shard.map(|shard| shard.count), Instant::now());
+        for lease in leases.iter().filter(|lease| count_of(lease.key().name()).is_some_and(|count| count != ours)) {
+            self.rivals.entry(lease.key().name().into()).or_default().observe(Some(&record(lease)?), now);
+        }
+        Ok(self
+            .rivals
+            .iter()
+            .filter(|(_, observer)| observer.holder(now).is_some())
+            .map(|(name, _)| name.clone())
+            .min())
+    }
+
+    /// Lets a standby take over at once. Call it only when no pass is running.
+    pub(super) async fn release(&mut self) {
+        self.standing.send_replace(Standing::default());
+        let release = async {
+            loop {
+                let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else { return Ok(()) };
+                if record(&lease)?.holder != self.machine.identity {
+                    return Ok(());
+                }
+                match self.write(Some(&lease), "", Duration::from_secs(1)).await {
+                    // A renewal that was cut off has landed in between.
+                    Err(error) if error.kind() == ErrorKind::Conflict => {}
+                    result => return result.map(drop),
+                }
+            }
+        };
+        if !matches!(
+            timeout(self.settings.retry_period.max(Duration::from_secs(2)), release).await,
+            Ok(Ok::<(), Error>(()))
+        ) {
+            tracing::warn!(lease = %self.key, "cannot release the Lease; if it is ours, a standby must wait for it to run out");
+        }
+    }
+
+    /// The uid in the body keeps a PUT from bringing back a Lease that was deleted.
+    async fn write(&self, old: Option<&Snapshot>, holder: &str, duration: Duration) -> Result<Snapshot, Error> {
+        let mut lease = old.map(Snapshot::decode::<Lease>).transpose()?.unwrap_or_default();
+        lease.metadata.name = Some(self.key.name().into());
+        let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
+        if spec.holder_identity.as_deref() != Some(holder) {
+            let changes = i32::from(old.is_some() && !holder.is_empty());
+            spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0).saturating_add(changes));
+            (spec.holder_identity, spec.acquire_time) = (Some(holder.into()), now.clone());
+        }
+        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(duration.as_secs().try_into().unwrap_or(i32::MAX)));
+        let (operation, method) = if old.is_some() { ("update", Method::PUT) } else { ("create", Method::POST) };
+        let mut call = Call::object(operation, &self.kind, &self.key).sending(
+            method,
+            "application/json",
+            json!(lease).to_string().into(),
+        );
+        let reply = self.cluster.send(&mut call).await?;
+        Snapshot::parse(&self.kind, &reply.text).map_err(|error| call.unreachable(error))
+    }
+
+    fn say(&mut self, news: String) {
+        if self.said != news {
+            tracing::info!(lease = %self.key, "{news}");
+            self.said = news;
+        }
+    }
+}
+
+fn record(lease: &Snapshot) -> Result<Record, Error> {
+    let spec = lease.decode::<Lease>()?.spec.unwrap_or_default();
+    let duration =
+        Duration::from_secs(spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0));
+    Ok(Record { version: lease.version().clone(), holder: spec.holder_identity.unwrap_or_default(), duration })
+}

@@ -1,0 +1,195 @@
+//! One run of an operator, from start-up to shutdown.
+
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Health, Operator, Permit, Settings, SourceHealth, SourceState, admin,
+    election::{Election, Standing},
+};
+use crate::{Cluster, Error, ErrorKind, Key, controller::Shared, watch::Registry};
+
+/// How often start-up looks at the watches, and how often it says what it is still waiting for.
+const STARTUP_POLL: Duration = Duration::from_millis(10);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a standby remembers a primary that has gone, in case the leader died before its last pass.
+const STANDBY_MEMORY: Duration = Duration::from_secs(300);
+
+pub(super) struct Run {
+    registry: Arc<Registry>,
+    controllers: Vec<Arc<Shared>>,
+    lease: Option<(Key, watch::Receiver<Standing>)>,
+}
+
+pub(super) async fn run(operator: Operator, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+    operator.check()?;
+    let (settings, cluster) = (&operator.settings, Cluster::new("", operator.client.clone()));
+    let mut election =
+        settings.leader_elect.then(|| Election::new(cluster.clone(), &operator.name, settings)).transpose()?;
+    let run = {
+        let mut current = operator.current.lock();
+        if current.strong_count() > 0 {
+            return Err(Error::cannot(ErrorKind::Usage, "run operator", &operator.name, "it is running already"));
+        }
+        let registry = Arc::new(Registry::new(cluster));
+        let controllers = operator.pipelines.iter().map(|pipeline| pipeline.start(&registry, settings)).collect();
+        let lease = election.as_ref().map(|election| (election.key.clone(), election.standing.subscribe()));
+        let run = Arc::new(Run { registry, controllers, lease });
+        *current = Arc::downgrade(&run);
+        run
+    };
+    let _admin = match settings.admin_address {
+        Some(address) => Some(admin::serve(address, operator.clone()).await?),
+        None => None,
+    };
+
+    let stop = CancellationToken::new();
+    let work = async {
+        let Some(started) = stop.run_until_cancelled(run.start_up(settings, election.as_ref())).await else {
+            return Ok(());
+        };
+        started?;
+        tracing::info!(operator = operator.name, "running");
+        let Some(election) = &mut election else { return run.lead(&operator, Permit::default(), &stop).await };
+        let standing = election.standing.subscribe();
+        // The Lease is renewed for as long as passes drain.
+        let result = tokio::select! {
+            result = run.lead_each_term(&operator, standing, &stop) => result,
+            never = election.run() => match never {},
+        };
+        election.release().await;
+        result
+    };
+    let on_shutdown = async {
+        shutdown.await;
+        tracing::info!(operator = operator.name, "stopping");
+        stop.cancel();
+        std::future::pending::<Infallible>().await
+    };
+    tokio::select! {
+        result = work => result,
+        never = on_shutdown => match never {},
+        _ = join_all(run.controllers.iter().map(|controller| controller.sources.clone().maintain())) => Ok(()),
+    }
+}
+
+impl Run {
+    pub(super) fn health(&self, operator: &str) -> Health {
+        let mut sources: Vec<SourceHealth> =
+            self.controllers.iter().flat_map(|controller| SourceHealth::all_of(controller)).collect();
+        let mut leading = true;
+        if let Some((key, standing)) = &self.lease {
+            let Standing { term, failure } = standing.borrow().clone();
+            leading = term.is_some_and(|term| Instant::now() < term.until);
+            sources.push(SourceHealth::new(operator, format!("Lease {key}"), failure.as_deref(), SourceState::Healthy));
+        }
+        Health { running: true, leading, sources }
+    }
+
+    /// Waits for the rights on the Lease and, unless tolerant, for every cache.
+    async fn start_up(&self, settings: &Settings, election: Option<&Election>) -> Result<(), Error> {
+        let mut patience = Patience { settings, failing_since: None };
+        if let Some(election) = election {
+            while let Err(error) = election.check_rights().await {
+                patience.bear(&error)?;
+                sleep(settings.retry_period).await;
+            }
+        }
+        if !settings.tolerant {
+            self.until_synced(&mut patience).await?;
+        }
+        self.registry.report_failures();
+        Ok(())
+    }
+
+    async fn until_synced(&self, patience: &mut Patience<'_>) -> Result<(), Error> {
+        let mut reported = Instant::now();
+        loop {
+            // A namespace selector that has just been answered brings more watches.
+            self.controllers.iter().for_each(|controller| controller.sources.align());
+            let views: Vec<_> = self.controllers.iter().map(|controller| controller.sources.view()).collect();
+            let waiting: Vec<_> =
+                views.iter().flat_map(|view| view.all()).filter(|watch| !watch.contact().synced).collect();
+            let Some(first) = waiting.first() else { return Ok(()) };
+            waiting.iter().filter_map(|watch| watch.contact().failure).try_for_each(|error| patience.bear(&error))?;
+            if reported.elapsed() >= PROGRESS_INTERVAL {
+                tracing::warn!(watch = %first.scope(), others = waiting.len() - 1, "still waiting for the first list");
+                reported = Instant::now();
+            }
+            sleep(STARTUP_POLL).await;
+        }
+    }
+
+    async fn lead_each_term(
+        &self,
+        operator: &Operator,
+        standing: watch::Receiver<Standing>,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        loop {
+            let mut acquire = pin!(Permit::acquire(standing.clone()));
+            let permit = loop {
+                tokio::select! {
+                    biased;
+                    () = stop.cancelled() => return Ok(()),
+                    permit = &mut acquire => break permit,
+                    () = sleep(STANDBY_MEMORY) => for controller in &self.controllers {
+                        controller.queue.with(|queue, now| queue.forget_departed(STANDBY_MEMORY, now));
+                    },
+                }
+            };
+            // The old leader's last writes may not have reached our caches.
+            self.registry.catch_up();
+            self.controllers.iter().for_each(|controller| controller.sources.align());
+            tokio::select! {
+                biased;
+                () = permit.lost() => tracing::warn!("the Lease was not renewed in time; running passes are cancelled"),
+                result = self.lead(operator, permit.clone(), stop) => return result,
+            }
+        }
+    }
+
+    /// Runs every controller until `stop`, or until one fails and the rest have drained.
+    async fn lead(&self, operator: &Operator, permit: Permit, stop: &CancellationToken) -> Result<(), Error> {
+        let start = |(pipeline, controller): (&crate::Pipeline, &Arc<Shared>)| {
+            pipeline.lead(controller.clone(), permit.clone(), stop.clone(), operator.settings.drain_limit).boxed()
+        };
+        let mut controllers: FuturesUnordered<_> =
+            operator.pipelines.iter().zip(&self.controllers).map(start).collect();
+        let mut outcome = Ok(());
+        while let Some(result) = controllers.next().await {
+            stop.cancel();
+            outcome = outcome.and(result);
+        }
+        outcome
+    }
+}
+
+/// Decides which failures end start-up.
+struct Patience<'a> {
+    settings: &'a Settings,
+    failing_since: Option<Instant>,
+}
+
+impl Patience<'_> {
+    fn bear(&mut self, error: &Error) -> Result<(), Error> {
+        let busy = error.code() == Some(429);
+        if matches!(error.code(), Some(400..500)) && !busy && error.code() != Some(410)
+            || error.kind() == ErrorKind::Forbidden
+        {
+            return Err(error.duplicate());
+        }
+        let since = *self.failing_since.get_or_insert_with(|| {
+            tracing::warn!(%error, "starting up, and trying again");
+            Instant::now()
+        });
+        let has_run_out = since.elapsed() >= self.settings.startup_limit && !busy && !self.settings.tolerant;
+        if has_run_out { Err(error.duplicate()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,100 @@
+use std::{fmt, sync::Arc};
+
+use super::{Namespaces, filter::Passes};
+use crate::{
+    Error, ErrorKind, Key, Kind, Snapshot,
+    watch::{Change, Index, Scope},
+};
+
+pub(crate) type Mapper = dyn Fn(&Snapshot) -> Vec<Key> + Send + Sync;
+
+/// A source with its type erased: what to watch, and how a change reaches primaries.
+#[derive(Clone)]
+pub(crate) struct Route {
+    /// With no namespace yet.
+    pub(crate) scope: Scope,
+    pub(crate) link: Link,
+    /// `None` follows the controller's. Otherwise the inner `None` is every namespace.
+    pub(super) namespaces: Option<Vec<Option<String>>>,
+    pub(crate) indexes: Vec<(String, Index)>,
+    pub(super) filter: Option<Arc<Passes>>,
+    /// The first bad setting, which `build` reports.
+    pub(super) fault: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Link {
+    Primary,
+    Owner,
+    /// From a secondary to its primaries. The index files secondaries by those keys.
+    Mapped(Arc<Mapper>, Option<Index>),
+    /// From a primary to its secondaries. The index files primaries by those keys.
+    Referred(Arc<Mapper>, Index),
+    /// The watch that a namespace selector needs.
+    Namespaces,
+}
+
+impl Route {
+    pub(super) fn new(scope: Scope, link: Link) -> Self {
+        Self { scope, link, namespaces: None, indexes: Vec::new(), filter: None, fault: None }
+    }
+
+    /// Fits the route to the kind of primary that it is to serve.
+    pub(crate) fn bind(mut self, primary: &Kind) -> Result<Self, Error> {
+        let refuse = |cause| Error::cannot(ErrorKind::Config, "watch", &self.scope.kind, cause);
+        if let Some(fault) = self.fault.take() {
+            return Err(Error::new(ErrorKind::Config, fault));
+        }
+        if matches!(self.link, Link::Primary) && (self.scope.kind.cluster().is_some() || self.namespaces.is_some()) {
+            return Err(refuse("primaries have no cluster or namespaces but the controller's")
+                .remedy("set those on the controller"));
+        }
+        if matches!(self.link, Link::Owner) && self.scope.kind.cluster().is_some() {
+            return Err(
+                refuse("owner references do not reach another cluster").remedy("map by annotation, label or closure")
+            );
+        }
+        if let Some(names) = &self.namespaces {
+            names.iter().flatten().try_for_each(|name| Namespaces::from([name]).check())?;
+        }
+        if let Link::Mapped(mapper, index) = &mut self.link {
+            *mapper = placed(mapper.clone(), primary);
+            *index = Some(index_of(mapper));
+        }
+        Ok(self)
+    }
+
+    /// Whether the filter, if there is one, lets a change trigger.
+    pub(super) fn admits(&self, change: &Change) -> bool {
+        match (&self.filter, &change.old, &change.new) {
+            (Some(passes), Some(old), Some(new)) => {
+                old.uid() != new.uid()
+                    || old.is_terminating() != new.is_terminating()
+                    || new.finalizer_count() < old.finalizer_count()
+                    || passes(old, new)
+            }
+            _ => true,
+        }
+    }
+}
+
+/// Gives the keys of objects of `kind` the namespace of the object that named them, where they need one and have none.
+pub(crate) fn placed(mapper: Arc<Mapper>, kind: &Kind) -> Arc<Mapper> {
+    let is_namespaced = kind.is_namespaced();
+    Arc::new(move |object| {
+        let place =
+            |key: Key| Key::new(key.namespace().or(object.key().namespace()).filter(|_| is_namespaced), key.name());
+        mapper(object).into_iter().map(place).collect()
+    })
+}
+
+pub(crate) fn index_of(mapper: &Arc<Mapper>) -> Index {
+    let mapper = mapper.clone();
+    Index::of(move |object| mapper(object).iter().map(Key::to_string).collect())
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Source({})", self.scope)
+    }
+}
