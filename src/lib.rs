@@ -76,6 +76,10 @@ pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
 /// Compiles the code in the manual.
 #[cfg(all(doctest, feature = "testkit"))]
 mod manual {
+    #[doc = include_str!("../docs/production.md")]
+    mod production {}
+    #[doc = include_str!("../docs/sources.md")]
+    mod sources {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
     #[doc = include_str!("../docs/writes.md")]
