@@ -35,7 +35,7 @@ use std::{
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Next, Object, PassFuture, Phase,
+    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Kind, Next, Object, PassFuture, Phase,
     Request, Result, Stack,
 };
 use tower::{Layer, Service};
@@ -64,7 +64,9 @@ impl<K: Object> FinalizerLayer<K> {
             "{current:?} is not a valid finalizer name; write a domain, a `/`, and up to 63 letters, digits, `-`, `_` \
              and `.`, as in \"example.com/cleanup\""
         );
-        let declaration = super::writing_layer("FinalizerLayer").require(is_qualified(&current), fault);
+        let declaration = super::writing_layer("FinalizerLayer")
+            .require(is_qualified(&current), fault)
+            .uses(&Kind::of::<K>(), &["patch"]);
         Self {
             names: Arc::new(Names { current, older: Vec::new() }),
             cleanup: None,

@@ -12,6 +12,7 @@
 //! | [`StatusLayer`] | Writes the status once per pass, with conditions, also after a failure |
 //! | tower's own | `timeout`, `concurrency_limit`, `buffer`, `load_shed` and the rest |
 //! | [`FinalizerLayer`] | Holds a deleted primary until its cleanup is done |
+//! | [`WorkflowLayer`] | Keeps a graph of dependents, in order, and deletes those no longer wanted |
 
 pub mod finalizer;
 pub mod own_events;
@@ -20,6 +21,7 @@ pub mod read_after_write;
 pub mod retry;
 pub mod status;
 pub mod trace;
+pub mod workflow;
 
 pub use finalizer::FinalizerLayer;
 pub use own_events::OwnEventsLayer;
@@ -28,6 +30,7 @@ pub use read_after_write::ReadAfterWriteLayer;
 pub use retry::RetryLayer;
 pub use status::StatusLayer;
 pub use trace::TraceLayer;
+pub use workflow::WorkflowLayer;
 
 use lapstrake::Declaration;
 

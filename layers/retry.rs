@@ -93,9 +93,8 @@ pub struct Permanent(#[source] Mark);
 #[error(transparent)]
 struct Mark(BoxError);
 
-fn is_permanent(error: &BoxError) -> bool {
-    let top: &(dyn StdError + 'static) = &**error;
-    iter::successors(Some(top), |&error| error.source()).any(|error| error.is::<Mark>())
+pub(super) fn is_permanent(error: &(dyn StdError + 'static)) -> bool {
+    iter::successors(Some(error), |&error| error.source()).any(|error| error.is::<Mark>())
 }
 
 /// Retries failed passes. See the [module's docs](self).
@@ -126,7 +125,7 @@ impl RetryLayer {
 
     fn schedule(&self, cx: &Context, error: &BoxError) {
         let retry = cx.attempt().saturating_add(1);
-        let allowed = !is_permanent(error) && self.max_retries.is_none_or(|max| retry <= max);
+        let allowed = !is_permanent(&**error) && self.max_retries.is_none_or(|max| retry <= max);
         let delay = allowed.then(|| self.policy.delay(retry, error)).flatten();
         match delay {
             Some(delay) => tracing::debug!(retry, ?delay, "asking for a retry"),
@@ -225,6 +224,7 @@ mod tests {
         #[error(transparent)]
         struct Transparent(#[from] Permanent);
 
+        let is_permanent = |error: &BoxError| is_permanent(&**error);
         assert!(is_permanent(&permanent("bad").into()));
         assert!(is_permanent(&Transparent(permanent("bad")).into()));
         assert!(is_permanent(&anyhow::Error::from(permanent("bad")).into()));

@@ -2,7 +2,9 @@ use std::{cell::RefCell, future::ready, sync::Arc};
 
 use futures::FutureExt;
 
-use crate::{Action, Error, ErrorKind, PassFuture, Request, Result};
+use crate::{
+    Action, AnyObject, Error, ErrorKind, Kind, PassFuture, Request, Result, Source, rights::Right, source::Route,
+};
 
 tokio::task_local! {
     /// Gathers declarations while `build` applies a `ServiceBuilder`. Boxing and `buffer` hide a layer's type from
@@ -10,7 +12,7 @@ tokio::task_local! {
     static COLLECTOR: RefCell<Vec<Declaration>>;
 }
 
-/// What a layer says of itself: its name, and where in a stack it can do its job.
+/// What a layer says of itself: its name, where in a stack it can do its job, and the watches and rights that it needs.
 ///
 /// "Above" means earlier in the `ServiceBuilder`, and so further from the handler. The built-in layers go by the
 /// names of their types. A rule that is broken stops the controller with the reason and the mend.
@@ -34,13 +36,15 @@ struct Inner {
     name: &'static str,
     rules: Vec<Rule>,
     faults: Vec<String>,
+    routes: Vec<(String, Route)>,
+    rights: Vec<Right>,
 }
 
 #[derive(Clone, Debug)]
 struct Rule {
     relation: Relation,
     other: &'static str,
-    harm: &'static str,
+    harm: String,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,30 +52,71 @@ enum Relation {
     Above,
     Below,
     NeedsAbove,
+    Once,
 }
 
 impl Declaration {
     /// A layer called `name`, with no rules.
     pub fn new(name: &'static str) -> Self {
-        Self(Arc::new(Inner { name, rules: Vec::new(), faults: Vec::new() }))
+        Self(Arc::new(Inner { name, rules: Vec::new(), faults: Vec::new(), routes: Vec::new(), rights: Vec::new() }))
     }
 
     /// If the stack has `other`, this layer must be above it. `harm` says what happens otherwise.
     #[must_use]
-    pub fn above(self, other: &'static str, harm: &'static str) -> Self {
+    pub fn above(self, other: &'static str, harm: impl Into<String>) -> Self {
         self.rule(Relation::Above, other, harm)
     }
 
     /// If the stack has `other`, this layer must be below it. `harm` says what happens otherwise.
     #[must_use]
-    pub fn below(self, other: &'static str, harm: &'static str) -> Self {
+    pub fn below(self, other: &'static str, harm: impl Into<String>) -> Self {
         self.rule(Relation::Below, other, harm)
     }
 
     /// The stack must have `other`, above this layer. `harm` says what happens otherwise.
     #[must_use]
-    pub fn needs_above(self, other: &'static str, harm: &'static str) -> Self {
+    pub fn needs_above(self, other: &'static str, harm: impl Into<String>) -> Self {
         self.rule(Relation::NeedsAbove, other, harm)
+    }
+
+    /// The stack may have this layer only once. `harm` says what happens otherwise.
+    #[must_use]
+    pub fn once(self, harm: impl Into<String>) -> Self {
+        let name = self.0.name;
+        self.rule(Relation::Once, name, harm)
+    }
+
+    /// Has the controller watch `source`. The layer reads what it links to a primary with
+    /// [`related_by(name)`](crate::read::ListCall::related_by).
+    #[must_use]
+    pub fn watches<S: AnyObject>(mut self, name: impl Into<String>, source: Source<S>) -> Self {
+        Arc::make_mut(&mut self.0).routes.push((name.into(), source.route));
+        self
+    }
+
+    /// Says that the layer needs these RBAC verbs on `kind`: see [`Pipeline::rights`](crate::Pipeline::rights).
+    #[must_use]
+    pub fn uses(self, kind: &Kind, verbs: &[&'static str]) -> Self {
+        self.right(Right { kind: kind.clone(), subresource: None, verbs: verbs.into() })
+    }
+
+    /// The same for a subresource, such as `status`.
+    #[must_use]
+    pub fn uses_subresource(self, kind: &Kind, subresource: &'static str, verbs: &[&'static str]) -> Self {
+        self.right(Right { kind: kind.clone(), subresource: Some(subresource), verbs: verbs.into() })
+    }
+
+    fn right(mut self, right: Right) -> Self {
+        Arc::make_mut(&mut self.0).rights.push(right);
+        self
+    }
+
+    pub(crate) fn routes(&self) -> &[(String, Route)] {
+        &self.0.routes
+    }
+
+    pub(crate) fn rights(&self) -> &[Right] {
+        &self.0.rights
     }
 
     /// Refuses the stack with `fault` unless `holds`: how a layer reports a bad setting.
@@ -83,8 +128,8 @@ impl Declaration {
         self
     }
 
-    fn rule(mut self, relation: Relation, other: &'static str, harm: &'static str) -> Self {
-        Arc::make_mut(&mut self.0).rules.push(Rule { relation, other, harm });
+    fn rule(mut self, relation: Relation, other: &'static str, harm: impl Into<String>) -> Self {
+        Arc::make_mut(&mut self.0).rules.push(Rule { relation, other, harm: harm.into() });
         self
     }
 
@@ -118,9 +163,10 @@ impl Declaration {
         let swap = |upper: &str, harm: &str| {
             refuse(format!("{upper} is above {name}, so {harm}; add {name} to the ServiceBuilder before {upper}"))
         };
-        for &Rule { relation, other, harm } in &self.0.rules {
+        for &Rule { relation, other, ref harm } in &self.0.rules {
             match (relation, above.iter().any(|layer| layer.0.name == other)) {
                 (Relation::Above, true) => return swap(other, harm),
+                (Relation::Once, true) => return refuse(format!("the stack has {name} twice, so {harm}")),
                 (Relation::NeedsAbove, false) => {
                     return refuse(format!(
                         "{name} has no {other} above it, so {harm}; add {other} to the ServiceBuilder before {name}"
@@ -132,15 +178,15 @@ impl Declaration {
         for upper in above {
             let broken = |rule: &&Rule| matches!(rule.relation, Relation::Below) && rule.other == name;
             if let Some(rule) = upper.0.rules.iter().find(broken) {
-                return swap(upper.0.name, rule.harm);
+                return swap(upper.0.name, &rule.harm);
             }
         }
         Ok(())
     }
 }
 
-/// Runs `apply`, which applies layers, and checks all that they declare.
-pub(crate) fn checked<S>(apply: impl FnOnce() -> S) -> Result<S, Error> {
+/// Runs `apply`, which applies layers, and checks all that they declare, which it gives from the top down.
+pub(crate) fn checked<S>(apply: impl FnOnce() -> S) -> Result<(S, Vec<Declaration>), Error> {
     let (service, innermost_first) =
         COLLECTOR.sync_scope(RefCell::default(), || (apply(), COLLECTOR.with(RefCell::take)));
     let mut above = Vec::new();
@@ -148,5 +194,5 @@ pub(crate) fn checked<S>(apply: impl FnOnce() -> S) -> Result<S, Error> {
         layer.check(&above)?;
         above.push(layer);
     }
-    Ok(service)
+    Ok((service, above))
 }

@@ -1,4 +1,4 @@
-use std::{error::Error as StdError, fmt, iter};
+use std::{any::Any, error::Error as StdError, fmt, iter};
 
 use kube::core::Status;
 use tower::BoxError;
@@ -75,6 +75,12 @@ impl Error {
     /// An error that reads "cannot `operation` `object`: `cause`". For layers' own refusals too.
     pub fn cannot(kind: ErrorKind, operation: &str, object: impl fmt::Display, cause: impl fmt::Display) -> Self {
         Self::new(kind, format!("cannot {operation} {object}: {cause}"))
+    }
+
+    /// The error for a panic that was caught, with its message.
+    pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let message = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref().map(String::as_str));
+        Self::new(ErrorKind::Panic, format!("panicked: {}", message.unwrap_or("no message")))
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {

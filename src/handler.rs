@@ -1,5 +1,4 @@
 use std::{
-    any::Any,
     fmt,
     future::ready,
     panic::AssertUnwindSafe,
@@ -10,7 +9,7 @@ use std::{
 use futures::FutureExt;
 use tower::{BoxError, Service};
 
-use crate::{Action, Context, Error, ErrorKind, PassFuture, Phase, Request, Result};
+use crate::{Action, Context, Error, PassFuture, Phase, Request, Result};
 
 /// What calling a handler gives: a `Send` future of `Result<Action, E>`, for any `E: Into<BoxError>`.
 #[diagnostic::on_unimplemented(
@@ -93,10 +92,5 @@ impl<K> fmt::Debug for Handler<K> {
 }
 
 pub(crate) async fn catch_panic(pass: impl Future<Output = Result<Action>>) -> Result<Action> {
-    AssertUnwindSafe(pass).catch_unwind().await.unwrap_or_else(|payload| Err(panicked(&*payload).into()))
-}
-
-pub(crate) fn panicked(payload: &(dyn Any + Send)) -> Error {
-    let message = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref().map(String::as_str));
-    Error::new(ErrorKind::Panic, format!("panicked: {}", message.unwrap_or("no message")))
+    AssertUnwindSafe(pass).catch_unwind().await.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
 }

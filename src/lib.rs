@@ -13,6 +13,7 @@
 //! | Choose what to watch or poll | [`Controller`], [`Source`], [`Poller`] |
 //! | Run in production | [`Operator`], [`Settings`], [`Health`] |
 //! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
+//! | Declare dependents and their order | [`layers::workflow`] |
 //! | Say when the next pass runs | [`Action`] |
 //! | Write a layer | [`from_fn`], [`Request`], [`Declaration`] |
 //! | Test against a real API server | `testkit`, behind the feature of that name |
@@ -45,6 +46,7 @@ mod operator;
 mod port;
 mod queue;
 mod request;
+mod rights;
 mod select;
 mod slots;
 mod source;
@@ -64,7 +66,7 @@ pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
 pub use port::Port;
 pub use request::{Action, Phase, Request};
 pub use select::{LabelSelector, Shard};
-pub use source::{Filter, Namespaces, Notifier, Poller, Source};
+pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};
 pub use tower::BoxError;
 pub use trigger::{Trigger, Triggers};
 pub use watch::Watch;
@@ -82,6 +84,8 @@ mod manual {
     mod sources {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
+    #[doc = include_str!("../docs/workflows.md")]
+    mod workflows {}
     #[doc = include_str!("../docs/writes.md")]
     mod writes {}
     #[doc = include_str!("../docs/writing-a-layer.md")]

@@ -11,7 +11,9 @@ pub use crate::{
     Action, Context, Controller, Next, Object, Operator, Phase, Request, Result, Source, from_fn,
     layers::{
         FinalizerLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer,
+        WorkflowLayer,
         own_events::{Mode, OwnEventsExt},
         status::StatusExt,
+        workflow::WorkflowExt,
     },
 };

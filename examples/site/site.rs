@@ -4,11 +4,9 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
 };
-use kube::{CustomResource, ResourceExt, api::ObjectMeta};
+use kube::{CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{from_value, json};
-
-pub(crate) const MANAGER: &str = "site-operator";
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize)]
 #[kube(group = "bench.example.com", version = "v1", kind = "Site", namespaced)]
@@ -25,21 +23,14 @@ pub(crate) struct SiteStatus {
     pub(crate) config_map: Option<String>,
 }
 
-fn metadata() -> ObjectMeta {
-    ObjectMeta {
-        labels: Some([("app.kubernetes.io/managed-by".into(), MANAGER.into())].into()),
-        ..ObjectMeta::default()
-    }
-}
-
 impl Site {
     pub(crate) fn config_map(&self) -> serde_json::Result<ConfigMap> {
-        from_value(json!({"metadata": metadata(), "data": {"index.html": self.spec.html}}))
+        from_value(json!({"metadata": {"name": self.name_any()}, "data": {"index.html": self.spec.html}}))
     }
 
     pub(crate) fn deployment(&self) -> serde_json::Result<Deployment> {
         let name = self.name_any();
-        from_value(json!({"metadata": metadata(), "spec": {
+        from_value(json!({"metadata": {"name": self.name_any()}, "spec": {
             "replicas": self.spec.replicas,
             "selector": {"matchLabels": {"site": name}},
             "template": {"metadata": {"labels": {"site": name}}, "spec": {
@@ -55,7 +46,7 @@ impl Site {
     }
 
     pub(crate) fn service(&self) -> serde_json::Result<Service> {
-        from_value(json!({"metadata": metadata(), "spec": {
+        from_value(json!({"metadata": {"name": self.name_any()}, "spec": {
             "clusterIP": "None",
             "selector": {"site": self.name_any()},
             "ports": [{"port": 80}],

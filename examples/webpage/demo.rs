@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, CustomResourceExt, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
 };
 use lapstrake::{
     Kind, Settings, Target,
@@ -99,6 +99,13 @@ impl Demo {
                 })
                 .await?;
             Ok(())
+        })
+        .await?;
+        self.step("Install the ServiceMonitor CRD", async {
+            sandbox.apply_yaml(include_str!("monitor-crd.yaml")).await?;
+            let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("monitoring.coreos.com", "v1", "ServiceMonitor"));
+            let monitors = Api::<DynamicObject>::default_namespaced_with(sandbox.admin(), &kind);
+            Ok(eventually("the page's ServiceMonitor", || monitors.get("hello")).await.map(drop)?)
         })
         .await?;
         self.step("Damage its ConfigMap", async {

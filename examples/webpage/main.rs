@@ -1,4 +1,5 @@
-//! An operator that turns each `WebPage` into a ConfigMap, a Deployment and a Service, and a demo of it.
+//! An operator that turns each `WebPage` into a ConfigMap, a Deployment, a Service and, where that kind is installed,
+//! a ServiceMonitor; and a demo of it.
 
 mod demo;
 mod journal;
@@ -6,7 +7,7 @@ mod operator;
 mod page;
 
 use std::{
-    io::IsTerminal,
+    io::{IsTerminal, Write},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -31,6 +32,9 @@ struct Args {
     /// Print the CRD, for `kubectl apply -f -`
     #[arg(long, exclusive = true)]
     crd: bool,
+    /// Print the workflow as a Mermaid flowchart
+    #[arg(long, exclusive = true)]
+    mermaid: bool,
     #[command(flatten)]
     settings: Settings,
 }
@@ -44,6 +48,7 @@ async fn main() -> ExitCode {
 
     let result = match &args.kubeconfig {
         _ if args.crd => print_crd(),
+        _ if args.mermaid => write!(std::io::stdout(), "{}", operator::workflow().0.mermaid()).map_err(Into::into),
         Some(kubeconfig) => operate(kubeconfig, args.settings).await,
         None => demo::run(&args.files, args.stay, args.settings).await,
     };

@@ -1,10 +1,11 @@
-//! The operator: a handler, a cleanup, one layer of its own, and the stack.
+//! The operator: a workflow, a handler for the status, one layer of its own, and the stack.
 
-use k8s_openapi::api::{
-    apps::v1::Deployment,
-    core::v1::{ConfigMap, Service},
+use k8s_openapi::api::apps::v1::Deployment;
+use lapstrake::{
+    Kind,
+    layers::workflow::{Node, ready::rolled_out},
+    prelude::*,
 };
-use lapstrake::prelude::*;
 
 use crate::{
     journal::Journal,
@@ -14,23 +15,21 @@ use crate::{
 pub(crate) const FINALIZER: &str = "example.com/webpage";
 pub(crate) const PAUSED: &str = "example.com/paused";
 
-async fn reconcile(page: Arc<WebPage>, cx: Context) -> Result<Action> {
-    cx.apply_owned(page.config_map()).await?;
-    let deployment = cx.apply_owned(page.deployment()?).await?.object()?;
-    cx.apply_owned(page.service()?).await?;
-    let ready_replicas = deployment.status.as_ref().and_then(|status| status.ready_replicas);
-    cx.set_status(WebPageStatus { url: Some(page.url()), ready_replicas, ..WebPageStatus::default() })?;
-    if ready_replicas.unwrap_or(0) < page.spec.replicas.into() {
-        cx.set_condition("Ready", false, "RollingOut", "waiting for the Deployment's pods")?;
-    }
-    Ok(Action::Done)
+pub(crate) fn workflow() -> (WorkflowLayer<WebPage>, Node<Deployment>) {
+    let mut flow = WorkflowLayer::<WebPage>::new();
+    let html = flow.apply("html", (), |page, ()| page.config_map()).node();
+    let server = flow.apply("server", html, WebPage::deployment).ready_when(rolled_out).node();
+    // The page leaves the network before it goes. The garbage collector removes the rest afterwards.
+    let service = flow.apply("service", (), |page, ()| page.service()).delete_in_order().node();
+    flow.apply("monitor", (server, service), |page, (_, service)| page.monitor(&service))
+        .of_kind(&Kind::new("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors"))
+        .recheck(|missing| Duration::from_secs(if missing.as_secs() < 60 { 1 } else { 60 }));
+    (flow, server)
 }
 
-/// Takes the page off the network before it goes. The garbage collector removes the other children afterwards.
-async fn withdraw(_: Arc<WebPage>, cx: Context) -> Result<Action> {
-    for service in cx.list::<Service>().owned().await? {
-        cx.delete(&service).await?;
-    }
+async fn show_status(page: Arc<WebPage>, cx: Context, server: Node<Deployment>) -> Result<Action> {
+    let ready_replicas = cx.report()?.get(server).and_then(|server| server.status.as_ref()?.ready_replicas);
+    cx.set_status(WebPageStatus { url: Some(page.url()), ready_replicas, ..WebPageStatus::default() })?;
     Ok(Action::Done)
 }
 
@@ -44,6 +43,7 @@ async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
 
 /// The demo gives a `journal`, to see the passes.
 pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Operator, lapstrake::Error> {
+    let (flow, server) = workflow();
     let stack = ServiceBuilder::new()
         .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))
         .layer(TraceLayer::new())
@@ -53,8 +53,9 @@ pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Op
         .layer(RetryLayer::new())
         .layer(StatusLayer::new().ready_condition())
         .timeout(Duration::from_secs(30))
-        .layer(FinalizerLayer::new(FINALIZER).cleanup(withdraw))
-        .layer(from_fn(pause));
+        .layer(FinalizerLayer::new(FINALIZER))
+        .layer(from_fn(pause))
+        .layer(flow);
     let controller = Controller::<WebPage>::new("webpage", client);
-    Ok(controller.owns::<ConfigMap>().owns::<Deployment>().owns::<Service>().build(stack, reconcile)?.into_operator())
+    Ok(controller.build(stack, move |page, cx| show_status(page, cx, server))?.into_operator())
 }

@@ -1,11 +1,16 @@
 //! The `WebPage` kind, and the objects that serve one.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::{CustomResource, ResourceExt};
+use kube::{
+    CustomResource, ResourceExt,
+    api::{DynamicObject, ObjectMeta},
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{from_value, json};
@@ -33,13 +38,19 @@ pub(crate) struct WebPageStatus {
 }
 
 impl WebPage {
-    pub(crate) fn config_map(&self) -> ConfigMap {
-        ConfigMap { data: Some([("index.html".into(), self.spec.html.clone())].into()), ..ConfigMap::default() }
+    fn child(&self) -> ObjectMeta {
+        let labels = Some([("example.com/page".into(), self.name_any())].into());
+        ObjectMeta { name: Some(self.name_any()), labels, ..ObjectMeta::default() }
     }
 
-    pub(crate) fn deployment(&self) -> serde_json::Result<Deployment> {
+    pub(crate) fn config_map(&self) -> ConfigMap {
+        let data = Some([("index.html".into(), self.spec.html.clone())].into());
+        ConfigMap { metadata: self.child(), data, ..ConfigMap::default() }
+    }
+
+    pub(crate) fn deployment(&self, html: Arc<ConfigMap>) -> serde_json::Result<Deployment> {
         let name = self.name_any();
-        from_value(json!({"spec": {
+        from_value(json!({"metadata": self.child(), "spec": {
             "replicas": self.spec.replicas,
             "selector": {"matchLabels": {"example.com/page": name}},
             "template": {
@@ -50,14 +61,26 @@ impl WebPage {
                         "image": "nginx:1.29",
                         "volumeMounts": [{"name": "html", "mountPath": "/usr/share/nginx/html"}],
                     }],
-                    "volumes": [{"name": "html", "configMap": {"name": name}}],
+                    "volumes": [{"name": "html", "configMap": {"name": html.name_any()}}],
                 },
             },
         }}))
     }
 
     pub(crate) fn service(&self) -> serde_json::Result<Service> {
-        from_value(json!({"spec": {"selector": {"example.com/page": self.name_any()}, "ports": [{"port": 80}]}}))
+        from_value(json!({"metadata": self.child(), "spec": {
+            "selector": {"example.com/page": self.name_any()},
+            "ports": [{"name": "http", "port": 80}],
+        }}))
+    }
+
+    /// For clusters that run the Prometheus operator.
+    pub(crate) fn monitor(&self, service: &Service) -> DynamicObject {
+        let spec = json!({
+            "selector": {"matchLabels": {"example.com/page": service.name_any()}},
+            "endpoints": [{"port": "http"}],
+        });
+        DynamicObject { types: None, metadata: self.child(), data: json!({"spec": spec}) }
     }
 
     pub(crate) fn url(&self) -> String {

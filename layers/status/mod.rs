@@ -80,13 +80,14 @@ struct Trail {
 impl<K: Object> StatusLayer<K> {
     /// A layer that writes what is staged, and `observedGeneration`.
     pub fn new() -> Self {
+        let kind = lapstrake::Kind::of::<K>();
         // A built-in kind's own controller keeps that field.
-        let observed_generation = !lapstrake::Kind::of::<K>().is_built_in();
+        let observed_generation = !kind.is_built_in();
         Self {
             ready_condition: false,
             observed_generation,
             on_error: None,
-            declaration: super::writing_layer("StatusLayer"),
+            declaration: super::writing_layer("StatusLayer").uses_subresource(&kind, "status", &["patch"]),
         }
     }
 

@@ -56,13 +56,14 @@ impl Pass {
         }
     }
 
-    /// Checks a layer's place, unless `build` has.
+    /// Checks a layer's place and starts its watches, unless `build` has.
     pub(crate) fn enter(&self, layer: &Declaration) -> Result<(), Error> {
         if self.controller.order_checked {
             return Ok(());
         }
         let mut progress = self.progress.lock();
-        layer.check(&progress.entered).inspect_err(|error| _ = self.controller.refusal.set(error.to_string()))?;
+        let entered = layer.check(&progress.entered).and_then(|()| self.controller.start_watches_of(layer));
+        entered.inspect_err(|error| _ = self.controller.refusal.set(error.to_string()))?;
         progress.entered.push(layer.clone());
         Ok(())
     }

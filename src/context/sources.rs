@@ -14,7 +14,7 @@ impl Context {
     /// Sources are told apart by `name`, so this can be called in every pass: if one of that name is running, it is
     /// shared. It stops when every primary that added it has removed it or is gone.
     pub fn add_source<S: AnyObject>(&self, name: &str, source: Source<S>) -> Result<(), Error> {
-        let claim = self.pass.controller.sources.claim(name, source.route.bind(self.primary().kind())?);
+        let claim = self.pass.controller.sources.claim(name, source.route, self.field_manager())?;
         self.object_state::<Claims>().0.lock().insert(name.into(), claim);
         Ok(())
     }

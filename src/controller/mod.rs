@@ -11,11 +11,8 @@ use kube::Client;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    AnyObject, Context, Error, ErrorKind, Handler, HandlerFuture, Key, Kind, Namespaces, Notifier, Object, Poller,
-    Source, Stack, declaration,
-    queue::Settings,
-    source::{Link, index_of, mapper, placed},
-    write::check_manager,
+    AnyObject, Context, Declaration, Error, ErrorKind, Handler, HandlerFuture, Key, Kind, Namespaces, Notifier, Object,
+    Poller, Source, Stack, declaration, queue::Settings, source::Link, write::check_manager,
 };
 pub use pipeline::Pipeline;
 use pipeline::Plan;
@@ -59,7 +56,7 @@ impl<K: Object> Controller<K> {
             streams: Vec::new(),
             queue: Settings { concurrency: 16, debounce: Duration::ZERO, max_interval, all_events: false },
             state: Arc::default(),
-            order_checked: false,
+            layers: None,
         };
         Self { primary: Source::new(), plan }
     }
@@ -85,17 +82,11 @@ impl<K: Object> Controller<K> {
     /// Watches objects that primaries name, such as a Secret in the spec. A change to one triggers all that name it.
     ///
     /// `names` gives names in the primary's namespace, or [`Key`]s. This replaces the source's own mapping.
-    pub fn refers_to<S: AnyObject, I>(
-        self,
-        mut source: Source<S>,
-        names: impl Fn(&K) -> I + Send + Sync + 'static,
-    ) -> Self
+    pub fn refers_to<S: AnyObject, I>(self, source: Source<S>, names: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
     where
         I: IntoIterator<Item: Into<Key>>,
     {
-        let names = placed(mapper(names), &source.route.scope.kind);
-        source.route.link = Link::Referred(names.clone(), index_of(&names));
-        self.watches(source)
+        self.watches(source.named_by(names))
     }
 
     /// Polls for a `T`. There can be one poller of each type.
@@ -172,30 +163,32 @@ impl<K: Object> Controller<K> {
         L: Layer<Handler<K>, Service: Stack<K>>,
         F: HandlerFuture,
     {
-        let service = declaration::checked(|| stack.service(Handler::new(handler)))?;
-        self.finish(service, true)
+        let (service, layers) = declaration::checked(|| stack.service(Handler::new(handler)))?;
+        self.finish(service, Some(layers))
     }
 
     /// Takes a service that is already finished, usually with a [`Handler`] at the bottom.
     ///
     /// The order of its layers is checked by the first pass, and a harmful one then ends the run.
     pub fn build_service(self, service: impl Stack<K>) -> Result<Pipeline, Error> {
-        self.finish(service, false)
+        self.finish(service, None)
     }
 
-    fn finish(self, service: impl Stack<K>, order_checked: bool) -> Result<Pipeline, Error> {
+    fn finish(self, service: impl Stack<K>, layers: Option<Vec<Declaration>>) -> Result<Pipeline, Error> {
         let Self { mut primary, mut plan } = self;
         primary.route.link = Link::Primary;
-        let routes = [primary.route].into_iter().chain(plan.routes).map(|route| route.bind(&plan.kind));
-        plan.routes = routes.collect::<Result<_, _>>()?;
-        plan.order_checked = order_checked;
+        check_manager(plan.manager())?;
+        let declared =
+            layers.iter().flatten().flat_map(Declaration::routes).map(|(name, route)| route.clone().named(name));
+        let routes = [primary.route].into_iter().chain(std::mem::take(&mut plan.routes)).chain(declared);
+        plan.routes = routes.map(|route| route.bind(&plan.kind, plan.manager())).collect::<Result<_, _>>()?;
+        plan.layers = layers;
         check(&plan)?;
         Ok(Pipeline::new(plan, service))
     }
 }
 
 fn check(plan: &Plan) -> Result<(), Error> {
-    check_manager(plan.manager.as_deref().unwrap_or(&plan.name))?;
     plan.namespaces.check()?;
     let refuse = |cause: &str, remedy| {
         Err(Error::cannot(ErrorKind::Config, "build controller", &plan.name, cause).remedy(remedy))

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Action, Context, Error, Object, PassFuture, Request, Stack, Version,
     context::{Pass, SeenGone},
-    handler::{catch_panic, panicked},
+    handler::catch_panic,
     queue::{DEFAULT_RETRY, Ending, Retry, Started},
     report,
 };
@@ -66,7 +66,7 @@ pub(super) fn begin<K: Object>(
     };
     let future = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(future)) => future,
-        Err(payload) => ready(Err(panicked(&*payload).into())).boxed(),
+        Err(payload) => ready(Err(Error::from_panic(&*payload).into())).boxed(),
         Ok(Err(error)) => {
             let version = started.object.version();
             if std::mem::replace(&mut *started.state.get_or_default::<SetAside>().0.lock(), version.clone()) != *version

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashMap,
     fmt,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -9,17 +10,19 @@ use futures::{
     future::{BoxFuture, join_all},
     stream::BoxStream,
 };
+use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::dispatch::{self, Shift};
 use crate::{
-    Cluster, Error, Key, Kind, Namespaces, Notifier, Object, Operator, Settings, Stack, Trigger,
+    Cluster, Declaration, Error, Key, Kind, Namespaces, Notifier, Object, Operator, Settings, Stack, Trigger,
     operator::Permit,
     queue::{self, Lane, SharedQueue},
+    rights::{self, Right},
     slots::Slots,
-    source::{Link, Poll, PollState, Route, Sources},
+    source::{Claim, Link, Poll, PollState, Route, Sources},
     watch::Registry,
 };
 
@@ -45,7 +48,14 @@ pub(super) struct Plan {
     pub(super) streams: Vec<tokio::sync::Mutex<BoxStream<'static, Key>>>,
     pub(super) queue: queue::Settings,
     pub(super) state: Arc<Slots>,
-    pub(super) order_checked: bool,
+    /// What the layers declared, from the top down, if `build` saw them.
+    pub(super) layers: Option<Vec<Declaration>>,
+}
+
+impl Plan {
+    pub(super) fn manager(&self) -> &str {
+        self.manager.as_deref().unwrap_or(&self.name)
+    }
 }
 
 /// One run of a controller: what its passes share.
@@ -62,6 +72,20 @@ pub(crate) struct Shared {
     pub(crate) order_checked: bool,
     /// Stops the controller, because its stack breaks a rule.
     pub(crate) refusal: OnceLock<String>,
+    /// Keeps the watches of layers that `build` did not see.
+    claims: Mutex<HashMap<String, Arc<Claim>>>,
+}
+
+impl Shared {
+    pub(crate) fn start_watches_of(&self, layer: &Declaration) -> Result<(), Error> {
+        let mut claims = self.claims.lock();
+        for (name, route) in layer.routes() {
+            if !claims.contains_key(name) {
+                claims.insert(name.clone(), self.sources.claim(name, route.clone(), &self.manager)?);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Pipeline {
@@ -76,6 +100,14 @@ impl Pipeline {
     /// The controller's name.
     pub fn name(&self) -> &str {
         &self.plan.name
+    }
+
+    /// The rights that its watches take, and those that its layers declare, in the controller's own cluster.
+    ///
+    /// What the handler does on its own account is not among them.
+    pub fn rights(&self) -> Vec<PolicyRule> {
+        let watched = self.plan.routes.iter().map(|route| Right::watching(&route.scope.kind));
+        rights::rules(watched.chain(self.plan.layers.iter().flatten().flat_map(Declaration::rights).cloned()))
     }
 
     /// An operator with this one controller, and its name and client.
@@ -105,14 +137,15 @@ impl Pipeline {
         let namespaces = settings.named_namespaces().unwrap_or_else(|| plan.namespaces.clone());
         Arc::new(Shared {
             name: plan.name.clone(),
-            manager: plan.manager.as_deref().unwrap_or(&plan.name).into(),
+            manager: plan.manager().into(),
             cluster: Cluster::new("", plan.client.clone()),
             sources: Sources::start(plan.kind.clone(), routes, namespaces, registry.clone(), queue.clone()),
             polls: plan.polls.iter().cloned().map(PollState::new).collect(),
             queue,
             state: plan.state.clone(),
             all_events: plan.queue.all_events,
-            order_checked: plan.order_checked,
+            order_checked: plan.layers.is_some(),
+            claims: Mutex::default(),
             refusal: OnceLock::new(),
         })
     }

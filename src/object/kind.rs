@@ -61,12 +61,13 @@ impl Kind {
         self
     }
 
-    pub(crate) fn cluster(&self) -> Option<&Cluster> {
+    /// The cluster, if it is not the controller's own.
+    pub fn cluster(&self) -> Option<&Cluster> {
         self.0.cluster.as_ref()
     }
 
     /// The kind of `K`, unless `K` is untyped.
-    pub(crate) fn if_typed<K: AnyObject>() -> Option<Self> {
+    pub fn if_typed<K: AnyObject>() -> Option<Self> {
         let typed: &'static dyn Any = &();
         typed.downcast_ref().map(Self::describe::<K>)
     }

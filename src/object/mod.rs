@@ -13,7 +13,6 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use fields::ManagedFields;
 pub use kind::Kind;
-pub(crate) use snapshot::Owner;
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};
 pub(crate) use target::{is_label, is_subdomain};

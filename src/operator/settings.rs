@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, time::Duration};
 
-use clap::{Args, builder::BoolishValueParser};
+use clap::{Parser, builder::BoolishValueParser};
 use k8s_openapi::jiff::SignedDuration;
 
 use crate::{Error, ErrorKind, LabelSelector, Namespaces, Shard};
@@ -20,8 +20,8 @@ use crate::{Error, ErrorKind, LabelSelector, Namespaces, Shard};
 /// assert!(args.settings.leader_elect);
 /// ```
 ///
-/// Without clap, start from `Settings::default()` and set fields.
-#[derive(Args, Clone, Debug, PartialEq, Eq)]
+/// A program with no flags of its own calls `Settings::parse()`. Without clap, start from `Settings::default()` and set fields.
+#[derive(Parser, Clone, Debug, PartialEq, Eq)]
 #[command(about = None, long_about = None, next_help_heading = "Operator")]
 #[non_exhaustive]
 pub struct Settings {

@@ -3,7 +3,11 @@ use std::{marker::PhantomData, sync::Arc};
 use futures::{FutureExt, future::BoxFuture};
 
 use super::{Query, Read};
-use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Kind, Snapshot, Watch, source::Link, watch::BY_OWNER};
+use crate::{
+    AnyObject, Cluster, Context, Error, ErrorKind, Kind, Snapshot, Watch,
+    source::{Link, Route},
+    watch::BY_OWNER,
+};
 
 impl Context {
     /// Reads one object from the cache, by default in the primary's namespace. Await it, after any options.
@@ -77,6 +81,8 @@ struct Common {
     cluster: Option<Cluster>,
     from_server: bool,
     metadata_only: bool,
+    /// The one source whose watches are to answer.
+    route: Option<Arc<Route>>,
 }
 
 #[derive(Debug)]
@@ -84,6 +90,7 @@ enum Selection {
     All,
     Owned,
     Related,
+    RelatedBy(String),
     Index { name: String, value: String },
 }
 
@@ -142,6 +149,11 @@ impl<K: AnyObject> ListCall<K> {
         Self { selection: Selection::Related, ..self }
     }
 
+    /// As [`related`](Self::related), through the one source that a layer or a pass has added as `name`.
+    pub fn related_by(self, name: impl Into<String>) -> Self {
+        Self { selection: Selection::RelatedBy(name.into()), ..self }
+    }
+
     /// Only the objects that the index called `name` files under `value`.
     pub fn index(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { selection: Selection::Index { name: name.into(), value: value.into() }, ..self }
@@ -149,47 +161,37 @@ impl<K: AnyObject> ListCall<K> {
 
     /// Reads without decoding.
     pub async fn snapshots(self) -> Result<Vec<Snapshot>, Error> {
-        let Self { common, selection, .. } = self;
-        let (cx, kind) = (&common.cx, &common.kind()?);
-        let view = cx.pass.controller.sources.view();
+        let Self { mut common, selection, .. } = self;
+        let view = common.cx.pass.controller.sources.view();
+        if let Selection::RelatedBy(name) = &selection {
+            let route = view.routes.iter().find(|route| route.name.as_ref() == Some(name)).ok_or_else(|| {
+                Error::cannot(ErrorKind::Usage, "read from", format!("source {name:?}"), "none has that name")
+                    .remedy("add it with `Declaration::watches` or `Context::add_source`")
+            })?;
+            (common.kind, common.route) = (Some(route.scope.kind.clone()), Some(route.clone()));
+        }
+        let kind = &common.kind()?;
         let mut routes = view.routes.iter().filter(|route| route.scope.kind == *kind);
-        let namespace = common.namespace.as_deref().filter(|_| kind.is_namespaced());
-        let owned = || {
-            let namespace = namespace.or(cx.primary().key().namespace()).filter(|_| kind.is_namespaced());
-            common.find(namespace, Query::Index(BY_OWNER.clone(), cx.pass.object.uid().into()))
-        };
         match selection {
-            Selection::All => common.find(namespace, Query::All).await,
-            Selection::Owned => owned().await,
+            Selection::All => common.find(common.namespace(kind), Query::All).await,
+            Selection::Owned => common.linked(kind, &Link::Owner).await,
             Selection::Index { name, value } => {
                 let index = routes.find_map(|route| route.indexes.iter().find(|(other, _)| *other == name));
                 let (_, index) = index.ok_or_else(|| {
                     Error::cannot(ErrorKind::Usage, "list", kind, format!("it has no index called {name:?}"))
                         .remedy("add one with `Source::index`")
                 })?;
-                common.find(namespace, Query::Index(index.clone(), value)).await
+                common.find(common.namespace(kind), Query::Index(index.clone(), value)).await
             }
-            Selection::Related => {
-                let mut objects = if routes.clone().next().is_none() { owned().await? } else { Vec::new() };
+            Selection::Related if routes.clone().next().is_some() => {
+                let mut objects = Vec::new();
                 for route in routes {
-                    match &route.link {
-                        Link::Owner => objects.extend(owned().await?),
-                        Link::Mapped(_, Some(index)) => {
-                            objects.extend(
-                                common
-                                    .find(namespace, Query::Index(index.clone(), cx.primary().key().to_string()))
-                                    .await?,
-                            );
-                        }
-                        Link::Referred(names, _) => {
-                            for key in names(&cx.latest) {
-                                objects.extend(common.find(key.namespace(), Query::Name(key.name().into())).await?);
-                            }
-                        }
-                        _ => {}
-                    }
+                    objects.extend(common.linked(kind, &route.link).await?);
                 }
                 Ok(newest(objects))
+            }
+            Selection::Related | Selection::RelatedBy(_) => {
+                common.linked(kind, common.route.as_ref().map_or(&Link::Owner, |route| &route.link)).await
             }
         }
     }
@@ -198,7 +200,7 @@ impl<K: AnyObject> ListCall<K> {
 impl Common {
     fn new<K: AnyObject>(cx: &Context) -> Self {
         let (kind, metadata_only) = (Kind::if_typed::<K>(), K::metadata_api());
-        Self { cx: cx.clone(), kind, cluster: None, namespace: None, from_server: false, metadata_only }
+        Self { cx: cx.clone(), kind, cluster: None, namespace: None, from_server: false, metadata_only, route: None }
     }
 
     fn kind(&self) -> Result<Kind, Error> {
@@ -209,13 +211,42 @@ impl Common {
         Ok(self.cluster.iter().fold(kind, Kind::in_cluster))
     }
 
+    fn namespace(&self, kind: &Kind) -> Option<&str> {
+        self.namespace.as_deref().filter(|_| kind.is_namespaced())
+    }
+
+    /// The objects that `link` ties to the primary.
+    async fn linked(&self, kind: &Kind, link: &Link) -> Result<Vec<Snapshot>, Error> {
+        let (primary, namespace) = (&self.cx.latest, self.namespace(kind));
+        match link {
+            Link::Owner => {
+                let namespace = namespace.or(primary.key().namespace()).filter(|_| kind.is_namespaced());
+                self.find(namespace, Query::Index(BY_OWNER.clone(), primary.uid().into())).await
+            }
+            Link::Mapped(_, Some(index)) => {
+                self.find(namespace, Query::Index(index.clone(), primary.key().to_string())).await
+            }
+            Link::Referred(names, _) => {
+                let mut objects = Vec::new();
+                for key in names(primary) {
+                    objects.extend(self.find(key.namespace(), Query::Name(key.name().into())).await?);
+                }
+                Ok(newest(objects))
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
         let kind = &self.kind()?;
         if self.from_server {
             return self.cx.read_through([None], kind, namespace, &query).await;
         }
         let mut watches = self.cx.watches(kind, namespace);
-        watches.retain(|watch| self.metadata_only || !watch.scope().metadata_only);
+        watches.retain(|watch| match &self.route {
+            Some(route) => route.uses(watch),
+            None => self.metadata_only || !watch.scope().metadata_only,
+        });
         if watches.is_empty() {
             let place = namespace.map(|namespace| format!(" in namespace {namespace}")).unwrap_or_default();
             return Err(Error::cannot(ErrorKind::Usage, "read", kind, format!("no watch holds it whole{place}"))
@@ -225,7 +256,8 @@ impl Common {
         let is_barred = |watch: &Watch| {
             watch.scope().namespace.is_some() && !watch.contact().synced && watch.contact().failure.is_some()
         };
-        watches.retain(|watch| namespace.is_some() || !is_barred(watch));
+        let are_named = self.route.as_ref().is_some_and(|route| route.namespaces.is_some());
+        watches.retain(|watch| namespace.is_some() || are_named || !is_barred(watch));
         self.cx.read_through(watches.into_iter().map(Some).collect::<Vec<_>>(), kind, namespace, &query).await
     }
 }
@@ -245,7 +277,8 @@ impl<K: AnyObject> IntoFuture for ListCall<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let all_or_nothing = matches!(self.selection, Selection::Owned | Selection::Related);
+            let all_or_nothing =
+                matches!(self.selection, Selection::Owned | Selection::Related | Selection::RelatedBy(_));
             let mut objects = Vec::new();
             for snapshot in self.snapshots().await? {
                 match snapshot.decode() {

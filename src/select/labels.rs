@@ -20,6 +20,12 @@ use crate::{Error, ErrorKind, Snapshot};
 pub struct LabelSelector(Selector);
 
 impl LabelSelector {
+    /// `None` if no label can have that value.
+    pub(crate) fn equal(key: &str, text: &str) -> Option<Self> {
+        let value = value(text).filter(|value| value == text)?;
+        Some(Self(Expression::Equal(key.into(), value).into()))
+    }
+
     /// Selects what both select.
     pub(crate) fn and(mut self, other: &Self) -> Self {
         self.0.extend(other.0.clone());

@@ -27,8 +27,12 @@ pub use namespaces::Namespaces;
 pub use notifier::Notifier;
 pub use poller::Poller;
 pub(crate) use poller::{Poll, PollState};
-pub(crate) use route::{Link, Mapper, Route, index_of, placed};
+pub(crate) use route::{Link, Route};
+use route::{Mapper, index_of, placed};
 pub(crate) use set::{Claim, Sources};
+
+/// The label that names the field manager of an object's controller: see [`Source::managed`].
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// A kind to watch and cache. By default it is watched in the controller's namespaces, and a change to an object
 /// triggers the primaries that own it.
@@ -65,6 +69,22 @@ impl<K: AnyObject> Source<K> {
     fn of(kind: Kind) -> Self {
         let scope = Scope { metadata_only: K::metadata_api(), ..Scope::all(kind) };
         Self { route: Route::new(scope, Link::Owner), object: PhantomData }
+    }
+
+    /// The kind that it watches.
+    pub fn kind(&self) -> &Kind {
+        &self.route.scope.kind
+    }
+
+    /// The same source without its Rust type, so that a layer can keep sources of several kinds together.
+    pub fn into_untyped(self) -> Source<DynamicObject> {
+        Source { route: self.route, object: PhantomData }
+    }
+
+    /// Watches only the objects whose [`MANAGED_BY`] label is the controller's field manager.
+    pub fn managed(mut self) -> Self {
+        self.route.managed = true;
+        self
     }
 
     /// Watches only the objects that a [`LabelSelector`] selects. The cache knows nothing of the rest.
@@ -179,13 +199,25 @@ impl<K: AnyObject> Source<K> {
         self.mapped(Arc::new(move |object| object.tags().labels.remove(&key).map(Key::from).into_iter().collect()))
     }
 
+    /// Triggers the primaries that name the object. `names` gives names in the primary's namespace, or [`Key`]s.
+    ///
+    /// [`Controller::refers_to`](crate::Controller::refers_to) is short for this, and knows the primary's type.
+    pub fn named_by<P: Object, I>(mut self, names: impl Fn(&P) -> I + Send + Sync + 'static) -> Self
+    where
+        I: IntoIterator<Item: Into<Key>>,
+    {
+        let names = placed(mapper(names), self.kind());
+        self.route.link = Link::Referred(names.clone(), index_of(&names));
+        self
+    }
+
     fn mapped(mut self, mapper: Arc<Mapper>) -> Self {
         self.route.link = Link::Mapped(mapper, None);
         self
     }
 }
 
-pub(crate) fn mapper<K: AnyObject, I: IntoIterator<Item: Into<Key>>>(
+fn mapper<K: AnyObject, I: IntoIterator<Item: Into<Key>>>(
     keys: impl Fn(&K) -> I + Send + Sync + 'static,
 ) -> Arc<Mapper> {
     Arc::new(move |object| each(object, "mapping", &keys))

@@ -17,7 +17,6 @@ use tokio::{
 
 use crate::{
     BoxError, Context, Error, ErrorKind, Key, Object, Result, Snapshot, Trigger,
-    handler::panicked,
     queue::{Lane, SharedQueue, after},
     report,
 };
@@ -193,7 +192,7 @@ impl PollState {
         let fetching =
             AssertUnwindSafe(async { timeout(self.poll.period.max(LEAST_LIMIT), (self.poll.fetch)(primary)).await? });
         let mut values =
-            fetching.catch_unwind().await.unwrap_or_else(|payload| Err(panicked(&*payload).into())).map_err(
+            fetching.catch_unwind().await.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into())).map_err(
                 |error| {
                     let object = format!(
                         "{}{}",

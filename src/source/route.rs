@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc};
 
 use super::{Namespaces, filter::Passes};
 use crate::{
-    Error, ErrorKind, Key, Kind, Snapshot,
+    Error, ErrorKind, Key, Kind, LabelSelector, MANAGED_BY, Snapshot, Watch,
     watch::{Change, Index, Scope},
 };
 
@@ -11,11 +11,15 @@ pub(crate) type Mapper = dyn Fn(&Snapshot) -> Vec<Key> + Send + Sync;
 /// A source with its type erased: what to watch, and how a change reaches primaries.
 #[derive(Clone)]
 pub(crate) struct Route {
+    /// Only a source that a layer or a pass adds has one.
+    pub(crate) name: Option<String>,
     /// With no namespace yet.
     pub(crate) scope: Scope,
     pub(crate) link: Link,
     /// `None` follows the controller's. Otherwise the inner `None` is every namespace.
-    pub(super) namespaces: Option<Vec<Option<String>>>,
+    pub(crate) namespaces: Option<Vec<Option<String>>>,
+    /// Whether the selector is still to be narrowed to what the controller manages.
+    pub(super) managed: bool,
     pub(crate) indexes: Vec<(String, Index)>,
     pub(super) filter: Option<Arc<Passes>>,
     /// The first bad setting, which `build` reports.
@@ -36,11 +40,32 @@ pub(crate) enum Link {
 
 impl Route {
     pub(super) fn new(scope: Scope, link: Link) -> Self {
-        Self { scope, link, namespaces: None, indexes: Vec::new(), filter: None, fault: None }
+        Self {
+            name: None,
+            scope,
+            link,
+            namespaces: None,
+            managed: false,
+            indexes: Vec::new(),
+            filter: None,
+            fault: None,
+        }
     }
 
-    /// Fits the route to the kind of primary that it is to serve.
-    pub(crate) fn bind(mut self, primary: &Kind) -> Result<Self, Error> {
+    pub(crate) fn named(self, name: &str) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Whether `watch` is one of those that this route could have started.
+    pub(crate) fn uses(&self, watch: &Watch) -> bool {
+        let scope = watch.scope();
+        *scope == Scope { namespace: scope.namespace.clone(), ..self.scope.clone() }
+            && (!scope.kind.is_namespaced()
+                || self.namespaces.as_ref().is_none_or(|own| own.contains(&scope.namespace)))
+    }
+
+    /// Fits the route to the controller that it is to serve.
+    pub(crate) fn bind(mut self, primary: &Kind, manager: &str) -> Result<Self, Error> {
         let refuse = |cause| Error::cannot(ErrorKind::Config, "watch", &self.scope.kind, cause);
         if let Some(fault) = self.fault.take() {
             return Err(Error::new(ErrorKind::Config, fault));
@@ -56,6 +81,13 @@ impl Route {
         }
         if let Some(names) = &self.namespaces {
             names.iter().flatten().try_for_each(|name| Namespaces::from([name]).check())?;
+        }
+        if self.managed {
+            let managed = LabelSelector::equal(MANAGED_BY, manager).ok_or_else(|| {
+                refuse("it is selected by the field manager's name, which no label can hold")
+                    .remedy(format!("in place of {manager:?}, give one of up to 63 letters, digits, `-`, `_` and `.`"))
+            })?;
+            self.scope.labels = managed.and(&self.scope.labels);
         }
         if let Link::Mapped(mapper, index) = &mut self.link {
             *mapper = placed(mapper.clone(), primary);

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 
 use super::{Link, Namespaces, Route, feed::Feed, namespaces::Choice, view::View};
 use crate::{
-    Kind, Snapshot, Watch,
+    Error, Kind, Snapshot, Watch,
     queue::{Departure, Gate, SharedQueue},
     read::Query,
     watch::{Index, Registry, Running, Scope},
@@ -79,15 +79,16 @@ impl Sources {
     }
 
     /// Starts `route` under `name`, unless a source of that name is running.
-    pub(crate) fn claim(self: &Arc<Self>, name: &str, route: Route) -> Arc<Claim> {
+    pub(crate) fn claim(self: &Arc<Self>, name: &str, route: Route, manager: &str) -> Result<Arc<Claim>, Error> {
         let mut state = self.state.lock();
         if let Some(claim) = state.added.get(name).and_then(|(_, claim)| claim.upgrade()) {
-            return claim;
+            return Ok(claim);
         }
+        let route = route.named(name).bind(&self.primary, manager)?;
         let claim = Arc::new(Claim(Arc::downgrade(self)));
         state.added.insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
         self.align_locked(&mut state);
-        claim
+        Ok(claim)
     }
 
     pub(crate) fn align(self: &Arc<Self>) {
@@ -190,7 +191,7 @@ impl Sources {
             });
             let (watch, is_primary) =
                 (&binding.running.watch, routes.iter().any(|route| matches!(route.link, Link::Primary)));
-            let indexes = self.indexes(&routes, is_primary);
+            let indexes = indexes(&routes, if is_primary { &view.routes } else { &[] });
             watch.reindex(&binding.indexes, &indexes);
             binding.indexes = indexes;
             if binding.feed.routes.read().is_empty() {
@@ -216,23 +217,6 @@ impl Sources {
         }
     }
 
-    fn indexes(&self, routes: &[Arc<Route>], is_primary: bool) -> Vec<Index> {
-        let mut indexes: Vec<Index> =
-            routes.iter().flat_map(|route| &route.indexes).map(|(_, index)| index.clone()).collect();
-        indexes.extend(
-            routes
-                .iter()
-                .filter_map(|route| if let Link::Mapped(_, index) = &route.link { index.clone() } else { None }),
-        );
-        let referring = self.fixed.iter().filter(|_| is_primary);
-        indexes.extend(
-            referring.filter_map(
-                |route| if let Link::Referred(_, index) = &route.link { Some(index.clone()) } else { None },
-            ),
-        );
-        indexes
-    }
-
     /// A primary waits for the caches of its own namespace, and for those that all share. An added source holds
     /// nobody up; reads wait for it.
     fn gate(&self, state: &State) -> Gate {
@@ -253,6 +237,17 @@ impl Sources {
         }
         gate
     }
+}
+
+/// The indexes of a watch that serves `routes`. One that holds primaries also files them by what they refer to.
+fn indexes(routes: &[Arc<Route>], referring: &[Arc<Route>]) -> Vec<Index> {
+    let named = routes.iter().flat_map(|route| &route.indexes).map(|(_, index)| index);
+    let mapped =
+        routes.iter().filter_map(|route| if let Link::Mapped(_, index) = &route.link { index.as_ref() } else { None });
+    let referred = referring
+        .iter()
+        .filter_map(|route| if let Link::Referred(_, index) = &route.link { Some(index) } else { None });
+    named.chain(mapped).chain(referred).cloned().collect()
 }
 
 impl Drop for Claim {

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use crate::{Error, Key, Snapshot, handler::panicked};
+use crate::{Error, Key, Snapshot};
 
 /// Gives the values under which an object is found. Two are the same index only if one is a clone of the other.
 #[derive(Clone)]
@@ -41,7 +41,7 @@ impl fmt::Debug for Index {
 
 /// Calls a user's function on a watch's task, where one bad object must not end the watch for all the others.
 pub(crate) fn guarded<T>(object: &Snapshot, role: &str, function: impl FnOnce() -> Result<T, Error>) -> Option<T> {
-    let result = catch_unwind(AssertUnwindSafe(function)).unwrap_or_else(|payload| Err(panicked(&*payload)));
+    let result = catch_unwind(AssertUnwindSafe(function)).unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
     result
         .inspect_err(|error| tracing::warn!(object = %object.target(), %error, "the {role} function gave no answer"))
         .ok()

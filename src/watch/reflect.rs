@@ -33,7 +33,7 @@ use tokio_util::{
 };
 
 use super::Watch;
-use crate::{Cluster, Error, ErrorKind, Snapshot, handler::panicked, report};
+use crate::{Cluster, Error, ErrorKind, Snapshot, report};
 
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 const MAX_DELAY: Duration = Duration::from_secs(15);
@@ -84,7 +84,7 @@ impl Watch {
             tokio::select! {
                 _ = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
                 Err(payload) = AssertUnwindSafe(cycle.run()).catch_unwind() => {
-                    let error = Error::cannot(ErrorKind::Panic, "watch", self.scope(), panicked(&*payload));
+                    let error = Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload));
                     Cycle { watch: &self, cluster, reporting: &reporting, wanted, delay: MAX_DELAY }.fail(error).await;
                 }
             }

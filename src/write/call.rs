@@ -40,6 +40,7 @@ struct Draft {
     status: bool,
     owned: bool,
     adopt: bool,
+    annotation: Option<Arc<str>>,
     force: bool,
     manager: Option<String>,
     options: http::Extensions,
@@ -62,6 +63,7 @@ impl<K: AnyObject> WriteCall<K> {
             status: false,
             owned: false,
             adopt: false,
+            annotation: None,
             force: true,
             manager: None,
             options: http::Extensions::new(),
@@ -87,6 +89,15 @@ impl<K> WriteCall<K> {
         self
     }
 
+    /// As [`owned`](Self::owned), where an owner reference cannot reach: the annotation `key` names the primary, as
+    /// [`Source::by_annotation`](crate::Source::by_annotation) reads it, and `{key}-kind` and `{key}-uid` say the rest.
+    ///
+    /// The garbage collector knows nothing of these, so delete the object in a cleanup.
+    pub fn owned_by_annotation(mut self, key: &str) -> Self {
+        self.draft.annotation = Some(key.into());
+        self.owned()
+    }
+
     /// As [`owned`](Self::owned), and also takes over an object that has no controller.
     pub fn adopt(mut self) -> Self {
         self.draft.adopt = true;
@@ -110,6 +121,12 @@ impl<K> WriteCall<K> {
         if let Ok(Body::Delete(propagation)) = &mut self.draft.body {
             *propagation = policy;
         }
+        self
+    }
+
+    /// Says which kind a `DynamicObject` is. Otherwise the server is asked, once, about the one that it states.
+    pub fn of_kind(mut self, kind: &Kind) -> Self {
+        self.draft.kind = Ok(kind.clone());
         self
     }
 
@@ -209,7 +226,7 @@ impl Draft {
             _ => None,
         };
         shape(&mut body, &target.kind, self.status);
-        let claim = Claim { primary: primary.clone(), adopt: self.adopt };
+        let claim = Claim { primary: primary.clone(), adopt: self.adopt, annotation: self.annotation };
         let reference =
             body.object_mut().and_then(|object| claim.find_in(object)).map(|found| found["controller"] == true);
         if let Some(object) = body.object_mut().filter(|_| self.owned && !self.status) {
@@ -246,7 +263,7 @@ impl Draft {
         if is_primary && (is_create || self.owned) {
             return refuse("that is the primary itself", "give the object a name of its own");
         }
-        if self.owned || reference.is_some() {
+        if self.owned && claim.annotation.is_none() || reference.is_some() {
             claim.check_reach(&write)?;
         }
         Ok(write)

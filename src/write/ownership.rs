@@ -1,16 +1,20 @@
 //! Whose object it is. A write that sets an owner checks the owner of the version that it locks on; otherwise it
 //! could take another controller's object, or put back a reference that the garbage collector has just removed.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::{Write, metadata_mut};
-use crate::{Error, ErrorKind, Snapshot, Target, object::Owner};
+use crate::{Error, ErrorKind, Snapshot, Target};
 
 /// A write's claim that its object belongs to the primary.
 #[derive(Clone)]
 pub(super) struct Claim {
     pub(super) primary: Target,
     pub(super) adopt: bool,
+    /// The key of the annotation that stands for an owner reference.
+    pub(super) annotation: Option<Arc<str>>,
 }
 
 /// Why a claim may go ahead.
@@ -20,6 +24,14 @@ pub(super) enum Standing {
     Adopting,
     /// The controller has the primary's kind and name, and another uid.
     Succeeding,
+}
+
+/// Whom an object names as its controller.
+enum Holder {
+    Primary,
+    Namesake,
+    Other(String),
+    Nobody,
 }
 
 impl Claim {
@@ -36,35 +48,70 @@ impl Claim {
         };
         Err(write
             .error(ErrorKind::Ownership, format!("its owner, {}, {cause}", self.primary))
-            .remedy("write it with no owner reference, and delete it in a finalizer's cleanup"))
+            .remedy("write it with `.owned_by_annotation(..)` or no owner, and delete it in a finalizer's cleanup"))
     }
 
     pub(super) fn is_held(&self, live: &Snapshot) -> bool {
-        controller(live).is_some_and(|owner| Some(&*owner.uid) == self.primary.uid())
+        matches!(self.holder(live), Holder::Primary)
+    }
+
+    fn holder(&self, live: &Snapshot) -> Holder {
+        match (live.owners().iter().find(|owner| owner.controller), &self.annotation) {
+            (Some(owner), _) if Some(&*owner.uid) == self.primary.uid() => Holder::Primary,
+            (Some(owner), None) if self.names(&owner.api_version, &owner.kind, &owner.name) => Holder::Namesake,
+            (Some(owner), _) => Holder::Other(format!("{} {}", owner.kind, owner.name)),
+            (None, None) => Holder::Nobody,
+            (None, Some(key)) => {
+                let mut found = live.tags().annotations;
+                match self.annotations(key).map(|(key, ours)| found.remove(&key).map(|text| (text == ours, text))) {
+                    [None, ..] => Holder::Nobody,
+                    [Some((true, _)), Some((true, _)), Some((true, _))] => Holder::Primary,
+                    [Some((true, _)), Some((true, _)), _] => Holder::Namesake,
+                    [Some((true, _)), None, _] => Holder::Nobody,
+                    [Some((_, name)), kind, _] => {
+                        Holder::Other(kind.map_or(name.clone(), |(_, kind)| format!("{kind} {name}")))
+                    }
+                }
+            }
+        }
+    }
+
+    /// The primary's key, kind and uid, as annotations.
+    fn annotations(&self, key: &str) -> [(String, String); 3] {
+        let Target { kind, key: name, uid } = &self.primary;
+        let kind = format!("{kind}.{}", kind.group());
+        [
+            (key.into(), name.to_string()),
+            (format!("{key}-kind"), kind.trim_end_matches('.').into()),
+            (format!("{key}-uid"), uid.as_deref().unwrap_or_default().into()),
+        ]
     }
 
     pub(super) fn standing(&self, write: &Write, live: &Snapshot) -> Result<Standing, Error> {
         let refuse = |cause: String, remedy| Err(write.error(ErrorKind::Ownership, cause).remedy(remedy));
-        match controller(live) {
-            _ if self.is_held(live) => Ok(Standing::Held),
-            None if self.adopt => Ok(Standing::Adopting),
-            None => {
+        match self.holder(live) {
+            Holder::Primary => Ok(Standing::Held),
+            Holder::Nobody if self.adopt => Ok(Standing::Adopting),
+            Holder::Nobody => {
                 refuse("it exists and has no controller".into(), "choose another name, or take it over with `.adopt()`")
             }
-            Some(owner) if !self.names(&owner.api_version, &owner.kind, &owner.name) => {
-                refuse(format!("it is controlled by {} {}", owner.kind, owner.name), "choose another name")
-            }
-            Some(_) if live.is_terminating() => refuse(
+            Holder::Other(owner) => refuse(format!("it is controlled by {owner}"), "choose another name"),
+            Holder::Namesake if live.is_terminating() => refuse(
                 format!("it belonged to an earlier {} and is terminating", self.primary),
                 "wait until it is gone",
             ),
-            Some(_) => Ok(Standing::Succeeding),
+            Holder::Namesake => Ok(Standing::Succeeding),
         }
     }
 
     /// Makes the primary the controller of `object`, in place of any earlier namesake.
     pub(super) fn stamp(&self, object: &mut Value) {
         let Some(metadata) = metadata_mut(object) else { return };
+        if let Some(key) = &self.annotation {
+            let stamps: serde_json::Map<_, _> =
+                self.annotations(key).map(|(key, text)| (key, text.into())).into_iter().collect();
+            return json_patch::merge(metadata.entry("annotations").or_insert(Value::Null), &stamps.into());
+        }
         let mut references = match metadata.remove("ownerReferences") {
             Some(Value::Array(references)) => references,
             _ => Vec::new(),
@@ -88,8 +135,4 @@ impl Claim {
     fn names(&self, api_version: &str, kind: &str, name: &str) -> bool {
         self.primary.kind.is(api_version, kind) && self.primary.key.name() == name
     }
-}
-
-fn controller(object: &Snapshot) -> Option<&Owner> {
-    object.owners().iter().find(|owner| owner.controller)
 }

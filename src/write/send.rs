@@ -128,7 +128,7 @@ impl Sender<'_> {
             }
             // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
             let must_prepare = match write.body() {
-                Body::Apply(_) if !write.status => standing == Standing::Succeeding,
+                Body::Apply(_) if !write.status => standing == Standing::Succeeding && claim.annotation.is_none(),
                 Body::Update(_) if !write.status => false,
                 Body::Delete(_) => false,
                 _ => standing != Standing::Held,

@@ -1,5 +1,6 @@
 //! The reports that this project exists to answer.
 
+use k8s_openapi::api::apps::v1::StatefulSet;
 use lapstrake::layers::retry::Backoff;
 
 use crate::support::*;
@@ -257,5 +258,78 @@ async fn resource_and_status_both_change_in_one_pass_with_no_failed_request() {
         if has_layers {
             assert_eq!(world.settled_runs("a").await, 1, "{verb}");
         }
+    }
+}
+
+#[tokio::test]
+async fn readiness_a_change_of_status_alone_moves_a_workflow_on() {
+    let plane = ControlPlane::start(&[]).await.unwrap();
+    for everywhere in [false, true] {
+        let (world, mut flow) = (World::on(&plane).await, WorkflowLayer::<Foo>::new());
+        let service = |name| typed::<Service>(json!({"metadata": {"name": name}, "spec": {"clusterIP": "None"}}));
+        let set = |name| typed::<StatefulSet>(workload("StatefulSet", name));
+        let has_a_pod =
+            |_: &Foo, set: &StatefulSet| set.status.as_ref().and_then(|status| status.ready_replicas) > Some(0);
+        let first_service = flow.apply("service-1", (), move |_, ()| service("one")).node();
+        let second_service = flow.apply("service-2", (), move |_, ()| service("two")).node();
+        let first = flow.apply("set-1", first_service, move |_, _| set("one")).ready_when(has_a_pod).node();
+        flow.apply("set-2", (second_service, first), move |_, _| set("two")).ready_when(has_a_pod);
+        let controller = if everywhere { Controller::new("operator", world.client()) } else { world.controller_of() };
+        let running = world.start(controller, full_stack().layer(flow), nothing);
+
+        let name = world.namespace();
+        world.create(name).await;
+        world
+            .says(name, "False Waiting: set-1: waiting (its condition does not hold yet); set-2: blocked by set-1")
+            .await;
+        assert_eq!(world.names::<Service>().await, ["one", "two"]);
+        assert_eq!(world.names::<StatefulSet>().await, ["one"]);
+        world.mark_ready::<StatefulSet>("one").await.unwrap();
+        world.says(name, "False Waiting: set-2: waiting").await;
+        world.mark_ready::<StatefulSet>("two").await.unwrap();
+        world.ready(name).await;
+        assert_eq!(world.settled_runs(name).await, 3);
+        assert_eq!(world.requests(|request| request.is("list", "statefulsets")).len(), 1);
+        running.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn optional_kinds_a_dependent_follows_its_crd_as_a_layer_and_by_hand_with_no_right_to_read_crds() {
+    for (by_hand, group) in [(false, "layer.example.com"), (true, "hand.example.com")] {
+        let (world, kind) = (World::new().await, Kind::new(format!("{group}/v1"), "Monitor", "monitors"));
+        let account = Account::new(world).await;
+        for resource in ["foos", "configmaps", "monitors"] {
+            account.grant(world, resource, &["*"]).await;
+        }
+        let mut flow = WorkflowLayer::<Foo>::new();
+        let monitor = |_: &Foo, ()| typed::<DynamicObject>(json!({"metadata": {"name": "m"}}));
+        let monitor = flow.apply("monitor", (), monitor).of_kind(&kind).recheck(|_| 100 * MS).node();
+        flow.apply("settings", (), |object, ()| config_map("settings", &object.spec.value));
+        let controller = Controller::<Foo>::new("operator", account.client().await).namespaces([world.namespace()]);
+        let stack = full_stack().layer(if by_hand { flow.by_hand() } else { flow });
+        let running = world.start(controller, stack, move |_, cx: Context| async move {
+            let report = if by_hand { cx.run_workflow().await? } else { cx.report()? };
+            cx.set_status(
+                json!({"value": report.outcome(monitor).unwrap().word(), "count": report.get(monitor).iter().count()}),
+            )?;
+            Result::<_>::Ok(Action::Done)
+        });
+
+        world.create("a").await;
+        for round in ["one", "two"] {
+            assert_eq!(world.shows("a", "inactive").await.status().count, Some(0));
+            world.edit("a", round).await;
+            world.wait_for("settings", |settings| value_of(settings) == round).await.unwrap();
+            world.ready("a").await;
+            running.until_ready().await;
+            world.apply(&open_crd(group, "Monitor", &["v1"])).await.unwrap();
+            assert_eq!(world.shows("a", "ready").await.status().count, Some(1));
+            world.delete::<Crd>(&format!("monitors.{group}")).await;
+            world.wait_gone::<Crd>(&format!("monitors.{group}")).await.unwrap();
+        }
+        world.shows("a", "inactive").await;
+        assert!(world.writes().iter().filter(|write| *write == "apply monitors m: 201").count() >= 2);
+        assert_eq!(logged("pass failed"), [""; 0]);
     }
 }

@@ -41,11 +41,20 @@ pub(crate) const MS: Duration = Duration::from_millis(1);
 /// A delay that no test waits out.
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
-pub(crate) type Filtered = ServiceBuilder<Stack<OwnEventsLayer, Stack<ReadAfterWriteLayer, Identity>>>;
+type Filtering = Stack<OwnEventsLayer, Stack<ReadAfterWriteLayer, Identity>>;
+pub(crate) type Filtered = ServiceBuilder<Filtering>;
 
 /// The two layers that give one pass per change.
 pub(crate) fn filtered() -> Filtered {
     ServiceBuilder::new().layer(ReadAfterWriteLayer::new()).layer(OwnEventsLayer::new())
+}
+
+type Writing = Stack<FinalizerLayer<Foo>, Stack<StatusLayer<Foo>, Stack<RetryLayer, Filtering>>>;
+
+/// All that a workflow can use.
+pub(crate) fn full_stack() -> ServiceBuilder<Writing> {
+    let retry = RetryLayer::new().policy(lapstrake::layers::retry::Backoff::new(50 * MS, 500 * MS));
+    filtered().layer(retry).layer(StatusLayer::new()).layer(FinalizerLayer::new(FINALIZER))
 }
 
 pub(crate) fn leak<T>(value: T) -> &'static T {
@@ -79,6 +88,10 @@ pub(crate) fn workload(kind: &str, name: &str) -> Value {
         "selector": {"matchLabels": {"app": name}},
         "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [{"name": "main", "image": "nginx"}]}},
     }})
+}
+
+pub(crate) fn typed<K: serde::de::DeserializeOwned>(object: Value) -> K {
+    serde_json::from_value(object).unwrap()
 }
 
 pub(crate) async fn nothing<K>(_: Arc<K>, _: Context) -> Result<Action> {

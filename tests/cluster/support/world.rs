@@ -142,6 +142,26 @@ impl World {
         running
     }
 
+    /// Runs a workflow in a full stack.
+    pub(crate) fn flow(&'static self, flow: WorkflowLayer<Foo>) -> Running {
+        self.start(self.controller_of(), full_stack().layer(flow), nothing)
+    }
+
+    /// Waits until a Foo's `Ready` condition is about its present spec and holds `text`, and gives it as
+    /// `status reason: message`.
+    pub(crate) async fn says(&self, name: &str, text: &str) -> String {
+        let ready = |object: &Foo| {
+            let ready = object.status().conditions?.into_iter().find(|condition| condition.type_ == "Ready")?;
+            let line = format!("{} {}: {}", ready.status, ready.reason, ready.message);
+            Some(line).filter(|line| ready.observed_generation == object.metadata.generation && line.contains(text))
+        };
+        ready(&self.wait_for(name, |object| ready(object).is_some()).await.unwrap()).unwrap()
+    }
+
+    pub(crate) async fn ready(&self, name: &str) {
+        self.says(name, "True Reconciled").await;
+    }
+
     pub(crate) fn runs(&self, name: &str) -> Vec<Run> {
         self.runs.lock().iter().filter(|run| run.object["metadata"]["name"] == name).cloned().collect()
     }
@@ -189,7 +209,8 @@ impl World {
         ];
         for (kind, mut marker) in markers {
             for watch in cx.watches(&kind, Some(self.namespace())) {
-                marker["metadata"]["labels"] = json!({"round": self.markers.fetch_add(1, SeqCst).to_string()});
+                marker["metadata"]["labels"] =
+                    json!({"round": self.markers.fetch_add(1, SeqCst).to_string(), lapstrake::MANAGED_BY: "operator"});
                 let written = self.apply(&marker).await.unwrap();
                 until("a watch to deliver its marker", || watch.position() >= *written.version()).await;
             }
