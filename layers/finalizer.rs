@@ -36,9 +36,10 @@ use std::{
 use kube::ResourceExt;
 use lapstrake::{
     Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Kind, Next, Object, PassFuture, Phase,
-    Request, Result, Stack,
+    Request, Result, Stack, telemetry::record_failure,
 };
 use tower::{Layer, Service};
+use tracing::{Instrument, field::Empty};
 
 use super::own_events::{Mode, OwnEventsExt};
 
@@ -123,7 +124,7 @@ impl<K: Object> FinalizerLayer<K> {
 
         let mut action = next.run(req).await?;
         if let Some(cleanup) = self.cleanup.filter(|_| action == Action::Done && phase == Phase::Terminating) {
-            action = cleanup.run(object.clone(), cx.clone()).await?;
+            action = clean_up(&cleanup, &object, &cx).await?;
         }
         if action != Action::Done {
             return Ok(action);
@@ -134,6 +135,16 @@ impl<K: Object> FinalizerLayer<K> {
             _ => Ok(Action::Done),
         }
     }
+}
+
+async fn clean_up<K: Object>(cleanup: &Handler<K>, object: &Arc<K>, cx: &Context) -> Result<Action> {
+    if cx.would("run the finalizer's cleanup") {
+        return Ok(Action::Done);
+    }
+    let span = tracing::info_span!("cleanup", outcome = Empty, error = Empty, "error.type" = Empty);
+    let result = cleanup.run(object.clone(), cx.clone()).instrument(span.clone()).await;
+    span.record("outcome", super::outcome(cx, &result));
+    result.inspect_err(|error| record_failure(&span, &**error))
 }
 
 impl Names {

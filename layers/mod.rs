@@ -5,6 +5,8 @@
 //! | Layer | Does |
 //! |---|---|
 //! | [`TraceLayer`] | A span for each pass, and a log line for each failure |
+//! | [`MetricsLayer`] | Counts and times passes and writes |
+//! | [`EventsLayer`] | Publishes failures and recoveries as Kubernetes Events |
 //! | [`ReadAfterWriteLayer`] | Makes every read show our writes at once |
 //! | [`OwnEventsLayer`] | Skips writes that would change nothing, and passes that only our own writes caused |
 //! | [`RateLimitLayer`] | Postpones passes that come too often |
@@ -14,7 +16,9 @@
 //! | [`FinalizerLayer`] | Holds a deleted primary until its cleanup is done |
 //! | [`WorkflowLayer`] | Keeps a graph of dependents, in order, and deletes those no longer wanted |
 
+pub mod events;
 pub mod finalizer;
+pub mod metrics;
 pub mod own_events;
 pub mod rate_limit;
 pub mod read_after_write;
@@ -23,6 +27,8 @@ pub mod status;
 pub mod trace;
 pub mod workflow;
 
+pub use self::metrics::MetricsLayer;
+pub use events::EventsLayer;
 pub use finalizer::FinalizerLayer;
 pub use own_events::OwnEventsLayer;
 pub use rate_limit::RateLimitLayer;
@@ -32,7 +38,12 @@ pub use status::StatusLayer;
 pub use trace::TraceLayer;
 pub use workflow::WorkflowLayer;
 
-use lapstrake::Declaration;
+use lapstrake::{Action, Context, Declaration, Result};
+
+/// How a pass ended, as spans and metrics have it.
+fn outcome(cx: &Context, result: &Result<Action>) -> &'static str {
+    result.as_ref().map_or("failed", |action| if cx.is_echo() { "echo" } else { action.word() })
+}
 
 /// The rules of every layer that writes or fails on its own account.
 fn writing_layer(name: &'static str) -> Declaration {

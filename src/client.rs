@@ -110,7 +110,11 @@ fn direct(config: &Config) -> Result<Client> {
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
-        .service_fn(move |request| {
+        .service_fn(move |mut request: http::Request<Body>| {
+            // For the requests that users make themselves.
+            if !request.headers().contains_key("traceparent") {
+                crate::telemetry::propagate(request.headers_mut());
+            }
             let connection = connections.with_room();
             async move {
                 let response = connection.request(request).await?;

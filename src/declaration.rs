@@ -4,6 +4,7 @@ use futures::FutureExt;
 
 use crate::{
     Action, AnyObject, Error, ErrorKind, Kind, PassFuture, Request, Result, Source, rights::Right, source::Route,
+    watch::Function,
 };
 
 tokio::task_local! {
@@ -38,7 +39,10 @@ struct Inner {
     faults: Vec<String>,
     routes: Vec<(String, Route)>,
     rights: Vec<Right>,
+    upkeep: Option<Function<Upkeep>>,
 }
+
+type Upkeep = dyn Fn(&str) + Send + Sync;
 
 #[derive(Clone, Debug)]
 struct Rule {
@@ -58,7 +62,14 @@ enum Relation {
 impl Declaration {
     /// A layer called `name`, with no rules.
     pub fn new(name: &'static str) -> Self {
-        Self(Arc::new(Inner { name, rules: Vec::new(), faults: Vec::new(), routes: Vec::new(), rights: Vec::new() }))
+        Self(Arc::new(Inner {
+            name,
+            rules: Vec::new(),
+            faults: Vec::new(),
+            routes: Vec::new(),
+            rights: Vec::new(),
+            upkeep: None,
+        }))
     }
 
     /// If the stack has `other`, this layer must be above it. `harm` says what happens otherwise.
@@ -104,6 +115,22 @@ impl Declaration {
     #[must_use]
     pub fn uses_subresource(self, kind: &Kind, subresource: &'static str, verbs: &[&'static str]) -> Self {
         self.right(Right { kind: kind.clone(), subresource: Some(subresource), verbs: verbs.into() })
+    }
+
+    /// Has `upkeep` called with the controller's name every few seconds while that runs, and before metrics are
+    /// scraped: to drop what the layer no longer needs, and to set its gauges. It must be quick.
+    #[must_use]
+    pub fn upkeep(mut self, upkeep: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).upkeep = Some(Function(Arc::new(upkeep)));
+        self
+    }
+
+    pub(crate) fn keep_up(&self, controller: &str) {
+        self.0.upkeep.iter().for_each(|upkeep| upkeep.0(controller));
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.0.name
     }
 
     fn right(mut self, right: Right) -> Self {

@@ -12,6 +12,7 @@
 //! |---|---|
 //! | Choose what to watch or poll | [`Controller`], [`Source`], [`Poller`] |
 //! | Run in production | [`Operator`], [`Settings`], [`Health`] |
+//! | See what it does, and why | [`telemetry`], [`Context::event`], [`Settings::inspector`], [`DryRun`] |
 //! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
 //! | Declare dependents and their order | [`layers::workflow`] |
 //! | Say when the next pass runs | [`Action`] |
@@ -29,6 +30,7 @@ extern crate self as lapstrake;
 pub mod layers;
 pub mod prelude;
 pub mod read;
+pub mod telemetry;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 pub mod write;
@@ -38,9 +40,12 @@ mod cluster;
 mod context;
 mod controller;
 mod declaration;
+mod dry_run;
 mod error;
+mod events;
 mod from_fn;
 mod handler;
+mod inspector;
 mod object;
 mod operator;
 mod port;
@@ -58,9 +63,12 @@ pub use cluster::Cluster;
 pub use context::Context;
 pub use controller::{Controller, Pipeline};
 pub use declaration::Declaration;
+pub use dry_run::DryRun;
 pub use error::{Error, ErrorKind, Result, report};
 pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
 pub use handler::{Handler, HandlerFuture, HandlerOutput};
+pub use inspector::Progress;
+pub use kube::runtime::events::EventType;
 pub use object::{AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version};
 pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
 pub use port::Port;
@@ -78,6 +86,8 @@ pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
 /// Compiles the code in the manual.
 #[cfg(all(doctest, feature = "testkit"))]
 mod manual {
+    #[doc = include_str!("../docs/observing.md")]
+    mod observing {}
     #[doc = include_str!("../docs/production.md")]
     mod production {}
     #[doc = include_str!("../docs/sources.md")]

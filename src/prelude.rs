@@ -8,10 +8,10 @@ pub use {kube::ResourceExt, tower::ServiceBuilder};
 
 #[doc(no_inline)]
 pub use crate::{
-    Action, Context, Controller, Next, Object, Operator, Phase, Request, Result, Source, from_fn,
+    Action, Context, Controller, EventType, Next, Object, Operator, Phase, Request, Result, Source, from_fn,
     layers::{
-        FinalizerLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer,
-        WorkflowLayer,
+        EventsLayer, FinalizerLayer, MetricsLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer,
+        StatusLayer, TraceLayer, WorkflowLayer,
         own_events::{Mode, OwnEventsExt},
         status::StatusExt,
         workflow::WorkflowExt,

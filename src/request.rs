@@ -57,6 +57,18 @@ pub enum Action {
     Deferred(Duration),
 }
 
+impl Action {
+    /// `done`, `requeue`, `skipped` or `deferred`, as spans and metrics have it.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::Requeue(_) => "requeue",
+            Self::Skipped => "skipped",
+            Self::Deferred(_) => "deferred",
+        }
+    }
+}
+
 impl<K: Object> Request<K> {
     pub(crate) fn new(triggers: Triggers, cx: Context) -> Result<Self, Error> {
         Ok(Self { object: cx.latest.decode()?, triggers, cx })

@@ -30,6 +30,20 @@ pub enum Trigger {
     Overflow,
 }
 
+impl Trigger {
+    /// The name of its variant in lower case.
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Changed { .. } => "changed",
+            Self::Deleted { .. } => "deleted",
+            Self::Relisted => "relisted",
+            Self::Timer => "timer",
+            Self::External => "external",
+            Self::Overflow => "overflow",
+        }
+    }
+}
+
 impl fmt::Display for Trigger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -31,10 +31,12 @@ async fn main() -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&Database::crd())?);
         return Ok(());
     };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let _telemetry = lapstrake::telemetry::init()?;
 
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
+        .layer(MetricsLayer::new())
+        .layer(EventsLayer::new())
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new())

@@ -17,7 +17,7 @@ async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let settings = Settings::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let _telemetry = lapstrake::telemetry::init()?;
 
     let mut flow = WorkflowLayer::<Site>::new();
     flow.apply("html", (), |site, ()| site.config_map());
@@ -25,6 +25,7 @@ async fn main() -> Result<()> {
     flow.apply("service", (), |site, ()| site.service());
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
+        .layer(MetricsLayer::new())
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new())

@@ -1,41 +1,52 @@
 //! Runs the operator on a control plane of its own, and checks what it does.
 
-use std::path::{Path, PathBuf};
+use std::{net::SocketAddr, path::{Path, PathBuf}};
 
 use anyhow::{Context as _, Result, ensure};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
+    events::v1::Event,
 };
 use kube::{
     Api, CustomResourceExt, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
 };
 use lapstrake::{
-    Kind, Settings, Target,
+    Kind, Settings, Target, telemetry,
     testkit::{ControlPlane, Sandbox, eventually},
 };
 use serde_json::json;
+use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
 use crate::{
     journal::Journal,
     operator::{self, FINALIZER, PAUSED},
     page::WebPage,
+    tree::Tree,
 };
 
 const SAMPLE: &str = include_str!("sample.yaml");
 
-pub(crate) async fn run(files: &[PathBuf], stay: bool, settings: Settings) -> Result<()> {
+pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -> Result<()> {
     let read =
         |file: &PathBuf| std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()));
     let texts = files.iter().map(read).collect::<Result<Vec<_>>>()?;
 
+    // What `telemetry::init` does, and a layer of our own.
+    let ((export, _telemetry), tree) = (telemetry::layer()?, Tree::default());
+    let layers = tracing_subscriber::registry().with(export).with(telemetry::logs()?);
+    layers.with(tree.clone().with_filter(LevelFilter::INFO)).init();
+
+    let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
+    settings.inspector.get_or_insert(any_port);
+    settings.admin_address.get_or_insert(any_port);
     println!("Starting etcd, kube-apiserver and the operator");
     let plane = ControlPlane::start(&[]).await?;
     let sandbox = Sandbox::on(&plane).await?;
     sandbox.install_crd(&WebPage::crd()).await?;
     let demo = Demo { sandbox, journal: Journal::default() };
-    let operator = operator::build(demo.sandbox.client(), Some(demo.journal.clone()))?.settings(settings);
+    let operator = operator::build(demo.sandbox.client(), operator::IMAGE, Some(demo.journal.clone()))?.settings(settings);
 
     let script = async {
         if files.is_empty() {
@@ -44,10 +55,11 @@ pub(crate) async fn run(files: &[PathBuf], stay: bool, settings: Settings) -> Re
         for (file, text) in files.iter().zip(&texts) {
             demo.apply(file, text).await.with_context(|| file.display().to_string())?;
         }
-        println!("\nAll outcomes held.");
+        print!("\nAll outcomes held. The busiest pass, as its trace shows it:\n{tree}");
         if stay {
             let (kubectl, kubeconfig) = (plane.kubectl()?, plane.kubeconfig());
-            println!("Still running; Ctrl-C stops it. To reach it:");
+            println!("\nStill running; Ctrl-C stops it. To reach it:");
+            operator.inspector_address().inspect(|address| println!("  http://{address}/ is the inspector"));
             println!("  {kubectl:?} --kubeconfig {kubeconfig:?} --namespace {} get webpages", demo.sandbox.namespace());
             demo.journal.follow().await;
         }
@@ -98,6 +110,10 @@ impl Demo {
                     page.status.as_ref().is_some_and(|status| status.ready_replicas == Some(2))
                 })
                 .await?;
+            let events = Api::<Event>::default_namespaced(sandbox.admin());
+            let first = || async { events.list(&Default::default()).await?.items.pop().context("there is none") };
+            let event = eventually("an Event", first).await?;
+            println!("  Event {}: {}", event.reason.unwrap_or_default(), event.note.unwrap_or_default());
             Ok(())
         })
         .await?;
@@ -111,6 +127,14 @@ impl Demo {
         self.step("Damage its ConfigMap", async {
             config_maps.patch("hello", &params, &Patch::Merge(json!({"data": {"index.html": "defaced"}}))).await?;
             self.until_served_in(sandbox.namespace(), "hello").await
+        })
+        .await?;
+        self.step("Try a version of the operator with another image, in a dry run", async {
+            let found = operator::build(sandbox.client(), "nginx:1.30", None)?.dry_run().await?;
+            found.to_string().lines().for_each(|line| println!("{}", format!("  {line}").trim_end()));
+            let stored = json!(sandbox.wait_for("hello", |_: &Deployment| true).await?.spec).to_string();
+            ensure!(found.changes() > 0 && stored.contains(operator::IMAGE), "it was no dry run");
+            Ok(())
         })
         .await?;
         self.step("Delete the page", async {

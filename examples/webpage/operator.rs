@@ -13,12 +13,13 @@ use crate::{
 };
 
 pub(crate) const FINALIZER: &str = "example.com/webpage";
+pub(crate) const IMAGE: &str = "nginx:1.29";
 pub(crate) const PAUSED: &str = "example.com/paused";
 
-pub(crate) fn workflow() -> (WorkflowLayer<WebPage>, Node<Deployment>) {
+pub(crate) fn workflow(image: &'static str) -> (WorkflowLayer<WebPage>, Node<Deployment>) {
     let mut flow = WorkflowLayer::<WebPage>::new();
     let html = flow.apply("html", (), |page, ()| page.config_map()).node();
-    let server = flow.apply("server", html, WebPage::deployment).ready_when(rolled_out).node();
+    let server = flow.apply("server", html, move |page, html| page.deployment(&html, image)).ready_when(rolled_out).node();
     // The page leaves the network before it goes. The garbage collector removes the rest afterwards.
     let service = flow.apply("service", (), |page, ()| page.service()).delete_in_order().node();
     flow.apply("monitor", (server, service), |page, (_, service)| page.monitor(&service))
@@ -29,6 +30,10 @@ pub(crate) fn workflow() -> (WorkflowLayer<WebPage>, Node<Deployment>) {
 
 async fn show_status(page: Arc<WebPage>, cx: Context, server: Node<Deployment>) -> Result<Action> {
     let ready_replicas = cx.report()?.get(server).and_then(|server| server.status.as_ref()?.ready_replicas);
+    let was_served = page.status.as_ref().is_some_and(|status| status.ready_replicas > Some(0));
+    if ready_replicas > Some(0) && !was_served {
+        cx.event(EventType::Normal, "Serving", format!("the page is at {}", page.url()));
+    }
     cx.set_status(WebPageStatus { url: Some(page.url()), ready_replicas, ..WebPageStatus::default() })?;
     Ok(Action::Done)
 }
@@ -42,11 +47,13 @@ async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
 }
 
 /// The demo gives a `journal`, to see the passes.
-pub(crate) fn build(client: kube::Client, journal: Option<Journal>) -> Result<Operator, lapstrake::Error> {
-    let (flow, server) = workflow();
+pub(crate) fn build(client: kube::Client, image: &'static str, journal: Option<Journal>) -> Result<Operator, lapstrake::Error> {
+    let (flow, server) = workflow(image);
     let stack = ServiceBuilder::new()
         .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))
         .layer(TraceLayer::new())
+        .layer(MetricsLayer::new())
+        .layer(EventsLayer::new())
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
         .layer(RateLimitLayer::new(10, Duration::from_secs(1)))

@@ -1,7 +1,5 @@
 //! The `WebPage` kind, and the objects that serve one.
 
-use std::sync::Arc;
-
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Service},
@@ -48,7 +46,7 @@ impl WebPage {
         ConfigMap { metadata: self.child(), data, ..ConfigMap::default() }
     }
 
-    pub(crate) fn deployment(&self, html: Arc<ConfigMap>) -> serde_json::Result<Deployment> {
+    pub(crate) fn deployment(&self, html: &ConfigMap, image: &str) -> serde_json::Result<Deployment> {
         let name = self.name_any();
         from_value(json!({"metadata": self.child(), "spec": {
             "replicas": self.spec.replicas,
@@ -58,7 +56,7 @@ impl WebPage {
                 "spec": {
                     "containers": [{
                         "name": "nginx",
-                        "image": "nginx:1.29",
+                        "image": image,
                         "volumeMounts": [{"name": "html", "mountPath": "/usr/share/nginx/html"}],
                     }],
                     "volumes": [{"name": "html", "configMap": {"name": html.name_any()}}],

@@ -32,10 +32,18 @@ struct Round {
 }
 
 impl Fights {
-    pub(super) fn record(&mut self, write: &Write, request: u64, written: &Written, primary: &Snapshot, now: Instant) {
+    /// Says whether the write is a round of a fight.
+    pub(super) fn record(
+        &mut self,
+        write: &Write,
+        request: u64,
+        written: &Written,
+        primary: &Snapshot,
+        now: Instant,
+    ) -> bool {
         // Each create with a generated name makes another object.
         if written.outcome() == Outcome::Unchanged || write.target().key().name().is_empty() {
-            return;
+            return false;
         }
         let touched = |last: &&Round| write.live().is_none_or(|live| *live.version() != last.version);
         let last = self.0.get(&slot(write)).filter(|last| last.request == request && now <= last.resumes + PROMPTLY);
@@ -47,6 +55,7 @@ impl Fights {
             (round.resumes, round.over) = (now + delay, Some((write.target().clone(), primary.clone())));
         }
         self.0.insert(slot(write), round);
+        undone >= THRESHOLD
     }
 
     /// How long to wait, if all of `triggers` come from objects that are being fought over. A new spec never waits.

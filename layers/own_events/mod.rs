@@ -50,6 +50,13 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{Layer, Service, service_fn};
 
+const ECHOES: &str = "lapstrake_echoes_dropped_total";
+const FIGHTS: &str = "lapstrake_fights_total";
+
+fn count(name: &'static str, controller: &str, more: usize) {
+    metrics::counter!(name, "controller" => controller.to_owned()).increment(more as u64);
+}
+
 /// How a write is treated.
 ///
 /// | Mode | Skips a write that matches | Lock | Its echo |
@@ -106,7 +113,12 @@ impl OwnEventsLayer {
     pub fn new() -> Self {
         let declaration = Declaration::new("OwnEventsLayer")
             .needs_above("ReadAfterWriteLayer", "a pass could read stale data and the echo that corrects it be dropped")
-            .above("RateLimitLayer", "echoes would use up the limit");
+            .above("RateLimitLayer", "echoes would use up the limit")
+            .upkeep(|controller| {
+                metrics::describe_counter!(ECHOES, "Triggers that were dropped as echoes of our own writes.");
+                metrics::describe_counter!(FIGHTS, "Writes that had been undone five times running or more.");
+                [ECHOES, FIGHTS].into_iter().for_each(|name| count(name, controller, 0));
+            });
         Self { mode: Mode::default(), declaration }
     }
 
@@ -184,7 +196,11 @@ impl Filter {
     fn calls_for_a_pass<K>(&self, req: &Request<K>) -> bool {
         let (mut state, now) = (self.state.lock(), Instant::now());
         let foreign = state.echoes.remove_from(req.triggers(), now);
+        if foreign.len() < req.triggers().len() {
+            count(ECHOES, self.cx.controller(), req.triggers().len() - foreign.len());
+        }
         if foreign.is_empty() {
+            self.cx.mark_echo();
             return false;
         }
         if let Some(wait) = state.fights.truce(&foreign, &self.primary, now) {
@@ -197,10 +213,11 @@ impl Filter {
 
     async fn write(self: Arc<Self>, inner: Writer, mut write: Write) -> Result<Written> {
         let mode = write.option().copied().unwrap_or(self.mode);
+        tracing::Span::current().record("mode", tracing::field::debug(mode));
         if mode == Mode::OptimisticLock && !matches!(write.body(), Body::Create(_)) {
             write.lock_on_given_version()?;
         }
-        if write.watches().is_empty() {
+        if write.watches().is_empty() && write.live().is_none() {
             return inner.send(write).await;
         }
         let request = memory::hash_request(&write)?;
@@ -216,6 +233,10 @@ impl Filter {
             tracing::debug!(%write, ?mode, "sending, with no comparison");
         }
 
+        // A dry run is matched like any other, and leaves no echo and no state to remember.
+        if write.watches().is_empty() {
+            return inner.send(write).await;
+        }
         if mode != Mode::CacheOnly {
             write.seek_proof();
         }
@@ -225,7 +246,9 @@ impl Filter {
             state.echoes.expect(&written, write.watches().len(), now);
         }
         state.memory.record(&write, request, &written, now);
-        state.fights.record(&write, request, &written, &self.primary, now);
+        if state.fights.record(&write, request, &written, &self.primary, now) {
+            count(FIGHTS, self.cx.controller(), 1);
+        }
         Ok(written)
     }
 

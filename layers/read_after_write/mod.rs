@@ -56,15 +56,18 @@ impl<S> Layer<S> for ReadAfterWriteLayer {
     type Service = ReadAfterWrite<S>;
 
     fn layer(&self, inner: S) -> ReadAfterWrite<S> {
-        self.declaration.register();
-        ReadAfterWrite { layer: self.clone(), overlays: Overlays::default(), inner }
+        let overlays = Overlays::default();
+        let kept = overlays.clone();
+        let declaration = self.declaration.clone().upkeep(move |controller| kept.keep_up(controller));
+        declaration.register();
+        ReadAfterWrite { declaration, overlays, inner }
     }
 }
 
 /// The service of a [`ReadAfterWriteLayer`].
 #[derive(Clone, Debug)]
 pub struct ReadAfterWrite<S> {
-    layer: ReadAfterWriteLayer,
+    declaration: Declaration,
     overlays: Overlays,
     inner: S,
 }
@@ -80,7 +83,7 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for ReadAfterWrite<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        self.layer.declaration.enter(req, |req| self.overlays.clone().run(req, next))
+        self.declaration.enter(req, |req| self.overlays.clone().run(req, next))
     }
 }
 
@@ -93,6 +96,15 @@ struct Overlays(Arc<Mutex<HashMap<Watch, Overlay>>>);
 struct Unanswered(Mutex<Vec<Target>>);
 
 impl Overlays {
+    /// Passes sweep too, but the last write of a primary that is gone has none after it.
+    fn keep_up(&self, controller: &str) {
+        let mut overlays = self.0.lock();
+        overlays.retain(|watch, overlay| overlay.sweep_now(watch));
+        let entries: usize = overlays.values().map(Overlay::size).sum();
+        metrics::describe_gauge!("lapstrake_overlay_entries", "Writes that the watches have yet to deliver.");
+        metrics::gauge!("lapstrake_overlay_entries", "controller" => controller.to_owned()).set(entries as f64);
+    }
+
     async fn run<K: Object>(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
         self.0.lock().retain(|watch, overlay| overlay.sweep(watch));
         let (outer, overlays) = (req.context().clone(), self.clone());

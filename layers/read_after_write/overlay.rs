@@ -108,10 +108,22 @@ impl Overlay {
         self.calls_since_sweep += 1;
         // Behind a lagging watch the overlay is large, and a sweep on every pass would be quadratic.
         if position != self.swept_at && (position >= self.newest || self.calls_since_sweep * 8 >= self.entries.len()) {
-            self.entries.retain(|key, entry| entry.is_needed(key, &position, watch));
-            (self.swept_at, self.calls_since_sweep) = (position, 0);
+            return self.sweep_now(watch);
         }
         !self.entries.is_empty()
+    }
+
+    /// The same, whatever it costs.
+    pub(super) fn sweep_now(&mut self, watch: &Watch) -> bool {
+        self.check_epoch(watch);
+        let position = watch.position();
+        self.entries.retain(|key, entry| entry.is_needed(key, &position, watch));
+        (self.swept_at, self.calls_since_sweep) = (position, 0);
+        !self.entries.is_empty()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.entries.len()
     }
 
     /// After a restore of etcd, what looks newer is gone.

@@ -178,6 +178,9 @@ impl<K: Object, E: External> Externals<K, E> {
                     tracing::warn!(record = %record.key, id, "an external resource is gone; creating it again");
                 }
                 keep(&identity).await?;
+                if job.cx().would(format_args!("create an external resource for node {:?}", job.node.name)) {
+                    return Ok((None, Some("a dry run does not create it".into())));
+                }
                 tracing::info!(record = %record.key, key = identity.key, "creating an external resource");
                 identity.id = Some(self.service.create(&identity.key, spec).await?);
                 keep(&identity).await?;
@@ -186,6 +189,9 @@ impl<K: Object, E: External> Externals<K, E> {
         };
         let id = identity.id.unwrap_or_default();
         if found.as_ref().is_some_and(|found| found.live != *spec) {
+            if job.cx().would(format_args!("update external resource {id} of node {:?}", job.node.name)) {
+                return Ok((found, None));
+            }
             self.service.update(&id, spec).await?;
             found = self.service.fetch(&identity.key, Some(&id)).await?;
         }
@@ -202,7 +208,9 @@ impl<K: Object, E: External> Externals<K, E> {
         if record.is_inherited() {
             return Ok(None);
         }
-        if let (identity, Some(found)) = self.find(job, &record).await? {
+        if let (identity, Some(found)) = self.find(job, &record).await?
+            && !job.cx().would(format_args!("delete external resource {} of node {:?}", found.id, job.node.name))
+        {
             self.service.delete(&found.id).await?;
             if let Some(left) = self.service.fetch(&identity.key, Some(&found.id)).await? {
                 return Ok(Some(left));

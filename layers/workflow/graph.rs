@@ -8,6 +8,7 @@ use lapstrake::{Cluster, Declaration, Kind, Object, Source};
 use super::{
     Readiness,
     node::{Id, Value},
+    report::NODE_OUTCOMES,
     schedule::Shape,
     state,
     work::Work,
@@ -185,7 +186,8 @@ fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
     let mut declaration = super::super::writing_layer("WorkflowLayer")
         .below("StatusLayer", "its failures would never reach the status")
         .below("FinalizerLayer", "dependents would outlive the finalizer")
-        .once("each would delete the other's dependents as unwanted; put all the nodes in one");
+        .once("each would delete the other's dependents as unwanted; put all the nodes in one")
+        .upkeep(|_| metrics::describe_counter!(NODE_OUTCOMES, "What became of workflow nodes, in each run."));
     let ordered: Vec<String> =
         nodes.iter().filter(|node| node.in_order).map(|node| format!("{:?}", node.name)).collect();
     if !ordered.is_empty() {

@@ -1,6 +1,10 @@
 use std::{error::Error as StdError, fmt, sync::Arc};
 
+use lapstrake::{Context, Progress};
+
 use super::{super::retry::is_permanent, Node, node::Value, schedule::Shape};
+
+pub(super) const NODE_OUTCOMES: &str = "lapstrake_node_outcomes_total";
 
 type Cause = Arc<dyn StdError + Send + Sync>;
 
@@ -41,16 +45,24 @@ impl Outcome {
     fn is_settled(&self) -> bool {
         matches!(self, Self::Ready | Self::Inactive | Self::Deleted)
     }
+
+    /// What keeps it from being settled.
+    fn detail(&self) -> Option<String> {
+        match self {
+            Self::Waiting(reason) | Self::Deleting(reason) => Some(reason.clone()),
+            Self::Blocked(by) => Some(format!("by {by}")),
+            Self::Failed(error) => Some(lapstrake::report(&**error)),
+            Self::Ready | Self::Inactive | Self::Deleted => None,
+        }
+    }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.word())?;
-        match self {
-            Self::Waiting(reason) | Self::Deleting(reason) => write!(f, " ({reason})"),
-            Self::Blocked(by) => write!(f, " by {by}"),
-            Self::Failed(error) => write!(f, " ({})", lapstrake::report(&**error)),
-            Self::Ready | Self::Inactive | Self::Deleted => Ok(()),
+        match self.detail() {
+            Some(detail) if matches!(self, Self::Blocked(_)) => write!(f, "blocked {detail}"),
+            Some(detail) => write!(f, "{} ({detail})", self.word()),
+            None => f.write_str(self.word()),
         }
     }
 }
@@ -90,6 +102,19 @@ impl Report {
             _ => None,
         };
         Some(Failures(self.outcomes().filter_map(failure).collect())).filter(|failures| !failures.0.is_empty())
+    }
+
+    /// Shows it in the metrics and the inspector.
+    pub(super) fn publish(&self, cx: &Context) {
+        for (node, outcome) in self.outcomes() {
+            let (controller, node) = (cx.controller().to_owned(), node.to_owned());
+            metrics::counter!(NODE_OUTCOMES, "controller" => controller, "node" => node, "outcome" => outcome.word())
+                .increment(1);
+        }
+        let part = |((name, outcome), after): ((_, &Outcome), &Vec<usize>)| {
+            Progress::new(name, outcome.word(), outcome.detail(), after.clone())
+        };
+        cx.show_progress(|| self.outcomes().zip(&self.shape.parents).map(part).collect());
     }
 
     fn index<V>(&self, node: Node<V>) -> Option<usize> {

@@ -8,10 +8,10 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use lapstrake::{Context, Error, Kind, Object, Phase, Result};
+use lapstrake::{Context, Error, Kind, Object, Phase, Result, telemetry::record_failure};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::{Instrument, field};
+use tracing::{Instrument, field::Empty};
 
 use super::{
     Outcome, Readiness, Report,
@@ -68,6 +68,7 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     }
     let values = run.values.iter().map(OnceLock::get).map(Option::<&_>::cloned).collect();
     let report = Report { shape: graph.shape.clone(), outcomes, values };
+    report.publish(&cx);
     if phase == Phase::Terminating && graph.keeps_state && report.all_ready() {
         state::let_go(&cx, is_orphaned).await?;
     }
@@ -103,10 +104,22 @@ async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, Outcome) {
     // Pruning nearly always finds nothing, and would double the spans.
     let span = match task {
         Task::Prune(_) => tracing::Span::none(),
-        _ => tracing::info_span!("node", node = job.node.name, outcome = field::Empty),
+        _ => tracing::info_span!(
+            "node",
+            node = job.node.name,
+            outcome = Empty,
+            reason = Empty,
+            error = Empty,
+            "error.type" = Empty
+        ),
     };
     let outcome = guarded(work).instrument(span.clone()).await.unwrap_or_else(|failed| failed);
     span.record("outcome", outcome.word());
+    match &outcome {
+        Outcome::Failed(error) => record_failure(&span, &**error),
+        Outcome::Waiting(reason) | Outcome::Deleting(reason) => _ = span.record("reason", reason),
+        _ => {}
+    }
     (task, outcome)
 }
 

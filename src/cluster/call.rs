@@ -111,6 +111,21 @@ impl<'a> Call<'a> {
         .map_err(|error| self.error(ErrorKind::Usage, error))
     }
 
+    /// `code` is `None` if no answer came.
+    pub(super) fn count(&self, code: Option<http::StatusCode>) {
+        let verb = match self.method {
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE => "delete",
+            _ if matches!(self.operation, "list" | "watch" | "discover") => self.operation,
+            _ => "get",
+        };
+        let code = code.map_or_else(|| "none".into(), |code| code.as_str().to_owned());
+        metrics::counter!("lapstrake_api_requests_total", "verb" => verb, "kind" => self.kind.label(), "code" => code)
+            .increment(1);
+    }
+
     pub(crate) fn error(&self, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
         let object = match (self.namespace, self.name) {
             (namespace, Some(name)) => format!("{} {}", self.kind, Key::new(namespace, name)),

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::timeout;
 
-use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report, watch::Scope};
+use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report, telemetry, watch::Scope};
 pub(crate) use call::Call;
 
 /// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
@@ -93,10 +93,11 @@ impl Cluster {
 
     /// Sends a call, to its kind's cluster if that is another, and returns a successful response with its body still to come.
     pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
-        let request = call.take_request()?;
-        let response = within_limit(call.cluster().unwrap_or(self).client().send(request))
-            .await
-            .map_err(|cause| call.unreachable(cause))?;
+        let mut request = call.take_request()?;
+        telemetry::propagate(request.headers_mut());
+        let response = within_limit(call.cluster().unwrap_or(self).client().send(request)).await;
+        call.count(response.as_ref().ok().map(http::Response::status));
+        let response = response.map_err(|cause| call.unreachable(cause))?;
         let code = response.status();
         if code.is_success() {
             return Ok(response);

@@ -112,10 +112,25 @@ impl Context {
         self.pass.attempt
     }
 
+    /// How long this pass's oldest trigger waited for it.
+    pub fn queue_wait(&self) -> Duration {
+        self.pass.waited
+    }
+
+    /// Says that this pass has no cause but our own writes, so that traces and the inspector can leave it out.
+    pub fn mark_echo(&self) {
+        self.pass.wishes.lock().is_echo = true;
+    }
+
+    /// Whether a layer has said so.
+    pub fn is_echo(&self) -> bool {
+        self.pass.wishes.lock().is_echo
+    }
+
     /// Asks for a pass no later than `delay` from now, however this one ends. The earliest request wins.
     pub fn wake_within(&self, delay: Duration) {
         let at = after(Instant::now(), delay);
-        let wake_at = &mut self.pass.progress.lock().wake_at;
+        let wake_at = &mut self.pass.wishes.lock().wake_at;
         *wake_at = Some(wake_at.map_or(at, |earlier| earlier.min(at)));
     }
 
@@ -123,12 +138,12 @@ impl Context {
     ///
     /// When a trigger brought this pass forward, the retry that was already pending stands.
     pub fn retry_after(&self, delay: Option<Duration>) {
-        self.pass.progress.lock().retry = delay.map_or(Retry::Never, Retry::After);
+        self.pass.wishes.lock().retry = delay.map_or(Retry::Never, Retry::After);
     }
 
     /// Says that this pass's failure has been logged. Otherwise the runtime logs it, so that none is silent.
     pub fn mark_failure_reported(&self) {
-        self.pass.progress.lock().failure_reported = true;
+        self.pass.wishes.lock().failure_reported = true;
     }
 
     /// Whether triggers have come since this pass began, other than the echoes of its writes.
@@ -147,7 +162,7 @@ impl Context {
 
     /// Tells `observer` how each later write of this pass ends, also one that a layer skips or refuses.
     pub fn on_write(&self, observer: impl Fn(&Write, Result<&Written, &Error>) + Send + Sync + 'static) {
-        self.pass.progress.lock().observers.push(Arc::new(observer));
+        self.pass.wishes.lock().observers.push(Arc::new(observer));
     }
 
     /// The namespace for an object of `kind`: none if that is cluster-scoped, else the given one or the primary's.

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -23,9 +23,10 @@ pub(crate) struct Pass {
     permit: Permit,
     pub(crate) ledger: Mutex<Ledger>,
     pub(super) attempt: u32,
+    pub(super) waited: Duration,
     pub(crate) object_state: Arc<Slots>,
     pub(super) extensions: Slots,
-    pub(super) progress: Mutex<Progress>,
+    pub(super) wishes: Mutex<Wishes>,
 }
 
 /// In a primary's state: one of our own writes has seen it go.
@@ -33,10 +34,11 @@ pub(crate) struct SeenGone;
 
 /// What the layers have asked for so far.
 #[derive(Default)]
-pub(crate) struct Progress {
+pub(crate) struct Wishes {
     pub(crate) retry: Retry,
     pub(crate) wake_at: Option<Instant>,
     pub(crate) failure_reported: bool,
+    pub(crate) is_echo: bool,
     pub(super) observers: Vec<WriteObserver>,
     entered: Vec<Declaration>,
     ended: bool,
@@ -50,9 +52,10 @@ impl Pass {
             permit,
             ledger: Mutex::default(),
             attempt: started.attempt,
+            waited: started.waited,
             object_state: started.state.clone(),
             extensions: Slots::default(),
-            progress: Mutex::default(),
+            wishes: Mutex::default(),
         }
     }
 
@@ -61,16 +64,16 @@ impl Pass {
         if self.controller.order_checked {
             return Ok(());
         }
-        let mut progress = self.progress.lock();
-        let entered = layer.check(&progress.entered).and_then(|()| self.controller.start_watches_of(layer));
+        let mut wishes = self.wishes.lock();
+        let entered = layer.check(&wishes.entered).and_then(|()| self.controller.meet(layer));
         entered.inspect_err(|error| _ = self.controller.refusal.set(error.to_string()))?;
-        progress.entered.push(layer.clone());
+        wishes.entered.push(layer.clone());
         Ok(())
     }
 
     /// Keeps a context that outlived its pass from writing beside the next one.
     pub(crate) fn ensure_running(&self, write: &Write) -> Result<(), Error> {
-        if self.progress.lock().ended {
+        if self.wishes.lock().ended {
             return Err(write
                 .error(ErrorKind::PassEnded, format!("the pass over {} has ended", self.object.target()))
                 .remedy("await every write before the handler returns"));
@@ -99,13 +102,13 @@ impl Pass {
     }
 
     pub(crate) fn observers(&self) -> Vec<WriteObserver> {
-        self.progress.lock().observers.clone()
+        self.wishes.lock().observers.clone()
     }
 
     /// Also drops observers and extensions, which may hold a context and so this pass.
-    pub(crate) fn end(&self) -> Progress {
-        let progress = std::mem::replace(&mut *self.progress.lock(), Progress { ended: true, ..Progress::default() });
+    pub(crate) fn end(&self) -> Wishes {
+        let wishes = std::mem::replace(&mut *self.wishes.lock(), Wishes { ended: true, ..Wishes::default() });
         self.extensions.clear();
-        progress
+        wishes
     }
 }

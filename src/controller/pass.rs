@@ -19,6 +19,7 @@ use crate::{
     Action, Context, Error, Object, PassFuture, Request, Stack, Version,
     context::{Pass, SeenGone},
     handler::catch_panic,
+    inspector::Recording,
     queue::{DEFAULT_RETRY, Ending, Retry, Started},
     report,
 };
@@ -59,9 +60,17 @@ pub(super) fn begin<K: Object>(
     let mut turn = Turn { shared: shared.clone(), started: Some(started.clone()), pass: None, ending };
     let Some(phase) = started.phase else { return Some(inquire(turn, started).boxed()) };
 
+    if shared.dry_run.as_ref().is_some_and(|rehearsal| !rehearsal.admit(started.object.uid())) {
+        turn.ending.result = Ok(Action::Skipped);
+        return None;
+    }
+    shared.queue_wait.record(started.waited);
+
     let pass = turn.pass.insert(Arc::new(Pass::new(shared.clone(), shift.permit.clone(), &started))).clone();
+    let cx = Context::new(pass.clone(), phase);
+    let recording = shared.is_inspected.then(|| Recording::begin(&cx, &started));
     let call = || {
-        let req = Request::new(started.triggers.clone(), Context::new(pass.clone(), phase))?;
+        let req = Request::new(started.triggers.clone(), cx)?;
         Ok::<_, Error>(stack.call(req).map_err(Into::into).boxed())
     };
     let future = match catch_unwind(AssertUnwindSafe(call)) {
@@ -73,12 +82,13 @@ pub(super) fn begin<K: Object>(
             {
                 tracing::warn!(controller = shared.name, %error, "set aside until it is mended");
             }
+            shared.dry_run.iter().for_each(|rehearsal| rehearsal.fail(started.object.target(), &error));
             shared.queue.update(|queue, now| queue.set_aside(&started.object, now));
             turn.ending.result = Ok(Action::Skipped);
             return None;
         }
     };
-    Some(complete(turn, pass, future).boxed())
+    Some(complete(turn, pass, future, recording).boxed())
 }
 
 /// A watch reports an object that leaves its selector just as it does one that is deleted. Only the server can tell.
@@ -100,7 +110,7 @@ async fn inquire(mut turn: Turn, started: Started) {
     }
 }
 
-async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture) {
+async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture, recording: Option<Recording>) {
     let (controller, object) = (&*pass.controller.name, pass.object.target());
     let watchdog = async {
         let (began, mut limit) = (Instant::now(), SLOW);
@@ -118,11 +128,13 @@ async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture) {
     };
     // Set first, since what follows runs users' `Drop` and `Display`, which may panic.
     turn.ending.result = Err(Retry::Undecided);
-    let progress = pass.end();
-    turn.ending = Ending { result: result.as_ref().copied().map_err(|_| progress.retry), wake_at: progress.wake_at };
+    let wishes = pass.end();
+    turn.ending = Ending { result: result.as_ref().copied().map_err(|_| wishes.retry), wake_at: wishes.wake_at };
+    recording.into_iter().for_each(|recording| recording.end(&result, wishes.is_echo));
     if let Err(error) = &result {
-        let error = (!progress.failure_reported).then(|| report(&**error));
-        if progress.retry == Retry::Undecided {
+        pass.controller.dry_run.iter().for_each(|rehearsal| rehearsal.fail(object, &**error));
+        let error = (!wishes.failure_reported).then(|| report(&**error));
+        if wishes.retry == Retry::Undecided {
             tracing::warn!(controller, %object, error, "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}");
         } else if error.is_some() {
             tracing::warn!(controller, %object, error, "pass failed");

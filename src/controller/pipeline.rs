@@ -18,6 +18,8 @@ use tokio_util::sync::CancellationToken;
 use super::dispatch::{self, Shift};
 use crate::{
     Cluster, Declaration, Error, Key, Kind, Namespaces, Notifier, Object, Operator, Settings, Stack, Trigger,
+    dry_run::Rehearsal,
+    events::Publisher,
     operator::Permit,
     queue::{self, Lane, SharedQueue},
     rights::{self, Right},
@@ -74,10 +76,22 @@ pub(crate) struct Shared {
     pub(crate) refusal: OnceLock<String>,
     /// Keeps the watches of layers that `build` did not see.
     claims: Mutex<HashMap<String, Arc<Claim>>>,
+    /// The layers that have declared themselves, from the top down.
+    pub(crate) layers: Mutex<Vec<Declaration>>,
+    pub(crate) events: Publisher,
+    pub(crate) dry_run: Option<Rehearsal>,
+    /// Whether passes are recorded for the inspector.
+    pub(crate) is_inspected: bool,
+    pub(super) queue_wait: metrics::Histogram,
 }
 
 impl Shared {
-    pub(crate) fn start_watches_of(&self, layer: &Declaration) -> Result<(), Error> {
+    /// Takes note of a layer that `build` did not see, and starts its watches.
+    pub(crate) fn meet(&self, layer: &Declaration) -> Result<(), Error> {
+        let mut layers = self.layers.lock();
+        if layers.iter().all(|met| met.name() != layer.name()) {
+            layers.push(layer.clone());
+        }
         let mut claims = self.claims.lock();
         for (name, route) in layer.routes() {
             if !claims.contains_key(name) {
@@ -146,6 +160,11 @@ impl Pipeline {
             all_events: plan.queue.all_events,
             order_checked: plan.layers.is_some(),
             claims: Mutex::default(),
+            layers: Mutex::new(plan.layers.clone().unwrap_or_default()),
+            events: Publisher::new(&plan.name),
+            dry_run: settings.dry_run.then(Rehearsal::default),
+            is_inspected: settings.inspector.is_some(),
+            queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => plan.name.clone()),
             refusal: OnceLock::new(),
         })
     }
@@ -162,7 +181,8 @@ impl Pipeline {
             (self.plan.clone(), (self.dispatch)(Shift { shared: shared.clone(), permit, stop, drain_limit }));
         async move {
             let polls = join_all(shared.polls.iter().map(|state| state.run(&shared.queue)));
-            let streams = join_all(plan.streams.iter().map(async |stream| {
+            // Reading a stream may take its messages from the operator that is really running.
+            let streams = join_all(plan.streams.iter().filter(|_| shared.dry_run.is_none()).map(async |stream| {
                 let mut stream = stream.lock().await;
                 while let Some(key) = stream.next().await {
                     shared.queue.update(|queue, now| queue.trigger(&key, Trigger::External, Lane::Fresh, now));
@@ -174,11 +194,14 @@ impl Pipeline {
                 std::future::pending().await
             };
             // Sources first, so that pollers forget an earlier term before any pass reads them.
-            tokio::select! {
-                biased;
-                never = sources => never,
-                result = passes => result,
-            }
+            let work = async {
+                tokio::select! {
+                    biased;
+                    never = sources => never,
+                    result = passes => result,
+                }
+            };
+            shared.events.publish_during(work).await
         }
     }
 }

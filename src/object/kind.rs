@@ -97,6 +97,11 @@ impl Kind {
         &self.0.name
     }
 
+    /// The name, as a metric's label takes it.
+    pub(crate) fn label(&self) -> Cow<'static, str> {
+        self.0.name.clone()
+    }
+
     /// As in URLs and RBAC rules: `deployments`.
     pub fn plural(&self) -> &str {
         &self.0.plural

@@ -1,4 +1,5 @@
-//! `/healthz` and `/readyz`.
+//! The operator's two servers: one for probes and metrics, and the inspector, which is kept apart since probes must be
+//! open to the network.
 
 use std::net::SocketAddr;
 
@@ -6,26 +7,57 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Error, ErrorKind, Operator};
 
-#[cfg(feature = "admin")]
-pub(super) async fn serve(address: SocketAddr, operator: Operator) -> Result<AbortOnDropHandle<()>, Error> {
-    use axum::{Router, http::StatusCode, routing::get};
+#[derive(Clone, Copy)]
+pub(super) enum Site {
+    Admin,
+    Inspector,
+}
 
-    let refuse =
-        |error| Error::cannot(ErrorKind::Config, "listen on", address, error).remedy("choose another admin address");
+/// Serves until it is dropped.
+pub(super) struct Server {
+    pub(super) address: SocketAddr,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[cfg(feature = "admin")]
+pub(super) async fn serve(site: Site, address: SocketAddr, operator: Operator) -> Result<Server, Error> {
+    let (name, routes) = match site {
+        Site::Admin => ("admin server", routes(operator)),
+        Site::Inspector => ("inspector", crate::inspector::routes(operator, address.ip().is_loopback())),
+    };
+    let refuse = |error| {
+        Error::cannot(ErrorKind::Config, "listen on", address, error)
+            .remedy(format!("choose another address for the {name}"))
+    };
     let listener = tokio::net::TcpListener::bind(address).await.map_err(refuse)?;
-    tracing::info!(address = %listener.local_addr().map_err(refuse)?, "the admin server is listening");
-    let readiness = move || {
+    let address = listener.local_addr().map_err(refuse)?;
+    tracing::info!(%address, "the {name} is listening");
+    Ok(Server {
+        address,
+        _task: AbortOnDropHandle::new(tokio::spawn(async move { _ = axum::serve(listener, routes).await })),
+    })
+}
+
+#[cfg(feature = "admin")]
+fn routes(operator: Operator) -> axum::Router {
+    use axum::{extract::State, http::StatusCode, routing::get};
+
+    let readiness = async |State(operator): State<Operator>| {
         let health = operator.health();
-        let code = if health.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-        std::future::ready((code, format!("{health}\n")))
+        (if health.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, format!("{health}\n"))
+    };
+    let metrics = async |State(operator): State<Operator>| {
+        operator.current().iter().for_each(|run| run.measure());
+        let format = [(http::header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+        super::prometheus::render().map(|text| (format, text)).map_err(|why| (StatusCode::NOT_FOUND, why))
     };
     // Liveness asks nothing of the cluster: a restart would not mend that.
-    let routes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(readiness));
-    Ok(AbortOnDropHandle::new(tokio::spawn(async move { _ = axum::serve(listener, routes).await })))
+    let routes = axum::Router::new().route("/healthz", get("ok\n"));
+    routes.route("/readyz", get(readiness)).route("/metrics", get(metrics)).with_state(operator)
 }
 
 #[cfg(not(feature = "admin"))]
-pub(super) async fn serve(address: SocketAddr, _: Operator) -> Result<AbortOnDropHandle<()>, Error> {
+pub(super) async fn serve(_: Site, address: SocketAddr, _: Operator) -> Result<Server, Error> {
     Err(Error::cannot(ErrorKind::Config, "listen on", address, "this program was built without the admin server")
         .remedy("enable lapstrake's `admin` feature"))
 }

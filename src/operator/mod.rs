@@ -2,7 +2,9 @@
 
 mod admin;
 mod election;
+mod gauges;
 mod health;
+mod prometheus;
 mod run;
 mod settings;
 mod signal;
@@ -10,16 +12,19 @@ mod signal;
 use std::{
     collections::HashSet,
     fmt,
+    io::Write,
+    net::SocketAddr,
     sync::{Arc, Weak},
 };
 
+use futures::TryFutureExt;
 use kube::Client;
 use parking_lot::Mutex;
 
-use crate::{Error, ErrorKind, Pipeline};
+use crate::{DryRun, Error, ErrorKind, Pipeline};
 pub(crate) use election::Permit;
 pub use health::{Health, SourceHealth, SourceState};
-use run::Run;
+pub(crate) use run::Run;
 pub use settings::Settings;
 
 /// Runs controllers together. They share one watch and cache for each kind and scope, one Lease, and one readiness.
@@ -79,13 +84,22 @@ impl Operator {
 
     /// How it stands now.
     pub fn health(&self) -> Health {
-        let run = self.current.lock().upgrade();
-        run.map(|run| run.health(&self.name)).unwrap_or_default()
+        self.current().map(|run| run.health()).unwrap_or_default()
+    }
+
+    /// Where its [inspector](Settings::inspector) listens, while it does. This tells the port if that was given as 0.
+    pub fn inspector_address(&self) -> Option<SocketAddr> {
+        self.current()?.inspector.get().copied()
+    }
+
+    pub(crate) fn current(&self) -> Option<Arc<Run>> {
+        self.current.lock().upgrade()
     }
 
     /// Fills the caches, then runs passes until SIGTERM or SIGINT, and drains those in flight.
     ///
-    /// It fails if start-up does, or if a stack's `poll_ready` does. It never exits the process.
+    /// It fails if start-up does, or if a stack's `poll_ready` does. It never exits the process. With
+    /// [`Settings::dry_run`] it makes a [`dry_run`](Self::dry_run), prints that to standard output, and returns.
     pub async fn run(&self) -> Result<(), Error> {
         let signal =
             signal::signal().map_err(|error| Error::cannot(ErrorKind::Config, "listen for", "signals", error))?;
@@ -96,7 +110,19 @@ impl Operator {
     ///
     /// Dropping the future stops it as a crash would: passes are cancelled, and the Lease is left to run out.
     pub fn run_until<F: Future<Output = ()>>(&self, shutdown: F) -> impl Future<Output = Result<(), Error>> + use<F> {
-        run::run(self.clone(), shutdown)
+        run::run(self.clone(), shutdown).and_then(async |found| {
+            let printed = found.map_or(Ok(()), |found| writeln!(std::io::stdout(), "{found}"));
+            printed.map_err(|error| Error::cannot(ErrorKind::Config, "print", "the dry run", error))
+        })
+    }
+
+    /// Gives each primary one pass in which the server checks every write and stores none, and says what would change.
+    ///
+    /// It takes no Lease, serves nothing and publishes no Event, so it can run beside the real operator.
+    pub async fn dry_run(&self) -> Result<DryRun, Error> {
+        let settings = Settings { dry_run: true, ..self.settings.clone() };
+        let twin = Self { settings, current: Arc::default(), ..self.clone() };
+        Ok(run::run(twin, std::future::pending()).await?.unwrap_or_default())
     }
 
     fn check(&self) -> Result<(), Error> {

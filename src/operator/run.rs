@@ -1,8 +1,18 @@
 //! One run of an operator, from start-up to shutdown.
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
+use futures::{
+    FutureExt, StreamExt,
+    future::{OptionFuture, join_all},
+    stream::FuturesUnordered,
+};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -10,25 +20,43 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Health, Operator, Permit, Settings, SourceHealth, SourceState, admin,
+    Health, Operator, Permit, Settings, SourceHealth, SourceState,
+    admin::{self, Site},
     election::{Election, Standing},
+    gauges::{self, Gauges},
+    prometheus,
 };
-use crate::{Cluster, Error, ErrorKind, Key, controller::Shared, watch::Registry};
+use crate::{Cluster, DryRun, Error, ErrorKind, Key, controller::Shared, watch::Registry};
 
 /// How often start-up looks at the watches, and how often it says what it is still waiting for.
 const STARTUP_POLL: Duration = Duration::from_millis(10);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a standby remembers a primary that has gone, in case the leader died before its last pass.
 const STANDBY_MEMORY: Duration = Duration::from_secs(300);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) struct Run {
+pub(crate) struct Run {
+    pub(crate) name: String,
     registry: Arc<Registry>,
-    controllers: Vec<Arc<Shared>>,
+    pub(crate) controllers: Vec<Arc<Shared>>,
+    pub(super) inspector: OnceLock<SocketAddr>,
+    gauges: Gauges,
     lease: Option<(Key, watch::Receiver<Standing>)>,
 }
 
-pub(super) async fn run(operator: Operator, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+/// Gives what it found, if it is a dry run.
+pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = ()>) -> Result<Option<DryRun>, Error> {
     operator.check()?;
+    if operator.settings.dry_run {
+        // It may well have the settings of an operator that is running, and must cover every primary.
+        let settings = &mut operator.settings;
+        (settings.leader_elect, settings.tolerant, settings.admin_address, settings.inspector) =
+            (false, false, None, None);
+    }
+    if operator.settings.admin_address.is_some() {
+        prometheus::install();
+    }
+    gauges::describe();
     let (settings, cluster) = (&operator.settings, Cluster::new("", operator.client.clone()));
     let mut election =
         settings.leader_elect.then(|| Election::new(cluster.clone(), &operator.name, settings)).transpose()?;
@@ -40,21 +68,38 @@ pub(super) async fn run(operator: Operator, shutdown: impl Future<Output = ()>) 
         let registry = Arc::new(Registry::new(cluster));
         let controllers = operator.pipelines.iter().map(|pipeline| pipeline.start(&registry, settings)).collect();
         let lease = election.as_ref().map(|election| (election.key.clone(), election.standing.subscribe()));
-        let run = Arc::new(Run { registry, controllers, lease });
+        let run = Arc::new(Run {
+            name: operator.name.clone(),
+            registry,
+            controllers,
+            lease,
+            inspector: OnceLock::new(),
+            gauges: Gauges::default(),
+        });
         *current = Arc::downgrade(&run);
         run
     };
-    let _admin = match settings.admin_address {
-        Some(address) => Some(admin::serve(address, operator.clone()).await?),
-        None => None,
+    let serve = |site, address: Option<SocketAddr>| {
+        OptionFuture::from(address.map(|address| admin::serve(site, address, operator.clone())))
     };
+    let _admin = serve(Site::Admin, settings.admin_address).await.transpose()?;
+    let inspector = serve(Site::Inspector, settings.inspector).await.transpose()?;
+    inspector.iter().for_each(|server| _ = run.inspector.set(server.address));
 
     let stop = CancellationToken::new();
     let work = async {
         let Some(started) = stop.run_until_cancelled(run.start_up(settings, election.as_ref())).await else {
-            return Ok(());
+            let cause = "it was stopped before the caches were whole";
+            return if settings.dry_run {
+                Err(Error::cannot(ErrorKind::Usage, "make", "a dry run", cause))
+            } else {
+                Ok(())
+            };
         };
         started?;
+        if settings.dry_run {
+            return run.rehearse(&operator, &stop).await;
+        }
         tracing::info!(operator = operator.name, "running");
         let Some(election) = &mut election else { return run.lead(&operator, Permit::default(), &stop).await };
         let standing = election.standing.subscribe();
@@ -73,23 +118,63 @@ pub(super) async fn run(operator: Operator, shutdown: impl Future<Output = ()>) 
         std::future::pending::<Infallible>().await
     };
     tokio::select! {
-        result = work => result,
+        result = work => result?,
         never = on_shutdown => match never {},
-        _ = join_all(run.controllers.iter().map(|controller| controller.sources.clone().maintain())) => Ok(()),
+        never = run.keep_up(), if !settings.dry_run => match never {},
+        _ = join_all(run.controllers.iter().map(|controller| controller.sources.clone().maintain())) => {}
     }
+    Ok(settings
+        .dry_run
+        .then(|| DryRun::of(run.controllers.iter().filter_map(|controller| controller.dry_run.as_ref()))))
 }
 
 impl Run {
-    pub(super) fn health(&self, operator: &str) -> Health {
+    pub(crate) fn health(&self) -> Health {
         let mut sources: Vec<SourceHealth> =
             self.controllers.iter().flat_map(|controller| SourceHealth::all_of(controller)).collect();
-        let mut leading = true;
         if let Some((key, standing)) = &self.lease {
-            let Standing { term, failure } = standing.borrow().clone();
-            leading = term.is_some_and(|term| Instant::now() < term.until);
-            sources.push(SourceHealth::new(operator, format!("Lease {key}"), failure.as_deref(), SourceState::Healthy));
+            let failure = standing.borrow().failure.clone();
+            sources.push(SourceHealth::new(
+                &self.name,
+                format!("Lease {key}"),
+                failure.as_deref(),
+                SourceState::Healthy,
+            ));
         }
-        Health { running: true, leading, sources }
+        Health { running: true, leading: self.is_leading(), sources }
+    }
+
+    fn is_leading(&self) -> bool {
+        let holds = |standing: &Standing| standing.term.as_ref().is_some_and(|term| Instant::now() < term.until);
+        self.lease.as_ref().is_none_or(|(_, standing)| holds(&standing.borrow()))
+    }
+
+    pub(super) fn measure(&self) {
+        self.gauges.measure(&self.name, self.is_leading(), &self.controllers);
+    }
+
+    async fn keep_up(&self) -> Infallible {
+        loop {
+            self.measure();
+            prometheus::keep_up();
+            sleep(UPKEEP_INTERVAL).await;
+        }
+    }
+
+    /// Leads until every primary has had its pass.
+    async fn rehearse(&self, operator: &Operator, stop: &CancellationToken) -> Result<(), Error> {
+        let rehearsals =
+            || self.controllers.iter().filter_map(|shared| Some((shared.dry_run.as_ref()?, &*shared.queue)));
+        rehearsals().for_each(|(rehearsal, queue)| rehearsal.begin(queue));
+        let end = async {
+            join_all(rehearsals().map(|(rehearsal, queue)| rehearsal.until_over(queue))).await;
+            stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            result = self.lead(operator, Permit::default(), stop) => result,
+            never = end => never,
+        }
     }
 
     /// Waits for the rights on the Lease and, unless tolerant, for every cache.

@@ -37,9 +37,16 @@ pub struct Settings {
     /// Run at most this many passes of each controller at once
     #[arg(long, env = "LAPSTRAKE_CONCURRENCY", value_name = "PASSES")]
     pub concurrency: Option<usize>,
-    /// Serve /healthz and /readyz here, as in 0.0.0.0:8081
+    /// Serve /healthz, /readyz and /metrics here, as in 0.0.0.0:8081
     #[arg(long, env = "LAPSTRAKE_ADMIN_ADDRESS", value_name = "IP:PORT", value_parser = address)]
     pub admin_address: Option<SocketAddr>,
+    /// Serve a page that shows why each object is as it is, on 127.0.0.1:8082 or here. It asks for no password
+    #[arg(long, env = "LAPSTRAKE_INSPECTOR", value_name = "IP:PORT", value_parser = local_address)]
+    #[arg(num_args = 0..=1, default_missing_value = "127.0.0.1:8082")]
+    pub inspector: Option<SocketAddr>,
+    /// Give each primary one pass in which nothing is written, print what would change, and stop
+    #[arg(long, env = "LAPSTRAKE_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub dry_run: bool,
     /// Serve what can be watched and report the rest, where start-up would otherwise fail
     #[arg(long, env = "LAPSTRAKE_TOLERANT", value_parser = BoolishValueParser::new())]
     pub tolerant: bool,
@@ -77,6 +84,8 @@ impl Default for Settings {
             shard: None,
             concurrency: None,
             admin_address: None,
+            inspector: None,
+            dry_run: false,
             tolerant: false,
             startup_limit: Duration::from_secs(10),
             drain_limit: Duration::from_secs(25),
@@ -136,7 +145,16 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 /// Also takes `:8081`, as Go's programs do, for every interface.
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let host = if text.trim().starts_with(':') { "0.0.0.0" } else { "" };
+    address_on("0.0.0.0", text)
+}
+
+/// Here `:8082` is on loopback.
+fn local_address(text: &str) -> Result<SocketAddr, &'static str> {
+    address_on("127.0.0.1", text)
+}
+
+fn address_on(usual: &str, text: &str) -> Result<SocketAddr, &'static str> {
+    let host = if text.trim().starts_with(':') { usual } else { "" };
     format!("{host}{}", text.trim())
         .parse()
         .map_err(|_| "write an IP address and a port, as in 0.0.0.0:8081 or 127.0.0.1:8081")

@@ -23,8 +23,8 @@ pub(super) struct Entry {
     pub(super) set_aside: bool,
     state: Arc<Slots>,
     timer: Option<Timer>,
-    /// The period of a timer that has fired, until a pass does the work that it was set for.
-    fired: Option<Duration>,
+    /// A timer that has fired, until a pass does the work that it was set for.
+    fired: Option<Timer>,
     deferred_until: Option<Instant>,
     /// When the pending triggers will have been quiet for long enough, and the latest that they may wait.
     debounce: Option<(Instant, Instant)>,
@@ -32,6 +32,8 @@ pub(super) struct Entry {
     retry_at: Option<Instant>,
     /// The object's intent in the last pass. Failures count against one intent.
     intent: u64,
+    /// When the oldest pending trigger came.
+    queued_at: Option<Instant>,
 }
 
 /// Which of the queue's collections points at an entry.
@@ -46,6 +48,30 @@ pub(super) enum Place {
 struct Timer {
     at: Instant,
     period: Duration,
+    purpose: Purpose,
+}
+
+/// Why a timer is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Requeue,
+    Retry,
+    /// `wake_within`.
+    Asked,
+    Interval,
+    /// Triggers are pending, and a deferral or the debounce holds them back.
+    Held,
+}
+
+/// How a primary stands in the queue.
+#[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only the inspector looks"))]
+pub(crate) struct Standing {
+    pub(crate) object: Snapshot,
+    pub(crate) state: Arc<Slots>,
+    pub(crate) failures: u32,
+    pub(crate) set_aside: bool,
+    pub(crate) triggers: usize,
+    pub(crate) next: Option<(Instant, Purpose)>,
 }
 
 impl Entry {
@@ -65,6 +91,7 @@ impl Entry {
             failures: 0,
             retry_at: None,
             intent: 0,
+            queued_at: None,
         }
     }
 
@@ -74,6 +101,7 @@ impl Entry {
             self.debounce = Some((after(now, settings.debounce), self.debounce.map_or(latest, |(_, latest)| latest)));
         }
         self.triggers.insert(trigger);
+        self.queued_at.get_or_insert(now);
         self.lane = self.lane.min(lane);
     }
 
@@ -81,12 +109,14 @@ impl Entry {
         (self.object, self.departure, self.lane) = (last.clone(), Some((departure, now)), Lane::Fresh);
         (self.timer, self.failures, self.retry_at) = (None, 0, None);
         self.triggers.insert(Trigger::Deleted { target: last.target().clone() });
+        self.queued_at.get_or_insert(now);
     }
 
     /// Turns the timer into a trigger, if its time has come.
     pub(super) fn fire(&mut self, now: Instant) {
         if let Some(timer) = self.timer.take_if(|timer| timer.at <= now) {
-            self.fired = Some(timer.period);
+            self.fired = Some(timer);
+            self.queued_at.get_or_insert(timer.at);
             self.triggers.insert(Trigger::Timer);
             self.lane = Lane::Fresh;
         }
@@ -119,8 +149,26 @@ impl Entry {
             triggers: mem::take(&mut self.triggers),
             state: self.state.clone(),
             attempt: self.failures,
+            waited: self.queued_at.take().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
             lane: mem::replace(&mut self.lane, Lane::Backlog),
             counts: self.failures == 0 || self.retry_at.is_some_and(|at| at <= now),
+        }
+    }
+
+    pub(super) fn is_failing(&self) -> bool {
+        self.failures > 0
+    }
+
+    #[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only the inspector looks"))]
+    pub(super) fn standing(&self, now: Instant) -> Standing {
+        let held = self.next_pass(now).filter(|at| *at > now).map(|at| (at, Purpose::Held));
+        Standing {
+            object: self.object.clone(),
+            state: self.state.clone(),
+            failures: self.failures,
+            set_aside: self.set_aside,
+            triggers: self.triggers.len(),
+            next: if self.triggers.is_empty() { self.timer.map(|timer| (timer.at, timer.purpose)) } else { held },
         }
     }
 
@@ -134,18 +182,19 @@ impl Entry {
             Ok(action @ (Action::Done | Action::Requeue(_))) => {
                 (self.timer, self.fired, self.failures, self.retry_at) = (None, None, 0, None);
                 if let Action::Requeue(delay) = action {
-                    self.wake_within(delay, now);
+                    self.wake_within(delay, Purpose::Requeue, now);
                 }
             }
             Ok(Action::Skipped) => {
-                if let Some(period) = self.fired.take() {
-                    self.wake_within(period.max(MIN_REARM), now);
+                if let Some(fired) = self.fired.take() {
+                    self.wake_within(fired.period.max(MIN_REARM), fired.purpose, now);
                 }
             }
             Ok(Action::Deferred(delay)) => {
                 self.triggers.put_back(pass.triggers);
                 self.lane = self.lane.min(pass.lane);
                 self.deferred_until = Some(after(now, delay));
+                self.queued_at = self.deferred_until;
             }
             Err(retry) => {
                 self.failures = self.failures.saturating_add(pass.counts.into());
@@ -158,20 +207,24 @@ impl Entry {
                     };
                 }
                 self.fired = None;
-                self.timer = self.retry_at.map(|at| Timer { at, period: at.saturating_duration_since(now) });
+                self.timer = self.retry_at.map(|at| Timer {
+                    at,
+                    period: at.saturating_duration_since(now),
+                    purpose: Purpose::Retry,
+                });
             }
         }
         if let Some(at) = ending.wake_at {
-            self.wake_within(at.saturating_duration_since(now), now);
+            self.wake_within(at.saturating_duration_since(now), Purpose::Asked, now);
         }
         // Only a timer that is missing or later gives way, so skipped passes cannot put the interval off.
-        self.wake_within(interval, now);
+        self.wake_within(interval, Purpose::Interval, now);
     }
 
-    fn wake_within(&mut self, period: Duration, now: Instant) {
+    fn wake_within(&mut self, period: Duration, purpose: Purpose, now: Instant) {
         let at = after(now, period);
         if self.timer.is_none_or(|timer| at < timer.at) {
-            self.timer = Some(Timer { at, period });
+            self.timer = Some(Timer { at, period, purpose });
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Decides which primary gets a pass, and when. A state machine: no I/O, and the time is an argument.
 
+mod census;
 mod entry;
 mod gate;
 mod shared;
@@ -15,8 +16,11 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots};
+pub(crate) use census::Census;
 pub(crate) use entry::{DEFAULT_RETRY, after};
 use entry::{Entry, Place};
+#[cfg(feature = "admin")]
+pub(crate) use entry::{Purpose, Standing};
 pub(crate) use gate::Gate;
 pub(crate) use shared::SharedQueue;
 
@@ -59,6 +63,8 @@ pub(crate) struct Started {
     pub(crate) triggers: Triggers,
     pub(crate) state: Arc<Slots>,
     pub(crate) attempt: u32,
+    /// Since its oldest trigger came.
+    pub(crate) waited: Duration,
     lane: Lane,
     /// Whether a failure uses up an attempt: it does in a first try and in a retry.
     counts: bool,
@@ -87,8 +93,8 @@ pub(crate) struct Queue {
     entries: HashMap<Uid, Entry>,
     /// The uid that each key has now. Other entries have departed, and wait for their last pass.
     current: HashMap<Key, Uid>,
-    /// Keys with a pass in flight, and the uids to schedule when it ends.
-    running: HashMap<Key, Vec<Uid>>,
+    /// Keys with a pass in flight: since when, and the uids to schedule when it ends.
+    running: HashMap<Key, (Instant, Vec<Uid>)>,
     asleep: BTreeSet<(Instant, Uid)>,
     due: BTreeMap<(Lane, u64), Uid>,
     tickets: u64,
@@ -171,7 +177,8 @@ impl Queue {
 
     fn forget(&mut self, uid: &Uid) {
         self.place(uid, Place::Nowhere);
-        if let Some(waiting) = self.entries.remove(uid).and_then(|entry| self.running.get_mut(entry.object.key())) {
+        if let Some((_, waiting)) = self.entries.remove(uid).and_then(|entry| self.running.get_mut(entry.object.key()))
+        {
             waiting.retain(|other| other != uid);
         }
     }
@@ -247,12 +254,12 @@ impl Queue {
         }
         self.place(&uid, Place::Nowhere);
         let pass = self.entries.get_mut(&uid)?.start(now);
-        self.running.insert(pass.object.key().clone(), vec![uid]);
+        self.running.insert(pass.object.key().clone(), (now, vec![uid]));
         Some(pass)
     }
 
     pub(crate) fn finish(&mut self, pass: Started, ending: Ending, now: Instant) {
-        let waiting = self.running.remove(pass.object.key()).unwrap_or_default();
+        let waiting = self.running.remove(pass.object.key()).map(|(_, waiting)| waiting).unwrap_or_default();
         // An object can leave a watch and come back under its uid; that entry is not the one that this pass began on.
         if let Some(entry) = self.entries.get_mut(pass.object.uid()).filter(|entry| entry.began(&pass)) {
             // Up to a tenth early, so that objects listed together drift apart.
@@ -274,7 +281,7 @@ impl Queue {
     /// Puts an entry where its state says that it belongs.
     fn schedule(&mut self, uid: &Uid, now: Instant) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
-        if let Some(waiting) = self.running.get_mut(entry.object.key()) {
+        if let Some((_, waiting)) = self.running.get_mut(entry.object.key()) {
             if !waiting.contains(uid) {
                 waiting.push(uid.clone());
             }

@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub(crate) struct Sources {
-    pub(super) primary: Kind,
+    pub(crate) primary: Kind,
     pub(super) queue: Arc<SharedQueue>,
     /// Says that the watches or the gate may need to change. Others only ring it, since they hold locks.
     pub(super) changed: Notify,

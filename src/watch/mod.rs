@@ -11,10 +11,11 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use crate::{
     Error, ErrorKind, Key, Snapshot, Version,
@@ -70,12 +71,14 @@ struct Inner {
     /// Held while a change is stored and told, so that one who joins hears of it exactly once.
     subscribers: Mutex<Vec<Arc<dyn Subscriber>>>,
     contact: watch::Sender<Contact>,
+    /// When the server last sent anything for it, or else when it started.
+    heard: Mutex<Instant>,
 }
 
 impl Watch {
     fn new(scope: Scope) -> Self {
         let (store, subscribers, contact) = (RwLock::new(Store::new()), Mutex::default(), watch::Sender::default());
-        Self(Arc::new(Inner { scope, store, subscribers, contact }))
+        Self(Arc::new(Inner { scope, store, subscribers, contact, heard: Mutex::new(Instant::now()) }))
     }
 
     /// The version up to which the cache shows every change. Events, bookmarks and lists move it.
@@ -105,6 +108,18 @@ impl Watch {
 
     pub(crate) fn contact(&self) -> Contact {
         self.0.contact.borrow().clone()
+    }
+
+    pub(crate) fn silence(&self) -> Duration {
+        self.0.heard.lock().elapsed()
+    }
+
+    fn hear(&self) {
+        *self.0.heard.lock() = Instant::now();
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.0.store.read().size()
     }
 
     /// Waits for the cache to be whole. One that is not must not answer: "not cached" would pass for "not there".

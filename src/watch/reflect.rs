@@ -115,6 +115,7 @@ impl Watch {
             Err(error) if error.kind() != ErrorKind::UnknownKind || scope.recheck.is_none() => return Err(error),
             Err(_) => self.take_list(BTreeMap::new(), None),
         }
+        self.hear();
         Ok(!self.contact().absent)
     }
 
@@ -130,6 +131,7 @@ impl Watch {
             .param("resourceVersion", self.position().as_str())
             .param("timeoutSeconds", &seconds.to_string());
         let body = cluster.open(&mut call).await?.into_body().into_data_stream().map_err(io::Error::other);
+        self.hear();
         if self.contact().failure.is_some() {
             self.update_contact(|contact| contact.failure = None);
             tracing::info!(watch = %self.scope(), "the watch is back");
@@ -140,6 +142,7 @@ impl Watch {
             timeout_at(deadline, lines.next()).await.map_err(|_| call.unreachable("it went silent"))?
         {
             let line = line.map_err(|error| call.unreachable(report(&error)))?;
+            self.hear();
             // Not the parser's message, which may quote a Secret.
             let unreadable = |_| call.error(ErrorKind::Decode, "an event was cut short or malformed");
             let event: Event<'_> = serde_json::from_str(&line).map_err(unreadable)?;
@@ -219,6 +222,7 @@ impl Cycle<'_> {
             self.back_off(Duration::ZERO).await;
             return Step::Follow;
         };
+        metrics::counter!("lapstrake_watch_restarts_total", "kind" => self.watch.scope().kind.label()).increment(1);
         let is_removed = error.kind() == ErrorKind::UnknownKind;
         // Routine: the server keeps only so much history, and optional kinds come and go.
         if error.code() == Some(410) || is_removed && self.watch.scope().recheck.is_some() {

@@ -66,6 +66,10 @@ impl Store {
         }
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.objects.len()
+    }
+
     pub(super) fn get(&self, key: &Key) -> Option<&Snapshot> {
         self.objects.get(key)
     }

@@ -3,8 +3,9 @@ use std::{any::Any, fmt, marker::PhantomData, sync::Arc};
 use futures::{FutureExt, future::BoxFuture};
 use kube::{api::PropagationPolicy, core::TypeMeta};
 use serde_json::{Value, json};
+use tracing::Instrument;
 
-use super::{Body, Known, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim};
+use super::{Body, Known, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span};
 use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Target, Version, read::Query};
 
 const MANAGER_BYTES: usize = 128;
@@ -196,7 +197,10 @@ impl Draft {
             }
         }
 
-        let result = cx.writer.send(write.clone()).await.map_err(|error| Error::unbox(error, &write));
+        let span = span::open(&write);
+        let sent = cx.writer.send(write.clone()).instrument(span.clone());
+        let result = sent.await.map_err(|error| Error::unbox(error, &write));
+        span::close(&span, &result);
         for observer in cx.pass.observers() {
             observer(&write, result.as_ref());
         }
@@ -250,6 +254,7 @@ impl Draft {
             claim: (self.owned || reference == Some(true)).then(|| claim.clone()),
             known: Known::Nothing,
             watches: Vec::new(),
+            dry_run: cx.is_dry_run(),
             options: self.options,
         };
 

@@ -18,6 +18,7 @@ mod handover;
 mod ledger;
 mod ownership;
 mod send;
+mod span;
 mod verbs;
 mod wire;
 mod written;
@@ -34,6 +35,7 @@ pub use edit::Edit;
 pub(crate) use ledger::Ledger;
 use ownership::Claim;
 pub(crate) use send::perform;
+pub use span::ending;
 pub use written::{Outcome, Written};
 
 /// The write service of a pass.
@@ -54,6 +56,7 @@ pub struct Write {
     claim: Option<Claim>,
     known: Known,
     watches: Vec<Watch>,
+    dry_run: bool,
     options: http::Extensions,
 }
 
@@ -137,9 +140,9 @@ impl Write {
         &self.manager
     }
 
-    /// The watches that will see the write.
+    /// The watches that will see the write. In a dry run none will, so its response must not be kept.
     pub fn watches(&self) -> &[Watch] {
-        &self.watches
+        if self.dry_run { &[] } else { &self.watches }
     }
 
     /// The cached object, if a watch has it whole and the write may go to it as it is: the uid, the owner and the
@@ -171,7 +174,7 @@ impl Write {
     /// The write is then locked on the cached version. A conflict with that lock does not reach the caller: the
     /// object is read and the write is sent again, in the end without the lock and so without the proof.
     pub fn seek_proof(&mut self) {
-        self.prove = !self.watches.is_empty();
+        self.prove = !self.watches().is_empty();
     }
 
     /// The value of type `T` that the caller left for a layer, with [`WriteCall::option`].

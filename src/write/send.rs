@@ -15,6 +15,7 @@ use crate::{
     Error, ErrorKind, Snapshot, Version,
     cluster::{Call, Reply},
     context::{Pass, SeenGone},
+    dry_run::Rehearsal,
 };
 
 /// A write that keeps losing the race gives up its proof after this many conflicts.
@@ -23,11 +24,18 @@ const CONFLICTS_FOR_PROOF: u32 = 3;
 const MAX_ROUNDS: u32 = 16;
 
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
-    let witness = pass.witness(write.watches.clone());
+    let witness = pass.witness(write.watches().to_vec());
     let (known, lock) = (write.known.clone(), write.lock.clone());
     let mut sender =
         Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
-    let mut written = sender.run().await?;
+    if let Some(rehearsal) = &pass.controller.dry_run {
+        return sender.rehearse(rehearsal).await;
+    }
+    let result = sender.run().await;
+    if sender.conflicts > 0 {
+        tracing::Span::current().record("conflicts", i64::from(sender.conflicts));
+    }
+    let mut written = result?;
     written.own_versions = sender.own_versions;
     match written.snapshot() {
         Some(object) => witness(object),
@@ -58,6 +66,22 @@ enum Plan {
 }
 
 impl Sender<'_> {
+    /// The answer to a dry run has the old version whatever it changes, so only a comparison tells.
+    async fn rehearse(&mut self, rehearsal: &Rehearsal) -> Result<Written, Error> {
+        if !matches!(self.write.body(), Body::Create(_)) {
+            self.read().await?;
+        }
+        let before = self.known.object().cloned();
+        let mut written = self.run().await?;
+        let before = before.filter(|before| Some(before.uid()) == written.target.uid());
+        if rehearsal.record(self.pass.object.target(), self.write, before.as_ref(), written.snapshot())
+            && written.outcome == Outcome::Unchanged
+        {
+            written.outcome = Outcome::Changed;
+        }
+        Ok(written)
+    }
+
     async fn run(&mut self) -> Result<Written, Error> {
         for _ in 0..MAX_ROUNDS {
             match self.plan().await {
@@ -224,7 +248,9 @@ impl Sender<'_> {
         let error = match self.pass.controller.cluster.send(&mut call).await {
             Ok(reply) => {
                 let written = self.interpret(&reply, guard).map_err(|_| call.unreachable("a malformed response"))?;
-                self.pass.ledger.lock().record(self.write, guard.version.clone(), &written);
+                if !self.write.dry_run {
+                    self.pass.ledger.lock().record(self.write, guard.version.clone(), &written);
+                }
                 return Ok(Some(written));
             }
             Err(error) if !error.status().is_some_and(|status| self.may_be_stale(&error, status)) => return Err(error),

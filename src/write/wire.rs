@@ -60,7 +60,11 @@ pub(super) fn request<'a>(
         Body::Delete(propagation) => {
             let preconditions =
                 json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
-            let options = json!({"propagationPolicy": propagation, "preconditions": preconditions});
+            let mut options = json!({"propagationPolicy": propagation, "preconditions": preconditions});
+            // The server ignores the query of a DELETE that has a body.
+            if write.dry_run {
+                options["dryRun"] = json!(["All"]);
+            }
             call.sending(Method::DELETE, JSON, options.to_string().into_bytes())
         }
     })
@@ -74,6 +78,7 @@ pub(super) fn preparation<'a>(write: &'a Write, live: &Snapshot, wanted: &Value)
 fn call(write: &Write, status: bool) -> Call<'_> {
     let call =
         Call::object(write.operation(), &write.target.kind, &write.target.key).subresource(status.then_some("status"));
+    let call = if write.dry_run { call.param("dryRun", "All") } else { call };
     if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.manager) }
 }
 

@@ -18,6 +18,19 @@ pub enum Outcome {
     Deleted,
 }
 
+impl Outcome {
+    /// Its name in lower case.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Created => "created",
+            Self::Changed => "changed",
+            Self::Unchanged => "unchanged",
+            Self::Skipped => "skipped",
+            Self::Deleted => "deleted",
+        }
+    }
+}
+
 /// The result of a write. `K` is the caller's type; layers see none.
 #[derive(Clone, Debug)]
 pub struct Written<K = ()> {

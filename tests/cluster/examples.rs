@@ -19,6 +19,7 @@ pub(crate) fn example(name: &str) -> Command {
     assert!(path.exists(), "run `cargo build --examples` first");
     let mut command = Command::new(path);
     command.env_remove("RUST_LOG").env_remove("KUBERNETES_SERVICE_HOST").env("KUBECONFIG", "/nonexistent/kubeconfig");
+    std::env::vars().filter(|(name, _)| name.starts_with("OTEL_")).for_each(|(name, _)| _ = command.env_remove(name));
     command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command
 }
@@ -28,7 +29,7 @@ pub(crate) async fn signal(child: &Child, name: &str) {
     assert!(sent.unwrap().success());
 }
 
-async fn finish(child: Child) -> (bool, String, String) {
+pub(crate) async fn finish(child: Child) -> (bool, String, String) {
     let output = tokio::time::timeout(Duration::from_secs(180), child.wait_with_output()).await.unwrap().unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
 }
@@ -51,8 +52,11 @@ async fn until_nothing_is_left(folder: &Path) {
 async fn the_demo_checks_each_step_and_leaves_nothing_behind() {
     let scratch = tempfile::tempdir().unwrap();
     let (success, out, log) = finish(example("webpage").env("TMPDIR", scratch.path()).spawn().unwrap()).await;
-    assert!(success && out.ends_with("All outcomes held.\n"), "{out}{log}");
+    assert!(success && out.contains("All outcomes held."), "{out}{log}");
     assert!(out.contains("pass over hello") && out.contains("apply ConfigMap") && log.contains("INFO"), "{out}{log}");
+    for part in ["Event Serving", "+ spec.template.spec.containers[0].image: \"nginx:1.30\"", "│  └─ write apply ConfigMap hello: sent created"] {
+        assert!(out.contains(part), "{out}");
+    }
     until_nothing_is_left(scratch.path()).await;
 }
 
@@ -64,14 +68,17 @@ async fn the_demo_applies_files_stays_within_reach_and_leaves_nothing_behind_whe
         .unwrap();
     let mut demo = example("webpage").env("TMPDIR", scratch.path()).arg("--stay").arg(file).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    let mut inspector = String::new();
     let kubectl = loop {
         let line = lines.next_line().await.unwrap().expect("the demo ended");
+        inspector.extend(line.trim().strip_suffix(" is the inspector"));
         if line.contains("--kubeconfig") {
             break line;
         }
     };
     let listed = Command::new("sh").args(["-c", &kubectl]).env("HOME", files.path()).output().await.unwrap();
     assert!(String::from_utf8_lossy(&listed.stdout).contains("http://mine."), "{listed:?}");
+    assert!(http_get(&format!("{inspector}api/overview")).await.1.contains("server: its controller has not seen"));
     signal(&demo, "KILL").await;
     until_nothing_is_left(scratch.path()).await;
 }

@@ -12,6 +12,7 @@ mod founding_cases;
 mod mappings;
 mod matchers;
 mod namespaces;
+mod observing;
 mod operator;
 mod own_events;
 mod ownership;

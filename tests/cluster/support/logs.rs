@@ -27,7 +27,8 @@ pub(crate) fn capture() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new("info,lapstrake=trace")).with_ansi(false);
-        log.with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE).with_writer(|| ThreadLog).init();
+        // A test of the library's own set-up has installed that.
+        _ = log.with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE).with_writer(|| ThreadLog).try_init();
     });
 }
 

@@ -32,7 +32,7 @@ pub(crate) use serde_json::{Value, json};
 use tower::layer::util::{Identity, Stack};
 pub(crate) use {
     account::Account,
-    running::{Flags, Running, admin_get, flags, launch},
+    running::{Flags, Running, admin_get, flags, http_client, http_get, launch},
     world::World,
 };
 

@@ -46,6 +46,12 @@ impl Running {
         eventually("readiness", check).await.unwrap();
     }
 
+    /// The inspector's URL.
+    pub(crate) async fn inspector(&self) -> String {
+        let address = eventually("the inspector", || async { self.operator.inspector_address().ok_or("not yet") });
+        format!("http://{}/", address.await.unwrap())
+    }
+
     pub(crate) fn leads(&self) -> bool {
         self.operator.health().leading
     }
@@ -66,12 +72,16 @@ impl Running {
 
 /// Asks the admin server whose address this test has last logged, and gives the status code and the body.
 pub(crate) async fn admin_get(path: &str) -> (u16, String) {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
     let line = until_logged("the admin server is listening").await;
-    let mut stream = tokio::net::TcpStream::connect(line.rsplit_once("address=").unwrap().1).await.unwrap();
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n").as_bytes()).await.unwrap();
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer).await.unwrap();
-    (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    http_get(&format!("http://{}{path}", line.rsplit_once("address=").unwrap().1)).await
+}
+
+pub(crate) fn http_client() -> reqwest::Client {
+    _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
+pub(crate) async fn http_get(url: &str) -> (u16, String) {
+    let answer = http_client().get(url).send().await.unwrap();
+    (answer.status().as_u16(), answer.text().await.unwrap())
 }

@@ -1,0 +1,191 @@
+//! A run in which each primary gets one pass, and the server stores nothing.
+
+mod diff;
+
+use std::{collections::HashSet, error::Error as StdError, fmt, time::Duration};
+
+use parking_lot::Mutex;
+
+use crate::{Context, Snapshot, Target, queue::SharedQueue, telemetry::brief, write::Write};
+
+const POLL: Duration = Duration::from_millis(20);
+
+/// What a dry run found, from [`Operator::dry_run`](crate::Operator::dry_run). It displays as a diff and a summary.
+///
+/// The diff leaves out what the server assigns, and the values and annotations of Secrets.
+#[derive(Clone, Debug, Default)]
+pub struct DryRun {
+    passes: usize,
+    /// Primaries that had no pass, because the run was stopped.
+    missed: usize,
+    findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug)]
+struct Finding {
+    primary: String,
+    sort: Sort,
+    heading: String,
+    lines: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sort {
+    Create,
+    Change,
+    Delete,
+    Other,
+    Failure,
+}
+
+/// One controller's part in a dry run.
+#[derive(Default)]
+pub(crate) struct Rehearsal {
+    /// The uids that are still to have their pass.
+    pending: Mutex<HashSet<Box<str>>>,
+    found: Mutex<DryRun>,
+}
+
+impl Context {
+    /// Whether this is a dry run. The context's writes are then not stored, and code that acts in any other way, also
+    /// through [`client`](Self::client), must hold back by itself.
+    pub fn is_dry_run(&self) -> bool {
+        self.pass.controller.dry_run.is_some()
+    }
+
+    /// In a dry run, adds "would `deed`" to the report and answers `true`, on which the caller leaves the deed undone.
+    ///
+    /// ```
+    /// # async fn send_invoice() {}
+    /// # async fn example(cx: lapstrake::Context) {
+    /// if !cx.would("send an invoice") {
+    ///     send_invoice().await;
+    /// }
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn would(&self, deed: impl fmt::Display) -> bool {
+        let rehearsal = self.pass.controller.dry_run.as_ref();
+        rehearsal
+            .inspect(|rehearsal| rehearsal.find(self.primary(), Sort::Other, format!("would {deed}"), Vec::new()))
+            .is_some()
+    }
+}
+
+impl Rehearsal {
+    /// Notes the primaries that there are now. Later ones are left out, so that the run ends.
+    pub(crate) fn begin(&self, queue: &SharedQueue) {
+        *self.pending.lock() = queue.with(|queue, _| queue.primaries().map(|object| object.uid().into()).collect());
+    }
+
+    /// Whether this is the primary's first pass.
+    pub(crate) fn admit(&self, uid: &str) -> bool {
+        let is_first = self.pending.lock().remove(uid);
+        self.found.lock().passes += usize::from(is_first);
+        is_first
+    }
+
+    pub(crate) async fn until_over(&self, queue: &SharedQueue) {
+        while !queue.with(|queue, _| queue.is_at_rest() && !self.pending.lock().iter().any(|uid| queue.knows(uid))) {
+            tokio::time::sleep(POLL).await;
+        }
+        self.pending.lock().clear();
+    }
+
+    /// Notes what a write would do, and says whether that is anything.
+    pub(crate) fn record(
+        &self,
+        primary: &Target,
+        write: &Write,
+        before: Option<&Snapshot>,
+        after: Option<&Snapshot>,
+    ) -> bool {
+        let target = write.target();
+        let (sort, lines) = match (before, after) {
+            (None, None) => return false,
+            (None, Some(_)) => (Sort::Create, diff::creation(write)),
+            (Some(before), Some(after)) if after.is_terminating() == before.is_terminating() => {
+                (Sort::Change, diff::change(before, after, write.is_status()))
+            }
+            (Some(_), _) => (Sort::Delete, Vec::new()),
+        };
+        if sort == Sort::Change && lines.is_empty() {
+            return false;
+        }
+        let place =
+            target.kind().cluster().map(|cluster| format!(" in cluster {}", cluster.name())).unwrap_or_default();
+        self.find(primary, sort, format!("{target}{place}"), lines);
+        true
+    }
+
+    pub(crate) fn fail(&self, primary: &Target, error: &(dyn StdError + 'static)) {
+        self.find(primary, Sort::Failure, format!("the pass failed: {}", brief(error)), Vec::new());
+    }
+
+    fn find(&self, primary: &Target, sort: Sort, heading: String, lines: Vec<String>) {
+        self.found.lock().findings.push(Finding { primary: primary.to_string(), sort, heading, lines });
+    }
+}
+
+impl DryRun {
+    pub(crate) fn of<'a>(rehearsals: impl Iterator<Item = &'a Rehearsal>) -> Self {
+        let mut all = Self::default();
+        for rehearsal in rehearsals {
+            let found = std::mem::take(&mut *rehearsal.found.lock());
+            all.passes += found.passes;
+            all.missed += rehearsal.pending.lock().len();
+            all.findings.extend(found.findings);
+        }
+        all.findings.sort_by(|a, b| a.primary.cmp(&b.primary));
+        all
+    }
+
+    /// How many writes would have changed something, and how many other deeds were left undone.
+    pub fn changes(&self) -> usize {
+        self.findings.len() - self.failures()
+    }
+
+    /// How many passes failed.
+    pub fn failures(&self) -> usize {
+        self.count(Sort::Failure)
+    }
+
+    fn count(&self, sort: Sort) -> usize {
+        self.findings.iter().filter(|finding| finding.sort == sort).count()
+    }
+}
+
+impl fmt::Display for DryRun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Names and error texts must not drive the terminal.
+        let plain = |text: &str| text.replace(char::is_control, " ");
+        for findings in self.findings.chunk_by(|a, b| a.primary == b.primary) {
+            findings.iter().take(1).try_for_each(|first| writeln!(f, "{}", plain(&first.primary)))?;
+            for Finding { sort, heading, lines, .. } in findings {
+                let mark = match sort {
+                    Sort::Create => "+ create",
+                    Sort::Change => "~ change",
+                    Sort::Delete => "- delete",
+                    Sort::Other => "*",
+                    Sort::Failure => "!",
+                };
+                writeln!(f, "  {mark} {}", plain(heading))?;
+                lines.iter().try_for_each(|line| writeln!(f, "      {}", plain(line)))?;
+            }
+            writeln!(f)?;
+        }
+        let [create, change, delete, other, failed] =
+            [Sort::Create, Sort::Change, Sort::Delete, Sort::Other, Sort::Failure].map(|sort| self.count(sort));
+        let primaries = if self.passes == 1 { "primary" } else { "primaries" };
+        write!(
+            f,
+            "Dry run over {} {primaries}: {create} to create, {change} to change, {delete} to delete, ",
+            self.passes
+        )?;
+        write!(f, "{other} outside the cluster, {failed} failed. Nothing was written.")?;
+        if self.missed > 0 {
+            write!(f, " It was stopped with {} still to go.", self.missed)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! What the queue shows of itself to metrics, the inspector and a dry run.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Queue;
+
+#[derive(Default)]
+pub(crate) struct Census {
+    pub(crate) primaries: usize,
+    pub(crate) failing: usize,
+    pub(crate) undecodable: usize,
+    /// Those that have triggers and are not being held back on purpose.
+    pub(crate) due: usize,
+    pub(crate) running: usize,
+    pub(crate) oldest_pass: Duration,
+}
+
+impl Queue {
+    pub(crate) fn census(&self, now: Instant) -> Census {
+        let oldest_pass = self.running.values().map(|(since, _)| now - *since).max().unwrap_or_default();
+        let mut census =
+            Census { primaries: self.entries.len(), running: self.running.len(), oldest_pass, ..Census::default() };
+        for entry in self.entries.values() {
+            census.failing += usize::from(entry.is_failing());
+            census.undecodable += usize::from(entry.set_aside);
+            census.due += usize::from(entry.next_pass(now).is_some_and(|at| at <= now));
+        }
+        census
+    }
+
+    pub(crate) fn knows(&self, uid: &str) -> bool {
+        self.entries.contains_key(uid)
+    }
+
+    pub(crate) fn is_at_rest(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// The primaries whose keys pass `filter`, each with the start of its pass if one is in flight.
+    #[cfg(feature = "admin")]
+    pub(crate) fn standings(
+        &self,
+        filter: impl Fn(&crate::Key) -> bool,
+        now: Instant,
+    ) -> Vec<(super::Standing, Option<Instant>)> {
+        let entries = self.entries.values().filter(|entry| filter(entry.object.key()));
+        entries
+            .map(|entry| (entry.standing(now), self.running.get(entry.object.key()).map(|(since, _)| *since)))
+            .collect()
+    }
+}
