@@ -145,6 +145,19 @@ async fn on_shutdown_a_leader_drains_while_renewing_and_then_releases() {
 }
 
 #[tokio::test]
+async fn a_replica_that_is_stopped_before_its_caches_are_whole_runs_nothing_and_keeps_no_lease() {
+    let world = World::new().await;
+    world.create("a").await;
+    let held = world.traffic().hold_requests(|request| request.is("list", "configmaps"));
+    let running = launch(world.build(world.controller(), filtered(), mirror), LONG);
+    held.reached().await.unwrap();
+    running.stop().await;
+    assert!(world.all_runs().is_empty());
+    let _next = Replica::start(world, LONG, mirror).await;
+    world.served("a").await;
+}
+
+#[tokio::test]
 async fn a_replica_waits_while_another_number_of_shards_is_live() {
     let world = World::new().await;
     let old = Replica::start(world, &format!("{LONG} --shard 1/2"), nothing).await;

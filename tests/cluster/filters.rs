@@ -128,3 +128,24 @@ async fn a_filter_or_a_mapping_that_panics_hurts_no_other_object() {
     assert_eq!(world.settled_runs("a").await, before + 1);
     assert!(logged("mapping function gave no answer")[0].contains("empty"));
 }
+
+#[tokio::test]
+async fn a_filter_judges_a_foreign_change_apart_from_the_echoes_around_it() {
+    let (world, pause) = (World::new().await, Pause::new());
+    let source = Source::<ConfigMap>::new().filter(Filter::labels());
+    world.start(world.controller_of().watches(source), filtered(), move |_: Arc<Foo>, cx: Context| async move {
+        for value in ["one", "two"] {
+            cx.apply_owned(config_map("a", value)).await?;
+            pause.here().await;
+        }
+        Result::<_>::Ok(Action::Done)
+    });
+    let held = world.traffic().hold_events(|watch| watch.resource == "configmaps");
+    world.create("a").await;
+    pause.reached().await;
+    world.label::<ConfigMap>("a", "theirs").await;
+    pause.release();
+    until("both writes", || pause.arrivals() == 2).await;
+    held.release();
+    assert_eq!(world.settled_runs("a").await, 2);
+}

@@ -300,3 +300,63 @@ async fn an_event_that_maps_to_a_primary_twice_is_one_trigger() {
     world.patch::<ConfigMap>("a", json!({"data": {"value": "drift"}})).await;
     assert_eq!(world.settled_runs("a").await, 2);
 }
+
+#[tokio::test]
+async fn a_write_that_changed_nothing_does_not_make_the_next_echo_look_foreign() {
+    let world = World::new().await;
+    world
+        .run(filtered(), |object: Arc<Foo>, cx: Context| async move {
+            cx.apply_owned(config_map("a", &object.spec.value)).mode(Mode::Force).await.map(|_| Action::Done)
+        })
+        .await;
+    world.create("a").await;
+    assert_eq!(world.settled_runs("a").await, 1);
+    world.label::<Foo>("a", "changes-no-child").await;
+    assert_eq!(world.settled_runs("a").await, 2);
+    world.edit("a", "second").await;
+    assert_eq!((world.settled_runs("a").await, world.writes().len()), (3, 3));
+}
+
+#[tokio::test]
+async fn drift_behind_an_apply_whose_response_is_lost_is_repaired_with_no_retry() {
+    let world = World::new().await;
+    world.run(filtered().layer(RetryLayer::new().max_retries(0)), mirror).await;
+    let events = world.traffic().hold_events(|watch| watch.resource == "configmaps");
+    let _lost = world.traffic().lose_responses(|request| request.is("apply", "configmaps")).times(1);
+    world.create("a").await;
+    until_logged("no further retry").await;
+    let landed: ConfigMap = world.get("a").await;
+    world.patch::<ConfigMap>("a", json!({"data": {"value": "drift"}})).await;
+    events.release();
+    world.served("a").await;
+    let repaired: ConfigMap = world.get("a").await;
+    assert_eq!((value_of(&repaired), repaired.uid()), ("first", landed.uid()));
+}
+
+#[tokio::test]
+async fn a_spec_edit_between_two_of_our_writes_is_served() {
+    for with_relist in [false, true] {
+        let (world, pause) = (World::new().await, Pause::new());
+        world
+            .run(filtered(), move |object: Arc<Foo>, cx: Context| async move {
+                cx.apply_status(&object, json!({"count": 1})).await?;
+                pause.here().await;
+                mirror(object, cx).await
+            })
+            .await;
+        let held = world.traffic().hold_requests(|request| request.resource == "foos/status").times(1);
+        world.create("a").await;
+        held.reached().await.unwrap();
+        let events = world.traffic().hold_events(|_| true);
+        held.release();
+        pause.reached().await;
+        world.edit("a", "second").await;
+        pause.release();
+        world.shows("a", "first").await;
+        if with_relist {
+            world.traffic().expire_watches(|_| true).await.unwrap();
+        }
+        events.release();
+        assert_eq!(world.served("a").await.spec.value, "second");
+    }
+}

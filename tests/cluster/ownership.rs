@@ -156,6 +156,29 @@ async fn a_deleted_primary_does_not_take_its_successors_child() {
     assert_eq!(value_of(&world.get("a").await), "the successor's");
 }
 
+#[tokio::test]
+async fn a_primary_that_is_deleted_terminating_or_replaced_adopts_nothing() {
+    for fate in ["deleted", "terminating", "replaced"] {
+        let world = World::new().await;
+        let orphan = world.post(config_map("orphan", "nobody's")).await;
+        let error = world
+            .in_pass(world.controller(), filtered(), move |_, cx| async move {
+                let _held = world.traffic().hold_events(|_| true);
+                if fate == "terminating" {
+                    world.set_finalizers::<Foo>("a", &["other.example.com/hold"]).await;
+                }
+                world.delete::<Foo>("a").await;
+                if fate == "replaced" {
+                    world.create("a").await;
+                }
+                Ok(cx.apply_owned(config_map("orphan", "ours")).adopt().await.unwrap_err())
+            })
+            .await;
+        assert_says(&error, ErrorKind::Gone, &["owner-to-be"]);
+        assert_eq!(world.get::<ConfigMap>("orphan").await, orphan, "{fate}");
+    }
+}
+
 /// Gives the Globe that is named after the first namespace a ConfigMap in each, and a ClusterRole.
 fn serve_globe(worlds: [&'static World; 2]) {
     let [home, _] = worlds;

@@ -173,3 +173,21 @@ async fn two_sources_of_one_kind_give_one_object_the_newest() {
     assert_eq!(listed.iter().map(|child| value_of(child)).collect::<Vec<_>>(), ["two"]);
     assert_eq!(world.settled_runs("a").await, 1);
 }
+
+#[tokio::test]
+async fn two_watches_that_overlap_give_the_newest_object_while_one_is_behind() {
+    let world = World::new().await;
+    let controller = world.controller().watches(Source::<ConfigMap>::new().fields("metadata.name!=other"));
+    let listed = world
+        .in_pass(controller, filtered(), move |_, cx| async move {
+            cx.apply_owned(config_map("child", "one")).await?;
+            world.sync().await;
+            let _held = world.traffic().hold_events(|watch| watch.query.contains("fieldSelector"));
+            cx.apply_owned(config_map("child", "two")).await?;
+            Ok(cx.list::<ConfigMap>().owned().await?)
+        })
+        .await;
+    assert_eq!(listed.iter().map(|child| value_of(child)).collect::<Vec<_>>(), ["two"]);
+    assert_eq!(world.settled_runs("a").await, 1);
+    assert_eq!(world.requests(|request| request.is("watch", "configmaps")).len(), 2);
+}

@@ -1,6 +1,10 @@
 //! Each kind of write, its options, and its errors.
 
-use k8s_openapi::api::{batch::v1::Job, networking::v1::NetworkPolicy, rbac::v1::RoleBinding};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    networking::v1::NetworkPolicy,
+    rbac::v1::{ClusterRoleBinding, RoleBinding},
+};
 use kube::api::{DynamicObject, PropagationPolicy};
 use lapstrake::Kind;
 
@@ -297,4 +301,75 @@ async fn a_secrets_values_reach_no_log_and_no_error() {
     for marker in ["hunter2", "aHVudGVy"] {
         assert!(!errors.contains(marker) && logged(marker).is_empty(), "{errors}");
     }
+}
+
+#[tokio::test]
+async fn characters_that_yaml_refuses_or_folds_arrive_intact_in_an_apply() {
+    let world = World::new().await;
+    world
+        .in_pass(world.controller(), filtered(), move |object, cx| async move {
+            for character in "\u{7f}\u{80}\u{85}\u{9f}\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}\u{1f980}".chars() {
+                let text = format!("a {character} b\\{character}");
+                cx.apply_owned(config_map("child", &text)).await?;
+                cx.apply_status(&object, json!({"value": text})).await?;
+                assert_eq!(value_of(&world.get("child").await), text);
+                assert_eq!(world.get::<Foo>("a").await.status().value, Some(text));
+            }
+            Ok(())
+        })
+        .await;
+}
+
+#[tokio::test]
+async fn a_creating_apply_that_the_server_refuses_is_not_repeated_in_a_loop() {
+    // Each of these refusals could also come from a race, which is worth one more try on a fresh read.
+    for code in [None, Some(404), Some(409), Some(422)] {
+        let world = World::new().await;
+        let _refused = code.map(|code| world.traffic().fail(code, |request| request.is("apply", "configmaps")));
+        let error = world
+            .in_pass(world.controller(), filtered(), move |_, cx| async move {
+                let mut child = config_map("child", "");
+                child.metadata.namespace = code.is_none().then(|| "no-such-namespace".into());
+                Ok(cx.apply(child).await.unwrap_err())
+            })
+            .await;
+        assert_eq!(error.status().map(|status| status.code), Some(code.unwrap_or(404)), "{error}");
+        assert_eq!(world.settled_runs("a").await, 1);
+        assert!(world.writes().len() <= 2, "{:?}", world.writes());
+    }
+}
+
+#[tokio::test]
+async fn an_empty_list_of_subjects_is_no_change_also_a_second_later() {
+    let world = World::new().await;
+    let binding: ClusterRoleBinding = serde_json::from_value(json!({
+        "metadata": {"name": world.namespace()}, "subjects": [],
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "reader"},
+    }))
+    .unwrap();
+    let outcome = world
+        .in_pass(world.controller().owns::<ClusterRoleBinding>(), ServiceBuilder::new(), |_, cx| async move {
+            cx.apply(binding.clone()).await?;
+            cx.apply(binding.clone()).await?;
+            // The server's stamp on our fields has whole seconds, so a needless write shows only once it moves.
+            tokio::time::sleep(1100 * MS).await;
+            Ok(cx.apply(binding).await?.outcome())
+        })
+        .await;
+    assert_eq!(outcome, Outcome::Unchanged);
+}
+
+#[tokio::test]
+async fn a_patch_that_adds_the_first_annotation_and_one_of_the_status_take_one_pass() {
+    let world = World::new().await;
+    world
+        .run(filtered(), |object: Arc<Foo>, cx: Context| async move {
+            cx.patch(&object, |object| _ = object.annotations_mut().insert("seen".into(), "yes".into())).await?;
+            cx.patch(&object, |object| object.status = Some(object.served())).status().await?;
+            Result::<_>::Ok(Action::Done)
+        })
+        .await;
+    world.create("a").await;
+    assert_eq!(world.served("a").await.annotations()["seen"], "yes");
+    assert_eq!((world.settled_runs("a").await, world.failed_requests()), (1, vec![]));
 }
