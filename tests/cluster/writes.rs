@@ -350,6 +350,9 @@ async fn an_empty_list_of_subjects_is_no_change_also_a_second_later() {
     let outcome = world
         .in_pass(world.controller().owns::<ClusterRoleBinding>(), ServiceBuilder::new(), |_, cx| async move {
             cx.apply(binding.clone()).await?;
+            // The first apply that sees the object gives the empty list up, which is one change.
+            let cached = || async { cx.get::<ClusterRoleBinding>(binding.name_any()).await.unwrap().ok_or("not yet") };
+            eventually("the cache to have it", cached).await?;
             cx.apply(binding.clone()).await?;
             // The server's stamp on our fields has whole seconds, so a needless write shows only once it moves.
             tokio::time::sleep(1100 * MS).await;
