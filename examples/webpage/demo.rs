@@ -1,6 +1,9 @@
 //! Runs the operator on a control plane of its own, and checks what it does.
 
-use std::{net::SocketAddr, path::{Path, PathBuf}};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context as _, Result, ensure};
 use k8s_openapi::api::{
@@ -46,7 +49,8 @@ pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -
     let sandbox = Sandbox::on(&plane).await?;
     sandbox.install_crd(&WebPage::crd()).await?;
     let demo = Demo { sandbox, journal: Journal::default() };
-    let operator = operator::build(demo.sandbox.client(), operator::IMAGE, Some(demo.journal.clone()))?.settings(settings);
+    let operator =
+        operator::build(demo.sandbox.client(), operator::IMAGE, Some(demo.journal.clone()))?.settings(settings);
 
     let script = async {
         if files.is_empty() {

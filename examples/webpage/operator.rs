@@ -19,7 +19,8 @@ pub(crate) const PAUSED: &str = "example.com/paused";
 pub(crate) fn workflow(image: &'static str) -> (WorkflowLayer<WebPage>, Node<Deployment>) {
     let mut flow = WorkflowLayer::<WebPage>::new();
     let html = flow.apply("html", (), |page, ()| page.config_map()).node();
-    let server = flow.apply("server", html, move |page, html| page.deployment(&html, image)).ready_when(rolled_out).node();
+    let server =
+        flow.apply("server", html, move |page, html| page.deployment(&html, image)).ready_when(rolled_out).node();
     // The page leaves the network before it goes. The garbage collector removes the rest afterwards.
     let service = flow.apply("service", (), |page, ()| page.service()).delete_in_order().node();
     flow.apply("monitor", (server, service), |page, (_, service)| page.monitor(&service))
@@ -47,7 +48,11 @@ async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
 }
 
 /// The demo gives a `journal`, to see the passes.
-pub(crate) fn build(client: kube::Client, image: &'static str, journal: Option<Journal>) -> Result<Operator, lapstrake::Error> {
+pub(crate) fn build(
+    client: kube::Client,
+    image: &'static str,
+    journal: Option<Journal>,
+) -> Result<Operator, lapstrake::Error> {
     let (flow, server) = workflow(image);
     let stack = ServiceBuilder::new()
         .option_layer(journal.map(|journal| from_fn(move |req, next| journal.clone().record(req, next))))

@@ -1,11 +1,6 @@
 //! A `tracing` layer that keeps the busiest pass as a tree of spans, for the demo to print.
 
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::HashMap, fmt, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use tracing::{
@@ -33,7 +28,9 @@ impl Visit for Branch {
 
 impl Branch {
     fn lines(self, name: &str) -> Vec<String> {
-        let words = |names: &[&str]| names.iter().filter_map(|name| self.fields.get(name).cloned()).collect::<Vec<_>>().join(" ");
+        let words = |names: &[&str]| {
+            names.iter().filter_map(|name| self.fields.get(name).cloned()).collect::<Vec<_>>().join(" ")
+        };
         let (what, how) = (words(&["node", "verb", "kind", "name", "subresource"]), words(&["outcome", "effect"]));
         let mut lines = vec![format!("{name} {what}: {how}, {:.1?}", self.began.elapsed())];
         for (index, child) in self.children.iter().enumerate() {
@@ -49,8 +46,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Tree {
         let mut branch = Branch { began: Instant::now(), fields: HashMap::new(), children: Vec::new() };
         attributes.record(&mut branch);
         if let Some(span) = cx.span(id) {
- span.extensions_mut().insert(branch);
- }
+            span.extensions_mut().insert(branch);
+        }
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, cx: Context<'_, S>) {
@@ -63,13 +60,23 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Tree {
 
     fn on_close(&self, id: Id, cx: Context<'_, S>) {
         let Some(span) = cx.span(&id) else { return };
-        let Some(lines) = span.extensions_mut().remove::<Branch>().map(|branch| branch.lines(span.name())) else { return };
+        let Some(lines) = span.extensions_mut().remove::<Branch>().map(|branch| branch.lines(span.name())) else {
+            return;
+        };
         match span.parent() {
-            Some(parent) => parent.extensions_mut().get_mut::<Branch>().into_iter().for_each(|parent| parent.children.push(lines.clone())),
-            None if lines.len() > self.0.lock().len() => *self.0.lock() = lines,
+            Some(parent) => parent
+                .extensions_mut()
+                .get_mut::<Branch>()
+                .into_iter()
+                .for_each(|parent| parent.children.push(lines.clone())),
+            None if writes(&lines) > writes(&self.0.lock()) => *self.0.lock() = lines,
             None => {}
         }
     }
+}
+
+fn writes(lines: &[String]) -> usize {
+    lines.iter().filter(|line| line.contains(": sent ")).count()
 }
 
 impl fmt::Display for Tree {

@@ -69,7 +69,8 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     let values = run.values.iter().map(OnceLock::get).map(Option::<&_>::cloned).collect();
     let report = Report { shape: graph.shape.clone(), outcomes, values };
     report.publish(&cx);
-    if phase == Phase::Terminating && graph.keeps_state && report.all_ready() {
+    // In a dry run, the records that would have gone are still there.
+    if phase == Phase::Terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
         state::let_go(&cx, is_orphaned).await?;
     }
     Ok(report)

@@ -128,8 +128,7 @@ pub(super) async fn is_orphaned<K: Object>(run: &Run<'_, K>) -> Result<bool, Err
 /// Ends a primary's deletion: the records that remain must not hold anything up.
 pub(super) async fn let_go(cx: &Context, is_orphaned: bool) -> Result<(), Error> {
     for record in all(cx).await?.iter().filter(|object| object.finalizers().iter().any(|name| name == FINALIZER)) {
-        // In a dry run, the records that would have gone are still there.
-        if !is_orphaned && !cx.is_dry_run() {
+        if !is_orphaned {
             let (node, id) = (record.annotations().get(NODE), record.data.as_ref().and_then(|data| data.get("id")));
             tracing::warn!(object = %cx.primary(), node, id, "an external resource may outlive its primary, since no active node has seen it go");
         }

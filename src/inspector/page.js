@@ -140,7 +140,7 @@ async function refresh() {
   crumbs.replaceChildren();
   main.replaceChildren();
   if (route.has("name")) {
-    fill(crumbs, {}, [html("a", { href: "#" }, view.operator), "›", view.controller, " › ", keyOf(view)]);
+    fill(crumbs, {}, [html("a", { href: "#" }, view.operator), `› ${view.kind} ${keyOf(view)}`]);
     fill(main, {}, objectCards(view));
   } else {
     fill(crumbs, {}, [view.operator, pill(view.ready ? "ready" : "not ready"), pill(view.leading ? "leading" : "standing by")]);

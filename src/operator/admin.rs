@@ -27,7 +27,7 @@ pub(super) async fn serve(site: Site, address: SocketAddr, operator: Operator) -
     };
     let refuse = |error| {
         Error::cannot(ErrorKind::Config, "listen on", address, error)
-            .remedy(format!("choose another address for the {name}"))
+            .remedy(format!("choose another {} address", name.trim_end_matches(" server")))
     };
     let listener = tokio::net::TcpListener::bind(address).await.map_err(refuse)?;
     let address = listener.local_addr().map_err(refuse)?;

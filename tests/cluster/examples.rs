@@ -54,7 +54,11 @@ async fn the_demo_checks_each_step_and_leaves_nothing_behind() {
     let (success, out, log) = finish(example("webpage").env("TMPDIR", scratch.path()).spawn().unwrap()).await;
     assert!(success && out.contains("All outcomes held."), "{out}{log}");
     assert!(out.contains("pass over hello") && out.contains("apply ConfigMap") && log.contains("INFO"), "{out}{log}");
-    for part in ["Event Serving", "+ spec.template.spec.containers[0].image: \"nginx:1.30\"", "│  └─ write apply ConfigMap hello: sent created"] {
+    for part in [
+        "Event Serving",
+        "+ spec.template.spec.containers[0].image: \"nginx:1.30\"",
+        "│  └─ write apply ConfigMap hello: sent created",
+    ] {
         assert!(out.contains(part), "{out}");
     }
     until_nothing_is_left(scratch.path()).await;

@@ -272,7 +272,7 @@ async fn objects_that_panic_hang_or_sleep_for_years_hurt_no_other() {
         [world.attempts("panics"), world.attempts("hangs"), world.attempts("sleeps")],
         [vec![0, 1], vec![0, 1], vec![0]]
     );
-    assert_eq!((logged("panicked: a bug in the handler").len(), logged("request timed out").len()), (2, 2));
+    assert_eq!((warned("panicked: a bug in the handler").len(), warned("request timed out").len()), (2, 2));
 }
 
 #[tokio::test]

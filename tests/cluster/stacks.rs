@@ -112,8 +112,9 @@ async fn a_span_describes_the_pass_and_a_failure_is_one_line_with_its_causes() {
     let created = world.create("a").await;
     let done = until_logged("outcome=\"done\"").await;
     let (namespace, uid) = (world.namespace(), created.uid().unwrap());
-    let fields =
-        format!("controller=\"operator\" api_version=\"test.example.com/v1\" kind=\"Foo\" namespace=\"{namespace}\" name=\"a\" uid=\"{uid}\" generation=1");
+    let fields = format!(
+        "controller=\"operator\" api_version=\"test.example.com/v1\" kind=\"Foo\" namespace=\"{namespace}\" name=\"a\" uid=\"{uid}\" generation=1"
+    );
     assert!(done.contains(&format!("pass{{{fields} triggers=timer attempt=1")), "{done}");
 
     let failures = logged("WARN");

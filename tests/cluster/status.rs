@@ -207,7 +207,7 @@ async fn a_failed_status_write_loses_neither_the_first_error_nor_its_retry() {
         world.settle().await;
         assert_eq!(world.attempts("a"), [0, 1, 2]);
         assert_eq!(
-            (logged("out of order").len(), logged("cannot apply the status of").len()),
+            (warned("out of order").len(), warned("cannot apply the status of").len()),
             (if handler_fails { 3 } else { 0 }, 3)
         );
     }

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Router, body::{Body, Bytes}, routing::post};
+use axum::{
+    Router,
+    body::{Body, Bytes},
+    routing::post,
+};
 use http_body_util::{BodyExt, Full};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::ExportTraceServiceRequest,
@@ -66,21 +70,31 @@ impl Collector {
         self.raw.lock().push_str(&String::from_utf8_lossy(message));
         for batch in ExportTraceServiceRequest::decode(message).unwrap().resource_spans {
             let resource = batch.resource.unwrap().attributes;
-            self.spans.lock().extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans).map(|span| Span {
-                trace: hex::encode(span.trace_id),
-                id: hex::encode(span.span_id),
-                parent: hex::encode(span.parent_span_id),
-                attributes: attributes(&[&resource[..], &span.attributes].concat()),
-                links: span.links.iter().map(|link| (attributes(&link.attributes)["lapstrake.link"].clone(), hex::encode(&link.span_id))).collect(),
-                error: span.status.filter(|status| status.code == 2).map(|status| status.message),
-                name: span.name,
+            self.spans.lock().extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans).map(|span| {
+                Span {
+                    trace: hex::encode(span.trace_id),
+                    id: hex::encode(span.span_id),
+                    parent: hex::encode(span.parent_span_id),
+                    attributes: attributes(&[&resource[..], &span.attributes].concat()),
+                    links: span
+                        .links
+                        .iter()
+                        .map(|link| {
+                            (attributes(&link.attributes)["lapstrake.link"].clone(), hex::encode(&link.span_id))
+                        })
+                        .collect(),
+                    error: span.status.filter(|status| status.code == 2).map(|status| status.message),
+                    name: span.name,
+                }
             }));
         }
     }
 
     /// The spans of this name that have all these attributes, in the order in which they ended.
     pub(super) fn find(&self, name: &str, attributes: Value) -> Vec<Span> {
-        let has_all = |span: &&Span| attributes.as_object().unwrap().iter().all(|(key, value)| span.attributes.get(key) == Some(value));
+        let has_all = |span: &&Span| {
+            attributes.as_object().unwrap().iter().all(|(key, value)| span.attributes.get(key) == Some(value))
+        };
         self.spans.lock().iter().filter(|span| span.name == name).filter(has_all).cloned().collect()
     }
 

@@ -35,7 +35,8 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     let folder = tempfile::tempdir().unwrap();
     let file = |name| folder.path().join(name).display().to_string();
     let rule = json!({"level": "Request", "users": ["admin"], "verbs": ["create", "update", "patch", "delete", "deletecollection"]});
-    let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["ResponseComplete"], "rules": [rule]});
+    let policy =
+        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["ResponseComplete"], "rules": [rule]});
     std::fs::write(file("policy"), policy.to_string()).unwrap();
     let audit = [format!("--audit-policy-file={}", file("policy")), format!("--audit-log-path={}", file("log"))];
     let plane = ControlPlane::start(&[&audit[0], &audit[1]]).await.unwrap();
@@ -44,10 +45,15 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     let mut flow = WorkflowLayer::<Foo>::new();
     flow.apply("settings", (), |object, ()| config_map(&object.name_any(), &object.spec.value));
     flow.apply("secret", (), |object, ()| secret(&object.name_any())).only_if(|object| object.spec.value != "second");
-    flow.apply("port", (), |object, ()| typed::<Service>(json!({"metadata": {"name": object.name_any()}, "spec": {"type": "NodePort", "ports": [{"port": 80}]}})));
+    flow.apply("port", (), |object, ()| {
+        typed::<Service>(
+            json!({"metadata": {"name": object.name_any()}, "spec": {"type": "NodePort", "ports": [{"port": 80}]}}),
+        )
+    });
     flow.external("vault", (), Vault(keys), |object, ()| Ok(object.spec.value.clone()));
     let cleanup = async |_, _| -> Result<Action> { panic!("cleaned up") };
-    let stack = ServiceBuilder::new().layer(EventsLayer::new()).layer(filtered().into_inner()).layer(StatusLayer::new());
+    let stack =
+        ServiceBuilder::new().layer(EventsLayer::new()).layer(filtered().into_inner()).layer(StatusLayer::new());
     let stack = stack.layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)).layer(flow);
     let pipeline = world.build(world.controller_of(), stack, async |object: Arc<Foo>, cx: Context| {
         if cx.is_dry_run() {
@@ -56,7 +62,11 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
             let settings = cx.get::<ConfigMap>(object.name_any()).await?;
             assert!(settings.is_none_or(|settings| value_of(&settings) == "first"));
         }
-        if object.name_any() == "new" { Err("no luck".into()) } else { Result::<_>::Ok(Action::Requeue(MS + HOUR * u32::from(!cx.is_dry_run()))) }
+        if object.name_any() == "new" {
+            Err("no luck".into())
+        } else {
+            Result::<_>::Ok(Action::Requeue(MS + HOUR * u32::from(!cx.is_dry_run())))
+        }
     });
     let pipeline = pipeline.unwrap();
     let running = Running::new(pipeline.clone().into_operator());
@@ -69,11 +79,17 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     world.delete::<Foo>("going").await;
     world.create("new").await;
     world.apply(&json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": "odd"}, "spec": {"count": -5}})).await.unwrap();
-    world.apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap()).await.unwrap();
+    world
+        .apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap())
+        .await
+        .unwrap();
     world.apply_yaml(include_str!("../../../examples/webpage/sample.yaml")).await.unwrap();
 
-    let state = async || json!([world.names::<ConfigMap>().await, world.names::<Secret>().await, world.get::<Foo>("going").await]);
-    let (before, audited, runs) = (state().await, std::fs::read_to_string(file("log")).unwrap().len(), world.all_runs().len());
+    let state = async || {
+        json!([world.names::<ConfigMap>().await, world.names::<Secret>().await, world.get::<Foo>("going").await])
+    };
+    let (before, audited, runs) =
+        (state().await, std::fs::read_to_string(file("log")).unwrap().len(), world.all_runs().len());
     let found = pipeline.into_operator().settings(flags("--leader-elect")).dry_run().await.unwrap();
     let text = found.to_string().replace(world.namespace(), "ns");
     for part in [
@@ -94,19 +110,34 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     ] {
         assert!(text.contains(part), "{part} is not in\n{text}");
     }
-    assert!(["ns/sound", "nodePort", "clusterIP", "resourceVersion", "managedFields", "Time"].iter().all(|part| !text.contains(part)), "{text}");
+    assert!(
+        ["ns/sound", "nodePort", "clusterIP", "resourceVersion", "managedFields", "Time"]
+            .iter()
+            .all(|part| !text.contains(part)),
+        "{text}"
+    );
     assert_discreet(&text);
     assert_eq!((found.failures(), world.all_runs().len() - runs, keys.lock().len()), (2, 3, 3));
 
     // With no layer to know of it, and as a program.
-    let bare = world.controller().build(ServiceBuilder::new(), mirror).unwrap().into_operator().dry_run().await.unwrap();
+    let bare =
+        world.controller().build(ServiceBuilder::new(), mirror).unwrap().into_operator().dry_run().await.unwrap();
     assert!(bare.changes() > 0);
     let mut program = example("webpage");
-    let (success, out, log) = finish(program.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--dry-run", "--leader-elect"]).spawn().unwrap()).await;
+    let (success, out, log) = finish(
+        program.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--dry-run", "--leader-elect"]).spawn().unwrap(),
+    )
+    .await;
     assert!(success && out.contains("+ create Deployment") && out.ends_with("Nothing was written.\n"), "{out}{log}");
 
     let log = std::fs::read_to_string(file("log")).unwrap();
-    let writes: Vec<String> = log[audited..].lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["requestURI"].to_string()).collect();
-    assert!(writes.len() > 20 && writes.iter().all(|uri| uri.contains("dryRun=All") && !uri.contains("events")), "{writes:#?}");
+    let writes: Vec<String> = log[audited..]
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()["requestURI"].to_string())
+        .collect();
+    assert!(
+        writes.len() > 20 && writes.iter().all(|uri| uri.contains("dryRun=All") && !uri.contains("events")),
+        "{writes:#?}"
+    );
     assert_eq!(state().await, before);
 }

@@ -33,7 +33,10 @@ async fn failures_are_folded_and_limited_and_the_recovery_still_gets_through() {
     world.until_runs("a", 31).await;
     running.stop().await;
     let long = format!("Warning Failed x7: {}…", "é".repeat(510));
-    assert_eq!(summary(world).await, ["Normal Recovered x1: a pass has succeeded again", "Warning Failed x3: no luck", &long]);
+    assert_eq!(
+        summary(world).await,
+        ["Normal Recovered x1: a pass has succeeded again", "Warning Failed x3: no luck", &long]
+    );
     assert!(events(world).await.iter().all(|event| event.regarding.as_ref().unwrap().uid == uid));
 }
 

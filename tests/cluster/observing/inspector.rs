@@ -14,8 +14,10 @@ async fn troubled(world: &'static World) -> (Running, String) {
     let db = flow.apply("db", creds, |object, _| typed::<Deployment>(workload("Deployment", &object.name_any())));
     let db = db.ready_when(rolled_out).node();
     flow.step("<b>web</b>", (db, settings), async |_, _, _| Ok(()));
-    let stack = filtered().layer(RetryLayer::new().policy(Backoff::new(HOUR, HOUR))).layer(StatusLayer::new()).layer(flow);
-    let handler = async |object: Arc<Foo>, _| if object.name_any() == "failing" { Err(MARKUP) } else { Ok(Action::Done) };
+    let stack =
+        filtered().layer(RetryLayer::new().policy(Backoff::new(HOUR, HOUR))).layer(StatusLayer::new()).layer(flow);
+    let handler =
+        async |object: Arc<Foo>, _| if object.name_any() == "failing" { Err(MARKUP) } else { Ok(Action::Done) };
     let running = launch(world.build(world.controller_of(), stack, handler), "--inspector :0");
     running.until_ready().await;
     for (name, text) in [("fine", "Waiting"), ("stuck", "Waiting"), ("failing", "Failed")] {
@@ -43,8 +45,14 @@ async fn the_inspector_says_what_fails_and_waits_and_why_and_keeps_a_bounded_his
     let (_running, url) = troubled(world).await;
     assert!(url.starts_with("http://127.0.0.1:"));
     let controller = get_json(format!("{url}api/overview")).await["controllers"][0].take();
-    assert_eq!(controller["stack"], json!(["ReadAfterWriteLayer", "OwnEventsLayer", "RetryLayer", "StatusLayer", "WorkflowLayer"]));
-    assert_eq!((controller["sources"].as_array().unwrap().len(), &controller["sources"][0]["state"]), (4, &json!("healthy")));
+    assert_eq!(
+        controller["stack"],
+        json!(["ReadAfterWriteLayer", "OwnEventsLayer", "RetryLayer", "StatusLayer", "WorkflowLayer"])
+    );
+    assert_eq!(
+        (controller["sources"].as_array().unwrap().len(), &controller["sources"][0]["state"]),
+        (4, &json!("healthy"))
+    );
     let rows = controller["objects"].as_array().unwrap().iter().filter(|row| row["name"] != "marker");
     let rows: Vec<_> = rows.map(|row| json!([row["name"], row["state"], row["why"]])).collect();
     let expected = json!([
@@ -55,7 +63,8 @@ async fn the_inspector_says_what_fails_and_waits_and_why_and_keeps_a_bounded_his
     ]);
     assert_eq!(json!(rows), expected);
 
-    let object = |name| get_json(format!("{url}api/object?controller=operator&namespace={}&name={name}", world.namespace()));
+    let object =
+        |name| get_json(format!("{url}api/object?controller=operator&namespace={}&name={name}", world.namespace()));
     let (failing, stuck) = (object("failing").await, object("stuck").await);
     assert_eq!((&failing["next"]["why"], &stuck["next"]["why"]), (&json!("a retry"), &json!("the maximum interval")));
     let (passes, graph) = (&stuck["history"]["passes"], &stuck["history"]["graph"]);
@@ -88,7 +97,9 @@ async fn the_inspector_is_off_unless_asked_for_and_lists_a_page_of_many_objects(
     let running = launch(world.build(world.controller(), ServiceBuilder::new(), nothing), "--inspector :0");
     running.until_ready().await;
     for (search, found, listed) in [("", 151, 100), ("item-14", 11, 11)] {
-        let controller = get_json(format!("{}api/overview?search={search}", running.inspector().await)).await["controllers"][0].take();
+        let controller =
+            get_json(format!("{}api/overview?search={search}", running.inspector().await)).await["controllers"][0]
+                .take();
         assert_eq!((&controller["found"], controller["objects"].as_array().unwrap().len()), (&json!(found), listed));
     }
 }
@@ -112,7 +123,12 @@ async fn a_browser_finds_why_a_stuck_object_waits_and_markup_stays_text() {
     assert!(overview.contains("&lt;img src=x") && !overview.contains("<img"), "{overview}");
     let mut links = overview.split("href=\"").map(|rest| rest.split('"').next().unwrap().replace("&amp;", "&"));
     let page = browse(&format!("{url}{}", links.find(|link| link.ends_with("name=stuck")).unwrap())).await;
-    for part in [r#"class="why warn">db: its controller has not seen generation 1<"#, r#"<g class="warn waiting">"#, "&lt;b&gt;web", "apply Secret"] {
+    for part in [
+        r#"class="why warn">db: its controller has not seen generation 1<"#,
+        r#"<g class="warn waiting">"#,
+        "&lt;b&gt;web",
+        "apply Secret",
+    ] {
         assert!(page.contains(part), "{part} is not in {page}");
     }
 }

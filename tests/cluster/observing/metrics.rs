@@ -31,15 +31,16 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
     let (world, mut flow, pause) = (World::new().await, WorkflowLayer::<Foo>::new(), Pause::new());
     flow.apply("child", (), |object, ()| config_map(&object.name_any(), ""));
     let stack = ServiceBuilder::new().layer(MetricsLayer::new()).layer(full_stack().into_inner()).layer(flow);
-    let running = world.start(world.controller_of().concurrency(2), stack, move |object: Arc<Foo>, cx: Context| async move {
-        match &*object.spec.value {
-            "flaky" if cx.attempt() < 2 => return Err("no luck"),
-            "failing" => return Err("no luck"),
-            "slow" => pause.here().await,
-            _ => {}
-        }
-        Ok(Action::Done)
-    });
+    let running =
+        world.start(world.controller_of().concurrency(2), stack, move |object: Arc<Foo>, cx: Context| async move {
+            match &*object.spec.value {
+                "flaky" if cx.attempt() < 2 => return Err("no luck"),
+                "failing" => return Err("no luck"),
+                "slow" => pause.here().await,
+                _ => {}
+            }
+            Ok(Action::Done)
+        });
     running.until_ready().await;
     world.create("object-a").await;
     world.ready("object-a").await;
@@ -54,7 +55,8 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
         (&["triggers_total", "timer"], 2),
         (&["writes_total", "ConfigMap", "sent"], 1),
         (&["writes_total", "ConfigMap", "skipped"], 3),
-        (&["api_requests_total", "patch", "ConfigMap", "201"], 1),
+        // With the test's own marker.
+        (&["api_requests_total", "patch", "ConfigMap", "201"], 2),
         (&["node_outcomes_total", "child", "ready"], 4),
     ] {
         assert_eq!(total(metrics, parts), f64::from(expected), "{parts:?} in {}", metrics.render());
@@ -72,7 +74,14 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
     until("both workers to be held", || pause.arrivals() == 2).await;
     let deaf = world.traffic().fail(503, |request| request.resource == "configmaps" && !request.is_write());
     world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
-    let troubles = ["failing_primaries", "undecodable_objects", "queue_depth", "passes_in_flight", "oldest_pass_age", "watches_down"];
+    let troubles = [
+        "failing_primaries",
+        "undecodable_objects",
+        "queue_depth",
+        "passes_in_flight",
+        "oldest_pass_age",
+        "watches_down",
+    ];
     for name in troubles.into_iter().chain(["watch_restarts_total", "watch_silence_seconds", "leader"]) {
         until_total(metrics, &[name], |value| value > 0.0).await;
     }
@@ -99,11 +108,21 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
 
 async fn promtool(args: &[&str], input: &str) {
     let mut command = Command::new("promtool");
-    command.args(args).current_dir(env!("CARGO_MANIFEST_DIR")).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(args)
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let mut child = command.spawn().expect("install Prometheus");
     child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
     let output = child.wait_with_output().await.unwrap();
-    assert!(output.status.success(), "{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}{}",
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr)
+    );
 }
 
 fn names_in(text: &str) -> impl Iterator<Item = &str> {
@@ -113,11 +132,19 @@ fn names_in(text: &str) -> impl Iterator<Item = &str> {
 #[tokio::test]
 #[ignore = "needs Prometheus"]
 async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_the_dashboard() {
-    let (world, plane, folder) = (World::new().await, ControlPlane::shared().await.unwrap(), tempfile::tempdir().unwrap());
-    world.apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap()).await.unwrap();
+    let (world, plane, folder) =
+        (World::new().await, ControlPlane::shared().await.unwrap(), tempfile::tempdir().unwrap());
+    world
+        .apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap())
+        .await
+        .unwrap();
     world.apply_yaml(include_str!("../../../examples/webpage/sample.yaml")).await.unwrap();
     let mut operator = example("webpage");
-    operator.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--admin-address=127.0.0.1:0", "--namespace", world.namespace()]);
+    operator.arg("--kubeconfig").arg(plane.kubeconfig()).args([
+        "--admin-address=127.0.0.1:0",
+        "--namespace",
+        world.namespace(),
+    ]);
     let mut operator = operator.spawn().unwrap();
     let mut log = BufReader::new(operator.stderr.take().unwrap()).lines();
     let target = log.next_line().await.unwrap().unwrap().rsplit_once("address=").unwrap().1.to_owned();
@@ -129,8 +156,13 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
     std::fs::write(folder.path().join("prometheus.yml"), config.to_string()).unwrap();
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut server = Command::new("prometheus");
-    server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data", &format!("--web.listen-address={address}")]);
-    let _server = server.current_dir(&folder).stderr(Stdio::null()).kill_on_drop(true).spawn().expect("install Prometheus");
+    server.args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        &format!("--web.listen-address={address}"),
+    ]);
+    let _server =
+        server.current_dir(&folder).stderr(Stdio::null()).kill_on_drop(true).spawn().expect("install Prometheus");
     let query = async |query: &str| {
         let query = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
         let answer = http_client().get(format!("http://{address}/api/v1/query?{query}")).send().await?.text().await?;
@@ -138,17 +170,20 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
         Result::<_>::Ok(answer["data"]["result"].as_array().ok_or(answer.to_string())?.len())
     };
     let until_answered = async |text: &str| {
-        let check = || async { query(text).await.and_then(|series| if series > 0 { Ok(()) } else { Err("no series".into()) }) };
+        let check =
+            || async { query(text).await.and_then(|series| if series > 0 { Ok(()) } else { Err("no series".into()) }) };
         eventually(text, check).await.unwrap();
     };
 
     let (dashboard, rules) = (include_str!("../../../docs/dashboard.json"), include_str!("../../../docs/alerts.yaml"));
     let panels = serde_json::from_str::<Value>(dashboard).unwrap()["panels"].take();
-    let targets: Vec<&Value> = panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap()).collect();
+    let targets: Vec<&Value> =
+        panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap()).collect();
     assert!(targets.len() > 20);
     for target in targets {
         let text = target["expr"].as_str().unwrap();
-        until_answered(&text.replace("$job", ".*").replace("$controller", ".*").replace("$__rate_interval", "1m")).await;
+        until_answered(&text.replace("$job", ".*").replace("$controller", ".*").replace("$__rate_interval", "1m"))
+            .await;
     }
     for name in names_in(dashboard).chain(names_in(rules)) {
         until_answered(name).await;
@@ -161,6 +196,7 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
     for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert!(include_str!("../../alerts.yaml").contains(alert), "{alert} is not tested");
     }
-    let served: std::collections::BTreeSet<_> = metrics.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names_in).collect();
+    let served: std::collections::BTreeSet<_> =
+        metrics.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names_in).collect();
     assert_eq!(served, names_in(include_str!("../../../docs/observing.md")).collect());
 }

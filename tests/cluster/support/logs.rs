@@ -39,6 +39,11 @@ pub(crate) fn logged(text: &str) -> Vec<String> {
     })
 }
 
+/// The same of warnings alone. The line that closes a failed span has its error too.
+pub(crate) fn warned(text: &str) -> Vec<String> {
+    logged(text).into_iter().filter(|line| line.contains(" WARN ")).collect()
+}
+
 pub(crate) async fn until_logged(text: &str) -> String {
     lapstrake::testkit::eventually(text, || async { logged(text).pop().ok_or("not logged") }).await.unwrap()
 }

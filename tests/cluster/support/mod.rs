@@ -25,7 +25,7 @@ pub(crate) use lapstrake::{
     testkit::{ControlPlane, eventually},
     write::Outcome,
 };
-pub(crate) use logs::{logged, until_logged};
+pub(crate) use logs::{logged, until_logged, warned};
 pub(crate) use parking_lot::Mutex;
 pub(crate) use pause::Pause;
 pub(crate) use serde_json::{Value, json};

@@ -76,6 +76,7 @@ pub(crate) async fn admin_get(path: &str) -> (u16, String) {
     http_get(&format!("http://{}{path}", line.rsplit_once("address=").unwrap().1)).await
 }
 
+#[allow(deprecated, reason = "the provider that the library installs")]
 pub(crate) fn http_client() -> reqwest::Client {
     _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::Client::builder().no_proxy().build().unwrap()
