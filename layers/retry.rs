@@ -31,7 +31,7 @@ use std::{
     time::Duration,
 };
 
-use lapstrake::{Action, BoxError, Context, Declaration, PassFuture, Request, Result, Stack};
+use lapstrake::{Action, BoxError, Context, Declaration, Error, PassFuture, Recourse, Request, Result, Stack};
 use tower::{Layer, Service};
 
 /// Decides when a failed pass is retried. Closures of the same shape as [`delay`](Self::delay) are policies.
@@ -76,6 +76,21 @@ impl Policy for Backoff {
     }
 }
 
+/// The policy of [`RetryLayer::new`].
+fn by_recourse(retry: u32, error: &BoxError) -> Option<Duration> {
+    let standard = Backoff::default();
+    let first = match recourse(&**error) {
+        Recourse::AwaitChange => Duration::from_secs(5),
+        Recourse::Report => standard.cap,
+        _ => standard.first,
+    };
+    Backoff { first, ..standard }.delay(retry, error)
+}
+
+pub(super) fn recourse(error: &(dyn StdError + 'static)) -> Recourse {
+    Error::find(error).map_or(Recourse::RetrySoon, Error::recourse)
+}
+
 /// Marks an error as one that retrying cannot cure. The primary then waits for a trigger or the maximum interval.
 ///
 /// The mark is found anywhere in a chain of causes, also under `anyhow` or `#[error(transparent)]`.
@@ -106,12 +121,18 @@ pub struct RetryLayer {
 }
 
 impl RetryLayer {
-    /// Retries for ever, with the default [`Backoff`].
+    /// Retries for ever, with delays that double up to five minutes. The first depends on the error's [`Recourse`]:
+    ///
+    /// | Recourse | First delay |
+    /// |---|---|
+    /// | `RetrySoon`, and errors that are not the library's | 0.5 s |
+    /// | `AwaitChange` | 5 s |
+    /// | `Report` | 5 min |
     pub fn new() -> Self {
-        Self { policy: Arc::new(Backoff::default()), max_retries: None, declaration: Declaration::new("RetryLayer") }
+        Self { policy: Arc::new(by_recourse), max_retries: None, declaration: Declaration::new("RetryLayer") }
     }
 
-    /// Takes the delays from `policy`.
+    /// Takes the delays from `policy`. None is shorter than the server's `Retry-After`.
     #[must_use]
     pub fn policy(self, policy: impl Policy) -> Self {
         Self { policy: Arc::new(policy), ..self }
@@ -127,6 +148,7 @@ impl RetryLayer {
         let retry = cx.attempt().saturating_add(1);
         let allowed = !is_permanent(&**error) && self.max_retries.is_none_or(|max| retry <= max);
         let delay = allowed.then(|| self.policy.delay(retry, error)).flatten();
+        let delay = delay.map(|delay| Error::find(&**error).map_or(delay, |error| delay.max(error.retry_after())));
         match delay {
             Some(delay) => tracing::debug!(retry, ?delay, "asking for a retry"),
             None => tracing::info!(object = %cx.primary(), "asking for no further retry"),

@@ -1,6 +1,7 @@
 use std::{error::Error as _, path::Path, sync::Arc, time::Duration};
 
-use http_body_util::BodyExt;
+use bytes::Bytes;
+use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -12,23 +13,34 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use parking_lot::Mutex;
-use tower::{BoxError, ServiceBuilder, timeout::TimeoutLayer};
+use tokio::time::Instant;
+use tower::{
+    BoxError, Service, ServiceBuilder, ServiceExt,
+    timeout::{Timeout, TimeoutLayer},
+    util::{BoxCloneService, BoxCloneSyncService},
+};
 
 use crate::{Error, ErrorKind, Result, report};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// How long an answer may take to begin.
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+/// How long the answer to a read may take to begin, and to a write. The server itself gives up after 60 s and 34 s.
+const READ_LIMIT: Duration = Duration::from_secs(65);
+const WRITE_LIMIT: Duration = Duration::from_secs(35);
+/// A connection that has kept a caller waiting this long, in vain, gets no more requests.
+const SUSPICION: Duration = Duration::from_secs(1);
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_LIMIT: Duration = Duration::from_secs(10);
+const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 /// Servers allow as few as 100 streams on a connection, and hyper queues the rest, behind watches that never end.
 const STREAMS_PER_CONNECTION: usize = 90;
 
 /// A client for the cluster that `KUBECONFIG`, `~/.kube/config` or the pod's service account points to.
 ///
 /// Unlike kube's default client it notices a dead connection: it speaks HTTP/2, pings after 15 s of silence and
-/// waits 10 s for the reply, and gives every answer 30 s to begin. It resends nothing by itself, so that a write is
+/// waits 10 s for the reply, and gives up on an answer when the server would have. It resends nothing by itself, so that a write is
 /// sent once and retries are the stack's to decide.
+///
+/// After a 401 it reads its token file and certificate, or runs its plugin, again.
 ///
 /// TLS uses the rustls provider that the program has installed, or else ring.
 ///
@@ -75,7 +87,7 @@ fn describe(error: &KubeconfigError) -> String {
 pub fn client_for(config: Config) -> Result<Client, Error> {
     choose_cryptography();
     let url = config.cluster_url.clone();
-    let client = if config.proxy_url.is_some() { through_proxy(config) } else { direct(&config) };
+    let client = if config.proxy_url.is_some() { through_proxy(config) } else { renewing(config) };
     client.map_err(|error| {
         Error::cannot(ErrorKind::Config, "make a client for", url, report(&*error))
             .remedy("check the certificates, credentials and proxy in the kubeconfig")
@@ -91,22 +103,54 @@ pub(crate) fn choose_cryptography() {
 
 fn through_proxy(mut config: Config) -> Result<Client> {
     config.default_retry = false;
-    Ok(ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(ANSWER_LIMIT)).build())
+    Ok(ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(READ_LIMIT)).build())
 }
 
-fn direct(config: &Config) -> Result<Client> {
+/// kube reads a token file once a minute, and a certificate never again.
+fn renewing(config: Config) -> Result<Client> {
+    let current = Arc::new(Mutex::new((direct(&config)?, None::<Instant>)));
+    let (namespace, config) = (config.default_namespace.clone(), Arc::new(config));
+    let service = tower::service_fn(move |request| {
+        let (current, config) = (current.clone(), config.clone());
+        let answer = current.lock().0.clone().oneshot(request);
+        async move {
+            let response = answer.await?;
+            let is_due = || {
+                let renewed = &mut current.lock().1;
+                renewed
+                    .is_none_or(|at| at.elapsed() >= RENEWAL_PAUSE)
+                    .then(|| *renewed = Some(Instant::now()))
+                    .is_some()
+            };
+            if response.status() == http::StatusCode::UNAUTHORIZED && is_due() {
+                match tokio::task::spawn_blocking(move || direct(&config)).await? {
+                    Ok(renewed) => current.lock().0 = renewed,
+                    Err(error) => tracing::warn!(error = report(&*error), "cannot read the credentials again"),
+                }
+            }
+            Ok::<_, BoxError>(response)
+        }
+    });
+    Ok(Client::new(service, namespace))
+}
+
+type Transport = BoxCloneService<http::Request<Body>, http::Response<UnsyncBoxBody<Bytes, BoxError>>, BoxError>;
+
+fn direct(config: &Config) -> Result<Transport> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_LIMIT));
+    // Shared among the addresses of the name, so that a dead one leaves time for the next.
+    tcp.set_connect_timeout(Some(CONNECT_LIMIT / 2));
     let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let connections =
-        Arc::new(Connections { connector: tls.enable_all_versions().wrap_connector(tcp), open: Mutex::default() });
+    let connections = Arc::new(Connections {
+        connector: Connector::new(Timeout::new(tls.enable_all_versions().wrap_connector(tcp), CONNECT_LIMIT)),
+        open: Mutex::default(),
+    });
     let service = ServiceBuilder::new()
-        .timeout(ANSWER_LIMIT)
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
@@ -116,26 +160,56 @@ fn direct(config: &Config) -> Result<Client> {
                 crate::telemetry::propagate(request.headers_mut());
             }
             let connection = connections.with_room();
+            let mut wait =
+                Wait { connections: connections.clone(), on: Some(connection.clone()), since: Instant::now() };
+            let limit = if request.method() == http::Method::GET { READ_LIMIT } else { WRITE_LIMIT };
             async move {
-                let response = connection.request(request).await?;
+                let response = tokio::time::timeout(limit, connection.request(request)).await??;
+                wait.end();
                 // The stream is in use for as long as its body is.
                 Ok::<_, BoxError>(response.map(|body| {
                     body.map_frame(move |frame| {
                         let _in_use = &connection;
                         frame
                     })
+                    .map_err(BoxError::from)
+                    .boxed_unsync()
                 }))
             }
         });
-    Ok(Client::new(service, &config.default_namespace))
+    Ok(BoxCloneService::new(service))
 }
 
 /// A hyper client keeps one HTTP/2 connection to a server. Each stream on it holds a clone of the `Arc`.
-type Connection = Arc<legacy::Client<HttpsConnector<HttpConnector>, Body>>;
+type Connection = Arc<legacy::Client<Connector, Body>>;
+type Connector =
+    BoxCloneSyncService<http::Uri, <HttpsConnector<HttpConnector> as Service<http::Uri>>::Response, BoxError>;
 
 struct Connections {
-    connector: HttpsConnector<HttpConnector>,
+    connector: Connector,
     open: Mutex<Vec<Connection>>,
+}
+
+/// Pings take 25 s to find a connection dead, and a Lease runs out sooner. So a call that gives up retires its
+/// connection, whose open streams go on.
+struct Wait {
+    connections: Arc<Connections>,
+    on: Option<Connection>,
+    since: Instant,
+}
+
+impl Wait {
+    fn end(&mut self) {
+        self.on = None;
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        if let Some(suspect) = self.on.take().filter(|_| self.since.elapsed() >= SUSPICION) {
+            self.connections.open.lock().retain(|connection| !Arc::ptr_eq(connection, &suspect));
+        }
+    }
 }
 
 impl Connections {

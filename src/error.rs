@@ -1,4 +1,4 @@
-use std::{any::Any, error::Error as StdError, fmt, iter};
+use std::{any::Any, error::Error as StdError, fmt, iter, time::Duration};
 
 use kube::core::Status;
 use tower::BoxError;
@@ -71,7 +71,24 @@ pub enum ErrorKind {
     Testkit,
 }
 
+/// What can cure an error, from the most hopeful to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Recourse {
+    /// Time. No answer came, the server was busy or failed, or the call lost a race.
+    RetrySoon,
+    /// A change in the cluster: to credentials, rights, a quota, a CRD, a namespace or someone else's object.
+    AwaitChange,
+    /// A person. The request is malformed, invalid or too large, and would be again.
+    Report,
+}
+
 impl Error {
+    /// The first of the library's errors in a chain of causes.
+    pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
+        iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+    }
+
     /// An error that reads "cannot `operation` `object`: `cause`". For layers' own refusals too.
     pub fn cannot(kind: ErrorKind, operation: &str, object: impl fmt::Display, cause: impl fmt::Display) -> Self {
         Self::new(kind, format!("cannot {operation} {object}: {cause}"))
@@ -121,6 +138,35 @@ impl Error {
     /// The server's answer, if that is what failed.
     pub fn status(&self) -> Option<&Status> {
         self.0.status.as_ref()
+    }
+
+    /// What can cure it.
+    pub fn recourse(&self) -> Recourse {
+        use ErrorKind::*;
+        let is_about_fields = || {
+            let causes =
+                self.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes);
+            causes.into_iter().any(|cause| cause.reason == "FieldManagerConflict")
+        };
+        match (self.kind(), self.code()) {
+            (Config | Usage | NoStatus | TooLarge, _) => Recourse::Report,
+            (Forbidden | UnknownKind | Ownership | Decode, _) => Recourse::AwaitChange,
+            (Conflict, _) if is_about_fields() => Recourse::AwaitChange,
+            (Api, Some(408 | 410 | 425 | 429)) => Recourse::RetrySoon,
+            // The namespace is missing, or the CRD is being deleted.
+            (Api, Some(404 | 405)) => Recourse::AwaitChange,
+            (Api, Some(..500)) => Recourse::Report,
+            // The server gives this when an apply does not fit the schema.
+            (Api, _) if self.0.message.contains("failed to create typed patch object") => Recourse::Report,
+            _ => Recourse::RetrySoon,
+        }
+    }
+
+    /// How long the server asked us to wait before trying again, up to five minutes. Zero if it did not.
+    pub fn retry_after(&self) -> Duration {
+        let asked =
+            self.status().and_then(|status| status.details.as_ref()).map_or(0, |details| details.retry_after_seconds);
+        Duration::from_secs(asked.min(300).into())
     }
 
     pub(crate) fn code(&self) -> Option<u16> {

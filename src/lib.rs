@@ -64,7 +64,7 @@ pub use context::Context;
 pub use controller::{Controller, Pipeline};
 pub use declaration::Declaration;
 pub use dry_run::DryRun;
-pub use error::{Error, ErrorKind, Result, report};
+pub use error::{Error, ErrorKind, Recourse, Result, report};
 pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
 pub use handler::{Handler, HandlerFuture, HandlerOutput};
 pub use inspector::Progress;

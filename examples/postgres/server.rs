@@ -18,16 +18,18 @@ use postgres_protocol::{
 use sha2::{Digest, Sha256};
 use tokio_postgres::{Client, Config, NoTls, config::Host};
 
-/// Joins each role that has our comment, `lapstrake KEY SEAL`, to its database, which it owns.
+/// Joins each role that has our comment, `lapstrake KEY SEAL`, to its database. That has the key in a comment too,
+/// unless it has only just been created.
 const TENANTS: &str = "
     SELECT * FROM (
         SELECT r.oid::text AS id, rolname::text, rolpassword, rolcanlogin, rolconnlimit, datname::text,
             split_part(description, ' ', 2) AS key, split_part(description, ' ', 3) AS seal,
-            has_database_privilege('public', d.oid, 'CONNECT') AS is_public
+            mark IS NOT NULL AND datdba = r.oid AND NOT has_database_privilege('public', d.oid, 'CONNECT') AS is_sound
         FROM pg_authid r
         JOIN pg_shdescription ON objoid = r.oid AND classoid = 'pg_authid'::regclass AND description LIKE 'lapstrake %'
-        LEFT JOIN pg_database d ON datdba = r.oid
-    ) tenants WHERE key = $1 OR id = $2 ORDER BY datname = rolname DESC LIMIT 1";
+        LEFT JOIN (SELECT *, shobj_description(oid, 'pg_database') AS mark FROM pg_database) d
+            ON mark = 'lapstrake ' || split_part(description, ' ', 2) OR mark IS NULL AND datname = rolname AND datdba = r.oid
+    ) tenants WHERE key = $1 OR id = $2 ORDER BY is_sound DESC LIMIT 1";
 
 pub(crate) struct Server(Config);
 
@@ -48,7 +50,8 @@ pub(crate) struct Live {
     seal: String,
     can_log_in: bool,
     connection_limit: i32,
-    is_public: bool,
+    /// Whether the database has our comment, the right owner, and no way in for others.
+    is_sound: bool,
 }
 
 impl Tenant {
@@ -83,7 +86,7 @@ impl PartialEq<Tenant> for Live {
             && self.seal == seal(&tenant.password, &self.verifier)
             && self.connection_limit == tenant.connection_limit
             && self.can_log_in
-            && !self.is_public
+            && self.is_sound
     }
 }
 
@@ -118,7 +121,7 @@ async fn find(client: &Client, key: Option<&str>, id: Option<&str>) -> Result<Op
         seal: row.try_get("seal")?,
         can_log_in: row.try_get("rolcanlogin")?,
         connection_limit: row.try_get("rolconnlimit")?,
-        is_public: row.try_get::<_, Option<_>>("is_public")?.unwrap_or_default(),
+        is_sound: row.try_get("is_sound")?,
     };
     Ok(Some(Found::new(row.try_get::<_, String>("id")?, live)))
 }
@@ -151,7 +154,10 @@ impl External for Server {
                 None => Some(format!("CREATE DATABASE {name} OWNER {name}")),
                 Some(database) => (*database != tenant.name).then(|| rename("DATABASE", database)),
             },
-            Some(format!("REVOKE ALL ON DATABASE {name} FROM PUBLIC")),
+            Some(format!(
+                "COMMENT ON DATABASE {name} IS {}; ALTER DATABASE {name} OWNER TO {name}; REVOKE ALL ON DATABASE {name} FROM PUBLIC",
+                escape_literal(&format!("lapstrake {}", live.key))
+            )),
         ];
         for statement in statements.iter().flatten() {
             client.batch_execute(statement).await?;

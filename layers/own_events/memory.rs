@@ -28,7 +28,7 @@ pub(super) struct Memory(HashMap<u64, Record>);
 
 struct Record {
     request: u64,
-    version: Version,
+    version: Option<Version>,
     fingerprint: u64,
     expires: Instant,
 }
@@ -37,7 +37,8 @@ impl Memory {
     pub(super) fn proves_needless(&self, write: &Write, request: u64, live: &Snapshot) -> bool {
         self.0.get(&slot(write)).is_some_and(|record| {
             record.request == request
-                && (record.version == *live.version() || fingerprint(write, live) == Some(record.fingerprint))
+                && (record.version.as_ref() == Some(live.version())
+                    || fingerprint(write, live) == Some(record.fingerprint))
         })
     }
 
@@ -46,15 +47,17 @@ impl Memory {
         match written.snapshot().filter(|_| repeatable).and_then(|after| fingerprint(write, after)) {
             Some(fingerprint) => {
                 let record =
-                    Record { request, version: written.version().clone(), fingerprint, expires: now + LIFETIME };
+                    Record { request, version: Some(written.version().clone()), fingerprint, expires: now + LIFETIME };
                 self.0.insert(slot(write), record)
             }
             None => self.0.remove(&slot(write)),
         };
     }
 
-    pub(super) fn expire(&mut self, now: Instant) {
+    /// A list may have found etcd restored or a schema changed, and a version then no longer stands for one state.
+    pub(super) fn expire(&mut self, now: Instant, relisted: bool) {
         self.0.retain(|_, record| record.expires > now);
+        self.0.values_mut().filter(|_| relisted).for_each(|record| record.version = None);
     }
 }
 

@@ -40,7 +40,7 @@ use echoes::Echoes;
 use fight::Fights;
 use futures::FutureExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack,
+    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack, Trigger,
     write::{Body, Write, WriteCall, Writer, Written},
 };
 use matcher::Chosen;
@@ -207,7 +207,9 @@ impl Filter {
             self.cx.wake_within(wait);
             return false;
         }
-        state.memory.expire(now);
+        state
+            .memory
+            .expire(now, foreign.iter().any(|trigger| matches!(trigger, Trigger::Relisted | Trigger::Overflow)));
         true
     }
 

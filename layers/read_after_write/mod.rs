@@ -154,7 +154,13 @@ impl Overlays {
         // Noted beforehand, since a time-out drops this future.
         let unanswered = (!watches.is_empty()).then(|| cx.object_state::<Unanswered>());
         unanswered.iter().for_each(|unanswered| unanswered.0.lock().push(target.clone()));
-        let result = inner.send(write).await;
+        let epochs = || watches.iter().map(Watch::epoch).sum::<u64>();
+        let (before, result) = (epochs(), inner.send(write).await);
+        // etcd was restored meanwhile, and only the server knows on which side of that the write fell.
+        if epochs() != before && result.is_ok() {
+            catch_up(&cx).await?;
+            return result;
+        }
         if let Some(unanswered) = unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed)) {
             unanswered.remove(&target);
         }

@@ -1,5 +1,7 @@
 //! Builds the whole status to apply, from what a pass has staged and what the object has.
 
+use std::collections::HashMap;
+
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use lapstrake::{Error, Snapshot};
 use serde_json::{Map, Value, json};
@@ -113,13 +115,19 @@ fn project(value: &Value, owned: &[&Value]) -> Value {
             fields.iter().filter_map(|(name, value)| Some((name.clone(), part(value, below(name))?))).collect()
         }
         Value::Array(items) => {
-            let parsed: Vec<(Value, &Value)> =
-                keys().filter_map(|(key, below)| Some((serde_json::from_str(key.get(2..)?).ok()?, below))).collect();
-            let names = |key: &Value, item: &Value| {
-                key.as_object().map_or(key == item, |key| key.iter().all(|(name, value)| item.get(name) == Some(value)))
+            // By the names of a key's fields, which a set has none of, and then by the key.
+            let mut index = HashMap::<Vec<String>, HashMap<Value, Vec<&Value>>>::new();
+            for (key, below) in keys().filter_map(|(key, below)| Some((key.get(2..)?.parse::<Value>().ok()?, below))) {
+                let names = key.as_object().map(|key| key.keys().cloned().collect()).unwrap_or_default();
+                index.entry(names).or_default().entry(key).or_default().push(below);
+            }
+            let key_of = |item: &Value, names: &[String]| match names {
+                [] => item.clone(),
+                _ => names.iter().filter_map(|name| Some((name.clone(), item.get(name)?.clone()))).collect(),
             };
-            let below =
-                |item: &Value| parsed.iter().filter(|(key, _)| names(key, item)).map(|(_, below)| *below).collect();
+            let below = |item: &Value| {
+                index.iter().filter_map(|(names, keys)| keys.get(&key_of(item, names))).flatten().copied().collect()
+            };
             items.iter().filter_map(|item| part(item, below(item))).collect()
         }
         scalar => scalar.clone(),

@@ -55,8 +55,8 @@ impl<K: Object> WorkflowLayer<K> {
         let work = work_fn::<K>(move |job| {
             let (key, kind) = (key.clone(), kind.clone());
             async move {
-                Ok(match job.cx().list::<T>().related_by(job.node.source_name()).await?.pop() {
-                    Some(object) => Made::of(object),
+                Ok(match job.read::<T>().await?.pop() {
+                    Some(object) => Made::of(Arc::new(object)),
                     None => Made::waiting(format!("{kind} {} is not there", key(job.primary()).into())),
                 })
             }
@@ -72,13 +72,7 @@ impl<K: Object> WorkflowLayer<K> {
         after: impl After,
         source: Source<T>,
     ) -> NodeBuilder<'_, K, Vec<T>> {
-        let work = work_fn::<K>(|job| {
-            async move {
-                let objects = job.cx().list::<T>().related_by(job.node.source_name()).await?;
-                Ok(Made::of(Arc::new(objects.into_iter().map(Arc::unwrap_or_clone).collect::<Vec<T>>())))
-            }
-            .boxed()
-        });
+        let work = work_fn::<K>(|job| async move { Ok(Made::of(Arc::new(job.read::<T>().await?))) }.boxed());
         self.reading(name.into(), after.nodes(), source, work)
     }
 

@@ -7,12 +7,16 @@
 //! | recording the id | finds it by the id |
 //! | deleting | finds nothing, and deletes the record |
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::core::v1::ConfigMap;
 use lapstrake::{Key, Kind, Object, Phase, Result};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     node::{Value, Values},
@@ -107,6 +111,13 @@ pub(super) struct Externals<K, E: External> {
 #[derive(Default)]
 struct Known(Mutex<BTreeMap<(usize, Key), Identity>>);
 
+/// When we created those of a primary's resources that have not been seen since, by record.
+#[derive(Default)]
+struct Unseen(Mutex<BTreeMap<Key, Instant>>);
+
+/// How long a service may take to show a resource that it has created.
+const VISIBILITY: Duration = Duration::from_secs(120);
+
 /// A resource as far as it can be seen, and what is still awaited of it.
 type Progress<L> = (Option<Found<L>>, Option<String>);
 
@@ -173,6 +184,7 @@ impl<K: Object, E: External> Externals<K, E> {
                 keep(&identity).await?;
                 Some(found)
             }
+            None if is_unseen(job, &record) => None,
             None => {
                 if let Some(id) = identity.id.take() {
                     tracing::warn!(record = %record.key, id, "an external resource is gone; creating it again");
@@ -183,8 +195,11 @@ impl<K: Object, E: External> Externals<K, E> {
                 }
                 tracing::info!(record = %record.key, key = identity.key, "creating an external resource");
                 identity.id = Some(self.service.create(&identity.key, spec).await?);
+                let unseen = job.cx().object_state::<Unseen>();
+                unseen.0.lock().insert(record.key.clone(), Instant::now());
                 keep(&identity).await?;
-                self.service.fetch(&identity.key, identity.id.as_deref()).await?
+                let found = self.service.fetch(&identity.key, identity.id.as_deref()).await?;
+                found.inspect(|_| _ = unseen.0.lock().remove(&record.key))
             }
         };
         let id = identity.id.unwrap_or_default();
@@ -208,7 +223,14 @@ impl<K: Object, E: External> Externals<K, E> {
         if record.is_inherited() {
             return Ok(None);
         }
-        if let (identity, Some(found)) = self.find(job, &record).await?
+        let (identity, found) = self.find(job, &record).await?;
+        if found.is_none() && is_unseen(job, &record) {
+            return Err("a resource that has just been created is not to be seen yet, and so cannot be deleted".into());
+        }
+        if found.is_none() && record.exists() && identity.id.is_none() {
+            tracing::warn!(record = %key, key = identity.key, "a creation was never confirmed; if it did happen and `fetch` cannot find it by this key, the resource remains");
+        }
+        if let Some(found) = found
             && !job.cx().would(format_args!("delete external resource {} of node {:?}", found.id, job.node.name))
         {
             self.service.delete(&found.id).await?;
@@ -232,6 +254,7 @@ impl<K: Object, E: External> Externals<K, E> {
         }
         for lead in leads {
             if let Some(found) = self.service.fetch(&lead.key, lead.id.as_deref()).await? {
+                job.cx().object_state::<Unseen>().0.lock().remove(&record.key);
                 if stored.is_none_or(|stored| stored.id.is_some_and(|id| id != found.id)) {
                     tracing::warn!(record = %record.key, id = found.id, "a state object is missing or damaged, but its resource was found");
                 }
@@ -243,4 +266,11 @@ impl<K: Object, E: External> Externals<K, E> {
         }
         Ok((best, None))
     }
+}
+
+fn is_unseen<K>(job: Job<'_, K>, record: &Record<'_>) -> bool {
+    let unseen = job.cx().object_state::<Unseen>();
+    let mut unseen = unseen.0.lock();
+    unseen.retain(|_, created| created.elapsed() < VISIBILITY);
+    unseen.contains_key(&record.key)
 }

@@ -57,7 +57,8 @@ impl<K: Object, T: AnyObject> Work<K> for Objects<K, T> {
             let left = prune::prune(job).await?;
             let Some(first) = left.first() else { return Ok(Made::default()) };
             let value = if job.node.deleted_when.is_some() { self.value(&left)? } else { None };
-            Ok(Made { value, ..Made::waiting(prune::still_terminating(first)) })
+            let unwatched = left.iter().any(|object| object.decode().map_or(true, |object| !job.is_marked(&object)));
+            Ok(Made { value, waiting: Some(prune::still_terminating(first)), unwatched })
         }
         .boxed()
     }

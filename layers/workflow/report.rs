@@ -2,7 +2,12 @@ use std::{error::Error as StdError, fmt, sync::Arc};
 
 use lapstrake::{Context, Progress};
 
-use super::{super::retry::is_permanent, Node, node::Value, schedule::Shape};
+use super::{
+    super::retry::{is_permanent, recourse},
+    Node,
+    node::Value,
+    schedule::Shape,
+};
 
 pub(super) const NODE_OUTCOMES: &str = "lapstrake_node_outcomes_total";
 
@@ -137,7 +142,7 @@ impl fmt::Debug for Report {
 }
 
 /// The errors of all the nodes that failed in one run. It is [permanent](super::super::retry::permanent) only if
-/// they all are.
+/// they all are, and its source is the one that a retry is likeliest to cure.
 #[derive(Debug)]
 pub struct Failures(Vec<(String, Cause)>);
 
@@ -151,6 +156,6 @@ impl fmt::Display for Failures {
 impl StdError for Failures {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         let errors = self.0.iter().map(|(_, error)| &**error as &(dyn StdError + 'static));
-        errors.min_by_key(|error| is_permanent(*error))
+        errors.min_by_key(|error| (is_permanent(*error), recourse(*error)))
     }
 }

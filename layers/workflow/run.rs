@@ -61,6 +61,9 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
         schedule.finish(task, outcome);
     }
 
+    if run.has_stale_reads().await? {
+        cx.wake_within(Duration::ZERO);
+    }
     let outcomes = schedule.into_outcomes();
     if let Some(waits) = graph.nodes.iter().any(|node| node.ready_within.is_some()).then(|| cx.object_state::<Waits>())
     {

@@ -7,7 +7,8 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
-use lapstrake::{Context, Error, ErrorKind, Key, Kind, Result};
+use kube::api::DynamicObject;
+use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Result, Snapshot};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -72,12 +73,26 @@ pub(super) struct Run<'a, K> {
     pub(super) witness: OnceCell<()>,
     /// Each object that a node has asked for, or has taken it upon itself to delete.
     taken: Mutex<HashMap<(Kind, Key), usize>>,
+    /// What the nodes that read have seen, by source.
+    seen: Mutex<Vec<(String, Vec<Snapshot>)>>,
 }
 
 impl<'a, K> Run<'a, K> {
     pub(super) fn new(graph: &'a Graph<K>, primary: Arc<K>, cx: Context) -> Self {
         let values = graph.nodes.iter().map(|_| OnceLock::new()).collect();
-        Self { graph, cx, primary, values, witness: OnceCell::new(), taken: Mutex::default() }
+        Self { graph, cx, primary, values, witness: OnceCell::new(), taken: Mutex::default(), seen: Mutex::default() }
+    }
+
+    /// Whether a later node has changed what an earlier one read. No trigger would tell: that change is our own.
+    pub(super) async fn has_stale_reads(&self) -> Result<bool, Error> {
+        let seen = std::mem::take(&mut *self.seen.lock());
+        for (source, then) in seen {
+            let now = self.cx.list::<DynamicObject>().related_by(source).snapshots().await?;
+            if !now.iter().map(Snapshot::version).eq(then.iter().map(Snapshot::version)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
@@ -100,6 +115,13 @@ impl<'a, K> Job<'a, K> {
 
     pub(super) fn index(self) -> usize {
         self.node.id.index
+    }
+
+    /// Reads what the node's source links to the primary.
+    pub(super) async fn read<T: AnyObject>(self) -> Result<Vec<T>, Error> {
+        let objects = self.cx().list::<T>().related_by(self.node.source_name()).snapshots().await?;
+        self.run.seen.lock().push((self.node.source_name(), objects.clone()));
+        objects.iter().map(Snapshot::decode).collect()
     }
 
     /// Fails if another node wants the object too.

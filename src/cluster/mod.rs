@@ -12,18 +12,25 @@ use std::{
 };
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
-use kube::{Client, client::Body, core::Status};
+use kube::{
+    Client,
+    client::Body,
+    core::{Status, response::StatusDetails},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Error, ErrorKind, Key, Kind, Snapshot, Version, report, telemetry, watch::Scope};
+use crate::{Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, report, telemetry, watch::Scope};
 pub(crate) use call::Call;
 
 /// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
 const REQUEST_LIMIT: Duration = Duration::from_secs(65);
+/// Longer than the longest standard retry.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(360);
 const PAGE_SIZE: &str = "500";
+const PAGE_RETRIES: u32 = 4;
 
 /// Another cluster, to watch, read and write through its own client. Cheap to clone; clones are the same cluster.
 ///
@@ -42,6 +49,7 @@ struct Inner {
     name: String,
     client: Client,
     discovered: Mutex<HashMap<(String, String), Kind>>,
+    refusal: Mutex<Option<(Instant, Error)>>,
 }
 
 impl PartialEq for Cluster {
@@ -80,7 +88,7 @@ struct Page<'a> {
 impl Cluster {
     /// The cluster that `client` reaches. `name` is for health and logs.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
-        Self(Arc::new(Inner { name: name.into(), client, discovered: Mutex::default() }))
+        Self(Arc::new(Inner { name: name.into(), client, discovered: Mutex::default(), refusal: Mutex::default() }))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -100,13 +108,35 @@ impl Cluster {
         let response = response.map_err(|cause| call.unreachable(cause))?;
         let code = response.status();
         if code.is_success() {
+            call.cluster().unwrap_or(self).0.refusal.lock().take();
             return Ok(response);
         }
+        let asked =
+            response.headers().get(http::header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let body = within_limit(response.into_body().collect_bytes()).await.unwrap_or_default();
         // An unknown group, and a proxy, answer in plain text.
-        let status = serde_json::from_slice(&body)
+        let mut status = serde_json::from_slice(&body)
             .unwrap_or_else(|_| Status::failure(String::from_utf8_lossy(&body).trim(), ""));
-        Err(call.refused(status.with_code(code.as_u16())))
+        if let Some(seconds) = asked {
+            let none = || serde_json::from_str("{}").ok();
+            status.details =
+                status.details.or_else(none).map(|details| StatusDetails { retry_after_seconds: seconds, ..details });
+        }
+        let error = call.refused(status.with_code(code.as_u16()));
+        if code == http::StatusCode::UNAUTHORIZED {
+            *call.cluster().unwrap_or(self).0.refusal.lock() = Some((Instant::now(), error.duplicate()));
+        }
+        Err(error)
+    }
+
+    /// The 401 that the last answer was, if it is recent. Open watches go on whatever becomes of the credentials.
+    pub(crate) fn refusal(&self) -> Option<Error> {
+        self.0
+            .refusal
+            .lock()
+            .as_ref()
+            .filter(|(at, _)| at.elapsed() < REFUSAL_MEMORY)
+            .map(|(_, error)| error.duplicate())
     }
 
     pub(crate) async fn send(&self, call: &mut Call<'_>) -> Result<Reply, Error> {
@@ -129,14 +159,33 @@ impl Cluster {
     /// Lists in pages, handing each object to `each`, and returns the version that all pages were read at.
     ///
     /// It names no version, so the server answers with its latest state and a cache never goes back in time.
-    pub(crate) async fn list(&self, scope: &Scope, mut each: impl FnMut(Snapshot)) -> Result<Version, Error> {
-        let mut token: Option<String> = None;
+    pub(crate) async fn list(
+        &self,
+        scope: &Scope,
+        paged: bool,
+        mut each: impl FnMut(Snapshot),
+    ) -> Result<Version, Error> {
+        let (mut token, mut failures): (Option<String>, _) = (None, 0);
         loop {
-            let mut call = scope.call("list").param("limit", PAGE_SIZE);
+            let mut call = if paged { scope.call("list").param("limit", PAGE_SIZE) } else { scope.call("list") };
             if let Some(token) = &token {
                 call = call.param("continue", token);
             }
-            let reply = self.send(&mut call).await?;
+            let reply = match self.send(&mut call).await {
+                // With many pages, a list that began again at each failure would never end.
+                Err(error)
+                    if token.is_some()
+                        && failures < PAGE_RETRIES
+                        && error.recourse() == Recourse::RetrySoon
+                        && error.code() != Some(410) =>
+                {
+                    failures += 1;
+                    sleep(error.retry_after() + Duration::from_millis(fastrand::u64(50..100) << failures)).await;
+                    continue;
+                }
+                reply => reply?,
+            };
+            failures = 0;
             let page: Page<'_> = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
             for item in page.items.unwrap_or_default() {
                 each(Snapshot::parse(&scope.kind, item.get()).map_err(|error| call.unreachable(error))?);

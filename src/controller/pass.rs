@@ -130,6 +130,9 @@ async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture, recording
     turn.ending.result = Err(Retry::Undecided);
     let wishes = pass.end();
     turn.ending = Ending { result: result.as_ref().copied().map_err(|_| wishes.retry), wake_at: wishes.wake_at };
+    if let (Some(rehearsal), Ok(Action::Deferred(_))) = (&pass.controller.dry_run, &result) {
+        rehearsal.defer(pass.object.uid());
+    }
     recording.into_iter().for_each(|recording| recording.end(&result, wishes.is_echo));
     if let Err(error) = &result {
         pass.controller.dry_run.iter().for_each(|rehearsal| rehearsal.fail(object, &**error));

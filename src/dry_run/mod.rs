@@ -5,10 +5,13 @@ mod diff;
 use std::{collections::HashSet, error::Error as StdError, fmt, time::Duration};
 
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 
 use crate::{Context, Snapshot, Target, queue::SharedQueue, telemetry::brief, write::Write};
 
 const POLL: Duration = Duration::from_millis(20);
+/// How long to wait for primaries that layers keep deferring, once no other gets through.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a dry run found, from [`Operator::dry_run`](crate::Operator::dry_run). It displays as a diff and a summary.
 ///
@@ -16,7 +19,7 @@ const POLL: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, Default)]
 pub struct DryRun {
     passes: usize,
-    /// Primaries that had no pass, because the run was stopped.
+    /// Primaries that had no pass, because the run was stopped or layers kept deferring them.
     missed: usize,
     findings: Vec<Finding>,
 }
@@ -86,10 +89,25 @@ impl Rehearsal {
     }
 
     pub(crate) async fn until_over(&self, queue: &SharedQueue) {
-        while !queue.with(|queue, _| queue.is_at_rest() && !self.pending.lock().iter().any(|uid| queue.knows(uid))) {
-            tokio::time::sleep(POLL).await;
+        let mut progress = (0, Instant::now());
+        loop {
+            let (is_at_rest, is_over) =
+                queue.with(|queue, _| (queue.is_at_rest(), !self.pending.lock().iter().any(|uid| queue.knows(uid))));
+            let passes = self.found.lock().passes;
+            if passes > progress.0 {
+                progress = (passes, Instant::now());
+            }
+            if is_at_rest && (is_over || progress.1.elapsed() > PATIENCE) {
+                return queue.with(|queue, _| self.pending.lock().retain(|uid| queue.knows(uid)));
+            }
+            sleep(POLL).await;
         }
-        self.pending.lock().clear();
+    }
+
+    /// Takes back a pass that a layer has put off.
+    pub(crate) fn defer(&self, uid: &str) {
+        self.pending.lock().insert(uid.into());
+        self.found.lock().passes -= 1;
     }
 
     /// Notes what a write would do, and says whether that is anything.
@@ -184,7 +202,7 @@ impl fmt::Display for DryRun {
         )?;
         write!(f, "{other} outside the cluster, {failed} failed. Nothing was written.")?;
         if self.missed > 0 {
-            write!(f, " It was stopped with {} still to go.", self.missed)?;
+            write!(f, " {} had no pass.", self.missed)?;
         }
         Ok(())
     }

@@ -15,6 +15,9 @@ use serde_json::{Value, value::RawValue};
 use super::{Key, Kind, Target, Version};
 use crate::{Error, ErrorKind};
 
+/// Five times the largest request that kube-apiserver takes.
+const MAX_BYTES: usize = 16 << 20;
+
 /// One version of one object, of any kind, as the server sent it. Cheap to clone.
 ///
 /// Caches, reads and writes deal in snapshots, so that one layer serves every kind, and so that an object which
@@ -78,6 +81,8 @@ impl Snapshot {
     pub(crate) fn parse(kind: &Kind, json: &str) -> serde_json::Result<Self> {
         let Head { kind: stated_kind, metadata } = serde_json::from_str(json)?;
         let json = match json.strip_prefix('{') {
+            // It is tracked like any other, and never decodes.
+            _ if json.len() > MAX_BYTES => Box::default(),
             // Items in a list of a built-in kind leave these two out.
             Some(rest) if stated_kind.is_none() => {
                 let (name, api_version) = (Value::from(kind.name()), Value::from(kind.api_version()));
@@ -140,7 +145,15 @@ impl Snapshot {
 
     /// Decodes it as its Rust type, as a `serde_json::Value`, or as a struct with just the fields that you need.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        if self.0.json.is_empty() {
+            let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
+            return Err(Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("make it smaller"));
+        }
         serde_json::from_str(&self.0.json).map_err(|plain| {
+            if plain.to_string().starts_with("recursion limit exceeded") {
+                let cause = "it is nested deeper than the limit of 127 levels";
+                return Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("flatten it");
+            }
             // Tracking the path slows decoding, so only a failure pays for it.
             let traced =
                 serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(&self.0.json));

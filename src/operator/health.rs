@@ -10,7 +10,7 @@ pub struct Health {
     pub running: bool,
     /// Whether it may run passes: it holds the Lease, or there is no election.
     pub leading: bool,
-    /// Every watch and poller of every controller, and the Lease.
+    /// Every watch and poller of every controller, the Lease, and any client whose credentials were just refused.
     pub sources: Vec<SourceHealth>,
 }
 
@@ -85,6 +85,9 @@ impl SourceHealth {
                 failure.as_ref(),
                 SourceState::Healthy,
             ));
+        }
+        if let Some(refusal) = controller.cluster.refusal() {
+            sources.push(Self::new(&controller.name, "its client".into(), Some(&refusal), SourceState::Healthy));
         }
         sources.sort_by(|a, b| a.source.cmp(&b.source));
         sources

@@ -1,6 +1,7 @@
 //! One run of an operator, from start-up to shutdown.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     net::SocketAddr,
     pin::pin,
@@ -26,7 +27,7 @@ use super::{
     gauges::{self, Gauges},
     prometheus,
 };
-use crate::{Cluster, DryRun, Error, ErrorKind, Key, controller::Shared, watch::Registry};
+use crate::{Cluster, DryRun, Error, ErrorKind, Key, Watch, controller::Shared, watch::Registry};
 
 /// How often start-up looks at the watches, and how often it says what it is still waiting for.
 const STARTUP_POLL: Duration = Duration::from_millis(10);
@@ -194,7 +195,9 @@ impl Run {
     }
 
     async fn until_synced(&self, patience: &mut Patience<'_>) -> Result<(), Error> {
-        let mut reported = Instant::now();
+        // A failure stands while the next list runs, which may rightly take long, so each is weighed once.
+        let (mut reported, mut borne) = (Instant::now(), HashMap::<Watch, Arc<Error>>::new());
+        patience.failing_since = None;
         loop {
             // A namespace selector that has just been answered brings more watches.
             self.controllers.iter().for_each(|controller| controller.sources.align());
@@ -202,7 +205,14 @@ impl Run {
             let waiting: Vec<_> =
                 views.iter().flat_map(|view| view.all()).filter(|watch| !watch.contact().synced).collect();
             let Some(first) = waiting.first() else { return Ok(()) };
-            waiting.iter().filter_map(|watch| watch.contact().failure).try_for_each(|error| patience.bear(&error))?;
+            let failures: Vec<_> =
+                waiting.iter().filter_map(|watch| Some((*watch, watch.contact().failure?))).collect();
+            patience.failing_since.take_if(|_| failures.is_empty());
+            for (watch, error) in failures {
+                if borne.insert(watch.clone(), error.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &error)) {
+                    patience.bear(&error)?;
+                }
+            }
             if reported.elapsed() >= PROGRESS_INTERVAL {
                 tracing::warn!(watch = %first.scope(), others = waiting.len() - 1, "still waiting for the first list");
                 reported = Instant::now();

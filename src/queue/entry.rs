@@ -155,6 +155,10 @@ impl Entry {
         }
     }
 
+    pub(super) fn retries_after(&self, time: Instant) -> bool {
+        self.retry_at.is_some_and(|at| at > time)
+    }
+
     pub(super) fn is_failing(&self) -> bool {
         self.failures > 0
     }

@@ -27,6 +27,8 @@ pub(crate) use shared::SharedQueue;
 /// While both lanes have work, one pass in this many goes to the backlog.
 const BACKLOG_SHARE: u32 = 4;
 
+const NEAR_RETRY: Duration = Duration::from_secs(2);
+
 type Uid = Arc<str>;
 
 #[derive(Clone, Copy, Debug)]
@@ -216,6 +218,14 @@ impl Queue {
         keys.sort_unstable();
         for key in keys {
             self.trigger(&key, trigger.clone(), Lane::Backlog, now);
+        }
+    }
+
+    /// Gives a pass to each primary whose retry is still far off, behind fresh changes.
+    pub(crate) fn hasten_retries(&mut self, now: Instant) {
+        let waiting = self.entries.values().filter(|entry| entry.retries_after(now + NEAR_RETRY));
+        for key in waiting.map(|entry| entry.object.key().clone()).collect::<BTreeSet<_>>() {
+            self.trigger(&key, Trigger::Relisted, Lane::Backlog, now);
         }
     }
 

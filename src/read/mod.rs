@@ -89,7 +89,9 @@ pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error>
         }
         None => {
             let scope = Scope { namespace: read.namespace.clone(), ..Scope::all(read.kind.clone()) };
-            cluster.list(&scope, |object| objects.extend(Some(object).filter(|object| read.selects(object)))).await?
+            cluster
+                .list(&scope, true, |object| objects.extend(Some(object).filter(|object| read.selects(object))))
+                .await?
         }
     };
     objects.iter().for_each(witness);

@@ -103,6 +103,12 @@ impl Subscriber for Feed {
         }
     }
 
+    fn recovered(&self) {
+        if let Some(sources) = self.sources.upgrade() {
+            sources.queue.update(|queue, now| queue.hasten_retries(now));
+        }
+    }
+
     fn contact_changed(&self) {
         if let Some(sources) = self.sources.upgrade() {
             sources.changed.notify_one();

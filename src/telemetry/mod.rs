@@ -16,7 +16,7 @@ mod parent;
 #[cfg(feature = "otel")]
 mod setup;
 
-use std::{error::Error as StdError, iter};
+use std::error::Error as StdError;
 
 pub use parent::TraceParent;
 pub(crate) use parent::propagate;
@@ -34,8 +34,7 @@ pub fn record_failure(span: &Span, error: &(dyn StdError + 'static)) {
     if span.is_disabled() {
         return;
     }
-    let ours = iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref::<Error>());
-    match ours {
+    match Error::find(error) {
         Some(ours) => span.record("error.type", field::debug(ours.kind())),
         None => span.record("error.type", "_OTHER"),
     };

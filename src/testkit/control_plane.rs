@@ -1,4 +1,5 @@
 use std::{
+    collections::HashMap,
     fs,
     net::TcpListener,
     path::{Path, PathBuf},
@@ -24,7 +25,9 @@ const START_TRIES: usize = 3;
 /// test release, which is checked against a pinned SHA-512.
 #[derive(Debug)]
 pub struct ControlPlane {
-    processes: Mutex<Vec<Process>>,
+    processes: Mutex<Vec<(&'static str, Process)>>,
+    /// What each program was last started with.
+    arguments: Mutex<HashMap<&'static str, Vec<String>>>,
     binaries: Binaries,
     kubeconfig: PathBuf,
     folder: TempDir,
@@ -53,7 +56,7 @@ impl ControlPlane {
     async fn launch(binaries: Binaries, flags: &[&str]) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lapstrake-").tempdir()?;
         let kubeconfig = folder.path().join("kubeconfig");
-        let plane = Self { processes: Mutex::default(), binaries, kubeconfig, folder };
+        let plane = Self { processes: Mutex::default(), arguments: Mutex::default(), binaries, kubeconfig, folder };
         let file = |name: &str| plane.folder.path().join(name).display().to_string();
         let [store, peer, api] = free_ports()?;
 
@@ -114,7 +117,7 @@ impl ControlPlane {
     async fn until_ready(&self) -> Result<()> {
         let client = self.client().await?;
         let check = || async {
-            for process in self.processes.lock().iter_mut() {
+            for (_, process) in self.processes.lock().iter_mut() {
                 if let Some(status) = process.exit_status()? {
                     return Ok(Err(format!("a server ended with {status}:\n{}", process.last_words())));
                 }
@@ -126,10 +129,59 @@ impl ControlPlane {
         Ok(eventually("kube-apiserver to be ready", check).await??)
     }
 
-    fn spawn(&self, program: &str, args: impl IntoIterator<Item = String>) -> Result<(), Error> {
-        let process = Process::spawn(&self.binaries.path(program)?, args, self.folder.path());
-        self.processes.lock().push(process.map_err(failed(format!("start {program}")))?);
+    fn spawn(&self, program: &'static str, args: impl IntoIterator<Item = String>) -> Result<(), Error> {
+        self.arguments.lock().insert(program, args.into_iter().collect());
+        self.ensure_running(program)
+    }
+
+    fn ensure_running(&self, program: &'static str) -> Result<(), Error> {
+        let mut processes = self.processes.lock();
+        if processes.iter().all(|(name, _)| *name != program) {
+            let args = self.arguments.lock().get(program).cloned().unwrap_or_default();
+            let process = Process::spawn(&self.binaries.path(program)?, args, self.folder.path());
+            processes.push((program, process.map_err(failed(format!("start {program}")))?));
+        }
         Ok(())
+    }
+
+    async fn end(&self, program: &'static str, signal: &'static str) -> Result<(), Error> {
+        let running = self.processes.lock().extract_if(.., |(name, _)| *name == program).next();
+        let ended = tokio::task::spawn_blocking(move || running.map_or(Ok(()), |(_, process)| process.end(signal)));
+        ended.await.map_err(failed(format!("end {program}")))?.map_err(failed(format!("end {program}")))
+    }
+
+    /// Kills kube-apiserver. Like the three calls that follow, it is for a control plane of your own.
+    pub async fn kill_api_server(&self) -> Result<(), Error> {
+        self.end("kube-apiserver", "KILL").await
+    }
+
+    /// Starts what has been stopped, at its old address, and waits until it is ready.
+    pub async fn resume(&self) -> Result<(), Error> {
+        ["etcd", "kube-apiserver"].into_iter().try_for_each(|program| self.ensure_running(program))?;
+        self.until_ready().await.map_err(failed("start the control plane again"))
+    }
+
+    /// Stops both servers, copies etcd's data, and resumes.
+    pub async fn back_up(&self) -> Result<(), Error> {
+        self.copy_data("etcd", "backup").await
+    }
+
+    /// Stops both servers, and resumes on the last [backup](Self::back_up). Versions then run backwards.
+    pub async fn restore(&self) -> Result<(), Error> {
+        self.copy_data("backup", "etcd").await
+    }
+
+    async fn copy_data(&self, from: &str, to: &str) -> Result<(), Error> {
+        let (from, to) = (self.folder.path().join(from), self.folder.path().join(to));
+        fs::metadata(&from).map_err(failed("find a backup"))?;
+        self.kill_api_server().await?;
+        self.end("etcd", "TERM").await?;
+        _ = fs::remove_dir_all(&to);
+        let copied = std::process::Command::new("cp").arg("-Rp").args([from, to]).output().map_err(failed("run cp"))?;
+        if !copied.status.success() {
+            return Err(failed("copy etcd's data")(String::from_utf8_lossy(&copied.stderr).into_owned()));
+        }
+        self.resume().await
     }
 
     /// Starts kube-controller-manager with the named controllers, such as `garbage-collector-controller`, and more

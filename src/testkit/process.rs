@@ -1,20 +1,21 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io,
+    io::{self, Write},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
 };
 
 /// Runs `"$@"`, and exits with its status when it does. Standard input is a pipe that only we hold, so it closes when
-/// we drop it or die, by SIGKILL too. The program is then killed, and the folder `$0` removed.
+/// we drop it or die, by SIGKILL too. The program is then killed, and the folder `$0` removed. A line on
+/// the pipe is a signal for the program.
 const SUPERVISOR: &str = r#"
 exec 3<&0
 "$@" </dev/null 3<&- &
 program=$!
 trap 'kill -9 "$program"; wait "$program"; rm -rf "$0"; exit 0' USR1
-{ read -r _ <&3; kill -USR1 $$; } &
+{ while read -r signal <&3; do kill -s "$signal" "$program"; done; kill -USR1 $$; } &
 lifeline=$!
 wait "$program"
 status=$?
@@ -50,6 +51,13 @@ impl Process {
             .process_group(0)
             .spawn()?;
         Ok(Self { supervisor, log })
+    }
+
+    /// Ends the program with `signal`, and leaves the folder.
+    pub(super) fn end(mut self, signal: &str) -> io::Result<()> {
+        let mut lifeline = self.supervisor.stdin.take();
+        lifeline.iter_mut().try_for_each(|lifeline| writeln!(lifeline, "{signal}"))?;
+        self.supervisor.wait().map(drop)
     }
 
     pub(super) fn exit_status(&mut self) -> io::Result<Option<ExitStatus>> {

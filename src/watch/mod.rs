@@ -1,5 +1,6 @@
 //! A watch keeps a cache of one scope, and tells its subscribers what changes.
 
+mod backoff;
 mod index;
 mod reflect;
 mod registry;
@@ -35,6 +36,8 @@ pub(crate) trait Subscriber: Send + Sync {
     fn changed(&self, change: &Change, event: Option<&Snapshot>);
     /// The watch cannot say what has changed.
     fn doubt_everything(&self);
+    /// The watch works again, so what failed meanwhile may too.
+    fn recovered(&self);
     fn contact_changed(&self);
 }
 
@@ -195,11 +198,14 @@ impl Watch {
         subscribers.iter().for_each(|subscriber| subscriber.changed(&change, Some(&object)));
     }
 
-    /// With no `version`, the kind is not installed.
-    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>) {
+    /// With no `version`, the kind is not installed. `newest` was known to exist before the list was asked for.
+    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>, newest: &Version) {
         let subscribers = self.0.subscribers.lock();
         let (is_first, absent) = (self.lists() == 0, version.is_none());
-        let replaced = self.0.store.write().replace(listed, version);
+        let replaced = self.0.store.write().replace(listed, version, newest);
+        if replaced.ran_backwards && !absent {
+            tracing::warn!(watch = %self.scope(), "versions have run backwards, as after a restore of etcd; all is checked again");
+        }
         let mut came_or_went = false;
         self.0.contact.send_modify(|contact| came_or_went = std::mem::replace(&mut contact.absent, absent) != absent);
         for subscriber in subscribers.iter() {

@@ -4,10 +4,13 @@
 //! |---|---|
 //! | A list completes | Watch from its version |
 //! | An optional kind is not served | Empty the cache, and list again on its schedule |
-//! | A list fails, on any page | List again from the start, after a back-off |
-//! | The server ends the watch | Watch again from the position |
-//! | The position is too old or too new, the kind is not served, or an event cannot be read | List again |
-//! | The watch fails in any other way | Watch again from the position, after a back-off |
+//! | A list fails | List again after a back-off; in one piece if its continue token has expired |
+//! | The server ends the watch | Watch again from the position; list again the third time running that it brought nothing |
+//! | The watch is turned away with 429, or breaks within moments of an event | Watch again from the position, after a back-off |
+//! | The watch fails in any other way | List again, after a back-off |
+//!
+//! While we were out of contact etcd may have been restored. A watch from our position would then be accepted, and
+//! say nothing until the versions had caught up; and if they had already, nothing could tell.
 
 use std::{
     collections::BTreeMap,
@@ -32,11 +35,14 @@ use tokio_util::{
     io::StreamReader,
 };
 
-use super::Watch;
+use super::{Watch, backoff::Backoff};
 use crate::{Cluster, Error, ErrorKind, Snapshot, report};
 
-const FIRST_DELAY: Duration = Duration::from_millis(200);
-const MAX_DELAY: Duration = Duration::from_secs(15);
+/// No server is restored and back this soon after it was last heard.
+const MOMENT: Duration = Duration::from_secs(2);
+const FUTILE_WATCHES: u32 = 3;
+/// Bounds the memory that one event can take. Past `Snapshot`'s own limit it is set aside, and past this never read.
+const EVENT_BYTES: usize = 256 << 20;
 /// Whatever a user's schedule says.
 const LEAST_RECHECK: Duration = Duration::from_millis(50);
 /// A watch that lasted this long worked, and the back-off starts over. A list alone proves too little: a server
@@ -80,21 +86,30 @@ impl Watch {
         let mut contact = self.0.contact.subscribe();
         loop {
             let wanted = contact.borrow().wanted;
-            let cycle = Cycle { watch: &self, cluster, reporting: &reporting, wanted, delay: FIRST_DELAY };
+            let cycle = || Cycle {
+                watch: &self,
+                cluster,
+                reporting: &reporting,
+                wanted,
+                backoff: Backoff::default(),
+                futile: 0,
+                paged: true,
+            };
             tokio::select! {
-                _ = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
-                Err(payload) = AssertUnwindSafe(cycle.run()).catch_unwind() => {
-                    let error = Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload));
-                    Cycle { watch: &self, cluster, reporting: &reporting, wanted, delay: MAX_DELAY }.fail(error).await;
-                }
-            }
+                           _ = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
+                           Err(payload) = AssertUnwindSafe(cycle().run()).catch_unwind() => {
+                               let error = Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload));
+                               cycle().fail(error).await;
+            sleep(GRACE).await;
+                           }
+                       }
         }
     }
 
     /// Says whether the kind is installed.
-    async fn list(&self, cluster: &Cluster) -> Result<bool, Error> {
+    async fn list(&self, cluster: &Cluster, paged: bool) -> Result<bool, Error> {
         let scope = self.scope();
-        let mut listed = BTreeMap::new();
+        let (mut listed, newest) = (BTreeMap::new(), self.0.store.read().newest());
         let list = async {
             // A list would be refused for want of rights before the server said that there is no such kind.
             if scope.recheck.is_some() {
@@ -108,19 +123,25 @@ impl Watch {
                     listed.insert(object.key().clone(), object);
                 }
             };
-            cluster.list(scope, each).await
+            cluster.list(scope, paged, each).await
         };
         match list.await {
-            Ok(version) => self.take_list(listed, Some(version)),
+            Ok(version) => self.take_list(listed, Some(version), &newest),
             Err(error) if error.kind() != ErrorKind::UnknownKind || scope.recheck.is_none() => return Err(error),
-            Err(_) => self.take_list(BTreeMap::new(), None),
+            Err(_) => {
+                // A gateway that has lost its route says 404 too, but says it of everything.
+                if !self.contact().absent {
+                    cluster.discover_afresh("v1", "Namespace").await?;
+                }
+                self.take_list(BTreeMap::new(), None, &newest);
+            }
         }
         self.hear();
         Ok(!self.contact().absent)
     }
 
-    /// Takes in events until the server ends the watch.
-    async fn follow(&self, cluster: &Cluster) -> Result<(), Error> {
+    /// Takes in events until the server ends the watch. It notes in `opened` when the server has taken it.
+    async fn follow(&self, cluster: &Cluster, opened: &mut Option<Instant>) -> Result<(), Error> {
         let kind = &self.scope().kind;
         let seconds = fastrand::u64(240..290);
         let mut call = self
@@ -132,12 +153,14 @@ impl Watch {
             .param("timeoutSeconds", &seconds.to_string());
         let body = cluster.open(&mut call).await?.into_body().into_data_stream().map_err(io::Error::other);
         self.hear();
+        *opened = Some(Instant::now());
         if self.contact().failure.is_some() {
+            self.0.subscribers.lock().iter().for_each(|subscriber| subscriber.recovered());
             self.update_contact(|contact| contact.failure = None);
             tracing::info!(watch = %self.scope(), "the watch is back");
         }
         let deadline = Instant::now() + Duration::from_secs(seconds) + GRACE;
-        let mut lines = FramedRead::new(StreamReader::new(body), LinesCodec::new());
+        let mut lines = FramedRead::new(StreamReader::new(body), LinesCodec::new_with_max_length(EVENT_BYTES));
         while let Some(line) =
             timeout_at(deadline, lines.next()).await.map_err(|_| call.unreachable("it went silent"))?
         {
@@ -173,7 +196,11 @@ struct Cycle<'a> {
     reporting: &'a AtomicBool,
     /// The request to catch up that its lists answer.
     wanted: u64,
-    delay: Duration,
+    backoff: Backoff,
+    /// How many watches running the server has closed at once, with no event.
+    futile: u32,
+    /// False after a list has outlived its continue token, as the next would too.
+    paged: bool,
 }
 
 impl Cycle<'_> {
@@ -189,9 +216,10 @@ impl Cycle<'_> {
 
     async fn list(&mut self, missing_since: &mut Option<Instant>) -> Step {
         let (watch, wanted) = (self.watch, self.wanted);
-        let installed = match watch.list(self.cluster).await {
+        let installed = match watch.list(self.cluster, std::mem::replace(&mut self.paged, true)).await {
             Ok(installed) => installed,
             Err(error) => {
+                self.paged = error.code() != Some(410);
                 self.fail(error).await;
                 return Step::List;
             }
@@ -213,40 +241,44 @@ impl Cycle<'_> {
     }
 
     async fn follow(&mut self) -> Step {
-        let began = Instant::now();
-        let ended = self.watch.follow(self.cluster).await;
-        if began.elapsed() >= STEADY {
-            self.delay = FIRST_DELAY;
+        let (mut opened, from) = (None, self.watch.position());
+        let ended = self.watch.follow(self.cluster, &mut opened).await;
+        // That is what a server does that cannot encode the next event, and only a list gets past it.
+        let is_futile =
+            ended.is_ok() && opened.is_some_and(|at| at.elapsed() < MOMENT) && self.watch.position() == from;
+        self.futile = if is_futile { self.futile + 1 } else { 0 };
+        if self.futile >= FUTILE_WATCHES {
+            let cause = "the server keeps closing the watch with no event";
+            self.fail(Error::cannot(ErrorKind::Api, "watch", self.watch.scope(), cause)).await;
+            return Step::List;
+        }
+        if opened.is_some_and(|at| at.elapsed() >= STEADY) {
+            self.backoff = Backoff::default();
         }
         let Err(error) = ended else {
-            self.back_off(Duration::ZERO).await;
+            sleep(self.backoff.next(None)).await;
             return Step::Follow;
         };
         metrics::counter!("lapstrake_watch_restarts_total", "kind" => self.watch.scope().kind.label()).increment(1);
-        let is_removed = error.kind() == ErrorKind::UnknownKind;
         // Routine: the server keeps only so much history, and optional kinds come and go.
-        if error.code() == Some(410) || is_removed && self.watch.scope().recheck.is_some() {
+        if error.code() == Some(410) || error.kind() == ErrorKind::UnknownKind && self.watch.scope().recheck.is_some() {
             tracing::debug!(%error, "listing again");
-            self.back_off(Duration::ZERO).await;
+            sleep(self.backoff.next(None)).await;
             return Step::List;
         }
-        let must_list = is_removed || error.kind() == ErrorKind::Decode || error.code() == Some(504);
-        self.fail(error).await;
-        if must_list { Step::List } else { Step::Follow }
+        let is_a_blip = error.kind() == ErrorKind::Unreachable && opened.is_some() && self.watch.silence() < MOMENT;
+        let can_resume = error.code() == Some(429) || is_a_blip;
+        if self.fail(error).await > MOMENT && is_a_blip || !can_resume { Step::List } else { Step::Follow }
     }
 
-    async fn fail(&mut self, error: Error) {
-        let asked =
-            error.status().and_then(|status| status.details.as_ref()).map_or(0, |details| details.retry_after_seconds);
+    /// Gives how long it has waited.
+    async fn fail(&mut self, error: Error) -> Duration {
         if self.reporting.load(Ordering::Relaxed) {
             tracing::warn!(%error, "the watch is down, and changes are not seen until it is back");
         }
+        let wait = self.backoff.next(Some(&error));
         self.watch.update_contact(|contact| contact.failure = Some(Arc::new(error)));
-        self.back_off(Duration::from_secs(asked.into()).min(MAX_DELAY)).await;
-    }
-
-    async fn back_off(&mut self, at_least: Duration) {
-        sleep(at_least.max(self.delay.mul_f64(0.5 + fastrand::f64() / 2.0))).await;
-        self.delay = (self.delay * 2).min(MAX_DELAY);
+        sleep(wait).await;
+        wait
     }
 }

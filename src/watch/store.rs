@@ -25,6 +25,7 @@ pub(super) struct Replaced {
     pub(super) witnesses: Vec<Waker>,
     /// Whether the changes and the witnesses may not cover everyone who needs a pass.
     pub(super) in_doubt: bool,
+    pub(super) ran_backwards: bool,
 }
 
 /// The cache of one watch. No I/O.
@@ -121,8 +122,20 @@ impl Store {
         self.awaited.push_back((object.clone(), witness));
     }
 
-    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone.
-    pub(super) fn replace(&mut self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>) -> Replaced {
+    /// The latest version that an event or a response has shown.
+    pub(super) fn newest(&self) -> Version {
+        let awaited = self.awaited.iter().map(|(object, _)| object.version());
+        awaited.fold(&self.position, |newest, version| if version > newest { version } else { newest }).clone()
+    }
+
+    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone. One below
+    /// `newest`, from before the list was asked for, means that etcd was restored.
+    pub(super) fn replace(
+        &mut self,
+        listed: BTreeMap<Key, Snapshot>,
+        version: Option<Version>,
+        newest: &Version,
+    ) -> Replaced {
         let missing: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
         let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
         for (key, object) in listed {
@@ -130,7 +143,7 @@ impl Store {
                 changes.push(self.set(&key, Some(object)));
             }
         }
-        let ran_backwards = version.as_ref().is_none_or(|version| *version < self.position);
+        let ran_backwards = version.as_ref().is_none_or(|version| version < newest);
         let version = version.unwrap_or_default();
         let mut witnesses = Vec::new();
         for (object, witness) in std::mem::take(&mut self.awaited) {
@@ -148,6 +161,7 @@ impl Store {
         Replaced {
             changes,
             witnesses,
+            ran_backwards,
             in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards && self.position.is_ordered(),
         }
     }

@@ -6,6 +6,7 @@ mod all_events;
 mod caches;
 mod election;
 mod examples;
+mod faults;
 mod filters;
 mod finalizers;
 mod founding_cases;

@@ -119,9 +119,13 @@ async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_name
     assert_eq!(postgres.contents().await, [format!("database {odd}"), format!("role {odd}"), "role theirs".into()]);
 
     declare(world, "odd", "plain").await;
-    for drift in
-        ["", "ALTER ROLE plain PASSWORD 'other'", "ALTER ROLE plain NOLOGIN", "DROP DATABASE plain WITH (FORCE)"]
-    {
+    for drift in [
+        "",
+        "ALTER ROLE plain PASSWORD 'other'",
+        "ALTER ROLE plain NOLOGIN",
+        "ALTER DATABASE plain OWNER TO admin",
+        "DROP DATABASE plain WITH (FORCE)",
+    ] {
         postgres.admin.batch_execute(drift).await.unwrap();
         let is_renamed =
             || async { Some(postgres.contents().await).filter(|all| all[0] != "database plain").map_or(Ok(()), Err) };
@@ -131,11 +135,17 @@ async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_name
     world.delete::<Secret>("odd").await;
     postgres.until_usable(world, "odd").await;
 
-    for name in ["odd", "taken", "long"] {
+    // A database that someone else has made for the role is not ours to drop.
+    postgres.admin.batch_execute("CREATE DATABASE reports OWNER plain").await.unwrap();
+    world.delete::<Database>("odd").await;
+    until_says(world, "odd", "some objects depend on it").await;
+    postgres.admin.batch_execute("ALTER DATABASE reports OWNER TO admin").await.unwrap();
+    world.wait_gone::<Database>("odd").await.unwrap();
+    for name in ["taken", "long"] {
         world.delete::<Database>(name).await;
         world.wait_gone::<Database>(name).await.unwrap();
     }
-    assert_eq!(postgres.contents().await, ["role theirs"]);
+    assert_eq!(postgres.contents().await, ["database reports", "role theirs"]);
 }
 
 /// Counts the steps of an operator: each of its writes to either server is two, as it is sent and as it is answered.

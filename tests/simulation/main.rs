@@ -1,5 +1,5 @@
 //! The real runtime, overlay and filter, on the paused clock, through seeded orders of our writes, others' writes,
-//! responses, lost responses, events, deletions and relists. It adds to the tests against the real server.
+//! responses, lost responses, refusals, events, deletions, relists and restores. It adds to the tests against the real server.
 //!
 //! `SEEDS=1000..2000 cargo test --test simulation` runs other seeds.
 
@@ -89,7 +89,7 @@ async fn simulate(seed: u64) -> Result<(), String> {
     let stack = ServiceBuilder::new()
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
-        .layer(RetryLayer::new().policy(Backoff::new(Duration::from_millis(1), Duration::from_secs(1))))
+        .layer(RetryLayer::new().policy(Backoff::new(Duration::from_millis(1 << (seed % 10)), Duration::from_secs(1))))
         .layer(from_fn(move |req, next| layer.clone().observe(req, next)));
     let controller = Controller::<Foo>::new("operator", server.client()).namespaces(["default"]).owns::<ConfigMap>();
     let pipeline = controller.build(stack, move |object, cx| handler.clone().reconcile(object, cx)).unwrap();
@@ -100,6 +100,11 @@ async fn simulate(seed: u64) -> Result<(), String> {
         server.state().faulty = true;
         let changes = server.state().rng.u8(2..10);
         for _ in 0..changes {
+            if server.state().rng.u8(..40) == 0 {
+                // Until the operator has found out, it cannot know what has been undone.
+                operator.record.lock().is_excused = true;
+                server.restore().await;
+            }
             disturb(&mut server.state());
             server.delay().await;
             server.delay().await;
@@ -108,6 +113,7 @@ async fn simulate(seed: u64) -> Result<(), String> {
         server.state().faulty = false;
         sleep(QUIET).await;
         check_converged(&operator)?;
+        operator.record.lock().pardon();
     }
 
     // Promise: one pass per change. These writes are undisturbed, and so cause none.

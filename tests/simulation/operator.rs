@@ -25,10 +25,21 @@ pub(crate) struct Record {
     pub(crate) runs: usize,
     /// By the primary's uid: its own labels and its named child's, as its last pass found them.
     pub(crate) labels_seen: HashMap<String, [Value; 2]>,
+    /// Whether a restore has made the record of our writes untrue.
+    pub(crate) is_excused: bool,
     running: HashSet<String>,
     /// By kind and name: the uid and version of the latest write that has returned.
     floors: HashMap<(String, String), (String, Version)>,
     deleted: HashSet<String>,
+}
+
+impl Record {
+    /// Starts the record afresh, if there has been a restore.
+    pub(crate) fn pardon(&mut self) {
+        if std::mem::take(&mut self.is_excused) {
+            (self.floors, self.deleted) = Default::default();
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -49,6 +60,7 @@ impl Operator {
         let record = self.record.lock();
         let floor = record.floors.get(&(kind.into(), name.into()));
         let holds = match (read, floor) {
+            _ if record.is_excused => true,
             (Some(read), _) if record.deleted.contains(read.uid()) => false,
             (Some(read), Some((_, version))) => read.version() >= version,
             (None, Some((uid, _))) => {

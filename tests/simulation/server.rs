@@ -21,8 +21,12 @@ pub(crate) struct Server(Arc<Mutex<State>>);
 pub(crate) struct State {
     pub(crate) objects: BTreeMap<(String, String), Value>,
     /// The event of version `n` is at index `n - 2`: no object has version 1.
-    history: Vec<(String, Value)>,
+    pub(crate) history: Vec<(String, Value)>,
     latest: watch::Sender<usize>,
+    /// How many objects have been created, and how many restores there have been.
+    created: usize,
+    pub(crate) restores: usize,
+    down: bool,
     pub(crate) rng: fastrand::Rng,
     /// Whether responses get lost and watches expire.
     pub(crate) faulty: bool,
@@ -50,12 +54,13 @@ impl State {
             return object;
         }
         if old.is_none() {
-            object["metadata"]["uid"] = format!("uid-{}", self.version()).into();
+            self.created += 1;
+            object["metadata"]["uid"] = format!("uid-{}", self.created).into();
         }
         if old.as_ref().is_none_or(|old| old["spec"] != object["spec"]) {
             object["metadata"]["generation"] = (object["metadata"]["generation"].as_u64().unwrap_or(0) + 1).into();
         }
-        let object = self.emit(resource, "MODIFIED", object);
+        let object = self.emit(resource, if old.is_some() { "MODIFIED" } else { "ADDED" }, object);
         self.objects.insert((resource.into(), name), object.clone());
         object
     }
@@ -66,6 +71,23 @@ impl State {
         }
     }
 
+    /// Goes back to an earlier version. Those after it will be used again.
+    fn restore(&mut self) {
+        let kept = self.history.len().saturating_sub(self.rng.usize(..12));
+        self.history.truncate(kept);
+        self.objects.clear();
+        for (resource, event) in &self.history {
+            let key = (resource.clone(), event["object"]["metadata"]["name"].as_str().unwrap().to_owned());
+            _ = if event["type"] == "DELETED" {
+                self.objects.remove(&key)
+            } else {
+                self.objects.insert(key, event["object"].clone())
+            };
+        }
+        self.restores += 1;
+        self.latest.send_replace(self.version());
+    }
+
     fn emit(&mut self, resource: &str, event: &str, mut object: Value) -> Value {
         object["metadata"]["resourceVersion"] = (self.version() + 1).to_string().into();
         self.history.push((resource.into(), json!({"type": event, "object": object})));
@@ -73,7 +95,7 @@ impl State {
         object
     }
 
-    fn handle(&mut self, method: &Method, media_type: &str, path: &[&str], mut body: Value) -> (u16, Value) {
+    pub(crate) fn handle(&mut self, method: &Method, media_type: &str, path: &[&str], mut body: Value) -> (u16, Value) {
         let (resource, name, is_status) = (path[0], path.get(1).copied().unwrap_or_default(), path.len() == 3);
         let refuse = |code: u16| {
             (code, json!({"code": code, "message": "refused", "details": {"name": name, "kind": resource}}))
@@ -92,16 +114,15 @@ impl State {
         let Some(old) = old else {
             return match body["metadata"]["uid"].is_null() {
                 _ if method == Method::POST => {
-                    body["metadata"]["name"] = format!("generated-{}", self.version()).into();
+                    body["metadata"]["name"] = format!("generated-{}", self.created).into();
                     (201, self.put(resource, body))
                 }
                 _ if !is_apply || is_status => refuse(404),
                 // Whatever its version, an apply with no uid creates.
-                true if resource == "foos" => {
-                    self.violations.push(format!("{name} was brought back"));
-                    refuse(500)
+                true => {
+                    self.violations.extend((resource == "foos").then(|| format!("{name} was brought back")));
+                    (201, self.put(resource, body))
                 }
-                true => (201, self.put(resource, body)),
                 false => refuse(409),
             };
         };
@@ -123,7 +144,12 @@ impl State {
         }
         // A custom resource's status ignores a wrong uid.
         if new["metadata"]["uid"] != old["metadata"]["uid"] && !is_status {
-            return refuse(409);
+            let cause = json!({"name": name, "kind": resource, "causes": [{"field": "metadata.uid"}]});
+            return if is_delete {
+                refuse(409)
+            } else {
+                (422, json!({"code": 422, "message": "refused", "details": cause}))
+            };
         }
         if is_delete {
             self.delete(resource, name);
@@ -153,6 +179,9 @@ impl Server {
             objects: BTreeMap::new(),
             history: Vec::new(),
             latest: watch::Sender::new(1),
+            created: 0,
+            restores: 0,
+            down: false,
             rng: fastrand::Rng::with_seed(seed),
             faulty: false,
             writes: 0,
@@ -176,6 +205,14 @@ impl Server {
         sleep(Duration::from_millis(millis)).await;
     }
 
+    /// Refuses all for a while, breaks what was open, and comes back on an older state.
+    pub(crate) async fn restore(&self) {
+        self.state().down = true;
+        self.state().restore();
+        sleep(Duration::from_secs(5)).await;
+        self.state().down = false;
+    }
+
     fn strikes(&self) -> bool {
         let mut state = self.state();
         state.faulty && state.rng.u8(..12) == 0
@@ -187,6 +224,14 @@ impl Server {
         let path: Vec<&str> = parts.uri.path().split_once("/namespaces/default/").unwrap().1.split('/').collect();
         let query = parts.uri.query().unwrap_or_default();
         self.delay().await;
+        let restores = self.state().restores;
+        if self.state().down {
+            return Err("connection refused".into());
+        }
+        if self.strikes() {
+            let code = [429, 500, 503][self.state().rng.usize(..3)];
+            return Ok(Response::builder().status(code).body(Full::from("busy").boxed_unsync())?);
+        }
         if query.contains("watch=true") {
             let from = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion=")).unwrap().parse()?;
             return Ok(self.watch(path[0].into(), from));
@@ -194,19 +239,25 @@ impl Server {
         let media_type = parts.headers.get("content-type").map_or("", |value| value.to_str().unwrap());
         let (code, answer) = self.state().handle(&parts.method, media_type, &path, body);
         self.delay().await;
-        if self.strikes() {
+        if self.strikes() || self.state().restores != restores {
             return Err("the response was lost".into());
         }
         Ok(Response::builder().status(code).body(Full::from(answer.to_string()).boxed_unsync())?)
     }
 
     fn watch(self, resource: String, from: usize) -> Answer {
+        let restores = self.state().restores;
         let events = stream::unfold(from, move |mut version| {
             let (server, resource) = (self.clone(), resource.clone());
             async move {
                 loop {
                     let mut latest = server.state().latest.subscribe();
-                    latest.wait_for(|latest| *latest > version).await.ok()?;
+                    while server.state().restores == restores && server.state().version() <= version {
+                        latest.changed().await.ok()?;
+                    }
+                    if server.state().restores != restores {
+                        return None;
+                    }
                     let (kind, mut event) = server.state().history[version - 1].clone();
                     version += 1;
                     if kind == resource {

@@ -141,15 +141,7 @@ impl Election {
     pub(super) async fn run(&mut self) -> Infallible {
         loop {
             let began = Instant::now();
-            // Short enough that a call which hangs leaves time for another before the deadline.
-            let result = timeout(self.settings.renew_deadline / 2, self.round()).await.unwrap_or_else(|_| {
-                Err(Error::cannot(
-                    ErrorKind::Unreachable,
-                    "read and write Lease",
-                    &self.key,
-                    "the server did not answer in time",
-                ))
-            });
+            let result = self.round().await;
             let failure =
                 result.err().filter(|error| !matches!(error.kind(), ErrorKind::Conflict | ErrorKind::AlreadyExists));
             if let Some(error) = &failure {
@@ -162,8 +154,21 @@ impl Election {
         }
     }
 
+    /// Short enough that a call which hangs leaves time for another before the deadline.
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let late = |_| {
+            Error::cannot(
+                ErrorKind::Unreachable,
+                "read and write Lease",
+                &self.key,
+                "the server did not answer in time",
+            )
+        };
+        timeout(self.settings.renew_deadline / 2, call).await.map_err(late)?
+    }
+
     async fn round(&mut self) -> Result<(), Error> {
-        let lease = self.cluster.get(&self.kind, &self.key).await?;
+        let lease = self.in_time(self.cluster.get(&self.kind, &self.key)).await?;
         if !self.machine.may_write(lease.as_ref().map(record).transpose()?.as_ref(), Instant::now()) {
             let holder = self.machine.observer.holder(Instant::now()).map_or("", |(holder, _)| holder);
             self.say(format!("standing by: {holder} leads"));
@@ -178,7 +183,7 @@ impl Election {
             return Ok(());
         }
         let (sent, identity) = (Instant::now(), self.machine.identity.clone());
-        let written = self.write(lease.as_ref(), &identity, self.settings.lease_duration).await?;
+        let written = self.in_time(self.write(lease.as_ref(), &identity, self.settings.lease_duration)).await?;
         self.machine.written(&record(&written)?, sent, Instant::now());
         self.say(format!("leading, as {identity}"));
         Ok(())
@@ -188,7 +193,7 @@ impl Election {
     async fn live_rival(&mut self) -> Result<Option<String>, Error> {
         let scope = Scope { namespace: self.key.namespace().map(Into::into), ..Scope::all(self.kind.clone()) };
         let mut leases = Vec::new();
-        match self.cluster.list(&scope, |lease| leases.push(lease)).await {
+        match self.in_time(self.cluster.list(&scope, true, |lease| leases.push(lease))).await {
             // Only shards are required to have this right.
             Err(error) if error.kind() == ErrorKind::Forbidden && self.settings.shard.is_none() => return Ok(None),
             result => result?,

@@ -119,10 +119,16 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     assert_discreet(&text);
     assert_eq!((found.failures(), world.all_runs().len() - runs, keys.lock().len()), (2, 3, 3));
 
-    // With no layer to know of it, and as a program.
+    // With no layer that knows of it, and one that defers each first pass. Then as a program.
+    let deferring = ServiceBuilder::new().layer(from_fn(async |req: Request<Foo>, next: Next<Foo>| {
+        match req.context().object_state::<AtomicBool>().swap(true, SeqCst) {
+            true => next.run(req).await,
+            false => Ok(Action::Deferred(50 * MS)),
+        }
+    }));
     let bare =
-        world.controller().build(ServiceBuilder::new(), mirror).unwrap().into_operator().dry_run().await.unwrap();
-    assert!(bare.changes() > 0);
+        world.controller().build(deferring, mirror).unwrap().into_operator().dry_run().await.unwrap().to_string();
+    assert!(bare.contains("Dry run over 5 primaries: 1 to create"), "{bare}");
     let mut program = example("webpage");
     let (success, out, log) = finish(
         program.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--dry-run", "--leader-elect"]).spawn().unwrap(),

@@ -277,3 +277,17 @@ async fn read_only_nodes_gate_others_and_are_never_written() {
     assert_eq!(world.deletes(), ["output"]);
     assert_eq!(world.requests(|request| request.is_write() && request.resource == "configmaps"), [""; 0]);
 }
+
+#[tokio::test]
+async fn a_node_that_has_read_what_is_then_pruned_reads_again() {
+    let (world, mut flow) = (World::new().await, Flow::new());
+    let items = flow.apply("items", (), many).node();
+    let all = flow.read_all("all", items, Source::<ConfigMap>::new());
+    all.ready_when(|object, all| all.len() == object.spec.count.unwrap_or(0) as usize);
+    world.flow(flow);
+    world.create("a").await;
+    for count in [3, 1] {
+        world.set_count("a", count).await;
+        world.ready("a").await;
+    }
+}

@@ -14,6 +14,7 @@ pub(super) struct Shop {
     calls: Mutex<Vec<&'static str>>,
     by_key: bool,
     refuses_deletes: AtomicBool,
+    lags: AtomicBool,
 }
 
 impl Shop {
@@ -44,7 +45,7 @@ impl External for &'static Shop {
         let things = self.things.lock();
         let found =
             things.iter().find(|(other, (its_key, _))| id.map_or(self.by_key && its_key == key, |id| id == *other));
-        Ok(found.map(|(id, (_, value))| Found::new(id, value.clone())))
+        Ok(found.filter(|_| !self.lags.load(SeqCst)).map(|(id, (_, value))| Found::new(id, value.clone())))
     }
 
     async fn create(&self, key: &str, value: &String) -> Result<String> {
@@ -111,6 +112,23 @@ async fn resources_of_one_service_are_created_once_updated_in_place_polled_and_d
     shop.refuses_deletes.store(false, SeqCst);
     world.wait_gone::<Foo>("a").await.unwrap();
     assert_eq!((shop.contents().len(), shop.count("delete"), world.names::<ConfigMap>().await.len()), (0, 2, 0));
+}
+
+#[tokio::test]
+async fn a_resource_that_is_slow_to_show_is_waited_for_and_not_created_again() {
+    let (world, shop) = (World::new().await, Shop::new(true));
+    shop.lags.store(true, SeqCst);
+    world.flow(shop.flow());
+    world.create("a").await;
+    for value in ["first", "second"] {
+        world.edit("a", value).await;
+        world.says("a", "resource 1 is not to be seen yet").await;
+    }
+    world.delete::<Foo>("a").await;
+    world.says("a", "cannot be deleted").await;
+    shop.lags.store(false, SeqCst);
+    world.wait_gone::<Foo>("a").await.unwrap();
+    assert_eq!((shop.count("create"), shop.contents().len()), (1, 0));
 }
 
 #[tokio::test]
