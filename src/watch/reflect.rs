@@ -95,14 +95,17 @@ impl Watch {
                 futile: 0,
                 paged: true,
             };
+            let run = async {
+                let Err(payload) = AssertUnwindSafe(cycle().run()).catch_unwind().await;
+                cycle()
+                    .fail(Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload)))
+                    .await;
+                sleep(GRACE).await;
+            };
             tokio::select! {
-                           _ = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
-                           Err(payload) = AssertUnwindSafe(cycle().run()).catch_unwind() => {
-                               let error = Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload));
-                               cycle().fail(error).await;
-            sleep(GRACE).await;
-                           }
-                       }
+                () = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
+                () = run => {}
+            }
         }
     }
 

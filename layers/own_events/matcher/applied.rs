@@ -7,30 +7,24 @@
 use std::collections::{HashMap, HashSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use lapstrake::{ManagedFields, write::Write};
 use serde_json::{Map, Value};
 
 use super::{
-    BOOKKEEPING, built_in,
-    compare::{Comparison, Verdict},
+    built_in,
+    compare::{BOOKKEEPING, Comparison, Verdict},
 };
 
 type Fields = Map<String, Value>;
 
-pub(super) fn compare(
+/// `ours` is the set of fields that our manager has applied, and `all` are those of every manager.
+pub(super) fn compare<'a>(
     mut at: Comparison<'_>,
-    write: &Write,
     sent: &Value,
-    stored: &Value,
-    entries: &[ManagedFields],
+    stored: Value,
+    ours: Option<&Value>,
+    all: impl Iterator<Item = &'a Value>,
 ) -> Verdict {
-    let ours = entries.iter().find(|entry| entry.is_applied() && entry.is_of(write.manager(), write.is_status()));
-    if write.inherits_fields_of(entries)
-        || ours.is_some_and(|ours| ours.api_version != write.target().kind().api_version())
-    {
-        return Err("/metadata/managedFields".into());
-    }
-    entries.iter().for_each(|entry| find_keyed_lists(&entry.fields, &mut Vec::new(), &mut at.keyed));
+    all.for_each(|fields| find_keyed_lists(fields, &mut Vec::new(), &mut at.keyed));
     let mut sent = sent.as_object().cloned().unwrap_or_default();
     if let Some(Value::Object(metadata)) = sent.get_mut("metadata") {
         metadata.retain(|name, _| !BOOKKEEPING.contains(&name.as_str()));
@@ -39,11 +33,11 @@ pub(super) fn compare(
         !(name == "apiVersion" || name == "kind" || name == "metadata" && super::compare::is_empty(value))
     });
 
-    let mut stored = stored.as_object().cloned().unwrap_or_default();
+    let Value::Object(mut stored) = stored else { return at.require(false) };
     if at.built_in == Some("Secret") {
         restore_string_data(&mut stored);
     }
-    fields(&mut at, &sent, &stored, ours.and_then(|ours| ours.fields.as_object()).unwrap_or(&Fields::new()))
+    fields(&mut at, &sent, &stored, ours.and_then(Value::as_object).unwrap_or(&Fields::new()))
 }
 
 fn find_keyed_lists(owned: &Value, route: &mut Vec<String>, found: &mut HashSet<Vec<String>>) {

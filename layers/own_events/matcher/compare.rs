@@ -6,6 +6,20 @@ use serde_json::{Map, Value};
 
 use super::built_in;
 
+/// Metadata that names the object or that the server keeps, which no write sets and no manager owns.
+pub(super) const BOOKKEEPING: [&str; 10] = [
+    "name",
+    "namespace",
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "managedFields",
+    "selfLink",
+];
+
 /// `Err` holds the JSON pointer of the first difference.
 pub(super) type Verdict = Result<(), String>;
 

@@ -8,7 +8,7 @@ mod quantity;
 
 use std::sync::Arc;
 
-use compare::Comparison;
+use compare::{BOOKKEEPING, Comparison};
 use kube::api::PropagationPolicy;
 use lapstrake::{
     AnyObject, Error, ErrorKind, Snapshot,
@@ -76,8 +76,16 @@ impl<K> Matcher<K> for Standard {
         let kind = write.target().kind();
         let result = match write.body() {
             Body::Apply(sent) => {
+                let entries = live.managed_fields()?;
+                let ours =
+                    entries.iter().find(|entry| entry.is_applied() && entry.is_of(write.manager(), write.is_status()));
+                if write.inherits_fields_of(&entries) || ours.is_some_and(|ours| ours.api_version != kind.api_version())
+                {
+                    return Ok(Some("/metadata/managedFields".into()));
+                }
                 let comparison = Comparison::new(&self.ignored, kind.is_built_in().then(|| kind.name()));
-                applied::compare(comparison, write, sent, &stored, &live.managed_fields()?)
+                let all = entries.iter().map(|entry| &entry.fields);
+                applied::compare(comparison, sent, stored, ours.map(|ours| &ours.fields), all)
             }
             Body::Delete(propagation) if is_deleted(propagation, live, &stored) => Ok(()),
             Body::Update(_) | Body::JsonPatch(_) | Body::MergePatch(_) => {
@@ -129,20 +137,6 @@ fn wanted(write: &Write, live: &Snapshot) -> Result<Value, Error> {
         }
     }
 }
-
-/// Metadata that names the object or that the server keeps, which no write sets and no manager owns.
-const BOOKKEEPING: [&str; 10] = [
-    "name",
-    "namespace",
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-    "managedFields",
-    "selfLink",
-];
 
 /// Also removes empty labels and the like, which are stored as absent.
 fn strip_bookkeeping(object: &mut Value) {

@@ -134,16 +134,22 @@ async fn the_client_goes_through_a_proxy() {
         config.cluster_url.authority().unwrap().to_string(),
     );
     config.proxy_url = format!("http://{}", proxy.local_addr().unwrap()).parse().ok();
-    let tunnel = async {
+    let tunnel = async |accepted: &AtomicBool| {
         let (mut client, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
         while client.read_line(&mut head).await.unwrap() > 2 {}
         assert!(head.starts_with(&format!("CONNECT {server} ")), "{head}");
+        accepted.store(true, SeqCst);
         client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
         _ = tokio::io::copy_bidirectional(&mut client, &mut tokio::net::TcpStream::connect(server).await.unwrap())
             .await;
     };
     let ask = async { lapstrake::client_for(config).unwrap().apiserver_version().await.unwrap() };
-    assert_eq!(tokio::join!(ask, tunnel).0.major, "1");
+    let accepted = leak(AtomicBool::new(false));
+    let version = tokio::select! {
+        version = ask => version,
+        () = tunnel(accepted) => panic!("the tunnel closed before the answer"),
+    };
+    assert!(version.major == "1" && accepted.load(SeqCst));
 }
 
 #[tokio::test]

@@ -79,7 +79,8 @@ async fn the_model_answers_writes_and_makes_events_as_the_real_server_does() {
             let response =
                 world.admin().send(request.body(body.to_string().into_bytes().into()).unwrap()).await.unwrap();
 
-            let (before, live) = (model.state().history.len(), model.state().get(resource, "x").unwrap_or_default());
+            let before = model.state().history.len();
+            let live = model.state().get(resource, "x").unwrap_or_default();
             let (method, media_type, path, body) = write(choice, resource, &live);
             let (code, _) =
                 model.state().handle(&method, media_type, &path.split('/').collect::<Vec<_>>(), body.clone());
