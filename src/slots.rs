@@ -26,6 +26,10 @@ impl Slots {
         slots.push(Arc::new(value));
     }
 
+    pub(crate) fn remove<T: Any>(&self) {
+        self.0.lock().retain(|slot| !slot.is::<T>());
+    }
+
     pub(crate) fn clear(&self) {
         self.0.lock().clear();
     }

@@ -4,8 +4,9 @@
 //! hashes are kept, and only in memory.
 
 use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+    hash::{BuildHasher, Hash, Hasher, RandomState},
     sync::LazyLock,
     time::Duration,
 };
@@ -14,7 +15,8 @@ use lapstrake::{
     Error, Snapshot, Version,
     write::{Body, Write, Written},
 };
-use serde_json::Value;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 /// A webhook or a CRD's defaults can change what a request comes to, with no event.
@@ -83,19 +85,51 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
 /// Hashes all that the write could depend on or change. That is more than our own fields: a Secret's `stringData`
 /// is stored in `data`, which nobody owns.
 fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
-    let mut entries = object.managed_fields().ok()?;
-    entries.retain(|entry| entry.is_of(write.manager(), write.is_status()));
-    let ours: Vec<_> = entries.iter().map(|entry| (&entry.operation, &entry.api_version, &entry.fields)).collect();
+    #[derive(Deserialize, Hash)]
+    #[serde(rename_all = "camelCase")]
+    struct Entry<'a> {
+        #[serde(default, borrow)]
+        manager: Cow<'a, str>,
+        #[serde(default)]
+        subresource: &'a str,
+        operation: Option<&'a str>,
+        api_version: Option<&'a str>,
+        #[serde(borrow, deserialize_with = "text", default)]
+        fields_v1: &'a str,
+    }
 
-    let Value::Object(mut fields) = object.decode().ok()? else { return None };
+    // The server spells one state in one way, so the text stands for the value and need not be decoded.
+    let parts: BTreeMap<String, Box<RawValue>> = object.decode().ok()?;
+    let metadata: BTreeMap<&str, &RawValue> = serde_json::from_str(parts.get("metadata")?.get()).ok()?;
+    let entries: Vec<Entry<'_>> =
+        metadata.get("managedFields").map_or(Some(Vec::new()), |entries| serde_json::from_str(entries.get()).ok())?;
     // A kind with no status subresource keeps its status with the rest.
     let reaches_status = match write.body() {
         Body::Apply(sent) | Body::MergePatch(sent) => sent.get("status").is_some(),
         _ => true,
     };
-    fields.retain(|name, _| if name == "status" { reaches_status || write.is_status() } else { !write.is_status() });
-    if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
-        metadata.retain(|name, _| name != "resourceVersion" && name != "managedFields");
+
+    let mut hasher = HASHER.build_hasher();
+    object.uid().hash(&mut hasher);
+    let subresource = if write.is_status() { "status" } else { "" };
+    for entry in entries.iter().filter(|entry| entry.manager == write.manager() && entry.subresource == subresource) {
+        entry.hash(&mut hasher);
     }
-    Some(HASHER.hash_one((object.uid(), fields, ours)))
+    for (name, part) in &parts {
+        match name.as_str() {
+            "status" if reaches_status || write.is_status() => (name, part.get()).hash(&mut hasher),
+            "status" => {}
+            _ if write.is_status() => {}
+            "metadata" => {
+                let kept = metadata.iter().filter(|(name, _)| !matches!(**name, "resourceVersion" | "managedFields"));
+                kept.for_each(|(name, part)| (name, part.get()).hash(&mut hasher));
+            }
+            _ => (name, part.get()).hash(&mut hasher),
+        }
+    }
+    Some(hasher.finish())
+}
+
+fn text<'a, D: Deserializer<'a>>(json: D) -> Result<&'a str, D::Error> {
+    <&RawValue>::deserialize(json).map(RawValue::get)
 }

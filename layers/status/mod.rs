@@ -74,6 +74,7 @@ struct Final;
 struct Trail {
     last_status: Option<Version>,
     last_failed: bool,
+    /// In this pass only: a restore of etcd can bring a uid back.
     gone: bool,
 }
 
@@ -114,6 +115,7 @@ impl<K: Object> StatusLayer<K> {
         let (outer, object, phase) = (req.context().clone(), req.object().clone(), req.phase());
         outer.insert_extension(Stage { primary: req.snapshot().clone(), staged: Mutex::default() });
         let trail = outer.object_state::<Mutex<Trail>>();
+        trail.lock().gone = false;
         let is_echo = |trigger: &Trigger| matches!(trigger, Trigger::Changed { version, .. } if Some(version) == trail.lock().last_status.as_ref());
         let echoes_a_failure = req.triggers().iter().all(is_echo) && trail.lock().last_failed;
         req.wrap_writes(|inner| service_fn(move |write| complete(outer.clone(), inner.clone(), write)));

@@ -16,7 +16,7 @@ use super::{
     dispatch::{SLOW, Shift},
 };
 use crate::{
-    Action, Context, Error, Object, PassFuture, Request, Stack, Version,
+    Action, Context, Error, Object, PassFuture, Request, Stack, Trigger, Version,
     context::{Pass, SeenGone},
     handler::catch_panic,
     inspector::Recording,
@@ -63,6 +63,10 @@ pub(super) fn begin<K: Object>(
     if shared.dry_run.as_ref().is_some_and(|rehearsal| !rehearsal.admit(started.object.uid())) {
         turn.ending.result = Ok(Action::Skipped);
         return None;
+    }
+    // A restore of etcd can bring back what we have seen go.
+    if started.triggers.contains(&Trigger::Relisted) {
+        started.state.remove::<SeenGone>();
     }
     shared.queue_wait.record(started.waited);
 
