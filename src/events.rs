@@ -119,6 +119,7 @@ impl Publisher {
         });
         let mut work = std::pin::pin!(work);
         let result = tokio::select! {
+            biased;
             result = &mut work => result,
             () = &mut publish => return work.await,
         };

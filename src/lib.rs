@@ -78,7 +78,7 @@ pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};
 pub use tower::BoxError;
 pub use trigger::{Trigger, Triggers};
 pub use watch::Watch;
-pub use {clap, k8s_openapi, kube, serde_json, tower};
+pub use {clap, json_patch, k8s_openapi, kube, serde_json, tower};
 
 /// The future of a pass, as the built-in layers return it.
 pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;

@@ -28,7 +28,7 @@ struct Round {
     /// When the next repair may run. In a fight that is later than the write.
     resumes: Instant,
     /// In a fight: the object, and the primary as it was.
-    over: Option<(Target, Snapshot)>,
+    over: Option<Box<(Target, Snapshot)>>,
 }
 
 impl Fights {
@@ -52,7 +52,7 @@ impl Fights {
         if let Some(excess) = undone.checked_sub(THRESHOLD) {
             let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(excess)).min(MAX_DELAY);
             tracing::warn!(%write, undone, by = opponent(write, written), ?delay, "this write keeps being undone; backing off");
-            (round.resumes, round.over) = (now + delay, Some((write.target().clone(), primary.clone())));
+            (round.resumes, round.over) = (now + delay, Some((write.target().clone(), primary.clone()).into()));
         }
         self.0.insert(slot(write), round);
         undone >= THRESHOLD
@@ -66,7 +66,7 @@ impl Fights {
             let is_over_it =
                 |(object, was): &(Target, Snapshot)| object.is_namesake_of(target) && was.asks_the_same_as(primary);
             let round =
-                self.0.values().find(|round| round.resumes > now && round.over.as_ref().is_some_and(is_over_it))?;
+                self.0.values().find(|round| round.resumes > now && round.over.as_deref().is_some_and(is_over_it))?;
             Some(round.resumes - now)
         };
         // `None` sorts first, so one other trigger ends the wait.

@@ -4,8 +4,7 @@
 //! hashes are kept, and only in memory.
 
 use std::{
-    borrow::Cow,
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     hash::{BuildHasher, Hash, Hasher, RandomState},
     sync::LazyLock,
     time::Duration,
@@ -15,8 +14,6 @@ use lapstrake::{
     Error, Snapshot, Version,
     write::{Body, Write, Written},
 };
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 /// A webhook or a CRD's defaults can change what a request comes to, with no event.
@@ -75,9 +72,7 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
         (Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent), _) => {
             HASHER.hash_one((head, sent))
         }
-        (Body::JsonPatch(edit), Some(live)) => {
-            HASHER.hash_one((head, json_patch::diff(&live.decode()?, &edit.apply_to(live)?).to_string()))
-        }
+        (Body::JsonPatch(edit), Some(live)) => HASHER.hash_one((head, serde_json::to_vec(&*edit.changes(live)?).ok())),
         _ => HASHER.hash_one(head),
     })
 }
@@ -85,51 +80,21 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
 /// Hashes all that the write could depend on or change. That is more than our own fields: a Secret's `stringData`
 /// is stored in `data`, which nobody owns.
 fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
-    #[derive(Deserialize, Hash)]
-    #[serde(rename_all = "camelCase")]
-    struct Entry<'a> {
-        #[serde(default, borrow)]
-        manager: Cow<'a, str>,
-        #[serde(default)]
-        subresource: &'a str,
-        operation: Option<&'a str>,
-        api_version: Option<&'a str>,
-        #[serde(borrow, deserialize_with = "text", default)]
-        fields_v1: &'a str,
+    let mut hasher = HASHER.build_hasher();
+    object.uid().hash(&mut hasher);
+    for ours in object.managed_fields().ok()?.iter().filter(|entry| entry.is_of(write.manager(), write.is_status())) {
+        (&ours.operation, &ours.api_version, &ours.fields).hash(&mut hasher);
     }
-
-    // The server spells one state in one way, so the text stands for the value and need not be decoded.
-    let parts: BTreeMap<String, Box<RawValue>> = object.decode().ok()?;
-    let metadata: BTreeMap<&str, &RawValue> = serde_json::from_str(parts.get("metadata")?.get()).ok()?;
-    let entries: Vec<Entry<'_>> =
-        metadata.get("managedFields").map_or(Some(Vec::new()), |entries| serde_json::from_str(entries.get()).ok())?;
+    if !write.is_status() {
+        object.hash_content(&mut hasher);
+    }
     // A kind with no status subresource keeps its status with the rest.
     let reaches_status = match write.body() {
         Body::Apply(sent) | Body::MergePatch(sent) => sent.get("status").is_some(),
         _ => true,
     };
-
-    let mut hasher = HASHER.build_hasher();
-    object.uid().hash(&mut hasher);
-    let subresource = if write.is_status() { "status" } else { "" };
-    for entry in entries.iter().filter(|entry| entry.manager == write.manager() && entry.subresource == subresource) {
-        entry.hash(&mut hasher);
-    }
-    for (name, part) in &parts {
-        match name.as_str() {
-            "status" if reaches_status || write.is_status() => (name, part.get()).hash(&mut hasher),
-            "status" => {}
-            _ if write.is_status() => {}
-            "metadata" => {
-                let kept = metadata.iter().filter(|(name, _)| !matches!(**name, "resourceVersion" | "managedFields"));
-                kept.for_each(|(name, part)| (name, part.get()).hash(&mut hasher));
-            }
-            _ => (name, part.get()).hash(&mut hasher),
-        }
+    if reaches_status || write.is_status() {
+        object.hash_status(&mut hasher);
     }
     Some(hasher.finish())
-}
-
-fn text<'a, D: Deserializer<'a>>(json: D) -> Result<&'a str, D::Error> {
-    <&RawValue>::deserialize(json).map(RawValue::get)
 }

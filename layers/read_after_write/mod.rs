@@ -15,13 +15,13 @@
 mod overlay;
 
 use std::{
-    collections::HashMap,
     fmt,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
 };
 
+use foldhash::HashMap;
 use kube::api::DynamicObject;
 use lapstrake::{
     Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,

@@ -4,8 +4,9 @@
 //! cache has under its key, and one at or below it is no longer needed. Tombstones are the exception: a deletion's
 //! version is never told to us, so one stays while the cache holds its uid.
 
-use std::{cmp::Ordering, collections::HashMap};
+use std::{cmp::Ordering, sync::Arc};
 
+use foldhash::HashMap;
 use lapstrake::{
     Key, Snapshot, Target, Version, Watch,
     read::{Found, Read},
@@ -13,14 +14,13 @@ use lapstrake::{
 
 #[derive(Default)]
 pub(super) struct Overlay {
-    entries: HashMap<Key, Entry>,
+    entries: HashMap<Key, Arc<Entry>>,
     epoch: u64,
     newest: Version,
     swept_at: Version,
     calls_since_sweep: usize,
 }
 
-#[derive(Clone)]
 pub(super) struct Entry {
     uid: Box<str>,
     /// For a tombstone, the last version at which the uid is known to have existed.
@@ -30,7 +30,6 @@ pub(super) struct Entry {
     made_at: Version,
 }
 
-#[derive(Clone)]
 pub(super) enum State {
     At(Snapshot),
     /// It exists, outside the watch's selector.
@@ -83,7 +82,7 @@ impl Overlay {
             if !self.newest.is_ordered() || entry.version > self.newest {
                 self.newest = entry.version.clone();
             }
-            self.entries.insert(key.clone(), entry);
+            self.entries.insert(key.clone(), entry.into());
         }
     }
 
@@ -93,7 +92,7 @@ impl Overlay {
 
     /// The entries that could bear on `read`. Take them before asking the cache: one that is swept in between was
     /// swept because the cache has it.
-    pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Entry> {
+    pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Arc<Entry>> {
         self.check_epoch(watch);
         match read.key() {
             Some(key) => self.entries.get(&key).cloned().map(|entry| (key, entry)).into_iter().collect(),
@@ -136,7 +135,7 @@ impl Overlay {
 }
 
 /// Lays `entries` over the cache's answer to `read`.
-pub(super) fn merge(entries: HashMap<Key, Entry>, read: &Read, found: &mut Found) {
+pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, found: &mut Found) {
     let position = &found.position;
     found.objects.retain(|cached| {
         entries
@@ -144,8 +143,8 @@ pub(super) fn merge(entries: HashMap<Key, Entry>, read: &Read, found: &mut Found
             .is_none_or(|entry| !entry.is_beyond(position) && (!entry.is_tombstone() || *entry.uid != *cached.uid()))
     });
     let newer = entries
-        .into_values()
+        .values()
         .filter(|entry| entry.is_beyond(position))
-        .filter_map(|entry| if let State::At(object) = entry.state { Some(object) } else { None });
-    found.objects.extend(newer.filter(|object| read.selects(object)));
+        .filter_map(|entry| if let State::At(object) = &entry.state { Some(object) } else { None });
+    found.objects.extend(newer.filter(|object| read.selects(object)).cloned());
 }

@@ -55,11 +55,13 @@ impl Staged {
     /// this pass has not replaced.
     pub(super) fn compose(&self, live: &Snapshot, manager: &str) -> Result<Value, Error> {
         let (object, entries): (Value, _) = (live.decode()?, live.managed_fields()?);
-        let owned: Vec<&Value> = entries
+        let trees: Vec<(bool, Value)> = entries
             .iter()
-            .filter(|entry| entry.is_of(manager, true))
-            .filter_map(|entry| entry.fields.get("f:status"))
+            .filter(|entry| entry.fields.contains("f:status"))
+            .map(|entry| (entry.is_of(manager, true), entry.tree()))
             .collect();
+        let owned: Vec<&Value> =
+            trees.iter().filter(|(ours, _)| *ours).filter_map(|(_, tree)| tree.get("f:status")).collect();
         let mut ours = project(&object["status"], &owned).as_object().cloned().unwrap_or_default();
 
         let mut status = self.fields.clone().unwrap_or_else(|| ours.clone());
@@ -73,7 +75,7 @@ impl Staged {
         if !self.conditions.is_empty() {
             let all = list(object["status"].get(CONDITIONS));
             // Unless the schema keys the list by type, it is replaced whole, and must then hold others' conditions too.
-            let lists = entries.iter().filter_map(|entry| entry.fields.pointer("/f:status/f:conditions")?.as_object());
+            let lists = trees.iter().filter_map(|(_, tree)| tree.pointer("/f:status/f:conditions")?.as_object());
             let is_keyed = lists.flat_map(Map::keys).any(|key| key.starts_with("k:"));
             let mut conditions = if is_keyed { list(status.get(CONDITIONS)) } else { all }.to_vec();
             for (name, condition) in &self.conditions {

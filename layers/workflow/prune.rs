@@ -1,7 +1,6 @@
 //! Finds the objects that a node has written and nobody wants any more, and deletes them.
 
-use std::collections::BTreeMap;
-
+use foldhash::HashMap;
 use kube::{
     ResourceExt,
     api::{DynamicObject, PropagationPolicy},
@@ -13,7 +12,7 @@ use super::work::{Job, for_all};
 
 /// The uids of the objects that each node has written for one primary. They lead to one that has lost its marks.
 #[derive(Default)]
-pub(super) struct Written(Mutex<BTreeMap<(usize, Key), Box<str>>>);
+pub(super) struct Written(Mutex<HashMap<(usize, Key), Box<str>>>);
 
 impl Written {
     pub(super) fn note(&self, node: usize, object: &Snapshot) {
@@ -25,8 +24,7 @@ impl Written {
     }
 
     fn keys(&self, node: usize) -> Vec<Key> {
-        let from = |node| (node, Key::new(None, ""));
-        self.0.lock().range(from(node)..from(node + 1)).map(|((_, key), _)| key.clone()).collect()
+        self.0.lock().keys().filter(|(other, _)| *other == node).map(|(_, key)| key.clone()).collect()
     }
 
     fn forget(&self, node: usize, key: &Key) {

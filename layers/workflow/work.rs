@@ -1,12 +1,17 @@
 //! What a kind of node does, and what it is given to do it with.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::hash_map::Entry,
     fmt,
     sync::{Arc, OnceLock},
 };
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
+use foldhash::HashMap;
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream,
+};
 use kube::api::DynamicObject;
 use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Result, Snapshot};
 use parking_lot::Mutex;
@@ -160,6 +165,10 @@ impl<K> Clone for Job<'_, K> {
 impl<K> Copy for Job<'_, K> {}
 
 /// Runs the work on all the members of a set to its end, and gives their results in order, or the first failure.
-pub(super) async fn for_all<T, E>(members: Vec<impl Future<Output = Result<T, E>>>) -> Result<Vec<T>, E> {
+pub(super) async fn for_all<T, E>(mut members: Vec<impl Future<Output = Result<T, E>>>) -> Result<Vec<T>, E> {
+    if members.len() < 2 {
+        // Most nodes have one object, and nothing to prune.
+        return OptionFuture::from(members.pop()).await.into_iter().collect();
+    }
     stream::iter(members).buffered(SET_CONCURRENCY).collect::<Vec<_>>().await.into_iter().collect()
 }

@@ -1,6 +1,6 @@
 use std::fmt::Write as _;
 
-use http::{Method, header};
+use http::{HeaderValue, Method, header};
 use kube::{client::Body, core::Status};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -69,11 +69,10 @@ impl<'a> Call<'a> {
 
     /// The server reads an apply as YAML, which refuses some characters that JSON lets stand raw, and takes others
     /// for line breaks.
-    pub(crate) fn applying(self, object: &serde_json::Value) -> Self {
-        let mut text = object.to_string();
+    pub(crate) fn applying(self, mut text: String) -> Self {
         let is_unsafe =
             |c: char| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}');
-        if text.contains(is_unsafe) {
+        if text.contains('\u{7f}') || !text.is_ascii() && text.contains(is_unsafe) {
             text = text
                 .chars()
                 .map(|c| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() })
@@ -101,11 +100,16 @@ impl<'a> Call<'a> {
             push_segment(&mut uri, part);
         }
         if !self.query.is_empty() {
-            uri = format!("{uri}?{}", self.query);
+            uri.extend(["?", &self.query]);
         }
-        let request = http::Request::builder().method(&self.method).uri(uri).header(header::ACCEPT, self.accept);
+        let request = http::Request::builder()
+            .method(&self.method)
+            .uri(uri)
+            .header(header::ACCEPT, HeaderValue::from_static(self.accept));
         match self.body.take() {
-            Some((media_type, body)) => request.header(header::CONTENT_TYPE, media_type).body(body.into()),
+            Some((media_type, body)) => {
+                request.header(header::CONTENT_TYPE, HeaderValue::from_static(media_type)).body(body.into())
+            }
             None => request.body(Body::empty()),
         }
         .map_err(|error| self.error(ErrorKind::Usage, error))
@@ -189,7 +193,8 @@ fn withhold_values(status: &mut Status) {
 }
 
 fn api_root(api_version: &str) -> String {
-    let mut path = String::from(if api_version.contains('/') { "/apis" } else { "/api" });
+    let mut path = String::with_capacity(192);
+    path.push_str(if api_version.contains('/') { "/apis" } else { "/api" });
     for part in api_version.splitn(2, '/') {
         push_segment(&mut path, part);
     }

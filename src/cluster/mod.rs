@@ -19,10 +19,11 @@ use kube::{
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, report, telemetry, watch::Scope};
+use crate::{
+    Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, object::Received, report, telemetry, watch::Scope,
+};
 pub(crate) use call::Call;
 
 /// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
@@ -82,7 +83,7 @@ pub(crate) struct Reply {
 struct Page<'a> {
     metadata: ListMeta,
     #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
+    items: Option<Vec<Received<'a>>>,
 }
 
 impl Cluster {
@@ -188,7 +189,7 @@ impl Cluster {
             failures = 0;
             let page: Page<'_> = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
             for item in page.items.unwrap_or_default() {
-                each(Snapshot::parse(&scope.kind, item.get()).map_err(|error| call.unreachable(error))?);
+                each(Snapshot::new(&scope.kind, &item).map_err(|error| call.unreachable(error))?);
             }
             token = page.metadata.continue_.filter(|token| !token.is_empty());
             if token.is_none() {

@@ -1,13 +1,13 @@
 //! The async shell around the queue: it waits for a primary to be due and the stack to be ready, and runs the pass.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{future::poll_fn, panic::resume_unwind, sync::Arc, time::Duration};
 
 use futures::future::OptionFuture;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{Shared, pass::begin};
 use crate::{Error, ErrorKind, Object, Stack, operator::Permit};
@@ -25,6 +25,12 @@ pub(super) struct Shift {
 
 /// Runs passes until `stop`, and then gives those in flight `drain_limit` to finish.
 pub(super) async fn run<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
+    // The caller is usually on the main thread, which is no worker: each pass would cross threads three times.
+    let ended = AbortOnDropHandle::new(tokio::spawn(work(shift, stack))).await;
+    ended.unwrap_or_else(|error| error.try_into_panic().map_or(Ok(()), |payload| resume_unwind(payload)))
+}
+
+async fn work<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
     let Shift { shared, stop, drain_limit, .. } = &shift;
     let mut passes = JoinSet::new();
     let result = stop.run_until_cancelled(dispatch(&shift, stack, &mut passes)).await.unwrap_or(Ok(()));

@@ -2,6 +2,7 @@ use std::{
     any::{Any, TypeId},
     borrow::Cow,
     fmt,
+    hash::{Hash, Hasher},
     sync::Arc,
 };
 
@@ -17,10 +18,17 @@ use crate::Cluster;
 ///
 /// assert_eq!(Kind::of::<Deployment>(), Kind::new("apps/v1", "Deployment", "deployments"));
 /// ```
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Kind(Arc<Names>);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+/// Kinds are few, and part of many keys.
+impl Hash for Kind {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.plural.hash(state);
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
 struct Names {
     api_version: Cow<'static, str>,
     name: Cow<'static, str>,

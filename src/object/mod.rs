@@ -4,6 +4,7 @@ mod fields;
 mod kind;
 mod snapshot;
 mod target;
+mod text;
 mod version;
 
 use std::{fmt::Debug, sync::Arc};
@@ -16,6 +17,7 @@ pub use kind::Kind;
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};
 pub(crate) use target::{is_label, is_subdomain};
+pub(crate) use text::Received;
 pub use version::Version;
 
 /// A Kubernetes object, typed or not: any [`Object`], or kube's `DynamicObject`.

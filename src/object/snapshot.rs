@@ -8,15 +8,15 @@ use std::{
 
 use serde::{
     Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
+    de::{DeserializeOwned, Error as _, IgnoredAny},
 };
-use serde_json::{Value, value::RawValue};
+use serde_json::{Value, from_str};
 
-use super::{Key, Kind, Target, Version};
+use super::{
+    Key, Kind, Target, Version,
+    text::{MAX_BYTES, Received, Text},
+};
 use crate::{Error, ErrorKind};
-
-/// Five times the largest request that kube-apiserver takes.
-const MAX_BYTES: usize = 16 << 20;
 
 /// One version of one object, of any kind, as the server sent it. Cheap to clone.
 ///
@@ -37,7 +37,7 @@ struct Inner {
     /// Whether nothing has been cut from it.
     whole: bool,
     owners: Box<[Owner]>,
-    json: Box<str>,
+    text: Text,
 }
 
 /// An entry of `ownerReferences`.
@@ -52,58 +52,46 @@ pub(crate) struct Owner {
     pub(crate) controller: bool,
 }
 
-#[derive(Deserialize)]
-struct Head<'a> {
-    kind: Option<IgnoredAny>,
-    #[serde(borrow)]
-    metadata: Metadata<'a>,
-}
-
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata<'a> {
-    #[serde(borrow)]
-    name: Cow<'a, str>,
-    #[serde(borrow)]
-    namespace: Cow<'a, str>,
-    #[serde(borrow)]
-    uid: Cow<'a, str>,
-    #[serde(borrow)]
-    resource_version: Cow<'a, str>,
-    generation: Option<i64>,
-    deletion_timestamp: Option<IgnoredAny>,
-    deletion_grace_period_seconds: Option<i64>,
-    finalizers: Option<Vec<IgnoredAny>>,
-    owner_references: Option<Vec<Owner>>,
-}
+struct Word<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Snapshot {
     pub(crate) fn parse(kind: &Kind, json: &str) -> serde_json::Result<Self> {
-        let Head { kind: stated_kind, metadata } = serde_json::from_str(json)?;
-        let json = match json.strip_prefix('{') {
-            // It is tracked like any other, and never decodes.
-            _ if json.len() > MAX_BYTES => Box::default(),
-            // Items in a list of a built-in kind leave these two out.
-            Some(rest) if stated_kind.is_none() => {
-                let (name, api_version) = (Value::from(kind.name()), Value::from(kind.api_version()));
-                format!(r#"{{"kind":{name},"apiVersion":{api_version},{rest}"#).into()
+        Self::new(kind, &from_str(json)?)
+    }
+
+    pub(crate) fn new(kind: &Kind, received: &Received<'_>) -> serde_json::Result<Self> {
+        let [mut name, mut namespace, mut uid, mut version]: [Word<'_>; 4] = Default::default();
+        let (mut generation, mut terminating, mut in_grace, mut finalizers, mut owners) = Default::default();
+        let metadata = received.metadata.as_ref().ok_or_else(|| serde_json::Error::missing_field("metadata"))?;
+        for &(field, json) in metadata.iter().filter(|(_, json)| *json != "null") {
+            match field.trim_matches('"') {
+                "name" => name = from_str(json)?,
+                "namespace" => namespace = from_str(json)?,
+                "uid" => uid = from_str(json)?,
+                "resourceVersion" => version = from_str(json)?,
+                "generation" => generation = from_str(json)?,
+                "deletionTimestamp" => terminating = true,
+                "deletionGracePeriodSeconds" => in_grace = from_str::<i64>(json)? > 0,
+                "finalizers" => finalizers = from_str::<Vec<IgnoredAny>>(json)?.len(),
+                "ownerReferences" => owners = from_str(json)?,
+                _ => {}
             }
-            _ => json.into(),
-        };
-        let key = Key::new(Some(&*metadata.namespace).filter(|namespace| !namespace.is_empty()), &metadata.name);
+        }
+        let key = Key::new(Some(&*namespace.0).filter(|namespace| !namespace.is_empty()), &name.0);
         // Some extension servers give no uid; the key is then all the identity that there is.
-        let uid: Arc<str> = if metadata.uid.is_empty() { key.to_string().into() } else { metadata.uid.into() };
+        let uid: Arc<str> = if uid.0.is_empty() { key.to_string().into() } else { uid.0.into() };
         Ok(Self(Arc::new(Inner {
             target: Target { kind: kind.clone(), key, uid: Some(uid.clone()) },
             uid,
-            version: Version::from(&*metadata.resource_version),
-            generation: metadata.generation,
-            terminating: metadata.deletion_timestamp.is_some(),
-            finalizers: metadata.finalizers.map_or(0, |finalizers| finalizers.len()),
-            in_grace: metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0),
+            version: Version::from(&*version.0),
+            generation,
+            terminating,
+            finalizers,
+            in_grace,
             whole: true,
-            owners: metadata.owner_references.unwrap_or_default().into(),
-            json,
+            owners,
+            text: received.text(kind),
         })))
     }
 
@@ -144,19 +132,21 @@ impl Snapshot {
     }
 
     /// Decodes it as its Rust type, as a `serde_json::Value`, or as a struct with just the fields that you need.
+    ///
+    /// The result lacks `metadata.managedFields`, which [`managed_fields`](Self::managed_fields) gives.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        if self.0.json.is_empty() {
+        let json = self.0.text.object();
+        if json.is_empty() {
             let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
             return Err(Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("make it smaller"));
         }
-        serde_json::from_str(&self.0.json).map_err(|plain| {
+        from_str(json).map_err(|plain| {
             if plain.to_string().starts_with("recursion limit exceeded") {
                 let cause = "it is nested deeper than the limit of 127 levels";
                 return Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("flatten it");
             }
             // Tracking the path slows decoding, so only a failure pays for it.
-            let traced =
-                serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(&self.0.json));
+            let traced = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(json));
             let path = traced.err().map(|error| error.path().to_string()).unwrap_or_default();
             let detail = if self.0.target.kind.is_secret() { String::new() } else { format!(" ({plain})") };
             let cause = format!("`{path}` does not fit the Rust type{detail}");
@@ -165,10 +155,41 @@ impl Snapshot {
         })
     }
 
+    /// Feeds `hasher` all of it but its status, version and `managedFields`, without decoding it.
+    ///
+    /// Other contents give other input. The same contents give the same, as long as the server spells them alike.
+    pub fn hash_content(&self, hasher: &mut impl Hasher) {
+        self.hash_part(self.0.text.content(), hasher);
+    }
+
+    /// The same for its status alone.
+    pub fn hash_status(&self, hasher: &mut impl Hasher) {
+        self.hash_part(self.0.text.status(), hasher);
+    }
+
+    /// Of an object that is too large to keep, only the version tells one state from another.
+    fn hash_part(&self, part: &str, hasher: &mut impl Hasher) {
+        if part.is_empty() { self.version().as_str() } else { part }.hash(hasher);
+    }
+
+    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
+        from_str(self.0.text.labels()).unwrap_or_default()
+    }
+
+    pub(crate) fn annotations(&self) -> BTreeMap<String, String> {
+        from_str(self.0.text.annotations()).unwrap_or_default()
+    }
+
+    pub(crate) fn managed_fields_json(&self) -> &str {
+        Some(self.0.text.managed_fields()).filter(|json| json.starts_with('[')).unwrap_or("[]")
+    }
+
     /// The same object as a watch keeps it that drops some of it: as `json`, or else as it is.
     pub(crate) fn reduced(&self, json: Option<String>) -> Self {
         let mut inner = Inner { whole: false, ..(*self.0).clone() };
-        inner.json = json.map_or(inner.json, Into::into);
+        if let Some(received) = json.as_deref().and_then(|json| from_str::<Received<'_>>(json).ok()) {
+            inner.text = received.text(self.target().kind());
+        }
         Self(Arc::new(inner))
     }
 
@@ -202,7 +223,9 @@ impl Snapshot {
     /// Whether nothing differs. A change to a CRD's schema alters objects without altering their versions.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         self.version() == other.version()
-            && (self.0.json == other.0.json || self.decode::<Value>().ok() == other.decode().ok())
+            && (self.0.text == other.0.text
+                || self.decode::<Value>().ok() == other.decode().ok()
+                    && self.managed_fields().ok() == other.managed_fields().ok())
     }
 
     /// A number that changes when what is asked of the object does: its generation, or for a kind that keeps none,
@@ -211,12 +234,8 @@ impl Snapshot {
         if let Some(generation) = self.0.generation {
             return generation.cast_unsigned();
         }
-        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(&self.0.json).unwrap_or_default();
         let mut hasher = DefaultHasher::new();
-        self.0.terminating.hash(&mut hasher);
-        for (name, value) in fields.iter().filter(|(name, _)| !matches!(name.as_str(), "metadata" | "status")) {
-            (name, value.get()).hash(&mut hasher);
-        }
+        (self.0.terminating, self.0.text.body()).hash(&mut hasher);
         hasher.finish()
     }
 }

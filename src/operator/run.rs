@@ -119,6 +119,7 @@ pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = (
         std::future::pending::<Infallible>().await
     };
     tokio::select! {
+        biased;
         result = work => result?,
         never = on_shutdown => match never {},
         never = run.keep_up(), if !settings.dry_run => match never {},

@@ -8,11 +8,12 @@ mod shared;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
 
+use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
 use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots};

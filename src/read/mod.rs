@@ -68,7 +68,7 @@ impl Read {
             && match &self.query {
                 Query::Name(name) => object.key().name() == name,
                 Query::All => true,
-                Query::Index(index, value) => index.values(object).contains(value),
+                Query::Index(index, value) => index.files_under(object, value),
             }
     }
 }
@@ -81,10 +81,15 @@ pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error>
         return Ok(watch.find(namespace, &read.query));
     }
     let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
-    let witness = pass.witness(pass.controller.sources.view().covering(&read.kind, namespace));
+    let watches = pass.controller.sources.view().covering(&read.kind, namespace);
+    let witness = pass.witness(watches.clone());
     let position = match read.key() {
         Some(key) => {
+            let seen: Vec<_> = watches.iter().filter_map(|watch| Some((watch, watch.last_seen(&key)?))).collect();
             objects.extend(cluster.get(&read.kind, &key).await?);
+            for (watch, object) in seen.iter().filter(|_| objects.is_empty()) {
+                watch.await_deletion(object.target());
+            }
             Version::default()
         }
         None => {

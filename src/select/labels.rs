@@ -1,12 +1,10 @@
 use std::{
-    collections::BTreeMap,
     fmt,
     hash::{Hash, Hasher},
     str::FromStr,
 };
 
 use kube::core::{Expression, Selector, SelectorExt};
-use serde::Deserialize;
 
 use crate::{Error, ErrorKind, Snapshot};
 
@@ -37,25 +35,7 @@ impl LabelSelector {
     }
 
     pub(crate) fn matches(&self, object: &Snapshot) -> bool {
-        self.selects_all() || self.0.matches(&object.tags().labels)
-    }
-}
-
-/// An object's labels and annotations.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Tags {
-    pub(crate) labels: BTreeMap<String, String>,
-    pub(crate) annotations: BTreeMap<String, String>,
-}
-
-impl Snapshot {
-    pub(crate) fn tags(&self) -> Tags {
-        #[derive(Deserialize)]
-        struct Object {
-            metadata: Tags,
-        }
-        self.decode::<Object>().map(|object| object.metadata).unwrap_or_default()
+        self.selects_all() || self.0.matches(&object.labels())
     }
 }
 

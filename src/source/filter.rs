@@ -33,12 +33,12 @@ impl<K: AnyObject> Filter<K> {
 
     /// Passes a change of labels.
     pub fn labels() -> Self {
-        Self::of(|old, new| old.tags().labels != new.tags().labels)
+        Self::of(|old, new| old.labels() != new.labels())
     }
 
     /// Passes a change of annotations.
     pub fn annotations() -> Self {
-        Self::of(|old, new| old.tags().annotations != new.tags().annotations)
+        Self::of(|old, new| old.annotations() != new.annotations())
     }
 
     /// Passes what either passes.

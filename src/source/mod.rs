@@ -190,13 +190,13 @@ impl<K: AnyObject> Source<K> {
             Some((namespace, name)) => Key::new(Some(namespace), name),
             None => text.trim().into(),
         });
-        self.mapped(Arc::new(move |object| object.tags().annotations.get(&key).map(parse).into_iter().collect()))
+        self.mapped(Arc::new(move |object| object.annotations().get(&key).map(parse).into_iter().collect()))
     }
 
     /// Triggers the primary that the label `key` names, in the object's namespace.
     pub fn by_label(self, key: impl Into<String>) -> Self {
         let key = key.into();
-        self.mapped(Arc::new(move |object| object.tags().labels.remove(&key).map(Key::from).into_iter().collect()))
+        self.mapped(Arc::new(move |object| object.labels().remove(&key).map(Key::from).into_iter().collect()))
     }
 
     /// Triggers the primaries that name the object. `names` gives names in the primary's namespace, or [`Key`]s.

@@ -72,6 +72,7 @@ impl Sources {
         loop {
             self.align();
             tokio::select! {
+                biased;
                 () = self.changed.notified() => {}
                 _ = namespaces.changed() => {}
             }
@@ -183,6 +184,9 @@ impl Sources {
 
         let mut view = View { routes, ..View::default() };
         let mut joining = Vec::new();
+        // In a fixed order, so that a simulated run can be repeated.
+        let mut wanted = Vec::from_iter(wanted);
+        wanted.sort_by_cached_key(|(scope, _)| scope.to_string());
         for (scope, routes) in wanted {
             let binding = state.bindings.entry(scope.clone()).or_insert_with(|| {
                 let feed =
@@ -230,7 +234,7 @@ impl Sources {
                 match scope.namespace.as_ref().filter(|_| route.namespaces.is_none()) {
                     Some(namespace) if self.primary.is_namespaced() => _ = gate.closed_in.insert(namespace.clone()),
                     // A cluster-scoped primary uses every namespace, and one that is forbidden must not hold it up.
-                    Some(_) if contact.failure.is_some() => {}
+                    Some(_) if contact.failure.is_some() && !contact.lost => {}
                     _ => gate.closed = true,
                 }
             }

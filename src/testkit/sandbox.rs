@@ -107,7 +107,7 @@ impl Sandbox {
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
             metadata.retain(|name, _| !matches!(name.as_str(), "managedFields" | "resourceVersion" | "uid"));
         }
-        let call = Call::object("apply", &kind, &key).param("force", "true").applying(&object);
+        let call = Call::object("apply", &kind, &key).param("force", "true").applying(object.to_string());
         let applied = self.write(call, &kind).await?;
         if kind == Kind::of::<CustomResourceDefinition>() {
             self.until_served(&applied.decode()?).await?;
@@ -131,7 +131,7 @@ impl Sandbox {
     pub async fn wait_for<K: Object>(&self, name: &str, condition: impl Fn(&K) -> bool) -> Result<K, Error> {
         let check = || async {
             let object = self.get::<K>(name).await.map_err(State::Error)?.ok_or(State::Absent)?;
-            let decoded = object.decode().map_err(State::Error)?;
+            let decoded = whole(&object).map_err(State::Error)?;
             if condition(&decoded) { Ok(decoded) } else { Err(State::At(object)) }
         };
         eventually(&format!("{} {name} to meet a condition", Kind::of::<K>()), check).await
@@ -175,6 +175,14 @@ impl Sandbox {
     }
 }
 
+/// Decodes an object with its `managedFields`, which tests often ask about.
+fn whole<K: Object>(object: &Snapshot) -> Result<K, Error> {
+    let mut decoded: K = object.decode()?;
+    let entries: Vec<_> = serde_json::from_str(object.managed_fields_json()).map_err(failed("read managedFields"))?;
+    decoded.meta_mut().managed_fields = Some(entries).filter(|entries| !entries.is_empty());
+    Ok(decoded)
+}
+
 /// What a wait last saw.
 enum State {
     Absent,
@@ -188,13 +196,7 @@ impl fmt::Debug for State {
             Self::Absent => f.write_str("it does not exist"),
             Self::Error(error) => error.fmt(f),
             Self::At(object) if object.target().kind().is_secret() => object.fmt(f),
-            Self::At(object) => {
-                let mut state: Value = object.decode().unwrap_or_default();
-                if let Some(Value::Object(metadata)) = state.get_mut("metadata") {
-                    metadata.remove("managedFields");
-                }
-                write!(f, "{state:#}")
-            }
+            Self::At(object) => write!(f, "{:#}", object.decode::<Value>().unwrap_or_default()),
         }
     }
 }

@@ -1,9 +1,11 @@
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     fmt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, LazyLock},
 };
+
+use foldhash::HashMap;
 
 use crate::{Error, Key, Snapshot};
 
@@ -24,6 +26,13 @@ impl Index {
 
     pub(crate) fn values(&self, object: &Snapshot) -> Vec<String> {
         (self.0)(object)
+    }
+
+    pub(crate) fn files_under(&self, object: &Snapshot, value: &str) -> bool {
+        if *self == *BY_OWNER {
+            return object.owners().iter().any(|owner| *owner.uid == *value);
+        }
+        self.values(object).iter().any(|other| other == value)
     }
 }
 
@@ -50,35 +59,33 @@ pub(crate) fn guarded<T>(object: &Snapshot, role: &str, function: impl FnOnce() 
 /// One index over one store.
 pub(super) struct Postings {
     pub(super) index: Index,
-    keys: HashMap<String, BTreeSet<Key>>,
+    keys: BTreeSet<(Arc<str>, Key)>,
     /// What each key was filed under. Kept, since a user's function may answer differently a second time.
-    values: HashMap<Key, Vec<String>>,
+    values: HashMap<Key, Box<[Arc<str>]>>,
 }
 
 impl Postings {
     pub(super) fn new(index: Index) -> Self {
-        Self { index, keys: HashMap::new(), values: HashMap::new() }
+        Self { index, keys: BTreeSet::new(), values: HashMap::default() }
     }
 
     pub(super) fn set(&mut self, key: &Key, object: Option<&Snapshot>) {
         let values = object.map(|object| self.index.values(object)).unwrap_or_default();
-        if self.values.get(key).map_or(&[][..], Vec::as_slice) == values {
+        if self.values.get(key).into_iter().flatten().map(|value| &**value).eq(&values) {
             return;
         }
         for value in self.values.remove(key).unwrap_or_default() {
-            if self.keys.get_mut(&value).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
-                self.keys.remove(&value);
-            }
+            self.keys.remove(&(value, key.clone()));
         }
-        for value in &values {
-            self.keys.entry(value.clone()).or_default().insert(key.clone());
-        }
+        let values: Box<[Arc<str>]> = values.into_iter().map(Into::into).collect();
+        self.keys.extend(values.iter().map(|value| (value.clone(), key.clone())));
         if !values.is_empty() {
             self.values.insert(key.clone(), values);
         }
     }
 
-    pub(super) fn get(&self, value: &str) -> impl Iterator<Item = &Key> {
-        self.keys.get(value).into_iter().flatten()
+    pub(super) fn get<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Key> {
+        let from = self.keys.range((value.into(), Key::new(None, ""))..);
+        from.take_while(move |(other, _)| **other == *value).map(|(_, key)| key)
     }
 }

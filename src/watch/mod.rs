@@ -19,14 +19,14 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    Error, ErrorKind, Key, Snapshot, Version,
+    Error, ErrorKind, Key, Snapshot, Target, Version,
     read::{Found, Query},
 };
 pub(crate) use index::{BY_OWNER, Index, guarded};
 pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Function, Recheck, Scope};
-use store::Store;
 pub(crate) use store::{Change, Waker};
+use store::{Past, Store};
 
 /// Hears of each change once the cache shows it. Calls come one at a time, in order.
 pub(crate) trait Subscriber: Send + Sync {
@@ -50,6 +50,9 @@ pub(crate) struct Contact {
     pub(crate) absent: bool,
     /// Why the last attempt failed, until one succeeds.
     pub(crate) failure: Option<Arc<Error>>,
+    /// Whether the server has been out of reach since the last list. It may come back restored, so that the cache
+    /// is not just late but wrong.
+    pub(crate) lost: bool,
     stopped: bool,
     /// How many times the cache has been asked to catch up, and how many of those its last list answers.
     wanted: u64,
@@ -58,7 +61,7 @@ pub(crate) struct Contact {
 
 impl Contact {
     pub(crate) fn is_current(&self) -> bool {
-        self.synced && self.answered == self.wanted
+        self.synced && !self.lost && self.answered == self.wanted
     }
 }
 
@@ -180,6 +183,16 @@ impl Watch {
         }
     }
 
+    /// The latest state at `key` that an event or a response has shown.
+    pub(crate) fn last_seen(&self, key: &Key) -> Option<Snapshot> {
+        self.0.store.read().last_seen(key).cloned()
+    }
+
+    /// Takes note that a response has shown `target` gone, so that a later list that has it gives a restore away.
+    pub(crate) fn await_deletion(&self, target: &Target) {
+        target.uid.iter().for_each(|uid| self.0.store.write().await_deletion(&target.key, uid));
+    }
+
     fn update_contact(&self, update: impl FnOnce(&mut Contact)) {
         self.0.contact.send_modify(update);
         self.0.subscribers.lock().iter().for_each(|subscriber| subscriber.contact_changed());
@@ -198,11 +211,11 @@ impl Watch {
         subscribers.iter().for_each(|subscriber| subscriber.changed(&change, Some(&object)));
     }
 
-    /// With no `version`, the kind is not installed. `newest` was known to exist before the list was asked for.
-    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>, newest: &Version) {
+    /// With no `version`, the kind is not installed.
+    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>, past: &Past) {
         let subscribers = self.0.subscribers.lock();
         let (is_first, absent) = (self.lists() == 0, version.is_none());
-        let replaced = self.0.store.write().replace(listed, version, newest);
+        let replaced = self.0.store.write().replace(listed, version, past);
         if replaced.ran_backwards && !absent {
             tracing::warn!(watch = %self.scope(), "versions have run backwards, as after a restore of etcd; all is checked again");
         }

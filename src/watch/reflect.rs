@@ -10,7 +10,8 @@
 //! | The watch fails in any other way | List again, after a back-off |
 //!
 //! While we were out of contact etcd may have been restored. A watch from our position would then be accepted, and
-//! say nothing until the versions had caught up; and if they had already, nothing could tell.
+//! say nothing until the versions had caught up; and if they had already, only a list could tell.
+//! So no pass starts between a request that gets no answer and the next list.
 
 use std::{
     collections::BTreeMap,
@@ -26,9 +27,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
@@ -36,7 +35,7 @@ use tokio_util::{
 };
 
 use super::{Watch, backoff::Backoff};
-use crate::{Cluster, Error, ErrorKind, Snapshot, report};
+use crate::{Cluster, Error, ErrorKind, Snapshot, object::Received, report};
 
 /// No server is restored and back this soon after it was last heard.
 const MOMENT: Duration = Duration::from_secs(2);
@@ -61,7 +60,7 @@ enum Step {
 struct Event<'a> {
     r#type: EventType,
     #[serde(borrow)]
-    object: &'a RawValue,
+    object: Received<'a>,
 }
 
 #[derive(Deserialize)]
@@ -72,11 +71,6 @@ enum EventType {
     Deleted,
     Bookmark,
     Error,
-}
-
-#[derive(Deserialize)]
-struct Bookmark {
-    metadata: ListMeta,
 }
 
 impl Watch {
@@ -103,6 +97,7 @@ impl Watch {
                 sleep(GRACE).await;
             };
             tokio::select! {
+                biased;
                 () = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
                 () = run => {}
             }
@@ -112,7 +107,7 @@ impl Watch {
     /// Says whether the kind is installed.
     async fn list(&self, cluster: &Cluster, paged: bool) -> Result<bool, Error> {
         let scope = self.scope();
-        let (mut listed, newest) = (BTreeMap::new(), self.0.store.read().newest());
+        let (mut listed, past) = (BTreeMap::new(), self.0.store.read().past());
         let list = async {
             // A list would be refused for want of rights before the server said that there is no such kind.
             if scope.recheck.is_some() {
@@ -129,14 +124,14 @@ impl Watch {
             cluster.list(scope, paged, each).await
         };
         match list.await {
-            Ok(version) => self.take_list(listed, Some(version), &newest),
+            Ok(version) => self.take_list(listed, Some(version), &past),
             Err(error) if error.kind() != ErrorKind::UnknownKind || scope.recheck.is_none() => return Err(error),
             Err(_) => {
                 // A gateway that has lost its route says 404 too, but says it of everything.
                 if !self.contact().absent {
                     cluster.discover_afresh("v1", "Namespace").await?;
                 }
-                self.take_list(BTreeMap::new(), None, &newest);
+                self.take_list(BTreeMap::new(), None, &past);
             }
         }
         self.hear();
@@ -172,19 +167,16 @@ impl Watch {
             // Not the parser's message, which may quote a Secret.
             let unreadable = |_| call.error(ErrorKind::Decode, "an event was cut short or malformed");
             let event: Event<'_> = serde_json::from_str(&line).map_err(unreadable)?;
-            let json = event.object.get();
+            let object = || Snapshot::new(kind, &event.object).map_err(unreadable);
             match event.r#type {
-                EventType::Added | EventType::Modified => {
-                    self.take_event(Snapshot::parse(kind, json).map_err(unreadable)?, false);
-                }
-                EventType::Deleted => self.take_event(Snapshot::parse(kind, json).map_err(unreadable)?, true),
+                EventType::Added | EventType::Modified => self.take_event(object()?, false),
+                EventType::Deleted => self.take_event(object()?, true),
                 EventType::Bookmark => {
-                    let bookmark: Bookmark = serde_json::from_str(json).map_err(unreadable)?;
-                    if let Some(version) = bookmark.metadata.resource_version {
-                        self.0.store.write().reach(version.as_str().into());
+                    if let Some(version) = Some(object()?.version()).filter(|version| !version.as_str().is_empty()) {
+                        self.0.store.write().reach(version.clone());
                     }
                 }
-                EventType::Error => return Err(call.refused(serde_json::from_str(json).map_err(unreadable)?)),
+                EventType::Error => return Err(call.refused(event.object.decode().map_err(unreadable)?)),
             }
         }
         Ok(())
@@ -230,7 +222,7 @@ impl Cycle<'_> {
         watch.update_contact(|contact| {
             // Only an open watch shows that all is well again, but start-up must not trip on an earlier failure.
             contact.failure.take_if(|_| !installed || !contact.synced);
-            (contact.synced, contact.answered) = (true, wanted);
+            (contact.synced, contact.lost, contact.answered) = (true, false, wanted);
         });
         if installed == missing_since.is_some() {
             tracing::info!(watch = %watch.scope(), installed, "an optional kind");
@@ -271,17 +263,26 @@ impl Cycle<'_> {
         }
         let is_a_blip = error.kind() == ErrorKind::Unreachable && opened.is_some() && self.watch.silence() < MOMENT;
         let can_resume = error.code() == Some(429) || is_a_blip;
-        if self.fail(error).await > MOMENT && is_a_blip || !can_resume { Step::List } else { Step::Follow }
+        self.fail_and_resume(error, can_resume).await
     }
 
-    /// Gives how long it has waited.
-    async fn fail(&mut self, error: Error) -> Duration {
+    async fn fail(&mut self, error: Error) {
+        self.fail_and_resume(error, false).await;
+    }
+
+    async fn fail_and_resume(&mut self, error: Error, can_resume: bool) -> Step {
         if self.reporting.load(Ordering::Relaxed) {
             tracing::warn!(%error, "the watch is down, and changes are not seen until it is back");
         }
         let wait = self.backoff.next(Some(&error));
-        self.watch.update_contact(|contact| contact.failure = Some(Arc::new(error)));
+        let is_unanswered = error.kind() == ErrorKind::Unreachable;
+        let resumes = can_resume && !(is_unanswered && wait > MOMENT);
+        self.watch.update_contact(|contact| {
+            // Another cluster's outage must not hold up the work in ours.
+            contact.lost |= is_unanswered && !resumes && contact.synced && self.watch.scope().kind.cluster().is_none();
+            contact.failure = Some(Arc::new(error));
+        });
         sleep(wait).await;
-        wait
+        if resumes { Step::Follow } else { Step::List }
     }
 }

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
 };
 
@@ -38,6 +38,15 @@ pub(super) struct Store {
     /// Responses whose events are still to come, roughly in order of version.
     awaited: VecDeque<(Snapshot, Waker)>,
     overflowed: bool,
+    /// The uids that responses have shown gone, and that the cache holds or awaits.
+    departing: HashMap<Key, Arc<str>>,
+}
+
+/// What was known to have happened before a list was asked for. A list that denies any of it shows that etcd was
+/// restored, even if the server's versions have caught up since.
+pub(super) struct Past {
+    newest: Version,
+    gone: HashMap<Key, Arc<str>>,
 }
 
 impl Store {
@@ -50,6 +59,7 @@ impl Store {
             epoch: 0,
             awaited: VecDeque::new(),
             overflowed: false,
+            departing: HashMap::new(),
         }
     }
 
@@ -99,6 +109,11 @@ impl Store {
             Some(new) => self.objects.insert(key.clone(), new.clone()),
             None => self.objects.remove(key),
         };
+        if let Some(old) = old.as_ref().filter(|old| new.as_ref().is_none_or(|new| new.uid() != old.uid()))
+            && self.departing.get(key) == Some(old.shared_uid())
+        {
+            self.departing.remove(key);
+        }
         Change { old, new }
     }
 
@@ -122,28 +137,46 @@ impl Store {
         self.awaited.push_back((object.clone(), witness));
     }
 
-    /// The latest version that an event or a response has shown.
-    pub(super) fn newest(&self) -> Version {
-        let awaited = self.awaited.iter().map(|(object, _)| object.version());
-        awaited.fold(&self.position, |newest, version| if version > newest { version } else { newest }).clone()
+    /// The latest state at `key` that an event or a response has shown.
+    pub(super) fn last_seen(&self, key: &Key) -> Option<&Snapshot> {
+        self.awaited.iter().rev().map(|(object, _)| object).find(|object| object.key() == key).or_else(|| self.get(key))
     }
 
-    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone. One below
-    /// `newest`, from before the list was asked for, means that etcd was restored.
+    /// Remembers that `uid` is gone, until the watch says so too.
+    pub(super) fn await_deletion(&mut self, key: &Key, uid: &Arc<str>) {
+        if self.knows(key, uid) {
+            self.departing.insert(key.clone(), uid.clone());
+        }
+    }
+
+    fn knows(&self, key: &Key, uid: &str) -> bool {
+        self.get(key).is_some_and(|cached| cached.uid() == uid)
+            || self.awaited.iter().any(|(object, _)| object.uid() == uid)
+    }
+
+    pub(super) fn past(&self) -> Past {
+        let awaited = self.awaited.iter().map(|(object, _)| object.version());
+        let newest = awaited.fold(&self.position, |newest, version| if version > newest { version } else { newest });
+        Past { newest: newest.clone(), gone: self.departing.clone() }
+    }
+
+    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone.
     pub(super) fn replace(
         &mut self,
         listed: BTreeMap<Key, Snapshot>,
         version: Option<Version>,
-        newest: &Version,
+        past: &Past,
     ) -> Replaced {
         let missing: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
         let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
+        let mut ran_backwards = version.as_ref().is_none_or(|version| *version < past.newest);
         for (key, object) in listed {
+            ran_backwards |= past.gone.get(&key) == Some(object.shared_uid())
+                || self.get(&key).is_some_and(|cached| object.version() < cached.version());
             if !self.get(&key).is_some_and(|cached| cached.is_same_as(&object)) {
                 changes.push(self.set(&key, Some(object)));
             }
         }
-        let ran_backwards = version.as_ref().is_none_or(|version| version < newest);
         let version = version.unwrap_or_default();
         let mut witnesses = Vec::new();
         for (object, witness) in std::mem::take(&mut self.awaited) {
@@ -155,6 +188,9 @@ impl Store {
                 changes.push(Change { old: Some(object), new: listed });
             }
         }
+        let mut departing = std::mem::take(&mut self.departing);
+        departing.retain(|key, uid| !ran_backwards && self.knows(key, uid));
+        self.departing = departing;
         self.epoch += u64::from(ran_backwards);
         self.lists += 1;
         self.position = version;

@@ -1,5 +1,7 @@
 use std::{collections::HashMap, fmt, sync::Arc};
 
+use json_patch::Patch;
+use parking_lot::Mutex;
 use serde_json::{Map, Value};
 
 use crate::{AnyObject, Error, ErrorKind, Snapshot};
@@ -11,6 +13,13 @@ type BeforeAndAfter = dyn Fn(&Snapshot) -> Result<[Value; 2], Error> + Send + Sy
 pub struct Edit {
     typed: Arc<BeforeAndAfter>,
     pub(super) status_only: bool,
+    /// The layers and the base service all ask about one state, and so get one answer.
+    last: Arc<Mutex<Option<Worked>>>,
+}
+
+struct Worked {
+    from: Snapshot,
+    changes: Arc<Patch>,
 }
 
 impl Edit {
@@ -25,20 +34,34 @@ impl Edit {
             edit(&mut object);
             Ok([before, encode(&object)?])
         };
-        Self { typed: Arc::new(typed), status_only: false }
+        Self { typed: Arc::new(typed), status_only: false, last: Arc::default() }
     }
 
-    /// Runs the closure on a copy of `live`, and gives the whole object that the patch would leave.
+    /// The whole object that the patch would leave of `live`.
     pub fn apply_to(&self, live: &Snapshot) -> Result<Value, Error> {
+        let mut object = live.decode()?;
+        json_patch::patch(&mut object, &self.changes(live)?)
+            .map_err(|_| Error::cannot(ErrorKind::Usage, "patch", live.target(), "the changes do not fit it"))?;
+        Ok(object)
+    }
+
+    /// Runs the closure on a copy of `live`, and gives what it has changed.
+    pub fn changes(&self, live: &Snapshot) -> Result<Arc<Patch>, Error> {
+        if let Some(last) = self.last.lock().as_ref().filter(|last| last.from.is_same_as(live)) {
+            return Ok(last.changes.clone());
+        }
         let [mut before, mut after] = (self.typed)(live)?;
         if self.status_only {
             for object in [&mut before, &mut after].into_iter().filter_map(Value::as_object_mut) {
                 object.retain(|name, _| name == "status");
             }
         }
-        let mut stored = live.decode()?;
-        graft(&mut stored, &before, after);
-        Ok(stored)
+        let stored: Value = live.decode()?;
+        let mut wanted = stored.clone();
+        graft(&mut wanted, &before, after);
+        let changes = Arc::new(json_patch::diff(&stored, &wanted));
+        *self.last.lock() = Some(Worked { from: live.clone(), changes: changes.clone() });
+        Ok(changes)
     }
 }
 

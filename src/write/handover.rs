@@ -3,9 +3,9 @@
 //! The server files the two apart, even under one name, and an apply removes a field that it leaves out only if no
 //! other entry has it. So such fields would stay for good.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::Write;
+use super::{Write, metadata_mut};
 use crate::{Error, ManagedFields, Snapshot};
 
 /// Left where they are: no apply may drop a finalizer, and the first one that follows a create without `.owned()`
@@ -27,7 +27,7 @@ impl Write {
         {
             return None;
         }
-        let (mut given, mut kept) = (entry.fields.as_object()?.clone(), json!({}));
+        let (mut given, mut kept) = (entry.fields.parse::<Map<String, Value>>().ok()?, json!({}));
         if let Some(Value::Object(metadata)) = given.get_mut("f:metadata") {
             for name in KEPT {
                 if let Some(fields) = metadata.remove(name) {
@@ -44,19 +44,22 @@ impl Write {
 
 /// The object with its `managedFields` as they should be before `write`, or `None` if they already are.
 pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value>, Error> {
+    if !matches!(write.body(), super::Body::Apply(_)) || !live.managed_fields_json().contains(r#""Update""#) {
+        return Ok(None);
+    }
     let entries = live.managed_fields()?;
     if !write.inherits_fields_of(&entries) {
         return Ok(None);
     }
-    let mut object: Value = live.decode()?;
-    let Some(Value::Array(raw)) = object.pointer_mut("/metadata/managedFields") else { return Ok(None) };
+    let Ok(Value::Array(stored)) = live.managed_fields_json().parse() else { return Ok(None) };
+    let (mut object, mut raw) = (live.decode()?, Vec::new());
     let mut applied = json!({
         "manager": write.manager(), "operation": "Apply", "apiVersion": write.target.kind.api_version(),
         "fieldsType": "FieldsV1", "fieldsV1": {}, "subresource": if write.status { "status" } else { "" },
     });
-    for (entry, mut as_stored) in entries.iter().zip(std::mem::take(raw)) {
+    for (entry, mut as_stored) in entries.iter().zip(stored) {
         if entry.is_applied() && entry.is_of(&write.manager, write.status) {
-            unite(&mut applied["fieldsV1"], entry.fields.clone());
+            unite(&mut applied["fieldsV1"], entry.tree());
         } else if let Some([given, kept]) = write.bequest(entry) {
             unite(&mut applied["fieldsV1"], given);
             if kept != json!({}) {
@@ -68,6 +71,7 @@ pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value
         }
     }
     raw.push(applied);
+    metadata_mut(&mut object).map(|metadata| metadata.insert("managedFields".into(), raw.into()));
     Ok(Some(object))
 }
 

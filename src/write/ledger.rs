@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Known, Outcome, Write, Written};
 use crate::{Key, Kind, Snapshot, Target, Trigger, Version};

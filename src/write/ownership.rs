@@ -62,7 +62,7 @@ impl Claim {
             (Some(owner), _) => Holder::Other(format!("{} {}", owner.kind, owner.name)),
             (None, None) => Holder::Nobody,
             (None, Some(key)) => {
-                let mut found = live.tags().annotations;
+                let mut found = live.annotations();
                 match self.annotations(key).map(|(key, ours)| found.remove(&key).map(|text| (text == ours, text))) {
                     [None, ..] => Holder::Nobody,
                     [Some((true, _)), Some((true, _)), Some((true, _))] => Holder::Primary,

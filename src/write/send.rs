@@ -39,8 +39,12 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
     written.own_versions = sender.own_versions;
     match written.snapshot() {
         Some(object) => witness(object),
-        None if written.target.uid() == Some(pass.object.uid()) => pass.object_state.insert(SeenGone),
-        None => {}
+        None => {
+            write.watches().iter().for_each(|watch| watch.await_deletion(&written.target));
+            if written.target.uid() == Some(pass.object.uid()) {
+                pass.object_state.insert(SeenGone);
+            }
+        }
     }
     Ok(written)
 }

@@ -1,10 +1,14 @@
 //! Turns a write into the request that carries it, preconditions included.
 
+use std::borrow::Cow;
+
 use http::Method;
+use json_patch::PatchOperation;
+use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
 use super::{Body, Write, metadata_mut};
-use crate::{Error, Kind, Snapshot, Target, Version, cluster::Call};
+use crate::{Error, ErrorKind, Kind, ManagedFields, Snapshot, Target, Version, cluster::Call};
 
 const JSON: &str = "application/json";
 
@@ -29,32 +33,31 @@ pub(super) fn request<'a>(
     primary: &Target,
 ) -> Result<Call<'a>, Error> {
     let call = call(write, write.status);
-    let guarded = |mut object: Value| {
-        identify(&mut object, &write.target, guard);
-        object.to_string().into_bytes()
+    let guarded = |object: &Value| {
+        serde_json::to_string(&Identified { object, target: &write.target, guard })
+            .map_err(|error| write.error(ErrorKind::Usage, error))
     };
     Ok(match write.body() {
-        Body::Create(object) => call.sending(Method::POST, JSON, guarded(object.clone())),
+        Body::Create(object) => call.sending(Method::POST, JSON, guarded(object)?.into()),
         // A PUT would have to hold the metadata too, and built-in kinds store what they get of that through `/status`.
         Body::Update(object) if write.status => {
             let status = object.get("status").cloned().unwrap_or_else(|| json!({}));
             json_patch(call, guard, vec![json!({"op": "add", "path": "/status", "value": status})])
         }
-        Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object.clone())),
+        Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object)?.into()),
         Body::Apply(object) => {
             let rebuilt = write.rebuild.as_ref().zip(live).map(|(rebuild, live)| rebuild(live)).transpose()?;
-            let mut object = rebuilt.unwrap_or_else(|| object.clone());
+            let mut object = rebuilt.map_or(Cow::Borrowed(object), Cow::Owned);
             drop_restless_values(&mut object, &write.target.kind, live)?;
             if let Some(live) = live.filter(|_| !write.status && write.target.is_namesake_of(primary)) {
-                keep_finalizers(&mut object, write, live)?;
+                keep_finalizers(object.to_mut(), write, live)?;
             }
             let call = if write.force { call.param("force", "true") } else { call };
-            identify(&mut object, &write.target, guard);
-            call.applying(&object)
+            call.applying(guarded(&object)?)
         }
-        Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch.clone())),
+        Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch)?.into()),
         Body::JsonPatch(edit) => match live {
-            Some(live) => json_patch(call, guard, diff(live, &edit.apply_to(live)?)?),
+            Some(live) => json_patch(call, guard, operations(&edit.changes(live)?)),
             None => json_patch(call, guard, Vec::new()),
         },
         Body::Delete(propagation) => {
@@ -72,7 +75,7 @@ pub(super) fn request<'a>(
 
 /// The patch that takes the object itself from `live` to `wanted`, ahead of `write`.
 pub(super) fn preparation<'a>(write: &'a Write, live: &Snapshot, wanted: &Value) -> Result<Call<'a>, Error> {
-    Ok(json_patch(call(write, false), &Guard::at(live), diff(live, wanted)?))
+    Ok(json_patch(call(write, false), &Guard::at(live), operations(&json_patch::diff(&live.decode()?, wanted))))
 }
 
 fn call(write: &Write, status: bool) -> Call<'_> {
@@ -82,8 +85,8 @@ fn call(write: &Write, status: bool) -> Call<'_> {
     if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.manager) }
 }
 
-fn diff(live: &Snapshot, wanted: &Value) -> Result<Vec<Value>, Error> {
-    Ok(json_patch::diff(&live.decode()?, wanted).iter().map(|operation| json!(operation)).collect())
+fn operations(changes: &[PatchOperation]) -> Vec<Value> {
+    changes.iter().map(|operation| json!(operation)).collect()
 }
 
 fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a> {
@@ -97,19 +100,46 @@ fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a
     call.sending(Method::PATCH, "application/json-patch+json", patch.to_string().into_bytes())
 }
 
-fn identify(object: &mut Value, target: &Target, guard: &Guard) {
-    let Some(metadata) = metadata_mut(object) else { return };
-    let fields = [
-        ("name", Some(target.key.name()).filter(|name| !name.is_empty())),
-        ("namespace", target.key.namespace()),
-        ("uid", guard.uid.as_deref()),
-        ("resourceVersion", guard.version.as_ref().map(Version::as_str)),
-    ];
-    for (field, value) in fields {
-        match value {
-            Some(value) => metadata.insert(field.into(), value.into()),
-            None => metadata.remove(field),
-        };
+/// Serialises as `object` with the name and namespace of `target` and the preconditions of `guard`, and copies nothing.
+struct Identified<'a> {
+    object: &'a Value,
+    target: &'a Target,
+    guard: &'a Guard,
+}
+
+struct Metadata<'a>(&'a Identified<'a>);
+
+impl Serialize for Identified<'_> {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        let Value::Object(fields) = self.object else { return self.object.serialize(json) };
+        let mut map = json.serialize_map(None)?;
+        map.serialize_entry("metadata", &Metadata(self))?;
+        fields
+            .iter()
+            .filter(|(name, _)| *name != "metadata")
+            .try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        map.end()
+    }
+}
+
+impl Serialize for Metadata<'_> {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        let Identified { object, target, guard } = self.0;
+        let identity = [
+            ("name", Some(target.key.name()).filter(|name| !name.is_empty())),
+            ("namespace", target.key.namespace()),
+            ("uid", guard.uid.as_deref()),
+            ("resourceVersion", guard.version.as_ref().map(Version::as_str)),
+        ];
+        let mut map = json.serialize_map(None)?;
+        for (name, value) in identity.iter().filter(|(_, value)| value.is_some()) {
+            map.serialize_entry(name, value)?;
+        }
+        let given = object["metadata"].as_object().into_iter().flatten();
+        for (name, value) in given.filter(|(name, _)| identity.iter().all(|(other, _)| name != other)) {
+            map.serialize_entry(name, value)?;
+        }
+        map.end()
     }
 }
 
@@ -117,7 +147,8 @@ fn identify(object: &mut Value, target: &Target, guard: &Guard) {
 fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result<(), Error> {
     let entries = live.managed_fields()?;
     let applied = entries.iter().filter(|entry| entry.is_applied() && entry.is_of(&write.manager, false));
-    let owned = applied.filter_map(|entry| entry.fields.pointer("/f:metadata/f:finalizers")?.as_object());
+    let trees: Vec<Value> = applied.map(ManagedFields::tree).collect();
+    let owned = trees.iter().filter_map(|tree| tree.pointer("/f:metadata/f:finalizers")?.as_object());
     for member in owned.flat_map(|set| set.keys()).filter_map(|key| serde_json::from_str(key.strip_prefix("v:")?).ok())
     {
         let finalizers = metadata_mut(object).map(|metadata| metadata.entry("finalizers").or_insert_with(|| json!([])));
@@ -131,21 +162,25 @@ fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result
 }
 
 /// Leaves out the empty values that the server stores as absent and yet counts as a change, on every apply.
-fn drop_restless_values(object: &mut Value, kind: &Kind, live: Option<&Snapshot>) -> Result<(), Error> {
+fn drop_restless_values(object: &mut Cow<'_, Value>, kind: &Kind, live: Option<&Snapshot>) -> Result<(), Error> {
     let is_empty = |value: &Value| value.is_null() || *value == json!({}) || *value == json!([]);
     if !kind.is_built_in() {
-        if let Some(metadata) = metadata_mut(object) {
+        let has_any = object["metadata"].as_object().is_some_and(|metadata| metadata.values().any(is_empty));
+        if has_any && let Some(metadata) = metadata_mut(object.to_mut()) {
             metadata.retain(|_, value| !is_empty(value));
         }
         return Ok(());
     }
     // As a list key, "" is not the stored "TCP": each apply would add the port again.
-    drop_empty_protocols(object, "");
+    if has_empty_protocol(object) {
+        drop_empty_protocols(object.to_mut(), "");
+    }
     let rule_lists: &[&str] = match kind.name() {
         "NetworkPolicy" => &["/spec/ingress", "/spec/egress"],
         "RoleBinding" | "ClusterRoleBinding" => &["/subjects"],
         _ => return Ok(()),
     };
+    let object = object.to_mut();
     // Rules and selectors are replaced whole, so inside them empty is the same as absent.
     for part in ["/spec/podSelector", "/spec/ingress", "/spec/egress"] {
         object.pointer_mut(part).into_iter().for_each(drop_empty_lists_and_labels);
@@ -161,6 +196,16 @@ fn drop_restless_values(object: &mut Value, kind: &Kind, live: Option<&Snapshot>
         }
     }
     Ok(())
+}
+
+fn has_empty_protocol(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().any(|(name, value)| name == "protocol" && value == "" || has_empty_protocol(value))
+        }
+        Value::Array(items) => items.iter().any(has_empty_protocol),
+        _ => false,
+    }
 }
 
 fn drop_empty_protocols(value: &mut Value, name: &str) {

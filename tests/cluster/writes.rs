@@ -118,8 +118,8 @@ async fn a_create_does_not_overwrite_and_an_unforced_apply_takes_no_field() {
         .in_pass(world.controller(), filtered(), |_, cx| async move {
             let errors =
                 [cx.create(config_map("taken", "ours")).await, cx.apply(config_map("taken", "ours")).no_force().await];
-            let written = cx.apply(config_map("other", "ours")).manager("helper").await?.object()?;
-            assert_eq!(written.managed_fields()[0].manager.as_deref(), Some("helper"));
+            let written = cx.apply(config_map("other", "ours")).manager("helper").await?;
+            assert_eq!(written.snapshot().unwrap().managed_fields()?[0].manager, "helper");
             Ok(errors.map(|result| result.unwrap_err()))
         })
         .await;

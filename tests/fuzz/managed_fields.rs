@@ -7,13 +7,15 @@ mod matcher {
     mod applied;
     mod built_in;
     mod compare;
+    mod field_set;
     mod quantity;
 
     use serde_json::Value;
 
     pub fn matches(built_in: Option<&str>, sent: &Value, stored: &Value, owned: &Value) -> bool {
         let at = compare::Comparison::new(&[], built_in);
-        applied::compare(at, sent, stored.clone(), Some(owned), [owned].into_iter()).is_ok()
+        let owned = owned.to_string();
+        applied::compare(at, sent, stored.clone(), &owned, &[&owned]).is_ok()
     }
 }
 

@@ -81,9 +81,8 @@ fn check_converged(operator: &Operator) -> Result<(), String> {
     Ok(())
 }
 
-async fn simulate(seed: u64) -> Result<(), String> {
+async fn simulate(seed: u64, server: Server) -> Result<(), String> {
     fastrand::seed(seed);
-    let server = Server::new(seed);
     let operator = Operator { server: server.clone(), record: Arc::default() };
     let (layer, handler) = (operator.clone(), operator.clone());
     let stack = ServiceBuilder::new()
@@ -93,7 +92,9 @@ async fn simulate(seed: u64) -> Result<(), String> {
         .layer(from_fn(move |req, next| layer.clone().observe(req, next)));
     let controller = Controller::<Foo>::new("operator", server.client()).namespaces(["default"]).owns::<ConfigMap>();
     let pipeline = controller.build(stack, move |object, cx| handler.clone().reconcile(object, cx)).unwrap();
-    tokio::spawn(pipeline.into_operator().run_until(std::future::pending()));
+    let mut settings = lapstrake::Settings::default();
+    settings.startup_limit = QUIET;
+    tokio::spawn(pipeline.into_operator().settings(settings).run_until(std::future::pending()));
 
     // A lost change is made good by the next one, so the run is many short bursts, each checked at rest.
     for _ in 0..6 {
@@ -129,14 +130,33 @@ async fn simulate(seed: u64) -> Result<(), String> {
     check_converged(&operator)
 }
 
+/// Gives the verdict and the server's journal.
+fn run(seed: u64) -> (Result<(), String>, Vec<String>) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
+        let server = Server::new(seed);
+        (simulate(seed, server.clone()).await, std::mem::take(&mut server.state().journal))
+    })
+}
+
 #[test]
 fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass() {
     let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..200".into());
     let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..200");
+    let mut failed = Vec::new();
     for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        if let Err(violation) = runtime.block_on(simulate(seed)) {
-            panic!("seed {seed}: {violation}");
+        if let (Err(violation), journal) = run(seed) {
+            println!("seed {seed}: {violation}\n{}", journal[journal.len().saturating_sub(80)..].join("\n"));
+            failed.push(seed);
         }
+        assert!(failed.len() < 10, "these seeds fail, and maybe later ones: {failed:?}");
+    }
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    for seed in 0..10 {
+        assert_eq!(run(seed).1, run(seed).1, "seed {seed}");
     }
 }

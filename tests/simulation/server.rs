@@ -11,7 +11,10 @@ use kube::{Client, client::Body};
 use lapstrake::Result;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 type Answer = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
@@ -30,13 +33,19 @@ pub(crate) struct State {
     pub(crate) rng: fastrand::Rng,
     /// Whether responses get lost and watches expire.
     pub(crate) faulty: bool,
-    pub(crate) writes: usize,
+    /// What has happened, for the report of a failure.
+    pub(crate) journal: Vec<String>,
+    began: Instant,
     pub(crate) violations: Vec<String>,
 }
 
 impl State {
     pub(crate) fn get(&self, resource: &str, name: &str) -> Option<Value> {
         self.objects.get(&(resource.into(), name.into())).cloned()
+    }
+
+    fn note(&mut self, what: std::fmt::Arguments<'_>) {
+        self.journal.push(format!("{:8.3} {what}", self.began.elapsed().as_secs_f64()));
     }
 
     fn version(&self) -> usize {
@@ -84,12 +93,15 @@ impl State {
                 self.objects.insert(key, event["object"].clone())
             };
         }
+        self.note(format_args!("restored to {}", kept + 1));
         self.restores += 1;
         self.latest.send_replace(self.version());
     }
 
     fn emit(&mut self, resource: &str, event: &str, mut object: Value) -> Value {
         object["metadata"]["resourceVersion"] = (self.version() + 1).to_string().into();
+        let [name, uid, version] = ["name", "uid", "resourceVersion"].map(|field| &object["metadata"][field]);
+        self.note(format_args!("{event} {resource} {name} {uid} at {version}"));
         self.history.push((resource.into(), json!({"type": event, "object": object})));
         self.latest.send_replace(self.version());
         object
@@ -109,7 +121,6 @@ impl State {
                 self.objects.iter().filter(|((kind, _), _)| kind == resource).map(|(_, object)| object).collect();
             return (200, json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items}));
         }
-        self.writes += 1;
         let (is_apply, is_delete) = (media_type.contains("apply"), method == Method::DELETE);
         let Some(old) = old else {
             return match body["metadata"]["uid"].is_null() {
@@ -184,7 +195,8 @@ impl Server {
             down: false,
             rng: fastrand::Rng::with_seed(seed),
             faulty: false,
-            writes: 0,
+            journal: Vec::new(),
+            began: Instant::now(),
             violations: Vec::new(),
         })))
     }
@@ -238,6 +250,7 @@ impl Server {
         }
         let media_type = parts.headers.get("content-type").map_or("", |value| value.to_str().unwrap());
         let (code, answer) = self.state().handle(&parts.method, media_type, &path, body);
+        self.state().note(format_args!("{} {}: {code}", parts.method, path.join("/")));
         self.delay().await;
         if self.strikes() || self.state().restores != restores {
             return Err("the response was lost".into());

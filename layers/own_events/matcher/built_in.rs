@@ -140,41 +140,42 @@ const KEYED: [&str; 11] = [
     "initContainers.volumeMounts",
 ];
 
-fn ends_in(route: &[String], end: &str) -> bool {
+fn ends_in(route: &[&str], end: &str) -> bool {
     let mut names = route.iter().rev();
-    end.rsplit('.').all(|wanted| names.next().is_some_and(|name| name == wanted))
+    route.last().is_some_and(|last| end.ends_with(last))
+        && end.rsplit('.').all(|wanted| names.next().is_some_and(|name| *name == wanted))
 }
 
-fn is_in(route: &[String], table: &[&str]) -> bool {
-    !is_users_key(route) && table.iter().any(|end| ends_in(route, end))
+fn is_in(route: &[&str], table: &[&str]) -> bool {
+    table.iter().any(|end| ends_in(route, end)) && !is_users_key(route)
 }
 
-fn is_users_key(route: &[String]) -> bool {
+fn is_users_key(route: &[&str]) -> bool {
     let Some((name, parents)) = route.split_last() else { return false };
     // A Service's selector is a map, and a workload's a struct.
-    let is_structured = ends_in(parents, "selector") && (name == "matchLabels" || name == "matchExpressions");
-    parents.iter().any(|parent| RAW_JSON.contains(&parent.as_str()))
+    let is_structured = ends_in(parents, "selector") && matches!(*name, "matchLabels" | "matchExpressions");
+    parents.iter().any(|parent| RAW_JSON.contains(parent))
         || !is_structured && FREE_FORM.iter().any(|end| ends_in(parents, end))
 }
 
-pub(super) fn is_atomic(route: &[String]) -> bool {
+pub(super) fn is_atomic(route: &[&str]) -> bool {
     is_in(route, &ATOMIC)
 }
 
-pub(super) fn is_atomic_list(route: &[String]) -> bool {
+pub(super) fn is_atomic_list(route: &[&str]) -> bool {
     is_in(route, &ATOMIC_LISTS)
 }
 
-pub(super) fn is_granular(route: &[String]) -> bool {
+pub(super) fn is_granular(route: &[&str]) -> bool {
     is_in(route, &GRANULAR)
 }
 
-pub(super) fn is_keyed(route: &[String]) -> bool {
+pub(super) fn is_keyed(route: &[&str]) -> bool {
     is_in(route, &KEYED)
 }
 
 /// Whether sending `value` is the same as leaving the field out. An empty struct is not: `selector: {}` selects all.
-pub(super) fn counts_as_absent(route: &[String], value: &Value) -> bool {
+pub(super) fn counts_as_absent(route: &[&str], value: &Value) -> bool {
     match value {
         Value::Null => {
             !is_users_key(route) && !route.split_last().is_some_and(|(_, list)| is_in(list, &RESOURCE_LISTS))
@@ -188,7 +189,7 @@ pub(super) fn counts_as_absent(route: &[String], value: &Value) -> bool {
 }
 
 /// Whether the server turns `sent` into `stored`, which is not equal to it.
-pub(super) fn is_stored_as(route: &[String], sent: &Value, stored: Option<&Value>) -> bool {
+pub(super) fn is_stored_as(route: &[&str], sent: &Value, stored: Option<&Value>) -> bool {
     let Some(stored) = stored else { return counts_as_absent(route, sent) };
     // The server keeps what it has allocated when an update leaves it empty.
     if is_in(route, &["spec.clusterIP"]) && sent == "" {
@@ -202,10 +203,10 @@ pub(super) fn is_stored_as(route: &[String], sent: &Value, stored: Option<&Value
 
 /// Whether the server fills the field in with `value` when it is left out. It matters only inside what is owned whole:
 /// elsewhere a default is simply not ours.
-pub(super) fn is_default(route: &[String], value: &Value, siblings: &Map<String, Value>) -> bool {
+pub(super) fn is_default(route: &[&str], value: &Value, siblings: &Map<String, Value>) -> bool {
     let sibling = |name| siblings.get(name).cloned().unwrap_or_default();
     let at = |end| is_in(route, &[end]);
-    let default = match route.last().map(String::as_str) {
+    let default = match route.last().copied() {
         Some("apiVersion") if at("fieldRef.apiVersion") || at("volumeClaimTemplates.apiVersion") => json!("v1"),
         Some("kind") if at("volumeClaimTemplates.kind") => json!("PersistentVolumeClaim"),
         Some("volumeMode") if at("volumeClaimTemplates.spec.volumeMode") => json!("Filesystem"),

@@ -4,6 +4,7 @@
 mod applied;
 mod built_in;
 mod compare;
+mod field_set;
 mod quantity;
 
 use std::sync::Arc;
@@ -84,8 +85,8 @@ impl<K> Matcher<K> for Standard {
                     return Ok(Some("/metadata/managedFields".into()));
                 }
                 let comparison = Comparison::new(&self.ignored, kind.is_built_in().then(|| kind.name()));
-                let all = entries.iter().map(|entry| &entry.fields);
-                applied::compare(comparison, sent, stored, ours.map(|ours| &ours.fields), all)
+                let all: Vec<&str> = entries.iter().map(|entry| &*entry.fields).collect();
+                applied::compare(comparison, sent, stored, ours.map_or("{}", |ours| &ours.fields), &all)
             }
             Body::Delete(propagation) if is_deleted(propagation, live, &stored) => Ok(()),
             Body::Update(_) | Body::JsonPatch(_) | Body::MergePatch(_) => {
