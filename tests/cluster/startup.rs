@@ -47,10 +47,10 @@ async fn an_odd_but_valid_manager_name_stays_text() {
     let stack = ServiceBuilder::new().layer(FinalizerLayer::new(FINALIZER));
     let written = world
         .in_pass(world.controller().field_manager(&manager), stack, |_, cx| async move {
-            Ok(cx.apply_owned(config_map("a", "")).await?.object()?)
+            Ok(cx.apply_owned(config_map("a", "")).await?.snapshot().unwrap().managed_fields()?)
         })
         .await;
-    assert_eq!(written.managed_fields()[0].manager, Some(manager));
+    assert_eq!(written[0].manager, manager);
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use lapstrake::Result;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 use tokio::{
-    sync::watch,
+    sync::Notify,
     time::{Instant, sleep},
 };
 
@@ -25,7 +25,8 @@ pub(crate) struct State {
     pub(crate) objects: BTreeMap<(String, String), Value>,
     /// The event of version `n` is at index `n - 2`: no object has version 1.
     pub(crate) history: Vec<(String, Value)>,
-    latest: watch::Sender<usize>,
+    /// Not a `watch` channel, which wakes its receivers in an order that no seed decides.
+    changed: Arc<Notify>,
     /// How many objects have been created, and how many restores there have been.
     created: usize,
     pub(crate) restores: usize,
@@ -95,7 +96,7 @@ impl State {
         }
         self.note(format_args!("restored to {}", kept + 1));
         self.restores += 1;
-        self.latest.send_replace(self.version());
+        self.changed.notify_waiters();
     }
 
     fn emit(&mut self, resource: &str, event: &str, mut object: Value) -> Value {
@@ -103,7 +104,7 @@ impl State {
         let [name, uid, version] = ["name", "uid", "resourceVersion"].map(|field| &object["metadata"][field]);
         self.note(format_args!("{event} {resource} {name} {uid} at {version}"));
         self.history.push((resource.into(), json!({"type": event, "object": object})));
-        self.latest.send_replace(self.version());
+        self.changed.notify_waiters();
         object
     }
 
@@ -189,7 +190,7 @@ impl Server {
         Self(Arc::new(Mutex::new(State {
             objects: BTreeMap::new(),
             history: Vec::new(),
-            latest: watch::Sender::new(1),
+            changed: Arc::default(),
             created: 0,
             restores: 0,
             down: false,
@@ -264,9 +265,9 @@ impl Server {
             let (server, resource) = (self.clone(), resource.clone());
             async move {
                 loop {
-                    let mut latest = server.state().latest.subscribe();
+                    let changed = server.state().changed.clone();
                     while server.state().restores == restores && server.state().version() <= version {
-                        latest.changed().await.ok()?;
+                        changed.notified().await;
                     }
                     if server.state().restores != restores {
                         return None;
