@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tracing::Instrument;
 
 use super::{Body, Known, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span};
-use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Target, Version, read::Query};
+use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Recourse, Target, Version, read::Query};
 
 const MANAGER_BYTES: usize = 128;
 /// Patches are filed under a manager of their own. The server tells an apply from the other verbs, but not those
@@ -180,14 +180,19 @@ impl Draft {
         cx.pass.ensure_running(&write)?;
 
         let Target { kind, key, .. } = &write.target;
-        // A watch that cannot sync says nothing of the object, and the write goes as if there were none.
+        let mut current = Vec::new();
         for watch in cx.watches(kind, key.namespace()) {
-            write.watches.extend(watch.until_current().await.is_ok().then_some(watch));
+            match watch.until_current().await {
+                Ok(()) => current.push(Some(watch.clone())),
+                // It says nothing of the object, and yet its next list may be older than this write.
+                Err(error) if error.recourse() == Recourse::RetrySoon => {}
+                Err(_) => continue,
+            }
+            write.watches.push(watch);
         }
-        if !write.watches.is_empty() && !matches!(write.body(), Body::Create(_)) {
-            let (watches, query) = (write.watches.iter().cloned().map(Some), Query::Name(key.name().into()));
-            write.known =
-                cx.read_through(watches.collect::<Vec<_>>(), kind, key.namespace(), &query).await?.pop().into();
+        if !current.is_empty() && !matches!(write.body(), Body::Create(_)) {
+            let query = Query::Name(key.name().into());
+            write.known = cx.read_through(current, kind, key.namespace(), &query).await?.pop().into();
         }
         {
             let ledger = cx.pass.ledger.lock();

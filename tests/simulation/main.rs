@@ -17,6 +17,9 @@ const NAMES: [&str; 2] = ["a", "b"];
 /// Longer than any retry, and far shorter than the maximum interval, which would make good a lost change.
 const QUIET: Duration = Duration::from_secs(120);
 
+/// Seeds that have each shown a fault.
+const PAST_FINDS: [u64; 4] = [943, 1618, 3283, 3401];
+
 /// One thing that a user or a meddler does.
 fn disturb(state: &mut State) {
     let (name, value, stamp) = (NAMES[state.rng.usize(..2)], state.rng.u8(..3), state.rng.u32(..).to_string());
@@ -144,7 +147,7 @@ fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass
     let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..200".into());
     let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..200");
     let mut failed = Vec::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(PAST_FINDS) {
         if let (Err(violation), journal) = run(seed) {
             println!("seed {seed}: {violation}\n{}", journal[journal.len().saturating_sub(80)..].join("\n"));
             failed.push(seed);
