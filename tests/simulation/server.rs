@@ -246,8 +246,9 @@ impl Server {
             return Ok(Response::builder().status(code).body(Full::from("busy").boxed_unsync())?);
         }
         if query.contains("watch=true") {
-            let from = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion=")).unwrap().parse()?;
-            return Ok(self.watch(path[0].into(), from));
+            let param = |name| query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap();
+            let limit = Duration::from_secs(param("timeoutSeconds=").parse()?);
+            return Ok(self.watch(path[0].into(), param("resourceVersion=").parse()?, limit));
         }
         let media_type = parts.headers.get("content-type").map_or("", |value| value.to_str().unwrap());
         let (code, answer) = self.state().handle(&parts.method, media_type, &path, body);
@@ -259,7 +260,7 @@ impl Server {
         Ok(Response::builder().status(code).body(Full::from(answer.to_string()).boxed_unsync())?)
     }
 
-    fn watch(self, resource: String, from: usize) -> Answer {
+    fn watch(self, resource: String, from: usize, limit: Duration) -> Answer {
         let restores = self.state().restores;
         let events = stream::unfold(from, move |mut version| {
             let (server, resource) = (self.clone(), resource.clone());
@@ -284,6 +285,7 @@ impl Server {
                 }
             }
         });
+        let events = events.take_until(sleep(limit));
         Response::new(
             StreamBody::new(events.map(|event| Ok(http_body::Frame::data(format!("{event}\n").into())))).boxed_unsync(),
         )
