@@ -4,7 +4,10 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::legacy::{
+        self,
+        connect::{Connection as _, HttpConnector},
+    },
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{
@@ -13,7 +16,10 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, timeout_at},
+};
 use tower::{
     BoxError, Service, ServiceBuilder, ServiceExt,
     timeout::{Timeout, TimeoutLayer},
@@ -148,6 +154,7 @@ fn direct(config: &Config) -> Result<Transport> {
     }
     let connections = Arc::new(Connections {
         connector: Connector::new(Timeout::new(tls.enable_all_versions().wrap_connector(tcp), CONNECT_LIMIT)),
+        speaks_http2: OnceCell::new(),
         open: Mutex::default(),
     });
     let service = ServiceBuilder::new()
@@ -159,12 +166,13 @@ fn direct(config: &Config) -> Result<Transport> {
             if !request.headers().contains_key("traceparent") {
                 crate::telemetry::propagate(request.headers_mut());
             }
-            let connection = connections.with_room();
-            let mut wait =
-                Wait { connections: connections.clone(), on: Some(connection.clone()), since: Instant::now() };
+            let connections = connections.clone();
             let limit = if request.method() == http::Method::GET { READ_LIMIT } else { WRITE_LIMIT };
             async move {
-                let response = tokio::time::timeout(limit, connection.request(request)).await??;
+                let deadline = Instant::now() + limit;
+                let connection = timeout_at(deadline, connections.with_room(request.uri())).await??;
+                let mut wait = Wait { connections, on: Some(connection.clone()), since: Instant::now() };
+                let response = timeout_at(deadline, connection.request(request)).await??;
                 wait.end();
                 // The stream is in use for as long as its body is.
                 Ok::<_, BoxError>(response.map(|body| {
@@ -187,6 +195,7 @@ type Connector =
 
 struct Connections {
     connector: Connector,
+    speaks_http2: OnceCell<bool>,
     open: Mutex<Vec<Connection>>,
 }
 
@@ -213,19 +222,25 @@ impl Drop for Wait {
 }
 
 impl Connections {
-    fn with_room(&self) -> Connection {
+    async fn with_room(&self, server: &http::Uri) -> Result<Connection> {
+        // Unless hyper knows the protocol beforehand, it makes a handshake for each waiting request and keeps one.
+        let ask = async || {
+            Ok::<_, BoxError>(self.connector.clone().oneshot(server.clone()).await?.connected().is_negotiated_h2())
+        };
+        let speaks_http2 = *self.speaks_http2.get_or_try_init(ask).await?;
         let mut open = self.open.lock();
         if let Some(connection) = open.iter().find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
         {
-            return connection.clone();
+            return Ok(connection.clone());
         }
         let client = legacy::Client::builder(TokioExecutor::new())
+            .http2_only(speaks_http2)
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
             .http2_keep_alive_interval(PING_INTERVAL)
             .http2_keep_alive_timeout(PING_LIMIT)
             .http2_keep_alive_while_idle(true)
             .build(self.connector.clone());
-        open.push_mut(Arc::new(client)).clone()
+        Ok(open.push_mut(Arc::new(client)).clone())
     }
 }
