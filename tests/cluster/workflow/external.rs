@@ -195,6 +195,10 @@ async fn a_record_that_is_damaged_or_missing_is_mended_with_a_warning_and_causes
                 Value::String(_) => world.remove_record().await,
                 data => world.patch::<ConfigMap>(&record, json!({"data": data})).await,
             }
+            // A removal takes two requests. Shown the first alone, the operator would put the record back unwarned.
+            if !while_down && round == 4 {
+                world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
+            }
             held.release();
             if while_down {
                 world.flow(shop.flow());
