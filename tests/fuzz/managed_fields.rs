@@ -31,7 +31,9 @@ const NAMES: [&str; 10] = ["spec", "name", "ports", "port", "data", "stringData"
 fn tree(input: &mut Unstructured<'_>, depth: u8) -> Result<Value> {
     let count = input.int_in_range(0..=3)?;
     Ok(match input.int_in_range(0..=if depth == 0 { 0 } else { 3 })? {
-        0 => input.choose(&[json!(null), json!(0), json!(1), json!(""), json!("0.5"), json!("500m"), json!("YQ==")])?.clone(),
+        0 => input
+            .choose(&[json!(null), json!(0), json!(1), json!(""), json!("0.5"), json!("500m"), json!("YQ==")])?
+            .clone(),
         1 => (0..count).map(|_| tree(input, depth - 1)).collect::<Result<_>>()?,
         _ => (0..count).map(|_| Ok((*input.choose(&NAMES)?, tree(input, depth - 1)?))).collect::<Result<_>>()?,
     })
@@ -41,11 +43,14 @@ fn tree(input: &mut Unstructured<'_>, depth: u8) -> Result<Value> {
 fn field_set(input: &mut Unstructured<'_>, value: &Value) -> Result<Value> {
     Ok(match (input.int_in_range(0..=7)?, value) {
         (7, _) => json!({ input.arbitrary::<&str>()?: tree(input, 2)? }),
-        (0..6, Value::Object(fields)) => {
-            fields.iter().map(|(name, value)| Ok((format!("f:{name}"), field_set(input, value)?))).collect::<Result<_>>()?
-        }
+        (0..6, Value::Object(fields)) => fields
+            .iter()
+            .map(|(name, value)| Ok((format!("f:{name}"), field_set(input, value)?)))
+            .collect::<Result<_>>()?,
         (0..6, Value::Array(items)) => {
-            let key = |item: &Value| item.get("name").map_or(format!("v:{item}"), |name| format!("k:{}", json!({"name": name})));
+            let key = |item: &Value| {
+                item.get("name").map_or(format!("v:{item}"), |name| format!("k:{}", json!({"name": name})))
+            };
             items.iter().map(|item| Ok((key(item), field_set(input, item)?))).collect::<Result<_>>()?
         }
         _ => json!({}),
@@ -55,7 +60,9 @@ fn field_set(input: &mut Unstructured<'_>, value: &Value) -> Result<Value> {
 fn holds(stored: &Value, sent: &Value) -> bool {
     match sent {
         Value::Object(sent) => sent.iter().all(|(name, value)| holds(&stored[name], value)),
-        Value::Array(sent) => sent.iter().all(|item| stored.as_array().into_iter().flatten().any(|other| holds(other, item))),
+        Value::Array(sent) => {
+            sent.iter().all(|item| stored.as_array().into_iter().flatten().any(|other| holds(other, item)))
+        }
         _ => sent == stored,
     }
 }

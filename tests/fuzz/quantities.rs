@@ -8,7 +8,8 @@ mod quantity;
 fn amount(text: &str) -> f64 {
     let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let power = |letters: &str| letters.find(suffix.chars().next().unwrap_or(' ')).unwrap() as i32;
-    let unit = if suffix.ends_with('i') { 1024f64.powi(power(" KMGTPE")) } else { 1000f64.powi(power("num kMGTPE") - 3) };
+    let unit =
+        if suffix.ends_with('i') { 1024f64.powi(power(" KMGTPE")) } else { 1000f64.powi(power("num kMGTPE") - 3) };
     number.parse::<f64>().unwrap() * unit
 }
 

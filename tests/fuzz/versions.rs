@@ -2,7 +2,11 @@
 
 #![no_main]
 
-use lapstrake::Version;
+#[path = "../../src/object/version.rs"]
+#[allow(dead_code, reason = "only the order is fuzzed")]
+mod version;
+
+use version::Version;
 
 libfuzzer_sys::fuzz_target!(|texts: [&str; 2]| {
     let [a, b] = texts.map(Version::from);
