@@ -27,36 +27,36 @@ pub(super) struct Memory(HashMap<u64, Record>);
 
 struct Record {
     request: u64,
-    version: Option<Version>,
+    /// It stands for one state only until the next list, which may find etcd restored or a schema changed.
+    version: Version,
+    lists: u64,
     fingerprint: u64,
     expires: Instant,
 }
 
 impl Memory {
-    pub(super) fn proves_needless(&self, write: &Write, request: u64, live: &Snapshot) -> bool {
+    pub(super) fn proves_needless(&self, write: &Write, request: u64, live: &Snapshot, lists: u64) -> bool {
         self.0.get(&slot(write)).is_some_and(|record| {
             record.request == request
-                && (record.version.as_ref() == Some(live.version())
+                && (record.version == *live.version() && record.lists == lists
                     || fingerprint(write, live) == Some(record.fingerprint))
         })
     }
 
-    pub(super) fn record(&mut self, write: &Write, request: u64, written: &Written, now: Instant) {
+    pub(super) fn record(&mut self, write: &Write, request: u64, written: &Written, lists: u64, now: Instant) {
         let repeatable = matches!(write.body(), Body::Apply(_) | Body::Update(_) | Body::MergePatch(_));
         match written.snapshot().filter(|_| repeatable).and_then(|after| fingerprint(write, after)) {
             Some(fingerprint) => {
                 let record =
-                    Record { request, version: Some(written.version().clone()), fingerprint, expires: now + LIFETIME };
+                    Record { request, version: written.version().clone(), lists, fingerprint, expires: now + LIFETIME };
                 self.0.insert(slot(write), record)
             }
             None => self.0.remove(&slot(write)),
         };
     }
 
-    /// A list may have found etcd restored or a schema changed, and a version then no longer stands for one state.
-    pub(super) fn expire(&mut self, now: Instant, relisted: bool) {
+    pub(super) fn expire(&mut self, now: Instant) {
         self.0.retain(|_, record| record.expires > now);
-        self.0.values_mut().filter(|_| relisted).for_each(|record| record.version = None);
     }
 }
 

@@ -40,7 +40,7 @@ use echoes::Echoes;
 use fight::Fights;
 use futures::FutureExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack, Trigger,
+    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack, Target, Watch,
     write::{Body, Write, WriteCall, Writer, Written},
 };
 use matcher::Chosen;
@@ -195,7 +195,7 @@ impl Filter {
     /// before its response or after.
     fn calls_for_a_pass<K>(&self, req: &Request<K>) -> bool {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        let foreign = state.echoes.remove_from(req.triggers(), now);
+        let foreign = state.echoes.remove_from(req.triggers(), |target| self.lists(target), now);
         if foreign.len() < req.triggers().len() {
             count(ECHOES, self.cx.controller(), req.triggers().len() - foreign.len());
         }
@@ -207,9 +207,7 @@ impl Filter {
             self.cx.wake_within(wait);
             return false;
         }
-        state
-            .memory
-            .expire(now, foreign.iter().any(|trigger| matches!(trigger, Trigger::Relisted | Trigger::Overflow)));
+        state.memory.expire(now);
         true
     }
 
@@ -222,11 +220,11 @@ impl Filter {
         if write.watches().is_empty() && write.live().is_none() {
             return inner.send(write).await;
         }
-        let request = memory::hash_request(&write)?;
+        let (request, lists) = (memory::hash_request(&write)?, self.lists(write.target()));
         let matcher: Option<&Chosen> = write.option();
         let matches = mode != Mode::Force && (mode != Mode::CacheOnly || matcher.is_some());
         if let Some(live) = write.live().filter(|_| matches) {
-            let remembered = self.state.lock().memory.proves_needless(&write, request, live);
+            let remembered = self.state.lock().memory.proves_needless(&write, request, live, lists);
             match if remembered { None } else { matcher::difference(matcher, &write, live)? } {
                 Some(field) => tracing::debug!(%write, field, "sending, since a field differs"),
                 None => return Ok(Written::skipped(live.clone())),
@@ -245,13 +243,18 @@ impl Filter {
         let written = inner.send(write.clone()).await?;
         let (mut state, now) = (self.state.lock(), Instant::now());
         if mode != Mode::CacheOnly && !self.changed_what_is_asked(&write, &written) {
-            state.echoes.expect(&written, write.watches().len(), now);
+            state.echoes.expect(&written, write.watches().len(), lists, now);
         }
-        state.memory.record(&write, request, &written, now);
+        state.memory.record(&write, request, &written, lists, now);
         if state.fights.record(&write, request, &written, &self.primary, now) {
             count(FIGHTS, self.cx.controller(), 1);
         }
         Ok(written)
+    }
+
+    /// Asked of the watches, since the trigger that tells of a list is lost to us if a layer above ends that pass.
+    fn lists(&self, target: &Target) -> u64 {
+        self.cx.watches(target.kind(), target.key().namespace()).iter().map(Watch::lists).sum()
     }
 
     fn changed_what_is_asked(&self, write: &Write, written: &Written) -> bool {

@@ -164,8 +164,9 @@ impl Watch {
         Found { objects: store.find(namespace, query), position: store.position.clone() }
     }
 
-    /// How many lists the cache has taken in.
-    pub(crate) fn lists(&self) -> u64 {
+    /// How many lists the cache has taken in. A restore of etcd can go unnoticed between two, so that a version from
+    /// before a list may stand for another state after it.
+    pub fn lists(&self) -> u64 {
         self.0.store.read().lists
     }
 

@@ -18,7 +18,7 @@ const NAMES: [&str; 2] = ["a", "b"];
 const QUIET: Duration = Duration::from_secs(120);
 
 /// Seeds that have each shown a fault.
-const PAST_FINDS: [u64; 4] = [943, 1618, 3283, 3401];
+const PAST_FINDS: [u64; 6] = [943, 1618, 3283, 3401, 52270, 54595];
 
 /// One thing that a user or a meddler does.
 fn disturb(state: &mut State) {
