@@ -3,6 +3,7 @@ use std::{
     fs,
     net::TcpListener,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::Namespace;
@@ -12,11 +13,13 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::{binaries::Binaries, eventually, failed, process::Process};
+use super::{binaries::Binaries, failed, process::Process, within};
 use crate::{Error, Result, client_for, read_kubeconfig};
 
 /// A port can be taken between our finding it free and the server's binding it.
 const START_TRIES: usize = 3;
+/// It takes seconds, but several servers that start on one busy core take over a minute.
+const START_LIMIT: Duration = Duration::from_secs(240);
 
 /// An etcd and a kube-apiserver on loopback, stopped when dropped. There is no kubelet and no scheduler.
 ///
@@ -126,7 +129,7 @@ impl ControlPlane {
             Api::<Namespace>::all(client.clone()).get("default").await?;
             Ok::<_, crate::BoxError>(Ok(()))
         };
-        Ok(eventually("kube-apiserver to be ready", check).await??)
+        Ok(within(START_LIMIT, "kube-apiserver to be ready", check).await??)
     }
 
     fn spawn(&self, program: &'static str, args: impl IntoIterator<Item = String>) -> Result<(), Error> {

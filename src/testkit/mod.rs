@@ -49,7 +49,14 @@ pub use traffic::{Interception, Traffic};
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Runs `check` until it gives `Ok`. After 60 s it fails, saying `what` it waited for and showing the last `Err`.
-pub async fn eventually<T, E: fmt::Debug, F>(what: &str, mut check: impl FnMut() -> F) -> Result<T, Error>
+pub async fn eventually<T, E: fmt::Debug, F>(what: &str, check: impl FnMut() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, E>>,
+{
+    within(DEADLINE, what, check).await
+}
+
+async fn within<T, E: fmt::Debug, F>(deadline: Duration, what: &str, mut check: impl FnMut() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, E>>,
 {
@@ -57,10 +64,10 @@ where
     loop {
         match check().await {
             Ok(value) => return Ok(value),
-            Err(state) if began.elapsed() >= DEADLINE => {
+            Err(state) if began.elapsed() >= deadline => {
                 return Err(Error::new(
                     ErrorKind::Testkit,
-                    format!("waited {DEADLINE:?} for {what}; last state: {state:?}"),
+                    format!("waited {deadline:?} for {what}; last state: {state:?}"),
                 ));
             }
             Err(_) => {}
