@@ -91,6 +91,7 @@ impl<K> fmt::Debug for Handler<K> {
     }
 }
 
-pub(crate) async fn catch_panic(pass: impl Future<Output = Result<Action>>) -> Result<Action> {
-    AssertUnwindSafe(pass).catch_unwind().await.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+pub(crate) fn catch_panic(pass: impl Future<Output = Result<Action>>) -> impl Future<Output = Result<Action>> {
+    let caught = AssertUnwindSafe(pass).catch_unwind();
+    caught.map(|result| result.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into())))
 }

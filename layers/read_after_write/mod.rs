@@ -113,7 +113,9 @@ impl Overlays {
         req.wrap_writes(|inner| service_fn(move |write| self.clone().write(outer.clone(), inner.clone(), write)));
 
         let cx = req.context().clone();
-        catch_up(&cx).await?;
+        if !cx.object_state::<Unanswered>().0.lock().is_empty() {
+            Box::pin(catch_up(&cx)).await?;
+        }
         if matches!(req.phase(), Phase::Live | Phase::Terminating) {
             req.advance(cx.get::<K>(cx.primary().key().name()).snapshot().await?.as_ref())?;
             // Its departure is on its way through the watch, and ends it in the queue.
@@ -144,6 +146,9 @@ impl Overlays {
             return Ok(found);
         };
         let entries = self.0.lock().get_mut(watch).map(|overlay| overlay.entries_for(watch, &read)).unwrap_or_default();
+        if entries.is_empty() {
+            return inner.send(read).await;
+        }
         let mut found = inner.send(read.clone()).await?;
         overlay::merge(entries, &read, &mut found);
         Ok(found)
@@ -158,7 +163,7 @@ impl Overlays {
         let (before, result) = (epochs(), inner.send(write).await);
         // etcd was restored meanwhile, and only the server knows on which side of that the write fell.
         if epochs() != before && result.is_ok() {
-            catch_up(&cx).await?;
+            Box::pin(catch_up(&cx)).await?;
             return result;
         }
         if let Some(unanswered) = unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed)) {
@@ -197,6 +202,9 @@ impl Unanswered {
         let mut targets = self.0.lock();
         if let Some(place) = targets.iter().rposition(|other| other == target) {
             targets.swap_remove(place);
+        }
+        if targets.is_empty() {
+            targets.shrink_to_fit();
         }
     }
 }

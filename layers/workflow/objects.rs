@@ -69,11 +69,18 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         Ok((self.gather)(objects.iter().map(Snapshot::decode).collect::<Result<_, _>>()?))
     }
 
-    /// Writes what is desired. A state that was computed from live objects lands only on those.
     async fn converge(&self, job: Job<'_, K>) -> Result<Vec<Snapshot>> {
-        let mut live: Option<BTreeMap<Key, Snapshot>> = None;
+        match (self.desired)(job.primary(), &job.run.values)? {
+            Wish::Known(objects) => Ok(self.write_all(job, job.place(objects?)?).await?),
+            computed => Box::pin(self.compute(job, computed)).await,
+        }
+    }
+
+    /// A state that was computed from live objects lands only on those.
+    async fn compute(&self, job: Job<'_, K>, first: Wish<T>) -> Result<Vec<Snapshot>> {
+        let (mut first, mut live) = (Some(first), None::<BTreeMap<Key, Snapshot>>);
         for _ in 0..ROUNDS {
-            let compute = match (self.desired)(job.primary(), &job.run.values)? {
+            let compute = match first.take().map_or_else(|| (self.desired)(job.primary(), &job.run.values), Ok)? {
                 Wish::Known(objects) => return Ok(self.write_all(job, job.place(objects?)?).await?),
                 Wish::Computed(compute) => compute,
             };
@@ -117,16 +124,16 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         Ok(own.into_iter().take(if self.is_set { usize::MAX } else { 1 }).map(by_key).collect())
     }
 
-    async fn write_all(&self, job: Job<'_, K>, objects: Vec<(Key, T)>) -> Result<Vec<Snapshot>, Error> {
+    async fn write_all(&self, job: Job<'_, K>, objects: Vec<(Key, Box<T>)>) -> Result<Vec<Snapshot>, Error> {
         let kind = job.kind()?;
         objects.iter().try_for_each(|(key, _)| job.want(kind, key))?;
         if job.node.annotation.is_some() && !objects.is_empty() {
-            job.run.witness.get_or_try_init(|| state::witness(job.cx())).await?;
+            job.run.witness.get_or_try_init(|| Box::pin(state::witness(job.cx()))).await?;
         }
         for_all(objects.into_iter().map(|(key, object)| self.write(job, key, object)).collect()).await
     }
 
-    async fn write(&self, job: Job<'_, K>, key: Key, mut object: T) -> Result<Snapshot, Error> {
+    async fn write(&self, job: Job<'_, K>, key: Key, mut object: Box<T>) -> Result<Snapshot, Error> {
         let written = job.cx().object_state::<Written>();
         // Annotations are easily lost, so an object that we are known to have written is claimed again.
         let known = job.node.annotation.as_ref().and_then(|_| written.uid(job.index(), &key));
@@ -134,7 +141,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         let mut result = self.send(job, &key, object, job.node.adopt).await;
         if let (Err(error), Some(spare)) = (&result, spare)
             && error.kind() == ErrorKind::Ownership
-            && job.fetch(&key).await?.is_some_and(|live| Some(live.uid()) == known.as_deref())
+            && Box::pin(job.fetch(&key)).await?.is_some_and(|live| Some(live.uid()) == known.as_deref())
         {
             object = spare;
             object.meta_mut().uid = known;
@@ -143,30 +150,37 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         result.inspect(|object| written.note(job.index(), object))
     }
 
-    async fn send(&self, job: Job<'_, K>, key: &Key, object: T, adopt: bool) -> Result<Snapshot, Error> {
-        let cx = job.cx();
-        let written = if self.once {
-            // `desired` may give other contents each time, so all that an existing object gets is our marks.
-            let marks = json!({"metadata": {
-                "labels": {MANAGED_BY: cx.field_manager()}, "annotations": {NODE: job.node.name},
-            }});
-            let mark = job.claim(cx.merge_patch::<T>(&object, marks), adopt)?;
-            match job.get(key)?.snapshot().await? {
-                Some(live) if job.is_marked(&live.decode()?) => return Ok(live),
-                Some(_) => mark.await?,
-                None => match job.claim(cx.create(object), adopt)?.await {
-                    Err(error) if error.kind() == ErrorKind::AlreadyExists => mark.await?,
-                    created => created?,
-                },
-            }
-        } else {
-            job.claim(cx.apply(object), adopt)?.await?
-        };
-        written
-            .snapshot()
-            .cloned()
-            .ok_or_else(|| Error::cannot(ErrorKind::Gone, "write", written.target(), "it is gone"))
+    async fn send(&self, job: Job<'_, K>, key: &Key, object: Box<T>, adopt: bool) -> Result<Snapshot, Error> {
+        if self.once {
+            return Box::pin(create_once(job, key, *object, adopt)).await;
+        }
+        let apply = job.claim(job.cx().apply(*object), adopt)?;
+        still_there(&apply.await?)
     }
+}
+
+async fn create_once<K: Object, T: AnyObject>(
+    job: Job<'_, K>,
+    key: &Key,
+    object: T,
+    adopt: bool,
+) -> Result<Snapshot, Error> {
+    let cx = job.cx();
+    // `desired` may give other contents each time, so all that an existing object gets is our marks.
+    let marks = json!({"metadata": {"labels": {MANAGED_BY: cx.field_manager()}, "annotations": {NODE: job.node.name}}});
+    let mark = job.claim(cx.merge_patch::<T>(&object, marks), adopt)?;
+    still_there(&match job.get(key)?.snapshot().await? {
+        Some(live) if job.is_marked(&live.decode()?) => return Ok(live),
+        Some(_) => mark.await?,
+        None => match job.claim(cx.create(object), adopt)?.await {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => mark.await?,
+            created => created?,
+        },
+    })
+}
+
+fn still_there<T>(written: &lapstrake::write::Written<T>) -> Result<Snapshot, Error> {
+    written.snapshot().cloned().ok_or_else(|| Error::cannot(ErrorKind::Gone, "write", written.target(), "it is gone"))
 }
 
 impl<'a, K: Object> Job<'a, K> {
@@ -174,12 +188,13 @@ impl<'a, K: Object> Job<'a, K> {
         self.node.kind.as_ref().ok_or_else(|| self.refuse("an untyped object", "its kind is not known"))
     }
 
-    /// Checks the objects' names and namespaces, and marks them as the node's.
-    fn place<T: AnyObject>(self, objects: Vec<T>) -> Result<Vec<(Key, T)>, Error> {
-        let (kind, mut keys) = (self.kind()?, HashSet::new());
-        let place = |mut object: T| {
-            let key = self.key_of(kind, &object)?;
-            if !keys.insert(key.clone()) {
+    /// Checks the objects' names and namespaces, and marks them as the node's. They are boxed because they run to
+    /// kilobytes, which each future on the way would hold.
+    fn place<T: AnyObject>(self, objects: Vec<T>) -> Result<Vec<(Key, Box<T>)>, Error> {
+        let (kind, mut keys, is_alone) = (self.kind()?, HashSet::new(), objects.len() == 1);
+        let place = |mut object: Box<T>| {
+            let key = self.key_of(kind, &*object)?;
+            if !is_alone && !keys.insert(key.clone()) {
                 return Err(self.refuse(format!("{kind} {key}"), "its set has that name twice"));
             }
             object.labels_mut().insert(MANAGED_BY.into(), self.cx().field_manager().into());
@@ -189,28 +204,29 @@ impl<'a, K: Object> Job<'a, K> {
             (meta.uid, meta.resource_version) = (None, None);
             Ok((key, object))
         };
-        objects.into_iter().map(place).collect()
+        objects.into_iter().map(Box::new).map(place).collect()
     }
 
     fn key_of(self, kind: &Kind, object: &impl AnyObject) -> Result<Key, Error> {
-        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-        let name = given(&object.meta().name)
-            .ok_or_else(|| self.refuse(format!("a {kind}"), "it has no name").remedy("set metadata.name"))?;
+        let [name, namespace] =
+            [&object.meta().name, &object.meta().namespace].map(|text| text.as_deref().filter(|text| !text.is_empty()));
+        let name =
+            name.ok_or_else(|| self.refuse(format!("a {kind}"), "it has no name").remedy("set metadata.name"))?;
         if !kind.is_namespaced() {
-            return Ok(Key::new(None, &name));
+            return Ok(Key::new(None, name));
         }
         let home = self.cx().primary().key().namespace();
-        let namespace = given(&object.meta().namespace).or(home.map(Into::into)).ok_or_else(|| {
+        let namespace = namespace.or(home).ok_or_else(|| {
             self.refuse(format!("{kind} {name}"), "it has no namespace").remedy("set metadata.namespace")
         })?;
         let is_watched = match &self.node.reach {
             Reach::Home => {
-                home.map_or_else(|| !self.cx().watches(kind, Some(&namespace)).is_empty(), |home| home == namespace)
+                home.map_or_else(|| !self.cx().watches(kind, Some(namespace)).is_empty(), |home| home == namespace)
             }
-            Reach::Named(names) => names.contains(&namespace),
+            Reach::Named(names) => names.iter().any(|named| named == namespace),
             Reach::All => true,
         };
-        let key = Key::new(Some(&namespace), &name);
+        let key = Key::new(Some(namespace), name);
         if !is_watched {
             return Err(self
                 .refuse(format!("{kind} {key}"), "the node does not reach that namespace")

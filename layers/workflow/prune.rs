@@ -16,7 +16,10 @@ pub(super) struct Written(Mutex<HashMap<(usize, Key), Box<str>>>);
 
 impl Written {
     pub(super) fn note(&self, node: usize, object: &Snapshot) {
-        self.0.lock().insert((node, object.key().clone()), object.uid().into());
+        let (mut uids, place) = (self.0.lock(), (node, object.key().clone()));
+        if uids.get(&place).is_none_or(|uid| **uid != *object.uid()) {
+            uids.insert(place, object.uid().into());
+        }
     }
 
     pub(super) fn uid(&self, node: usize, key: &Key) -> Option<String> {
@@ -50,14 +53,14 @@ pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, E
     }
     for key in written.keys(job.index()).into_iter().filter(|key| !job.is_wanted(kind, key)) {
         let uid = written.uid(job.index(), &key);
-        let found = job.fetch(&key).await?.filter(|object| Some(object.uid()) == uid.as_deref());
+        let found = Box::pin(job.fetch(&key)).await?.filter(|object| Some(object.uid()) == uid.as_deref());
         let writer = found.as_ref().map(Snapshot::decode).transpose()?.and_then(|found| job.writer_of(&found).cloned());
         match found.filter(|_| writer.is_none_or(|node| node == job.node.name)) {
             Some(object) => unwanted.push(object),
             None => written.forget(job.index(), &key),
         }
     }
-    let deletes = unwanted.into_iter().map(|object| delete(job, &written, object));
+    let deletes = unwanted.into_iter().map(|object| Box::pin(delete(job, &written, object)));
     Ok(for_all(deletes.collect()).await?.into_iter().flatten().collect())
 }
 

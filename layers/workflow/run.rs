@@ -34,7 +34,7 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     if graph.keeps_state {
         state::watch(&cx)?;
     }
-    let is_orphaned = phase == Phase::Terminating && state::is_orphaned(run).await?;
+    let is_orphaned = phase == Phase::Terminating && Box::pin(state::is_orphaned(run)).await?;
     let mut verdicts = Vec::new();
     for node in &graph.nodes {
         let is_ours = phase == Phase::Live || phase == Phase::Terminating && node.in_order && !is_orphaned;
@@ -74,7 +74,7 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     report.publish(&cx);
     // In a dry run, the records that would have gone are still there.
     if phase == Phase::Terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
-        state::let_go(&cx, is_orphaned).await?;
+        Box::pin(state::let_go(&cx, is_orphaned)).await?;
     }
     Ok(report)
 }
@@ -182,9 +182,10 @@ fn look_again<K>(job: Job<'_, K>, unwatched: bool) {
 }
 
 /// Turns an error or a panic into the outcome of one node.
-async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T, Outcome> {
-    let result = AssertUnwindSafe(work).catch_unwind().await;
-    result
-        .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
-        .map_err(|error| Outcome::Failed(error.into()))
+fn guarded<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T, Outcome>> {
+    AssertUnwindSafe(work).catch_unwind().map(|result| {
+        result
+            .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+            .map_err(|error| Outcome::Failed(error.into()))
+    })
 }

@@ -59,6 +59,7 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn param(mut self, name: &str, value: &str) -> Self {
+        self.query.reserve(64);
         form_urlencoded::Serializer::for_suffix(&mut self.query, 0).append_pair(name, value);
         self
     }

@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
 use kube::{
     Client,
@@ -104,12 +105,13 @@ impl Cluster {
     pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
         let mut request = call.take_request()?;
         telemetry::propagate(request.headers_mut());
-        let response = within_limit(call.cluster().unwrap_or(self).client().send(request)).await;
+        let cluster = &call.cluster().unwrap_or(self).0;
+        let response = within_limit(cluster.client.send(request)).await;
         call.count(response.as_ref().ok().map(http::Response::status));
         let response = response.map_err(|cause| call.unreachable(cause))?;
         let code = response.status();
         if code.is_success() {
-            call.cluster().unwrap_or(self).0.refusal.lock().take();
+            cluster.refusal.lock().take();
             return Ok(response);
         }
         let asked =
@@ -125,7 +127,7 @@ impl Cluster {
         }
         let error = call.refused(status.with_code(code.as_u16()));
         if code == http::StatusCode::UNAUTHORIZED {
-            *call.cluster().unwrap_or(self).0.refusal.lock() = Some((Instant::now(), error.duplicate()));
+            *cluster.refusal.lock() = Some((Instant::now(), error.duplicate()));
         }
         Err(error)
     }
@@ -222,10 +224,11 @@ impl Cluster {
     }
 }
 
-async fn within_limit<T>(io: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
-    match timeout(REQUEST_LIMIT, io).await {
+/// Not an `async fn`, whose future would hold `io` twice.
+fn within_limit<T>(io: impl Future<Output = kube::Result<T>>) -> impl Future<Output = Result<T, String>> {
+    timeout(REQUEST_LIMIT, io).map(|ended| match ended {
         Ok(Err(kube::Error::Service(error))) => Err(report(&*error)),
         Ok(result) => result.map_err(|error| report(&error)),
         Err(_) => Err(format!("timed out after {REQUEST_LIMIT:?}")),
-    }
+    })
 }

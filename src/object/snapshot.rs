@@ -11,6 +11,7 @@ use serde::{
     de::{DeserializeOwned, Error as _, IgnoredAny},
 };
 use serde_json::{Value, from_str};
+use smol_str::SmolStr;
 
 use super::{
     Key, Kind, Target, Version,
@@ -44,10 +45,10 @@ struct Inner {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Owner {
-    pub(crate) api_version: Box<str>,
-    pub(crate) kind: Box<str>,
-    pub(crate) name: Box<str>,
-    pub(crate) uid: Box<str>,
+    pub(crate) api_version: SmolStr,
+    pub(crate) kind: SmolStr,
+    pub(crate) name: SmolStr,
+    pub(crate) uid: Arc<str>,
     #[serde(default)]
     pub(crate) controller: bool,
 }
@@ -180,8 +181,8 @@ impl Snapshot {
         from_str(self.0.text.annotations()).unwrap_or_default()
     }
 
-    pub(crate) fn managed_fields_json(&self) -> &str {
-        Some(self.0.text.managed_fields()).filter(|json| json.starts_with('[')).unwrap_or("[]")
+    pub(super) fn text(&self) -> &Text {
+        &self.0.text
     }
 
     /// The same object as a watch keeps it that drops some of it: as `json`, or else as it is.

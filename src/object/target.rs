@@ -1,18 +1,20 @@
 use std::{fmt, sync::Arc};
 
+use smol_str::SmolStr;
+
 use super::Kind;
 
 /// An object's namespace and name. A key outlives its object: delete and re-create, and it names another.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
-    namespace: Option<Arc<str>>,
-    name: Arc<str>,
+    namespace: Option<SmolStr>,
+    name: SmolStr,
 }
 
 impl Key {
     /// The key of `name` in `namespace`, which is `None` for a cluster-scoped object.
     pub fn new(namespace: Option<&str>, name: &str) -> Self {
-        Self { namespace: namespace.map(Arc::from), name: name.into() }
+        Self { namespace: namespace.map(SmolStr::new), name: name.into() }
     }
 
     /// The namespace, unless the object is cluster-scoped.

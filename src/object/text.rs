@@ -1,6 +1,6 @@
 //! How an object is read off the wire, in one scan, and how its text is kept.
 
-use std::{fmt, marker::PhantomData, ops::Range};
+use std::{fmt, marker::PhantomData, ops::Range, sync::Arc};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use super::Kind;
+use super::{Kind, fields::Form};
 
 /// Five times the largest request that kube-apiserver takes.
 pub(super) const MAX_BYTES: usize = 16 << 20;
@@ -51,12 +51,12 @@ impl<'a, 'de: 'a> Visitor<'de> for Splitter<'a> {
 
 /// An object's JSON, in an order that makes each part that is hashed or read alone one slice:
 ///
-/// `{ body, "metadata": { most, "resourceVersion" }, "status" }`, and after that its `managedFields`.
-///
-/// Those are about half of the text and most of the cost of decoding it, and few readers want them.
+/// `{ body, "metadata": { most, "resourceVersion" }, "status" }`, and after that what fills the form of
+/// its `managedFields`. Those would be most of the cost of decoding it, and few readers want them.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Text {
     all: Box<str>,
+    form: Option<Arc<Form>>,
     body_end: u32,
     version_start: u32,
     metadata_end: u32,
@@ -86,9 +86,11 @@ impl Received<'_> {
             return Text::default();
         }
 
-        let (mut all, mut text) = (String::with_capacity(identity.len() + size + 16), Text::default());
+        let managed = metadata.iter().rfind(|(name, _)| *name == r#""managedFields""#).map_or("", |(_, json)| json);
+        let (form, blanks) = managed.starts_with('[').then(|| Form::of(managed)).unzip();
+        let (mut all, mut text) = (String::with_capacity(identity.len() + size - managed.len() + 256), Text::default());
         let end = |all: &String| all.len() as u32;
-        let (mut status, mut version, mut managed_fields) = (None, None, "");
+        let (mut status, mut version) = (None, None);
         all.extend(["{", &identity]);
         for &(name, value) in &self.members {
             match name {
@@ -102,7 +104,7 @@ impl Received<'_> {
             let start = end(&all) + name.len() as u32 + 1;
             match name {
                 r#""resourceVersion""# => version = Some(value),
-                r#""managedFields""# => managed_fields = value,
+                r#""managedFields""# => {}
                 _ => all.extend([name, ":", value, ","]),
             }
             match name {
@@ -119,8 +121,9 @@ impl Received<'_> {
         text.metadata_end = end(&all);
         all.extend(status.into_iter().flat_map(|status| [r#","status":"#, status]).chain(["}"]));
         text.object_end = end(&all);
-        all.push_str(managed_fields);
-        Text { all: all.into(), ..text }
+        all.extend(blanks.into_iter().flatten().flat_map(|value| [value, ","]));
+        // A copy, since shrinking in place would leave a sliver of the heap beside each cached object.
+        Text { all: all.as_str().into(), form, ..text }
     }
 }
 
@@ -147,7 +150,7 @@ impl Text {
         self.slice(self.metadata_end..self.object_end)
     }
 
-    /// Like the next two, it is empty if the object has none.
+    /// Like the next, it is empty if the object has none.
     pub(super) fn labels(&self) -> &str {
         self.slice(self.labels.clone())
     }
@@ -156,8 +159,8 @@ impl Text {
         self.slice(self.annotations.clone())
     }
 
-    pub(super) fn managed_fields(&self) -> &str {
-        self.all.get(self.object_end as usize..).unwrap_or_default()
+    pub(super) fn managed_fields(&self) -> Option<(&Arc<Form>, &str)> {
+        self.form.as_ref().zip(self.all.get(self.object_end as usize..))
     }
 }
 
@@ -191,7 +194,7 @@ mod tests {
             let part = |json: &str| (!json.is_empty()).then(|| json.parse::<Value>().unwrap());
             assert_eq!(part(text.labels()).as_ref(), object["metadata"].get("labels"));
             assert_eq!(part(text.annotations()).as_ref(), object["metadata"].get("annotations"));
-            assert_eq!(part(text.managed_fields()), object["metadata"].as_object_mut().unwrap().remove("managedFields"));
+            object["metadata"].as_object_mut().unwrap().remove("managedFields");
             (object["kind"], object["apiVersion"]) = ("Foo".into(), "v1".into());
             assert_eq!(part(text.object()), Some(object));
         }

@@ -1,4 +1,6 @@
-use std::{cmp::Ordering, fmt, sync::Arc};
+use std::{cmp::Ordering, fmt};
+
+use smol_str::SmolStr;
 
 /// A `resourceVersion`.
 ///
@@ -12,7 +14,7 @@ use std::{cmp::Ordering, fmt, sync::Arc};
 /// assert_eq!(Version::from("a").partial_cmp(&Version::from("b")), None);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Version(Arc<str>);
+pub struct Version(SmolStr);
 
 impl Version {
     /// The text that the server sent.
@@ -28,7 +30,8 @@ impl Version {
 
 impl PartialOrd for Version {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        let order = (self.0.len(), &self.0).cmp(&(other.0.len(), &other.0));
+        let (ours, theirs) = (self.as_str(), other.as_str());
+        let order = (ours.len(), ours).cmp(&(theirs.len(), theirs));
         (order.is_eq() || self.is_ordered() && other.is_ordered()).then_some(order)
     }
 }

@@ -2,6 +2,8 @@ use std::{marker::PhantomData, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 
+use smol_str::ToSmolStr;
+
 use super::{Query, Read};
 use crate::{
     AnyObject, Cluster, Context, Error, ErrorKind, Kind, Snapshot, Watch,
@@ -36,7 +38,7 @@ impl Context {
         for watch in watches {
             let read = Read { kind: kind.clone(), namespace: namespace.map(Into::into), query: query.clone(), watch };
             let found = self.reader.send(read).await.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
-            objects.extend(found.objects);
+            if objects.is_empty() { objects = found.objects } else { objects.extend(found.objects) }
         }
         Ok(newest(objects))
     }
@@ -129,7 +131,7 @@ impl<K: AnyObject> GetCall<K> {
     pub async fn snapshot(self) -> Result<Option<Snapshot>, Error> {
         let Self { common, name, .. } = self;
         let namespace = common.cx.namespace_for(&common.kind()?, common.namespace.as_deref())?;
-        Ok(common.find(namespace, Query::Name(name)).await?.pop())
+        Ok(common.find(namespace, Query::Name(name.into())).await?.pop())
     }
 }
 
@@ -181,7 +183,7 @@ impl<K: AnyObject> ListCall<K> {
                     Error::cannot(ErrorKind::Usage, "list", kind, format!("it has no index called {name:?}"))
                         .remedy("add one with `Source::index`")
                 })?;
-                common.find(common.namespace(kind), Query::Index(index.clone(), value)).await
+                common.find(common.namespace(kind), Query::Index(index.clone(), value.into())).await
             }
             Selection::Related if routes.clone().next().is_some() => {
                 let mut objects = Vec::new();
@@ -224,7 +226,7 @@ impl Common {
                 self.find(namespace, Query::Index(BY_OWNER.clone(), primary.uid().into())).await
             }
             Link::Mapped(_, Some(index)) => {
-                self.find(namespace, Query::Index(index.clone(), primary.key().to_string())).await
+                self.find(namespace, Query::Index(index.clone(), primary.key().to_smolstr())).await
             }
             Link::Referred(names, _) => {
                 let mut objects = Vec::new();

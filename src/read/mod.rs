@@ -7,6 +7,8 @@ mod call;
 
 use std::sync::Arc;
 
+use smol_str::SmolStr;
+
 use crate::{
     Error, Key, Kind, Port, Snapshot, Version, Watch,
     context::Pass,
@@ -21,16 +23,16 @@ pub type Reader = Port<Read, Found>;
 #[derive(Clone, Debug)]
 pub struct Read {
     kind: Kind,
-    namespace: Option<String>,
+    namespace: Option<SmolStr>,
     query: Query,
     watch: Option<Watch>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Query {
-    Name(String),
+    Name(SmolStr),
     All,
-    Index(Index, String),
+    Index(Index, SmolStr),
 }
 
 /// The answer to a [`Read`].
@@ -75,11 +77,13 @@ impl Read {
 
 /// The base of the read service.
 pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error> {
+    let Some(watch) = &read.watch else { return Box::pin(ask_server(&pass, &read)).await };
+    watch.until_current().await?;
+    Ok(watch.find(read.namespace.as_deref(), &read.query))
+}
+
+async fn ask_server(pass: &Pass, read: &Read) -> Result<Found, Error> {
     let namespace = read.namespace.as_deref();
-    if let Some(watch) = &read.watch {
-        watch.until_current().await?;
-        return Ok(watch.find(namespace, &read.query));
-    }
     let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
     let watches = pass.controller.sources.view().covering(&read.kind, namespace);
     let witness = pass.witness(watches.clone());
@@ -93,7 +97,7 @@ pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error>
             Version::default()
         }
         None => {
-            let scope = Scope { namespace: read.namespace.clone(), ..Scope::all(read.kind.clone()) };
+            let scope = Scope { namespace: namespace.map(Into::into), ..Scope::all(read.kind.clone()) };
             cluster
                 .list(&scope, true, |object| objects.extend(Some(object).filter(|object| read.selects(object))))
                 .await?

@@ -128,7 +128,7 @@ fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key>
         }
         Link::Mapped(mapper, _) => mapper(object),
         Link::Referred(_, index) => {
-            let query = Query::Index(index.clone(), object.key().to_string());
+            let query = Query::Index(index.clone(), object.key().to_string().into());
             let view = sources.view();
             view.primaries
                 .iter()

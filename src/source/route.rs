@@ -59,7 +59,7 @@ impl Route {
     /// Whether `watch` is one of those that this route could have started.
     pub(crate) fn uses(&self, watch: &Watch) -> bool {
         let scope = watch.scope();
-        *scope == Scope { namespace: scope.namespace.clone(), ..self.scope.clone() }
+        scope.is_in_all_but_namespace(&self.scope)
             && (!scope.kind.is_namespaced()
                 || self.namespaces.as_ref().is_none_or(|own| own.contains(&scope.namespace)))
     }

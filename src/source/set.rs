@@ -203,7 +203,12 @@ impl Sources {
             }
             *binding.feed.routes.write() = routes;
             view.primaries.extend(is_primary.then(|| watch.clone()));
-            view.watches.entry(scope.kind).or_default().entry(scope.namespace).or_default().push(watch.clone());
+            view.watches
+                .entry(scope.kind)
+                .or_default()
+                .entry(scope.namespace.map(Into::into))
+                .or_default()
+                .push(watch.clone());
         }
         *self.view.write() = Arc::new(view);
         joining.into_iter().for_each(|(watch, feed): (Watch, _)| watch.join(feed));

@@ -1,6 +1,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
+use smol_str::SmolStr;
 
 use super::Route;
 use crate::{Kind, Watch};
@@ -9,7 +10,7 @@ use crate::{Kind, Watch};
 #[derive(Default)]
 pub(crate) struct View {
     /// By kind, and then by namespace, where `None` covers them all.
-    pub(super) watches: HashMap<Kind, BTreeMap<Option<String>, Vec<Watch>>>,
+    pub(super) watches: HashMap<Kind, BTreeMap<Option<SmolStr>, Vec<Watch>>>,
     pub(super) primaries: Vec<Watch>,
     pub(crate) routes: Vec<Arc<Route>>,
 }

@@ -12,6 +12,8 @@
 
 #[cfg(feature = "otel")]
 mod export;
+#[cfg(feature = "otel")]
+mod fields;
 mod parent;
 #[cfg(feature = "otel")]
 mod setup;

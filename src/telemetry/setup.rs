@@ -15,7 +15,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::export::Conventions;
+use super::{export::Conventions, fields::QuickFields};
 use crate::{Error, ErrorKind, report};
 
 /// Sends the spans that are still queued when it is dropped, which blocks for up to 5 s.
@@ -26,7 +26,12 @@ pub struct Guard(Option<(SdkTracerProvider, Runtime)>);
 /// Installs [`logs`] and [`layer`] as the program's subscriber.
 pub fn init() -> Result<Guard, Error> {
     let (export, guard) = layer()?;
-    tracing_subscriber::registry().with(export).with(logs()?).try_init().map_err(|error| {
+    // Beside a layer that has no filter, even an absent one, every span is made and none can be left out.
+    let installed = match guard.0 {
+        Some(_) => tracing_subscriber::registry().with(export).with(logs()?).try_init(),
+        None => tracing_subscriber::registry().with(logs()?).try_init(),
+    };
+    installed.map_err(|error| {
         Error::cannot(ErrorKind::Config, "set up", "telemetry", error)
             .remedy("add `telemetry::layer()` to that subscriber")
     })?;
@@ -41,15 +46,20 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
         .parse(variable("RUST_LOG").unwrap_or_default())
         .map_err(|error| refuse("RUST_LOG", error).remedy("write levels and targets, as in `info,lapstrake=debug`"))?;
     let passes = filter_fn(|span| span.is_span() && span.name() == "pass").with_max_level_hint(LevelFilter::INFO);
+    // A line about a write names it anyway.
+    let not_writes = filter_fn(|span| span.name() != "write" || !span.target().starts_with("lapstrake::"));
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     let log = match variable("LAPSTRAKE_LOG_FORMAT").map(|format| format.to_lowercase()).as_deref() {
-        None | Some("text") => log.with_ansi(std::io::stderr().is_terminal() && variable("NO_COLOR").is_none()).boxed(),
+        None | Some("text") => {
+            let is_coloured = std::io::stderr().is_terminal() && variable("NO_COLOR").is_none();
+            log.with_ansi(is_coloured).fmt_fields(QuickFields).boxed()
+        }
         Some("json") => log.json().flatten_event(true).with_current_span(false).boxed(),
         Some(other) => {
             return Err(refuse("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}")).remedy("set `text` or `json`"));
         }
     };
-    Ok(log.with_filter(filter.or(passes)))
+    Ok(log.with_filter(filter.and(not_writes.with_max_level_hint(LevelFilter::TRACE)).or(passes)))
 }
 
 /// Exports spans at `info` and above over OTLP, as the standard `OTEL_*` variables say. With no endpoint set it does

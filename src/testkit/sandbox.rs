@@ -178,7 +178,7 @@ impl Sandbox {
 /// Decodes an object with its `managedFields`, which tests often ask about.
 fn whole<K: Object>(object: &Snapshot) -> Result<K, Error> {
     let mut decoded: K = object.decode()?;
-    let entries: Vec<_> = serde_json::from_str(object.managed_fields_json()).map_err(failed("read managedFields"))?;
+    let entries: Vec<_> = serde_json::from_str(&object.managed_fields_json()).map_err(failed("read managedFields"))?;
     decoded.meta_mut().managed_fields = Some(entries).filter(|entries| !entries.is_empty());
     Ok(decoded)
 }

@@ -13,26 +13,23 @@ use crate::{Error, Key, Snapshot};
 #[derive(Clone)]
 pub(crate) struct Index(Arc<Values>);
 
-type Values = dyn Fn(&Snapshot) -> Vec<String> + Send + Sync;
+type Values = dyn Fn(&Snapshot) -> Vec<Arc<str>> + Send + Sync;
 
 /// Finds objects by the uids of their owners. Every watch has it.
 pub(crate) static BY_OWNER: LazyLock<Index> =
-    LazyLock::new(|| Index(Arc::new(|object| object.owners().iter().map(|owner| owner.uid.to_string()).collect())));
+    LazyLock::new(|| Index(Arc::new(|object| object.owners().iter().map(|owner| owner.uid.clone()).collect())));
 
 impl Index {
     pub(crate) fn of(values: impl Fn(&Snapshot) -> Vec<String> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(values))
+        Self(Arc::new(move |object| values(object).into_iter().map(Into::into).collect()))
     }
 
-    pub(crate) fn values(&self, object: &Snapshot) -> Vec<String> {
+    fn values(&self, object: &Snapshot) -> Vec<Arc<str>> {
         (self.0)(object)
     }
 
     pub(crate) fn files_under(&self, object: &Snapshot, value: &str) -> bool {
-        if *self == *BY_OWNER {
-            return object.owners().iter().any(|owner| *owner.uid == *value);
-        }
-        self.values(object).iter().any(|other| other == value)
+        self.values(object).iter().any(|other| **other == *value)
     }
 }
 
@@ -71,16 +68,15 @@ impl Postings {
 
     pub(super) fn set(&mut self, key: &Key, object: Option<&Snapshot>) {
         let values = object.map(|object| self.index.values(object)).unwrap_or_default();
-        if self.values.get(key).into_iter().flatten().map(|value| &**value).eq(&values) {
+        if self.values.get(key).into_iter().flatten().eq(&values) {
             return;
         }
         for value in self.values.remove(key).unwrap_or_default() {
             self.keys.remove(&(value, key.clone()));
         }
-        let values: Box<[Arc<str>]> = values.into_iter().map(Into::into).collect();
         self.keys.extend(values.iter().map(|value| (value.clone(), key.clone())));
         if !values.is_empty() {
-            self.values.insert(key.clone(), values);
+            self.values.insert(key.clone(), values.into());
         }
     }
 

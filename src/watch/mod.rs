@@ -6,6 +6,7 @@ mod reflect;
 mod registry;
 mod scope;
 mod store;
+mod twins;
 
 use std::{
     collections::BTreeMap,
@@ -27,6 +28,7 @@ pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Function, Recheck, Scope};
 pub(crate) use store::{Change, Waker};
 use store::{Past, Store};
+use twins::Twins;
 
 /// Hears of each change once the cache shows it. Calls come one at a time, in order.
 pub(crate) trait Subscriber: Send + Sync {
@@ -79,12 +81,20 @@ struct Inner {
     contact: watch::Sender<Contact>,
     /// When the server last sent anything for it, or else when it started.
     heard: Mutex<Instant>,
+    twins: Mutex<Twins>,
 }
 
 impl Watch {
     fn new(scope: Scope) -> Self {
         let (store, subscribers, contact) = (RwLock::new(Store::new()), Mutex::default(), watch::Sender::default());
-        Self(Arc::new(Inner { scope, store, subscribers, contact, heard: Mutex::new(Instant::now()) }))
+        Self(Arc::new(Inner {
+            scope,
+            store,
+            subscribers,
+            contact,
+            heard: Mutex::new(Instant::now()),
+            twins: Mutex::default(),
+        }))
     }
 
     /// The version up to which the cache shows every change. Events, bookmarks and lists move it.
@@ -130,10 +140,14 @@ impl Watch {
 
     /// Waits for the cache to be whole. One that is not must not answer: "not cached" would pass for "not there".
     pub(crate) async fn until_current(&self) -> Result<(), Error> {
+        let is_usable = |contact: &Contact| contact.is_current() && !contact.stopped;
+        if is_usable(&self.0.contact.borrow()) {
+            return Ok(());
+        }
         let mut contact = self.0.contact.subscribe();
         let settled = contact.wait_for(|contact| contact.is_current() || contact.failure.is_some() || contact.stopped);
-        match settled.await.as_deref() {
-            Ok(contact) if contact.is_current() && !contact.stopped => Ok(()),
+        match Box::pin(settled).await.as_deref() {
+            Ok(contact) if is_usable(contact) => Ok(()),
             Ok(Contact { failure: Some(failure), .. }) => Err(failure.duplicate()),
             _ => Err(Error::cannot(ErrorKind::Usage, "read", self.scope(), "it is no longer watched")),
         }

@@ -25,23 +25,26 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, TryStreamExt};
 use http_body_util::BodyExt;
 use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout_at};
-use tokio_util::{
-    codec::{FramedRead, LinesCodec},
-    io::StreamReader,
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt},
+    time::{Instant, sleep, timeout},
 };
+use tokio_util::io::StreamReader;
 
 use super::{Watch, backoff::Backoff};
-use crate::{Cluster, Error, ErrorKind, Snapshot, object::Received, report};
+use crate::{Cluster, Error, ErrorKind, Snapshot, cluster::Call, object::Received, report};
 
 /// No server is restored and back this soon after it was last heard.
 const MOMENT: Duration = Duration::from_secs(2);
 const FUTILE_WATCHES: u32 = 3;
 /// Bounds the memory that one event can take. Past `Snapshot`'s own limit it is set aside, and past this never read.
-const EVENT_BYTES: usize = 256 << 20;
+const EVENT_BYTES: u64 = 256 << 20;
+const USUAL_EVENT_BYTES: usize = 32 << 10;
+/// How kube-apiserver begins the events that a write can cause. Any other spelling is only slower.
+const WRITTEN: [&str; 2] = [r#"{"type":"MODIFIED","object":"#, r#"{"type":"ADDED","object":"#];
 /// Whatever a user's schedule says.
 const LEAST_RECHECK: Duration = Duration::from_millis(50);
 /// A watch that lasted this long worked, and the back-off starts over. A list alone proves too little: a server
@@ -140,7 +143,6 @@ impl Watch {
 
     /// Takes in events until the server ends the watch. It notes in `opened` when the server has taken it.
     async fn follow(&self, cluster: &Cluster, opened: &mut Option<Instant>) -> Result<(), Error> {
-        let kind = &self.scope().kind;
         let seconds = fastrand::u64(240..290);
         let mut call = self
             .scope()
@@ -157,27 +159,45 @@ impl Watch {
             self.update_contact(|contact| contact.failure = None);
             tracing::info!(watch = %self.scope(), "the watch is back");
         }
-        let deadline = Instant::now() + Duration::from_secs(seconds) + GRACE;
-        let mut lines = FramedRead::new(StreamReader::new(body), LinesCodec::new_with_max_length(EVENT_BYTES));
-        while let Some(line) =
-            timeout_at(deadline, lines.next()).await.map_err(|_| call.unreachable("it went silent"))?
-        {
-            let line = line.map_err(|error| call.unreachable(report(&error)))?;
-            self.hear();
-            // Not the parser's message, which may quote a Secret.
-            let unreadable = |_| call.error(ErrorKind::Decode, "an event was cut short or malformed");
-            let event: Event<'_> = serde_json::from_str(&line).map_err(unreadable)?;
-            let object = || Snapshot::new(kind, &event.object).map_err(unreadable);
-            match event.r#type {
-                EventType::Added | EventType::Modified => self.take_event(object()?, false),
-                EventType::Deleted => self.take_event(object()?, true),
-                EventType::Bookmark => {
-                    if let Some(version) = Some(object()?.version()).filter(|version| !version.as_str().is_empty()) {
-                        self.0.store.write().reach(version.clone());
-                    }
+        let events = async {
+            let (mut body, mut line) = (StreamReader::new(body), String::new());
+            loop {
+                line.clear();
+                line.shrink_to(USUAL_EVENT_BYTES);
+                match (&mut body).take(EVENT_BYTES).read_line(&mut line).await {
+                    Ok(0) => return Ok(()),
+                    Ok(_) => self.take_line(&line, &call)?,
+                    Err(error) => return Err(call.unreachable(report(&error))),
                 }
-                EventType::Error => return Err(call.refused(event.object.decode().map_err(unreadable)?)),
             }
+        };
+        timeout(Duration::from_secs(seconds) + GRACE, events).await.map_err(|_| call.unreachable("it went silent"))?
+    }
+
+    fn take_line(&self, line: &str, call: &Call<'_>) -> Result<(), Error> {
+        self.hear();
+        let written = WRITTEN.iter().find_map(|opening| line.strip_prefix(opening)?.strip_suffix("}\n"));
+        if let Some(object) = written.and_then(|text| self.0.twins.lock().take(text)) {
+            self.take_event(object, false);
+            return Ok(());
+        }
+        // Not the parser's message, which may quote a Secret.
+        let unreadable = |_| call.error(ErrorKind::Decode, "an event was cut short or malformed");
+        let event: Event<'_> = serde_json::from_str(line).map_err(unreadable)?;
+        let object = || Snapshot::new(&self.scope().kind, &event.object).map_err(unreadable);
+        match event.r#type {
+            EventType::Added | EventType::Modified => {
+                let object = object()?;
+                written.into_iter().for_each(|text| self.0.twins.lock().note_event(text, &object));
+                self.take_event(object, false);
+            }
+            EventType::Deleted => self.take_event(object()?, true),
+            EventType::Bookmark => {
+                if let Some(version) = Some(object()?.version()).filter(|version| !version.as_str().is_empty()) {
+                    self.0.store.write().reach(version.clone());
+                }
+            }
+            EventType::Error => return Err(call.refused(event.object.decode().map_err(unreadable)?)),
         }
         Ok(())
     }

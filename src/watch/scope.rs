@@ -40,6 +40,12 @@ impl Scope {
         }
     }
 
+    pub(crate) fn is_in_all_but_namespace(&self, other: &Self) -> bool {
+        let Self { kind, namespace: _, labels, fields, shard, metadata_only, transform, recheck } = self;
+        (kind, labels, fields, shard) == (&other.kind, &other.labels, &other.fields, &other.shard)
+            && (metadata_only, transform, recheck) == (&other.metadata_only, &other.transform, &other.recheck)
+    }
+
     /// Whether an object can leave the watch without being deleted.
     pub(crate) fn has_selector(&self) -> bool {
         !self.labels.selects_all() || !self.fields.selects_all()

@@ -3,9 +3,10 @@ use std::{any::Any, fmt, marker::PhantomData, sync::Arc};
 use futures::{FutureExt, future::BoxFuture};
 use kube::{api::PropagationPolicy, core::TypeMeta};
 use serde_json::{Value, json};
+use smol_str::SmolStr;
 use tracing::Instrument;
 
-use super::{Body, Known, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span};
+use super::{Body, Known, Parts, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span};
 use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Recourse, Target, Version, read::Query};
 
 const MANAGER_BYTES: usize = 128;
@@ -24,7 +25,7 @@ const PATCH_SUFFIX: &str = "-patch";
 /// ```
 #[must_use = "a write does nothing until it is awaited"]
 pub struct WriteCall<K> {
-    draft: Draft,
+    draft: Box<Draft>,
     object: PhantomData<fn() -> K>,
 }
 
@@ -33,10 +34,10 @@ struct Draft {
     cx: Context,
     kind: Result<Kind, Option<TypeMeta>>,
     cluster: Option<Cluster>,
-    name: Option<String>,
-    namespace: Option<String>,
-    uid: Option<String>,
-    version: Option<String>,
+    name: Option<SmolStr>,
+    namespace: Option<SmolStr>,
+    uid: Option<Arc<str>>,
+    version: Option<Version>,
     body: serde_json::Result<Body>,
     status: bool,
     owned: bool,
@@ -50,7 +51,9 @@ struct Draft {
 impl<K: AnyObject> WriteCall<K> {
     pub(super) fn new(cx: &Context, object: &K, body: serde_json::Result<Body>) -> Self {
         let stated = || serde_json::to_value(object).and_then(serde_json::from_value).ok();
-        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        fn given<'a, T: From<&'a str>>(text: &'a Option<String>) -> Option<T> {
+            text.as_deref().filter(|text| !text.is_empty()).map(T::from)
+        }
         let meta = object.meta();
         let draft = Draft {
             cx: cx.clone(),
@@ -69,7 +72,7 @@ impl<K: AnyObject> WriteCall<K> {
             manager: None,
             options: http::Extensions::new(),
         };
-        Self { draft, object: PhantomData }
+        Self { draft: draft.into(), object: PhantomData }
     }
 }
 
@@ -154,16 +157,13 @@ impl<K: 'static> IntoFuture for WriteCall<K> {
 }
 
 impl Draft {
-    async fn send(self) -> Result<Written, Error> {
+    async fn send(self: Box<Self>) -> Result<Written, Error> {
         let cx = self.cx.clone();
         let kind = match &self.kind {
             Ok(kind) => kind.clone(),
             Err(Some(types)) => {
-                self.cluster
-                    .as_ref()
-                    .unwrap_or(&cx.pass.controller.cluster)
-                    .discover(&types.api_version, &types.kind)
-                    .await?
+                let cluster = self.cluster.as_ref().unwrap_or(&cx.pass.controller.cluster);
+                Box::pin(cluster.discover(&types.api_version, &types.kind)).await?
             }
             Err(None) => {
                 return Err(Error::cannot(
@@ -179,7 +179,8 @@ impl Draft {
         let mut write = self.finish(kind)?;
         cx.pass.ensure_running(&write)?;
 
-        let Target { kind, key, .. } = &write.target;
+        let Parts { target, status, body, lock, given_version, known, watches, .. } = write.parts_mut();
+        let Target { kind, key, .. } = &*target;
         let mut current = Vec::new();
         for watch in cx.watches(kind, key.namespace()) {
             match watch.until_current().await {
@@ -188,17 +189,17 @@ impl Draft {
                 Err(error) if error.recourse() == Recourse::RetrySoon => {}
                 Err(_) => continue,
             }
-            write.watches.push(watch);
+            watches.push(watch);
         }
-        if !current.is_empty() && !matches!(write.body(), Body::Create(_)) {
+        if !current.is_empty() && !matches!(**body, Body::Create(_)) {
             let query = Query::Name(key.name().into());
-            write.known = cx.read_through(current, kind, key.namespace(), &query).await?.pop().into();
+            *known = cx.read_through(current, kind, key.namespace(), &query).await?.pop().into();
         }
         {
             let ledger = cx.pass.ledger.lock();
-            write.known = ledger.latest(&write.target, write.known);
-            for version in [&mut write.lock, &mut write.given_version] {
-                *version = version.take().map(|version| ledger.carry(&write.target, version, write.status));
+            *known = ledger.latest(target, std::mem::replace(known, Known::Nothing));
+            for version in [lock, given_version] {
+                *version = version.take().map(|version| ledger.carry(target, version, *status));
             }
         }
 
@@ -217,21 +218,19 @@ impl Draft {
         let (cx, primary) = (&self.cx, self.cx.primary());
         let mut body = self.body.map_err(|error| Error::cannot(ErrorKind::Usage, "encode a", &kind, error))?;
         let is_create = matches!(body, Body::Create(_));
-        let generated = matches!(&body, Body::Create(object) if object.pointer("/metadata/generateName").is_some());
+        let generated = matches!(&body, Body::Create(object) if object["metadata"].get("generateName").is_some());
         let name = self.name.as_deref().or((self.owned && !generated).then(|| primary.key.name()));
         let key = Key::new(cx.namespace_for(&kind, self.namespace.as_deref())?, name.unwrap_or_default());
-        let mut target = Target { kind, key, uid: self.uid.filter(|_| !is_create).map(Into::into) };
+        let mut target = Target { kind, key, uid: self.uid.filter(|_| !is_create) };
         let is_primary = target.is_namesake_of(primary);
         if is_primary && target.uid.is_none() {
             target.uid = primary.uid.clone();
         }
 
         let lock = match &body {
-            Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent) => sent
-                .pointer("/metadata/resourceVersion")
-                .and_then(Value::as_str)
-                .filter(|text| !text.is_empty())
-                .map(Version::from),
+            Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent) => {
+                sent["metadata"]["resourceVersion"].as_str().filter(|text| !text.is_empty()).map(Version::from)
+            }
             _ => None,
         };
         shape(&mut body, &target.kind, self.status);
@@ -246,14 +245,14 @@ impl Draft {
             (None, Body::JsonPatch(_) | Body::MergePatch(_)) => patch_manager(&cx.pass.controller.manager),
             (None, _) => cx.pass.controller.manager.clone(),
         };
-        let write = Write {
+        let write = Write(Arc::new(Parts {
             target,
             status: self.status,
             body: Arc::new(body),
             manager,
             force: self.force,
             lock,
-            given_version: self.version.as_deref().map(Version::from),
+            given_version: self.version,
             prove: false,
             rebuild: None,
             claim: (self.owned || reference == Some(true)).then(|| claim.clone()),
@@ -261,13 +260,13 @@ impl Draft {
             watches: Vec::new(),
             dry_run: cx.is_dry_run(),
             options: self.options,
-        };
+        }));
 
         let refuse = |cause, remedy| Err(write.error(ErrorKind::Usage, cause).remedy(remedy));
         if name.is_none() && !generated {
             return refuse("it has no name", "set metadata.name, or for a create metadata.generateName");
         }
-        if write.status && matches!(write.body(), Body::Create(_) | Body::Delete(_)) {
+        if write.0.status && matches!(write.body(), Body::Create(_) | Body::Delete(_)) {
             return refuse("a status is neither created nor deleted", "leave `.status()` out");
         }
         if is_primary && (is_create || self.owned) {
@@ -298,8 +297,11 @@ fn shape(body: &mut Body, kind: &Kind, status: bool) {
         }
     }
     if let Some(fields) = object.as_object_mut() {
-        fields.insert("apiVersion".into(), kind.api_version().into());
-        fields.insert("kind".into(), kind.name().into());
+        for (name, value) in [("apiVersion", kind.api_version()), ("kind", kind.name())] {
+            if fields.get(name).is_none_or(|stated| stated != value) {
+                fields.insert(name.into(), value.into());
+            }
+        }
     }
 }
 

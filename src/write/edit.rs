@@ -56,13 +56,27 @@ impl Edit {
                 object.retain(|name, _| name == "status");
             }
         }
-        let stored: Value = live.decode()?;
+        let mut stored: Value = live.decode()?;
+        narrow(&mut stored, &before, &after);
         let mut wanted = stored.clone();
         graft(&mut wanted, &before, after);
         let changes = Arc::new(json_patch::diff(&stored, &wanted));
         *self.last.lock() = Some(Worked { from: live.clone(), changes: changes.clone() });
         Ok(changes)
     }
+}
+
+/// Cuts `stored` down to the fields in which `before` and `after` differ, which are usually very few.
+fn narrow(stored: &mut Value, before: &Value, after: &Value) {
+    let (Value::Object(stored), Value::Object(before), Value::Object(after)) = (stored, before, after) else { return };
+    stored.retain(|name, stored| match (before.get(name), after.get(name)) {
+        (old, new) if old == new => false,
+        (Some(old), Some(new)) => {
+            narrow(stored, old, new);
+            true
+        }
+        _ => true,
+    });
 }
 
 /// Makes in `stored` the changes that lead from `before` to `after`.

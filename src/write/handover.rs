@@ -22,8 +22,8 @@ impl Write {
     /// Splits an entry into the fields to hand over and those to keep, if there are any of the first.
     fn bequest(&self, entry: &ManagedFields) -> Option<[Value; 2]> {
         if entry.is_applied()
-            || !entry.is_of(&self.manager, self.status)
-            || entry.api_version != self.target.kind.api_version()
+            || !entry.is_of(&self.0.manager, self.0.status)
+            || entry.api_version != self.0.target.kind.api_version()
         {
             return None;
         }
@@ -44,7 +44,7 @@ impl Write {
 
 /// The object with its `managedFields` as they should be before `write`, or `None` if they already are.
 pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value>, Error> {
-    if !matches!(write.body(), super::Body::Apply(_)) || !live.managed_fields_json().contains(r#""Update""#) {
+    if !matches!(write.body(), super::Body::Apply(_)) || !live.may_have_been_updated() {
         return Ok(None);
     }
     let entries = live.managed_fields()?;
@@ -54,11 +54,11 @@ pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value
     let Ok(Value::Array(stored)) = live.managed_fields_json().parse() else { return Ok(None) };
     let (mut object, mut raw) = (live.decode()?, Vec::new());
     let mut applied = json!({
-        "manager": write.manager(), "operation": "Apply", "apiVersion": write.target.kind.api_version(),
-        "fieldsType": "FieldsV1", "fieldsV1": {}, "subresource": if write.status { "status" } else { "" },
+        "manager": write.manager(), "operation": "Apply", "apiVersion": write.0.target.kind.api_version(),
+        "fieldsType": "FieldsV1", "fieldsV1": {}, "subresource": if write.0.status { "status" } else { "" },
     });
     for (entry, mut as_stored) in entries.iter().zip(stored) {
-        if entry.is_applied() && entry.is_of(&write.manager, write.status) {
+        if entry.is_applied() && entry.is_of(&write.0.manager, write.0.status) {
             unite(&mut applied["fieldsV1"], entry.tree());
         } else if let Some([given, kept]) = write.bequest(entry) {
             unite(&mut applied["fieldsV1"], given);

@@ -25,7 +25,7 @@ impl Ledger {
         let record = self.0.entry((written.target.kind.clone(), written.target.key.clone())).or_default();
         record.latest = written.snapshot.clone();
         if matches!(written.outcome, Outcome::Created | Outcome::Changed) {
-            record.steps.push(Step { from: locked_on, to: written.version.clone(), status: write.status });
+            record.steps.push(Step { from: locked_on, to: written.version.clone(), status: write.0.status });
         }
     }
 

@@ -43,7 +43,10 @@ pub type Writer = Port<Write, Written>;
 
 /// One write, of any kind, on its way to the server. Its `Debug` form shows no contents.
 #[derive(Clone)]
-pub struct Write {
+pub struct Write(Arc<Parts>);
+
+#[derive(Clone)]
+struct Parts {
     target: Target,
     status: bool,
     body: Arc<Body>,
@@ -106,62 +109,62 @@ impl From<Option<Snapshot>> for Known {
 impl Write {
     /// The object to write. If the target has a uid, the write lands on no other.
     pub fn target(&self) -> &Target {
-        &self.target
+        &self.0.target
     }
 
     /// Whether it goes to the `status` subresource.
     pub fn is_status(&self) -> bool {
-        self.status
+        self.0.status
     }
 
     /// The verb, and what is sent.
     pub fn body(&self) -> &Body {
-        &self.body
+        &self.0.body
     }
 
     /// Lets a layer change what is sent. The object's name, namespace, uid and version are set after the layers.
     pub fn body_mut(&mut self) -> &mut Body {
-        Arc::make_mut(&mut self.body)
+        Arc::make_mut(&mut self.parts_mut().body)
     }
 
     /// For an apply whose object depends on the live one: `rebuild` makes what is sent, from the version that the
     /// write is locked on. It runs again after a conflict, as the closure of a JSON patch does.
     pub fn rebuild_with(&mut self, rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static) {
-        self.rebuild = Some(Arc::new(rebuild));
+        self.parts_mut().rebuild = Some(Arc::new(rebuild));
     }
 
     /// Whether an apply takes the fields of other managers.
     pub fn is_forced(&self) -> bool {
-        self.force
+        self.0.force
     }
 
     /// The field manager.
     pub fn manager(&self) -> &str {
-        &self.manager
+        &self.0.manager
     }
 
     /// The watches that will see the write. In a dry run none will, so its response must not be kept.
     pub fn watches(&self) -> &[Watch] {
-        if self.dry_run { &[] } else { &self.watches }
+        if self.0.dry_run { &[] } else { &self.0.watches }
     }
 
     /// The cached object, if a watch has it whole and the write may go to it as it is: the uid, the owner and the
     /// caller's lock all agree. Only then may a layer skip the write.
     pub fn live(&self) -> Option<&Snapshot> {
-        self.known.object().filter(|live| {
-            !self.watches.is_empty()
+        self.0.known.object().filter(|live| {
+            !self.0.watches.is_empty()
                 && live.is_whole()
-                && self.target.uid().is_none_or(|uid| uid == live.uid())
-                && self.lock.as_ref().is_none_or(|lock| lock == live.version())
-                && self.claim.as_ref().is_none_or(|claim| claim.is_held(live))
+                && self.0.target.uid().is_none_or(|uid| uid == live.uid())
+                && self.0.lock.as_ref().is_none_or(|lock| lock == live.version())
+                && self.0.claim.as_ref().is_none_or(|claim| claim.is_held(live))
         })
     }
 
     /// Makes the version of the object that the caller passed a lock, as it always is for `update` and `apply`:
     /// if the server has another, the caller gets [`ErrorKind::Conflict`]. Fails if the object had no version.
     pub fn lock_on_given_version(&mut self) -> Result<(), Error> {
-        self.lock = self.lock.take().or_else(|| self.given_version.clone());
-        if self.lock.is_none() {
+        self.parts_mut().lock = self.0.lock.as_ref().or(self.0.given_version.as_ref()).cloned();
+        if self.0.lock.is_none() {
             return Err(self
                 .error(ErrorKind::Usage, "it is to be locked, but has no resourceVersion to lock on")
                 .remedy("pass an object that was read from the cluster, or write without the lock"));
@@ -174,17 +177,21 @@ impl Write {
     /// The write is then locked on the cached version. A conflict with that lock does not reach the caller: the
     /// object is read and the write is sent again, in the end without the lock and so without the proof.
     pub fn seek_proof(&mut self) {
-        self.prove = !self.watches().is_empty();
+        self.parts_mut().prove = !self.watches().is_empty();
     }
 
     /// The value of type `T` that the caller left for a layer, with [`WriteCall::option`].
     pub fn option<T: Any + Send + Sync>(&self) -> Option<&T> {
-        self.options.get()
+        self.0.options.get()
+    }
+
+    fn parts_mut(&mut self) -> &mut Parts {
+        Arc::make_mut(&mut self.0)
     }
 
     /// The verb and subresource in words: `apply`, or `patch the status of`.
     fn operation(&self) -> &'static str {
-        match (self.body(), self.status) {
+        match (self.body(), self.0.status) {
             (Body::Update(_), true) => "update the status of",
             (Body::Apply(_), true) => "apply the status of",
             (Body::JsonPatch(_) | Body::MergePatch(_), true) => "patch the status of",
@@ -195,7 +202,7 @@ impl Write {
 
     /// An error that names this write and its object.
     pub fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
-        Error::cannot(kind, self.operation(), &self.target, cause)
+        Error::cannot(kind, self.operation(), &self.0.target, cause)
     }
 }
 
@@ -223,7 +230,7 @@ impl Body {
 
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.operation(), self.target)
+        write!(f, "{} {}", self.operation(), self.0.target)
     }
 }
 

@@ -37,8 +37,8 @@ enum Holder {
 impl Claim {
     /// Refuses references that the server accepts and the garbage collector then punishes.
     pub(super) fn check_reach(&self, write: &Write) -> Result<(), Error> {
-        let cause = match (self.primary.key.namespace(), write.target.key.namespace()) {
-            _ if write.target.kind.cluster().is_some() => {
+        let cause = match (self.primary.key.namespace(), write.0.target.key.namespace()) {
+            _ if write.0.target.kind.cluster().is_some() => {
                 "is in another cluster, so the garbage collector would delete this object at once"
             }
             (None, _) => return Ok(()),
@@ -128,7 +128,7 @@ impl Claim {
 
     /// The reference to the primary that the caller put in `object`, if any.
     pub(super) fn find_in<'a>(&self, object: &'a Value) -> Option<&'a Value> {
-        let references = object.pointer("/metadata/ownerReferences")?.as_array()?;
+        let references = object["metadata"]["ownerReferences"].as_array()?;
         references.iter().find(|reference| reference["uid"].as_str() == self.primary.uid())
     }
 

@@ -12,7 +12,7 @@ use super::{
     wire::{self, Guard},
 };
 use crate::{
-    Error, ErrorKind, Snapshot, Version,
+    Error, ErrorKind, Snapshot, Version, Watch,
     cluster::{Call, Reply},
     context::{Pass, SeenGone},
     dry_run::Rehearsal,
@@ -25,11 +25,11 @@ const MAX_ROUNDS: u32 = 16;
 
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
     let witness = pass.witness(write.watches().to_vec());
-    let (known, lock) = (write.known.clone(), write.lock.clone());
+    let (known, lock) = (write.0.known.clone(), write.0.lock.clone());
     let mut sender =
         Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
     if let Some(rehearsal) = &pass.controller.dry_run {
-        return sender.rehearse(rehearsal).await;
+        return Box::pin(sender.rehearse(rehearsal)).await;
     }
     let result = sender.run().await;
     if sender.conflicts > 0 {
@@ -123,11 +123,11 @@ impl Sender<'_> {
 
     async fn plan(&self) -> Result<Plan, Error> {
         let write = self.write;
-        let as_given = Guard { uid: write.target.uid().map(Into::into), version: self.lock.clone() };
+        let as_given = Guard { uid: write.0.target.uid.clone(), version: self.lock.clone() };
         match &self.known {
             _ if matches!(write.body(), Body::Create(_)) => Ok(Plan::Send(Guard::default())),
             Known::At(live) if !live.is_whole() && self.needs_content() => Ok(Plan::Read),
-            Known::At(live) if write.target.uid().is_none_or(|uid| uid == live.uid()) => {
+            Known::At(live) if write.0.target.uid().is_none_or(|uid| uid == live.uid()) => {
                 self.plan_for(live, as_given).await
             }
             Known::Nothing if self.can_go_unseen() => Ok(Plan::Send(as_given)),
@@ -149,15 +149,15 @@ impl Sender<'_> {
             let cause = format!("it has changed since it was read, and is now at version {}", live.version());
             return Err(write.error(ErrorKind::Conflict, cause).remedy("read it again and repeat the change"));
         }
-        if let Some(claim) = &write.claim {
+        if let Some(claim) = &write.0.claim {
             let standing = claim.standing(write, live)?;
             if standing != Standing::Held && !matches!(write.body(), Body::Delete(_)) {
-                self.ensure_primary_exists().await?;
+                Box::pin(self.ensure_primary_exists()).await?;
             }
             // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
             let must_prepare = match write.body() {
-                Body::Apply(_) if !write.status => standing == Standing::Succeeding && claim.annotation.is_none(),
-                Body::Update(_) if !write.status => false,
+                Body::Apply(_) if !write.0.status => standing == Standing::Succeeding && claim.annotation.is_none(),
+                Body::Update(_) if !write.0.status => false,
                 Body::Delete(_) => false,
                 _ => standing != Standing::Held,
             };
@@ -194,16 +194,16 @@ impl Sender<'_> {
     fn wants_lock(&self) -> bool {
         let write = self.write;
         let needs_lock = match write.body() {
-            _ if write.rebuild.is_some() => true,
+            _ if write.0.rebuild.is_some() => true,
             Body::JsonPatch(_) => true,
             // A custom resource takes no PUT without a version.
             Body::Update(_) => true,
             // It must keep the finalizers of the version that it lands on.
-            Body::Apply(_) if write.target.is_namesake_of(self.pass.object.target()) => true,
+            Body::Apply(_) if write.0.target.is_namesake_of(self.pass.object.target()) => true,
             // A custom resource's `/status` ignores a wrong uid.
-            _ => write.status && write.target.uid.is_some(),
+            _ => write.0.status && write.0.target.uid.is_some(),
         };
-        needs_lock || write.claim.is_some() || write.prove && self.conflicts < CONFLICTS_FOR_PROOF
+        needs_lock || write.0.claim.is_some() || write.0.prove && self.conflicts < CONFLICTS_FOR_PROOF
     }
 
     /// Whether the version, uid and owners of the object are not enough to go on.
@@ -211,15 +211,15 @@ impl Sender<'_> {
         let write = self.write;
         let is_claimed = |claim: &Claim| self.known.object().is_some_and(|live| claim.is_held(live));
         matches!(write.body(), Body::JsonPatch(_))
-            || matches!(write.body(), Body::Apply(_)) && write.target.is_namesake_of(self.pass.object.target())
-            || !write.claim.iter().all(is_claimed)
+            || matches!(write.body(), Body::Apply(_)) && write.0.target.is_namesake_of(self.pass.object.target())
+            || !write.0.claim.iter().all(is_claimed)
     }
 
     /// Whether the write is fully guarded without a look at the object.
     fn can_go_unseen(&self) -> bool {
-        let (write, locked, has_uid) = (self.write, self.lock.is_some(), self.write.target.uid.is_some());
-        write.claim.is_none()
-            && write.rebuild.is_none()
+        let (write, locked, has_uid) = (self.write, self.lock.is_some(), self.write.0.target.uid.is_some());
+        write.0.claim.is_none()
+            && write.0.rebuild.is_none()
             && match write.body() {
                 Body::JsonPatch(_) => false,
                 Body::Delete(_) => has_uid,
@@ -231,12 +231,12 @@ impl Sender<'_> {
 
     fn may_create(&self) -> bool {
         let write = self.write;
-        matches!(write.body(), Body::Apply(_)) && !write.status && write.target.uid.is_none() && self.lock.is_none()
+        matches!(write.body(), Body::Apply(_)) && !write.0.status && write.0.target.uid.is_none() && self.lock.is_none()
     }
 
     async fn read(&mut self) -> Result<(), Error> {
-        let target = &self.write.target;
-        self.known = self.pass.controller.cluster.get(&target.kind, &target.key).await?.into();
+        let target = &self.write.0.target;
+        self.known = Box::pin(self.pass.controller.cluster.get(&target.kind, &target.key)).await?.into();
         self.fresh = true;
         Ok(())
     }
@@ -249,10 +249,16 @@ impl Sender<'_> {
     /// `None` means that the object was not as we believed. It has been read again, for the next plan.
     async fn send(&mut self, mut call: Call<'_>, guard: &Guard) -> Result<Option<Written>, Error> {
         self.pass.ensure_running(self.write)?;
+        let expected = self.write.watches().iter().find_map(Watch::expect_response);
         let error = match self.pass.controller.cluster.send(&mut call).await {
-            Ok(reply) => {
-                let written = self.interpret(&reply, guard).map_err(|_| call.unreachable("a malformed response"))?;
-                if !self.write.dry_run {
+            Ok(Reply { created, text }) => {
+                let object = match expected {
+                    Some(expected) => expected.parse(text),
+                    None => Snapshot::parse(&self.write.0.target.kind, &text),
+                };
+                let written =
+                    self.interpret(object.map_err(|_| call.unreachable("a malformed response"))?, created, guard);
+                if !self.write.0.dry_run {
                     self.pass.ledger.lock().record(self.write, guard.version.clone(), &written);
                 }
                 return Ok(Some(written));
@@ -265,12 +271,12 @@ impl Sender<'_> {
         let was_absent = self.fresh && matches!(self.known, Known::Absent);
         self.read().await?;
         let stood_still = self.known.object().map_or(was_absent, |live| {
-            guard.uid.as_ref().is_none_or(|uid| uid == live.uid())
+            guard.uid.as_ref().is_none_or(|uid| uid == live.shared_uid())
                 && guard.version.as_ref().is_none_or(|version| version == live.version())
         });
         match error.kind() {
             _ if !stood_still => Ok(None),
-            ErrorKind::Gone | ErrorKind::UnknownKind if self.write.status => Err(self
+            ErrorKind::Gone | ErrorKind::UnknownKind if self.write.0.status => Err(self
                 .write
                 .error(ErrorKind::NoStatus, "its kind has no status subresource")
                 .remedy("add `subresources: {status: {}}` to the CRD, or write the object itself")),
@@ -284,7 +290,7 @@ impl Sender<'_> {
         match (self.write.body(), error.kind()) {
             (Body::Create(_), _) => false,
             (_, ErrorKind::Gone | ErrorKind::AlreadyExists) => true,
-            (_, ErrorKind::UnknownKind) => self.write.status,
+            (_, ErrorKind::UnknownKind) => self.write.0.status,
             (_, ErrorKind::Conflict) => causes().all(|cause| cause.reason != "FieldManagerConflict"),
             // A JSON patch whose `test` fails, or whose path has gone, is a 422 with no cause.
             _ => {
@@ -293,35 +299,34 @@ impl Sender<'_> {
         }
     }
 
-    fn interpret(&mut self, reply: &Reply, guard: &Guard) -> serde_json::Result<Written> {
-        let object = Snapshot::parse(&self.write.target.kind, &reply.text)?;
+    fn interpret(&mut self, object: Snapshot, created: bool, guard: &Guard) -> Written {
         // A delete that is final answers with a `Status`, or for some kinds with the object as it was.
         if matches!(self.write.body(), Body::Delete(_)) && !object.is_terminating() {
-            return Ok(self.gone(Outcome::Deleted, guard.uid.as_deref()));
+            return self.gone(Outcome::Deleted, guard.uid.as_deref());
         }
         if object.is_gone() {
-            return Ok(Written::absent(Outcome::Deleted, object.target().clone(), object.version().clone()));
+            return Written::absent(Outcome::Deleted, object.target().clone(), object.version().clone());
         }
         let before = guard.version.as_ref().or(self.known.object().map(Snapshot::version));
         let outcome = match before {
-            _ if reply.created => Outcome::Created,
+            _ if created => Outcome::Created,
             Some(before) if before == object.version() => Outcome::Unchanged,
             _ => Outcome::Changed,
         };
         // Versions with no order cannot keep a read from going back, so their echoes must bring a pass.
-        if (reply.created || guard.version.is_some() && outcome == Outcome::Changed) && object.version().is_ordered() {
+        if (created || guard.version.is_some() && outcome == Outcome::Changed) && object.version().is_ordered() {
             self.own_versions.push(object.version().clone());
         }
-        Ok(Written::present(outcome, object))
+        Written::present(outcome, object)
     }
 
     /// Names the uid that is no more, and the last version that we knew it at.
     fn gone(&self, outcome: Outcome, uid: Option<&str>) -> Written {
         let write = self.write;
-        let uid = uid.or(write.target.uid()).or(write.known.object().map(Snapshot::uid));
+        let uid = uid.or(write.0.target.uid()).or(write.0.known.object().map(Snapshot::uid));
         let last =
-            [&self.known, &write.known].into_iter().filter_map(Known::object).find(|seen| Some(seen.uid()) == uid);
-        let version = last.map(Snapshot::version).or(write.given_version.as_ref()).cloned().unwrap_or_default();
-        Written::absent(outcome, crate::Target { uid: uid.map(Into::into), ..write.target.clone() }, version)
+            [&self.known, &write.0.known].into_iter().filter_map(Known::object).find(|seen| Some(seen.uid()) == uid);
+        let version = last.map(Snapshot::version).or(write.0.given_version.as_ref()).cloned().unwrap_or_default();
+        Written::absent(outcome, crate::Target { uid: uid.map(Into::into), ..write.0.target.clone() }, version)
     }
 }

@@ -6,7 +6,7 @@ use super::{Outcome, Write, Written};
 use crate::{Error, ErrorKind, telemetry::record_failure};
 
 pub(super) fn open(write: &Write) -> Span {
-    let (kind, key) = (write.target.kind(), write.target.key());
+    let (kind, key) = (write.0.target.kind(), write.0.target.key());
     tracing::info_span!(
         "write",
         verb = write.body().verb(),
@@ -14,7 +14,7 @@ pub(super) fn open(write: &Write) -> Span {
         kind = kind.name(),
         namespace = key.namespace(),
         name = key.name(),
-        subresource = write.status.then_some("status"),
+        subresource = write.0.status.then_some("status"),
         mode = Empty,
         conflicts = Empty,
         outcome = Empty,

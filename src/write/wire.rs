@@ -1,6 +1,6 @@
 //! Turns a write into the request that carries it, preconditions included.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use http::Method;
 use json_patch::PatchOperation;
@@ -15,13 +15,13 @@ const JSON: &str = "application/json";
 /// What must be true on the server for a request to land.
 #[derive(Clone, Default)]
 pub(super) struct Guard {
-    pub(super) uid: Option<String>,
+    pub(super) uid: Option<Arc<str>>,
     pub(super) version: Option<Version>,
 }
 
 impl Guard {
     pub(super) fn at(live: &Snapshot) -> Self {
-        Self { uid: Some(live.uid().into()), version: Some(live.version().clone()) }
+        Self { uid: Some(live.shared_uid().clone()), version: Some(live.version().clone()) }
     }
 }
 
@@ -32,27 +32,27 @@ pub(super) fn request<'a>(
     live: Option<&Snapshot>,
     primary: &Target,
 ) -> Result<Call<'a>, Error> {
-    let call = call(write, write.status);
+    let call = call(write, write.0.status);
     let guarded = |object: &Value| {
-        serde_json::to_string(&Identified { object, target: &write.target, guard })
+        serde_json::to_string(&Identified { object, target: &write.0.target, guard })
             .map_err(|error| write.error(ErrorKind::Usage, error))
     };
     Ok(match write.body() {
         Body::Create(object) => call.sending(Method::POST, JSON, guarded(object)?.into()),
         // A PUT would have to hold the metadata too, and built-in kinds store what they get of that through `/status`.
-        Body::Update(object) if write.status => {
+        Body::Update(object) if write.0.status => {
             let status = object.get("status").cloned().unwrap_or_else(|| json!({}));
             json_patch(call, guard, vec![json!({"op": "add", "path": "/status", "value": status})])
         }
         Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object)?.into()),
         Body::Apply(object) => {
-            let rebuilt = write.rebuild.as_ref().zip(live).map(|(rebuild, live)| rebuild(live)).transpose()?;
+            let rebuilt = write.0.rebuild.as_ref().zip(live).map(|(rebuild, live)| rebuild(live)).transpose()?;
             let mut object = rebuilt.map_or(Cow::Borrowed(object), Cow::Owned);
-            drop_restless_values(&mut object, &write.target.kind, live)?;
-            if let Some(live) = live.filter(|_| !write.status && write.target.is_namesake_of(primary)) {
+            drop_restless_values(&mut object, &write.0.target.kind, live)?;
+            if let Some(live) = live.filter(|_| !write.0.status && write.0.target.is_namesake_of(primary)) {
                 keep_finalizers(object.to_mut(), write, live)?;
             }
-            let call = if write.force { call.param("force", "true") } else { call };
+            let call = if write.0.force { call.param("force", "true") } else { call };
             call.applying(guarded(&object)?)
         }
         Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch)?.into()),
@@ -65,7 +65,7 @@ pub(super) fn request<'a>(
                 json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
             let mut options = json!({"propagationPolicy": propagation, "preconditions": preconditions});
             // The server ignores the query of a DELETE that has a body.
-            if write.dry_run {
+            if write.0.dry_run {
                 options["dryRun"] = json!(["All"]);
             }
             call.sending(Method::DELETE, JSON, options.to_string().into_bytes())
@@ -79,10 +79,10 @@ pub(super) fn preparation<'a>(write: &'a Write, live: &Snapshot, wanted: &Value)
 }
 
 fn call(write: &Write, status: bool) -> Call<'_> {
-    let call =
-        Call::object(write.operation(), &write.target.kind, &write.target.key).subresource(status.then_some("status"));
-    let call = if write.dry_run { call.param("dryRun", "All") } else { call };
-    if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.manager) }
+    let call = Call::object(write.operation(), &write.0.target.kind, &write.0.target.key)
+        .subresource(status.then_some("status"));
+    let call = if write.0.dry_run { call.param("dryRun", "All") } else { call };
+    if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.0.manager) }
 }
 
 fn operations(changes: &[PatchOperation]) -> Vec<Value> {
@@ -146,7 +146,7 @@ impl Serialize for Metadata<'_> {
 /// Finalizers that our manager once applied, perhaps in an earlier operator, would go if this apply left them out.
 fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result<(), Error> {
     let entries = live.managed_fields()?;
-    let applied = entries.iter().filter(|entry| entry.is_applied() && entry.is_of(&write.manager, false));
+    let applied = entries.iter().filter(|entry| entry.is_applied() && entry.is_of(&write.0.manager, false));
     let trees: Vec<Value> = applied.map(ManagedFields::tree).collect();
     let owned = trees.iter().filter_map(|tree| tree.pointer("/f:metadata/f:finalizers")?.as_object());
     for member in owned.flat_map(|set| set.keys()).filter_map(|key| serde_json::from_str(key.strip_prefix("v:")?).ok())

@@ -10,6 +10,7 @@ mod quantity;
 use std::sync::Arc;
 
 use compare::{BOOKKEEPING, Comparison};
+use json_patch::PatchOperation;
 use kube::api::PropagationPolicy;
 use lapstrake::{
     AnyObject, Error, ErrorKind, Snapshot,
@@ -72,6 +73,12 @@ impl<K> Matcher<K> for Standard {
         if let Some(path) = self.ignored.iter().find(|path| !path.starts_with('/')) {
             let error = write.error(ErrorKind::Usage, format!("the path to ignore, {path:?}, is not a JSON pointer"));
             return Err(error.remedy("write it as in \"/spec/replicas\""));
+        }
+        if let Body::JsonPatch(edit) = write.body()
+            && self.ignored.is_empty()
+            && let Some(path) = edit.changes(live)?.iter().find_map(certain_change)
+        {
+            return Ok(Some(path.into()));
         }
         let mut stored: Value = live.decode()?;
         let kind = write.target().kind();
@@ -137,6 +144,12 @@ fn wanted(write: &Write, live: &Snapshot) -> Result<Value, Error> {
             Ok(object)
         }
     }
+}
+
+/// Where an operation changes the object, if that is plain without a look at it. It is for finalizers.
+fn certain_change(operation: &PatchOperation) -> Option<&str> {
+    let adds_nothing = matches!(operation, PatchOperation::Add(add) if compare::is_empty(&add.value));
+    Some(operation.path().as_str()).filter(|path| path.starts_with("/metadata/finalizers") && !adds_nothing)
 }
 
 /// Also removes empty labels and the like, which are stored as absent.
