@@ -1,7 +1,8 @@
 //! Notices someone undoing our write again and again, and slows our side down.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use foldhash::HashMap;
 use lapstrake::{
     ManagedFields, Snapshot, Target, Trigger, Version,
     write::{Outcome, Write, Written},

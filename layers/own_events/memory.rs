@@ -4,12 +4,12 @@
 //! hashes are kept, and only in memory.
 
 use std::{
-    collections::HashMap,
     hash::{BuildHasher, Hash, Hasher, RandomState},
     sync::LazyLock,
     time::Duration,
 };
 
+use foldhash::HashMap;
 use lapstrake::{
     Error, Snapshot, Version,
     write::{Body, Write, Written},
@@ -21,6 +21,8 @@ const LIFETIME: Duration = Duration::from_secs(3600);
 
 /// Keyed at random, so that nobody can craft a change that hashes like none.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+/// Quicker, and also seeded at random, for what only we and the primary's author choose.
+static OWN_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
 #[derive(Default)]
 pub(super) struct Memory(HashMap<u64, Record>);
@@ -62,7 +64,7 @@ impl Memory {
 
 /// Names what a write goes to, and as whom.
 pub(super) fn slot(write: &Write) -> u64 {
-    HASHER.hash_one((write.target().kind(), write.target().key(), write.is_status(), write.manager()))
+    OWN_HASHER.hash_one((write.target().kind(), write.target().key(), write.is_status(), write.manager()))
 }
 
 /// Names what a write asks for.
@@ -70,10 +72,12 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
     let head = (write.body().verb(), write.is_forced());
     Ok(match (write.body(), write.live()) {
         (Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent), _) => {
-            HASHER.hash_one((head, sent))
+            OWN_HASHER.hash_one((head, sent))
         }
-        (Body::JsonPatch(edit), Some(live)) => HASHER.hash_one((head, serde_json::to_vec(&*edit.changes(live)?).ok())),
-        _ => HASHER.hash_one(head),
+        (Body::JsonPatch(edit), Some(live)) => {
+            OWN_HASHER.hash_one((head, serde_json::to_vec(&*edit.changes(live)?).ok()))
+        }
+        _ => OWN_HASHER.hash_one(head),
     })
 }
 

@@ -162,10 +162,12 @@ impl Forms {
 
 /// `blanks` holds the values in order, each with a comma after it.
 fn fill(text: &str, blanks: &str) -> String {
-    let (mut filled, mut done) = (String::new(), 0);
-    for at in memchr::memchr_iter(MARK_BYTE, text.as_bytes()).filter(|_| !blanks.is_empty()) {
+    if blanks.is_empty() || text.is_ascii() {
+        return text.into();
+    }
+    let (mut filled, mut done) = (String::with_capacity(text.len() + blanks.len()), 0);
+    for at in memchr::memchr_iter(MARK_BYTE, text.as_bytes()) {
         let Some(mark) = text[at..].chars().next() else { break };
-        filled.reserve(text.len() - done + blanks.len());
         filled.push_str(&text[done..at]);
         filled.extend(blanks.split(',').nth((u32::from(mark) - FIRST_MARK) as usize));
         done = at + mark.len_utf8();

@@ -1,7 +1,9 @@
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
+
+use foldhash::HashMap;
 
 use super::index::{BY_OWNER, Index, Postings};
 use crate::{Key, Snapshot, Version, read::Query};
@@ -59,7 +61,7 @@ impl Store {
             epoch: 0,
             awaited: VecDeque::new(),
             overflowed: false,
-            departing: HashMap::new(),
+            departing: HashMap::default(),
         }
     }
 
