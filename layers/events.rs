@@ -15,8 +15,7 @@ use std::{
     task::{self, Poll},
 };
 
-use k8s_openapi::api::events::v1::Event;
-use lapstrake::{Action, BoxError, Declaration, EventType, Kind, PassFuture, Request, Result, Stack, report};
+use lapstrake::{Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack, report};
 use tower::{Layer, Service};
 
 /// Publishes Events. See the [module's docs](self).
@@ -28,7 +27,7 @@ pub struct EventsLayer {
 impl EventsLayer {
     /// A layer that publishes what goes wrong below it.
     pub fn new() -> Self {
-        Self { declaration: Declaration::new("EventsLayer").uses(&Kind::of::<Event>(), &["create", "patch"]) }
+        Self { declaration: Declaration::new("EventsLayer").uses(Right::events()) }
     }
 }
 

@@ -35,8 +35,8 @@ use std::{
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Kind, Next, Object, PassFuture, Phase,
-    Request, Result, Stack, telemetry::record_failure,
+    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Next, Object, PassFuture, Phase,
+    Request, Result, Right, Stack, telemetry::record_failure,
 };
 use tower::{Layer, Service};
 use tracing::{Instrument, field::Empty};
@@ -67,7 +67,7 @@ impl<K: Object> FinalizerLayer<K> {
         );
         let declaration = super::writing_layer("FinalizerLayer")
             .require(is_qualified(&current), fault)
-            .uses(&Kind::of::<K>(), &["patch"]);
+            .uses(Right::of::<K>(&["patch"]));
         Self {
             names: Arc::new(Names { current, older: Vec::new() }),
             cleanup: None,

@@ -53,3 +53,11 @@ fn writing_layer(name: &'static str) -> Declaration {
         .below("RateLimitLayer", "its writes would escape the rate limit")
         .below("RetryLayer", "its failures would escape the retry policy")
 }
+
+/// Keeps the extension traits to our types, so that they can grow.
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for lapstrake::Context {}
+    impl<K> Sealed for lapstrake::write::WriteCall<K> {}
+}

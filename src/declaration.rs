@@ -3,8 +3,7 @@ use std::{cell::RefCell, future::ready, sync::Arc};
 use futures::FutureExt;
 
 use crate::{
-    Action, AnyObject, Error, ErrorKind, Kind, PassFuture, Request, Result, Source, rights::Right, source::Route,
-    watch::Function,
+    Action, AnyObject, Error, ErrorKind, PassFuture, Request, Result, Right, Source, source::Route, watch::Function,
 };
 
 tokio::task_local! {
@@ -105,16 +104,11 @@ impl Declaration {
         self
     }
 
-    /// Says that the layer needs these RBAC verbs on `kind`: see [`Pipeline::rights`](crate::Pipeline::rights).
+    /// Says that the layer needs `right`, beyond reading what it [`watches`](Self::watches).
     #[must_use]
-    pub fn uses(self, kind: &Kind, verbs: &[&'static str]) -> Self {
-        self.right(Right { kind: kind.clone(), subresource: None, verbs: verbs.into() })
-    }
-
-    /// The same for a subresource, such as `status`.
-    #[must_use]
-    pub fn uses_subresource(self, kind: &Kind, subresource: &'static str, verbs: &[&'static str]) -> Self {
-        self.right(Right { kind: kind.clone(), subresource: Some(subresource), verbs: verbs.into() })
+    pub fn uses(mut self, right: Right) -> Self {
+        Arc::make_mut(&mut self.0).rights.push(right);
+        self
     }
 
     /// Has `upkeep` called with the controller's name every few seconds while that runs, and before metrics are
@@ -131,11 +125,6 @@ impl Declaration {
 
     pub(crate) fn name(&self) -> &'static str {
         self.0.name
-    }
-
-    fn right(mut self, right: Right) -> Self {
-        Arc::make_mut(&mut self.0).rights.push(right);
-        self
     }
 
     pub(crate) fn routes(&self) -> &[(String, Route)] {

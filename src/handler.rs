@@ -44,21 +44,29 @@ impl<E: Into<BoxError>> HandlerOutput for Result<Action, E> {
 /// [`Controller::build`](crate::Controller::build) makes one for you. It calls the function for [`Phase::Live`]
 /// passes, or for all in all-events mode, and answers [`Action::Done`] to the rest. A panic becomes an error,
 /// which the layers above see as they see any other.
-pub struct Handler<K>(Arc<dyn Fn(Arc<K>, Context) -> PassFuture + Send + Sync>);
+pub struct Handler<K> {
+    function: Arc<dyn Fn(Arc<K>, Context) -> PassFuture + Send + Sync>,
+    sees_terminating: bool,
+}
 
 impl<K: Send + Sync + 'static> Handler<K> {
     /// Wraps an `async fn(Arc<K>, Context) -> Result<Action>`.
     pub fn new<F: HandlerFuture>(function: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static) -> Self {
         let function = Arc::new(function);
-        Self(Arc::new(move |object, cx| {
+        let function = Arc::new(move |object, cx| {
             let function = function.clone();
             catch_panic(async move { function(object, cx).await.into_result() }).boxed()
-        }))
+        });
+        Self { function, sees_terminating: false }
+    }
+
+    pub(crate) fn while_it_exists(self) -> Self {
+        Self { sees_terminating: true, ..self }
     }
 
     /// Calls the function whatever the phase: for a layer that takes a handler of its own.
     pub fn run(&self, object: Arc<K>, cx: Context) -> PassFuture {
-        (self.0)(object, cx)
+        (self.function)(object, cx)
     }
 }
 
@@ -72,7 +80,8 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
     }
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
-        if req.phase() == Phase::Live || req.context().pass.controller.all_events {
+        let is_called = req.phase() == Phase::Live || req.phase() == Phase::Terminating && self.sees_terminating;
+        if is_called || req.context().pass.controller.all_events {
             return self.run(req.object().clone(), req.context().clone());
         }
         ready(Ok(Action::Done)).boxed()
@@ -81,7 +90,7 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { function: self.function.clone(), ..*self }
     }
 }
 

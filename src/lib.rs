@@ -11,6 +11,7 @@
 //! | To | See |
 //! |---|---|
 //! | Choose what to watch or poll | [`Controller`], [`Source`], [`Poller`] |
+//! | Deploy it | [`Cli`], [`Right`] |
 //! | Run in production | [`Operator`], [`Settings`], [`Health`] |
 //! | See what it does, and why | [`telemetry`], [`Context::event`], [`Settings::inspector`], [`DryRun`] |
 //! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
@@ -40,6 +41,7 @@ mod cluster;
 mod context;
 mod controller;
 mod declaration;
+mod deploy;
 mod dry_run;
 mod error;
 mod events;
@@ -63,6 +65,7 @@ pub use cluster::Cluster;
 pub use context::Context;
 pub use controller::{Controller, Pipeline};
 pub use declaration::Declaration;
+pub use deploy::{Check, Cli, Install};
 pub use dry_run::DryRun;
 pub use error::{Error, ErrorKind, Recourse, Result, report};
 pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
@@ -73,6 +76,7 @@ pub use object::{AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot
 pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
 pub use port::Port;
 pub use request::{Action, Phase, Request};
+pub use rights::Right;
 pub use select::{LabelSelector, Shard};
 pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};
 pub use tower::BoxError;
@@ -86,6 +90,12 @@ pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
 /// Compiles the code in the manual.
 #[cfg(all(doctest, feature = "testkit"))]
 mod manual {
+    #[doc = include_str!("../docs/deploying.md")]
+    mod deploying {}
+    #[doc = include_str!("../docs/from-kube-runtime.md")]
+    mod from_kube_runtime {}
+    #[doc = include_str!("../docs/layers.md")]
+    mod layers {}
     #[doc = include_str!("../docs/observing.md")]
     mod observing {}
     #[doc = include_str!("../docs/production.md")]
@@ -94,10 +104,14 @@ mod manual {
     mod sources {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
+    #[doc = include_str!("../docs/tutorial.md")]
+    mod tutorial {}
     #[doc = include_str!("../docs/workflows.md")]
     mod workflows {}
     #[doc = include_str!("../docs/writes.md")]
     mod writes {}
     #[doc = include_str!("../docs/writing-a-layer.md")]
     mod writing_a_layer {}
+    #[doc = include_str!("../README.md")]
+    mod readme {}
 }

@@ -1,14 +1,19 @@
 //! What nearly every operator uses: `use lapstrake::prelude::*;`
 
 #[doc(no_inline)]
-pub use std::{sync::Arc, time::Duration};
+pub use std::{process::ExitCode, sync::Arc, time::Duration};
 
 #[doc(no_inline)]
-pub use {kube::ResourceExt, tower::ServiceBuilder};
+pub use {
+    clap::Parser as _,
+    kube::{Client, CustomResourceExt as _, ResourceExt},
+    tower::ServiceBuilder,
+};
 
 #[doc(no_inline)]
 pub use crate::{
-    Action, Context, Controller, EventType, Next, Object, Operator, Phase, Request, Result, Source, from_fn,
+    Action, Cli, Context, Controller, EventType, Next, Object, Operator, Phase, Request, Result, Right, Source,
+    from_fn,
     layers::{
         EventsLayer, FinalizerLayer, MetricsLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer,
         StatusLayer, TraceLayer, WorkflowLayer,

@@ -4,7 +4,7 @@ use tower::{BoxError, Service};
 
 use crate::{
     Context, Error, Object, Snapshot, Triggers,
-    read::{Found, Read, Reader},
+    read::{Answer, Read, Reader},
     write::{Write, Writer, Written},
 };
 
@@ -151,7 +151,7 @@ impl<K> Request<K> {
     /// Does for reads what [`wrap_writes`](Self::wrap_writes) does for writes.
     pub fn wrap_reads<S>(&mut self, wrap: impl FnOnce(Reader) -> S)
     where
-        S: Service<Read, Response = Found, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+        S: Service<Read, Response = Answer, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
     {
         self.cx.reader = Reader::new(wrap(self.cx.reader.clone()));
     }

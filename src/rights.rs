@@ -1,38 +1,130 @@
-//! What a controller needs to be allowed, as RBAC rules.
+//! What an operator needs to be allowed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use k8s_openapi::api::rbac::v1::PolicyRule;
+use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, events::v1::Event};
+use serde_json::{Value, json};
 
-use crate::Kind;
+use crate::{AnyObject, Cluster, Error, Kind, Object, Source, cluster::Call, source::Route};
 
-/// Some verbs on a kind, or on one of its subresources.
+/// Some RBAC verbs on a kind, for the [manifests](crate::Operator::manifests) to grant and the
+/// [check](crate::Operator::check) to ask about. It holds in the controller's namespaces, unless told otherwise.
+///
+/// ```
+/// use lapstrake::{Right, k8s_openapi::api::core::v1::{Pod, Secret}};
+///
+/// let evict = Right::of::<Pod>(&["create"]).subresource("eviction");
+/// let licence = Right::of::<Secret>(&["get"]).named(["licence"]).in_own_namespace();
+/// ```
 #[derive(Clone, Debug)]
-pub(crate) struct Right {
+#[must_use = "a right does nothing until a controller or a layer declares it"]
+pub struct Right {
     pub(crate) kind: Kind,
     pub(crate) subresource: Option<&'static str>,
     pub(crate) verbs: Vec<&'static str>,
+    /// Empty for all.
+    pub(crate) names: BTreeSet<String>,
+    pub(crate) reach: Reach,
+    /// Whether the cluster may lack the kind.
+    pub(crate) optional: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Reach {
+    /// The controller's namespaces.
+    Watched,
+    Named(Vec<String>),
+    All,
+    /// The namespace that the operator runs in.
+    Own,
+    /// Wherever Events about the primaries go.
+    Events,
 }
 
 impl Right {
-    /// With `get`, by which a write that meets a conflict finds out why.
-    pub(crate) fn watching(kind: &Kind) -> Self {
-        Self { kind: kind.clone(), subresource: None, verbs: vec!["get", "list", "watch"] }
+    /// `verbs` on objects of type `K`.
+    pub fn of<K: Object>(verbs: &[&'static str]) -> Self {
+        Self::untyped(Kind::of::<K>(), verbs)
+    }
+
+    /// The same for a kind that has no Rust type.
+    pub fn untyped(kind: Kind, verbs: &[&'static str]) -> Self {
+        let (names, reach) = (BTreeSet::new(), Reach::Watched);
+        Self { kind, subresource: None, verbs: verbs.into(), names, reach, optional: false }
+    }
+
+    /// `verbs` on what `source` watches: in its namespaces, and on a kind that may be missing if it is optional.
+    pub fn over<K: AnyObject>(source: &Source<K>, verbs: &[&'static str]) -> Self {
+        Self::along(&source.route, verbs)
+    }
+
+    /// What [`Context::event`](crate::Context::event) takes.
+    pub fn events() -> Self {
+        Self { reach: Reach::Events, ..Self::of::<Event>(&["create", "patch"]) }
+    }
+
+    pub(crate) fn along(route: &Route, verbs: &[&'static str]) -> Self {
+        let reach = match route.namespaces.clone().map(Option::<Vec<String>>::from_iter) {
+            None => Reach::Watched,
+            Some(names) => names.map_or(Reach::All, Reach::Named),
+        };
+        Self { reach, optional: route.scope.recheck.is_some(), ..Self::untyped(route.scope.kind.clone(), verbs) }
+    }
+
+    /// On a subresource, such as `status`, and not on the objects themselves.
+    pub fn subresource(self, name: &'static str) -> Self {
+        Self { subresource: Some(name), ..self }
+    }
+
+    /// Only on the objects with these names. RBAC cannot narrow a `create` so.
+    pub fn named(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { names: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// In these namespaces, whatever the controller's are.
+    pub fn in_namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { reach: Reach::Named(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// In every namespace, whatever the controller's are.
+    pub fn in_all_namespaces(self) -> Self {
+        Self { reach: Reach::All, ..self }
+    }
+
+    /// In the namespace that the operator runs in, which is its client's default.
+    pub fn in_own_namespace(self) -> Self {
+        Self { reach: Reach::Own, ..self }
+    }
+
+    /// Says that the operator also works in a cluster that lacks the kind.
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
     }
 }
 
-/// One rule for each resource, in order. Kinds of other clusters are left out.
-pub(crate) fn rules(rights: impl Iterator<Item = Right>) -> Vec<PolicyRule> {
-    let mut merged = BTreeMap::<(String, String), BTreeSet<&str>>::new();
-    for Right { kind, subresource, verbs } in rights.filter(|right| right.kind.cluster().is_none()) {
-        let resource = subresource.map_or_else(|| kind.plural().into(), |part| format!("{}/{part}", kind.plural()));
-        merged.entry((kind.group().into(), resource)).or_default().extend(verbs);
+/// One verb on one resource, as the server is asked about it. `None` is every namespace, or every name.
+pub(crate) struct Access<'a> {
+    pub(crate) verb: &'a str,
+    pub(crate) group: &'a str,
+    /// With any subresource after a `/`.
+    pub(crate) resource: &'a str,
+    pub(crate) namespace: Option<&'a str>,
+    pub(crate) name: Option<&'a str>,
+}
+
+impl Access<'_> {
+    /// Every client may ask this about itself.
+    pub(crate) async fn is_allowed(self, cluster: &Cluster) -> Result<bool, Error> {
+        let Self { verb, group, resource, namespace, name } = self;
+        let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let review = json!({"spec": {"resourceAttributes": {
+            "verb": verb, "group": group, "resource": resource, "subresource": subresource,
+            "namespace": namespace, "name": name,
+        }}});
+        let reviews = Kind::of::<SelfSubjectAccessReview>();
+        let call = Call::collection("create", &reviews, None);
+        let mut call = call.sending(http::Method::POST, "application/json", review.to_string().into());
+        let answer: Value = serde_json::from_str(&cluster.send(&mut call).await?.text).unwrap_or_default();
+        Ok(answer["status"]["allowed"] == true)
     }
-    let rule = |((group, resource), verbs): (_, BTreeSet<&str>)| PolicyRule {
-        api_groups: Some(vec![group]),
-        resources: Some(vec![resource]),
-        verbs: verbs.into_iter().map(Into::into).collect(),
-        ..PolicyRule::default()
-    };
-    merged.into_iter().map(rule).collect()
 }

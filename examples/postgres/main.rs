@@ -5,34 +5,29 @@ mod server;
 
 use clap::Parser;
 use database::Database;
-use kube::CustomResourceExt;
-use lapstrake::{Settings, prelude::*};
+use lapstrake::prelude::*;
 
 /// Keeps a role, a database and a Secret for each Database.
 #[derive(Parser)]
 struct Args {
-    /// How to reach the server as a superuser, as in postgres://postgres:password@localhost. There is no TLS
-    #[arg(long, env = "POSTGRES_URL", hide_env_values = true, required_unless_present = "crd")]
-    url: Option<String>,
+    /// How to reach the server as a superuser. There is no TLS
+    #[arg(long, env = "POSTGRES_URL", hide_env_values = true, default_value = "postgres://postgres@localhost")]
+    url: String,
     /// How often each database is checked for drift
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     poll: u64,
-    /// Print the CRD, for `kubectl apply -f -`
-    #[arg(long)]
-    crd: bool,
-    #[command(flatten)]
-    settings: Settings,
+    #[command(subcommand)]
+    cli: Cli,
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
-    let args = Args::parse();
-    let Some(url) = args.url.filter(|_| !args.crd) else {
-        println!("{}", serde_json::to_string_pretty(&Database::crd())?);
-        return Ok(());
-    };
+async fn main() -> Result<ExitCode> {
+    let Args { url, poll, cli } = Args::parse();
     let _telemetry = lapstrake::telemetry::init()?;
+    Ok(cli.execute(|client| operator(client, &url, Duration::from_secs(poll))).await)
+}
 
+fn operator(client: Client, url: &str, poll: Duration) -> Result<Operator> {
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
         .layer(MetricsLayer::new())
@@ -43,8 +38,8 @@ async fn main() -> Result<()> {
         .layer(StatusLayer::new())
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("example.com/database"))
-        .layer(database::workflow(server::Server::new(&url)?, Duration::from_secs(args.poll)));
-    let controller = Controller::<Database>::new("postgres", lapstrake::client().await?);
-    let pipeline = controller.build(stack, async |_, _| Result::<_>::Ok(Action::Done))?;
-    Ok(pipeline.into_operator().settings(args.settings).run().await?)
+        .layer(database::workflow(server::Server::new(url)?, poll));
+    let pipeline =
+        Controller::<Database>::new("postgres", client).build(stack, async |_, _| Result::<_>::Ok(Action::Done))?;
+    Ok(pipeline.into_operator().crd(Database::crd()))
 }

@@ -1,4 +1,4 @@
-//! Runs the operator on a control plane of its own, and checks what it does.
+//! Runs the operator on a control plane of its own, as the account that its manifests make, and checks what it does.
 
 use std::{
     net::SocketAddr,
@@ -12,11 +12,11 @@ use k8s_openapi::api::{
     events::v1::Event,
 };
 use kube::{
-    Api, CustomResourceExt, ResourceExt,
+    Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
 };
 use lapstrake::{
-    Kind, Settings, Target, telemetry,
+    Install, Kind, Operator, Settings, Target, telemetry,
     testkit::{ControlPlane, Sandbox, eventually},
 };
 use serde_json::json;
@@ -29,6 +29,7 @@ use crate::{
     tree::Tree,
 };
 
+const ACCOUNT: &str = "webpage";
 const SAMPLE: &str = include_str!("sample.yaml");
 
 pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -> Result<()> {
@@ -41,16 +42,15 @@ pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -
     let layers = tracing_subscriber::registry().with(export).with(telemetry::logs()?);
     layers.with(tree.clone().with_filter(LevelFilter::INFO)).init();
 
+    println!("Starting etcd, kube-apiserver and the operator");
+    let plane = ControlPlane::start(&["--enable-admission-plugins=OwnerReferencesPermissionEnforcement"]).await?;
+    let demo = Demo { sandbox: Sandbox::on(&plane).await?, journal: Journal::default() };
+    let operator = operator::build(demo.sandbox.client_as(ACCOUNT)?, operator::IMAGE, Some(demo.journal.clone()))?;
+    demo.install(&operator, &settings).await?;
     let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
     settings.inspector.get_or_insert(any_port);
     settings.admin_address.get_or_insert(any_port);
-    println!("Starting etcd, kube-apiserver and the operator");
-    let plane = ControlPlane::start(&[]).await?;
-    let sandbox = Sandbox::on(&plane).await?;
-    sandbox.install_crd(&WebPage::crd()).await?;
-    let demo = Demo { sandbox, journal: Journal::default() };
-    let operator =
-        operator::build(demo.sandbox.client(), operator::IMAGE, Some(demo.journal.clone()))?.settings(settings);
+    let operator = operator.settings(settings);
 
     let script = async {
         if files.is_empty() {
@@ -87,6 +87,16 @@ struct Demo {
 }
 
 impl Demo {
+    /// Applies its manifests, so that it has no rights but those. With no kubelet, their Deployment runs nothing.
+    async fn install(&self, operator: &Operator, settings: &Settings) -> Result<()> {
+        let (mut install, mut settings) = (Install::new("webpage"), settings.clone());
+        (install.own_namespace, settings.admin_address) = (self.sandbox.namespace().into(), None);
+        let operator = operator.clone().settings(settings);
+        self.sandbox.apply_yaml(&operator.manifests(&install)?).await?;
+        eventually("its rights", || async { operator.check().await?.into_result() }).await?;
+        Ok(())
+    }
+
     async fn tour(&self) -> Result<()> {
         let sandbox = &self.sandbox;
         let (pages, config_maps) = (
@@ -134,7 +144,7 @@ impl Demo {
         })
         .await?;
         self.step("Try a version of the operator with another image, in a dry run", async {
-            let found = operator::build(sandbox.client(), "nginx:1.30", None)?.dry_run().await?;
+            let found = operator::build(sandbox.client_as(ACCOUNT)?, "nginx:1.30", None)?.dry_run().await?;
             found.to_string().lines().for_each(|line| println!("{}", format!("  {line}").trim_end()));
             let stored = json!(sandbox.wait_for("hello", |_: &Deployment| true).await?.spec).to_string();
             ensure!(found.changes() > 0 && stored.contains(operator::IMAGE), "it was no dry run");

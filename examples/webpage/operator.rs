@@ -49,7 +49,7 @@ async fn pause<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
 
 /// The demo gives a `journal`, to see the passes.
 pub(crate) fn build(
-    client: kube::Client,
+    client: Client,
     image: &'static str,
     journal: Option<Journal>,
 ) -> Result<Operator, lapstrake::Error> {
@@ -69,5 +69,5 @@ pub(crate) fn build(
         .layer(from_fn(pause))
         .layer(flow);
     let controller = Controller::<WebPage>::new("webpage", client);
-    Ok(controller.build(stack, move |page, cx| show_status(page, cx, server))?.into_operator())
+    Ok(controller.build(stack, move |page, cx| show_status(page, cx, server))?.into_operator().crd(WebPage::crd()))
 }

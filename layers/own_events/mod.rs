@@ -81,7 +81,7 @@ pub enum Mode {
 }
 
 /// The options that [`OwnEventsLayer`] adds to a write. In a stack without that layer they do nothing.
-pub trait OwnEventsExt<K>: Sized {
+pub trait OwnEventsExt<K>: Sized + super::sealed::Sealed {
     /// Treats this write by `mode`, and not by the layer's default.
     #[must_use]
     fn mode(self, mode: Mode) -> Self;

@@ -26,7 +26,7 @@ use kube::api::DynamicObject;
 use lapstrake::{
     Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
     Snapshot, Stack, Target, Version, Watch,
-    read::{Found, Read, Reader},
+    read::{Answer, Read, Reader},
     write::{Outcome, Write, Writer, Written},
 };
 use overlay::{Overlay, State};
@@ -126,7 +126,7 @@ impl Overlays {
         next.run(req).await
     }
 
-    async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Found> {
+    async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Answer> {
         let Some(watch) = read.watch() else {
             // What the cache showed before a get that finds nothing is gone. What it learns later may be new.
             let mut shown = Vec::new();

@@ -9,7 +9,7 @@ use std::{cmp::Ordering, sync::Arc};
 use foldhash::HashMap;
 use lapstrake::{
     Key, Snapshot, Target, Version, Watch,
-    read::{Found, Read},
+    read::{Answer, Read},
 };
 
 #[derive(Default)]
@@ -135,7 +135,7 @@ impl Overlay {
 }
 
 /// Lays `entries` over the cache's answer to `read`.
-pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, found: &mut Found) {
+pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, found: &mut Answer) {
     let position = &found.position;
     found.objects.retain(|cached| {
         entries

@@ -88,7 +88,8 @@ impl<K: Object> StatusLayer<K> {
             ready_condition: false,
             observed_generation,
             on_error: None,
-            declaration: super::writing_layer("StatusLayer").uses_subresource(&kind, "status", &["patch"]),
+            declaration: super::writing_layer("StatusLayer")
+                .uses(lapstrake::Right::of::<K>(&["patch"]).subresource("status")),
         }
     }
 

@@ -13,7 +13,7 @@ const MESSAGE_BYTES: usize = 32768;
 /// The calls that [`StatusLayer`](super::StatusLayer) adds to a context. They stage; the layer sends.
 ///
 /// Each fails with `ErrorKind::Usage` in a stack without that layer.
-pub trait StatusExt {
+pub trait StatusExt: super::super::sealed::Sealed {
     /// Sets our part of the primary's status. A field that is `None` is removed. In a pass that does not call this,
     /// the fields stay as they are.
     fn set_status(&self, status: impl Serialize) -> Result<(), Error>;

@@ -144,8 +144,8 @@ impl<K, V> NodeBuilder<'_, K, V> {
     ///
     /// Where a reference cannot reach, this is done anyway, with the key `lapstrake.dev/owner`: in another cluster, and
     /// outside a namespaced primary's namespace.
-    pub fn mapped_by_annotation(self, key: impl Into<String>) -> Self {
-        self.only_for(&[Role::Write], "mapped_by_annotation", |spec| spec.annotation = Some(key.into()))
+    pub fn owned_by_annotation(self, key: impl Into<String>) -> Self {
+        self.only_for(&[Role::Write], "owned_by_annotation", |spec| spec.annotation = Some(key.into()))
     }
 }
 

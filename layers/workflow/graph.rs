@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fmt, sync::Arc, time::Duration};
 
 use kube::api::DynamicObject;
-use lapstrake::{Cluster, Declaration, Kind, Object, Source};
+use lapstrake::{Cluster, Declaration, Kind, Object, Right, Source};
 
 use super::{
     Readiness,
@@ -150,8 +150,13 @@ impl<K> Spec<K> {
         }
         let Some(source) = &self.source else { return declaration };
         let verbs = if self.role == Role::Write { WRITE_VERBS } else { &["get", "list", "watch"] };
-        let declaration = declaration.uses(source.kind(), verbs);
-        if self.active_if.is_empty() { declaration.watches(self.source_name(), source.clone()) } else { declaration }
+        let right = Right::over(source, verbs);
+        if self.active_if.is_empty() {
+            declaration.uses(right).watches(self.source_name(), source.clone())
+        } else {
+            // Its kind need not be there until a primary makes it active.
+            declaration.uses(right.optional())
+        }
     }
 }
 
@@ -196,7 +201,7 @@ fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
     }
     if nodes.iter().any(|node| matches!(node.role, Role::Write | Role::External)) {
         // Some clusters ask this of whoever sets `blockOwnerDeletion`.
-        declaration = declaration.uses_subresource(primary, "finalizers", &["update"]);
+        declaration = declaration.uses(Right::untyped(primary.clone(), &["update"]).subresource("finalizers"));
     }
     if nodes.iter().any(Spec::needs_state) {
         declaration = state::declare(declaration, primary);

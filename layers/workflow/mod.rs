@@ -132,7 +132,7 @@ impl<K: Object> WorkflowLayer<K> {
 }
 
 /// The calls that [`WorkflowLayer`] adds to a context. Each fails with `ErrorKind::Usage` in a stack without it.
-pub trait WorkflowExt {
+pub trait WorkflowExt: super::sealed::Sealed {
     /// Runs the workflow, for a layer that is set to [`by_hand`](WorkflowLayer::by_hand). Failed nodes make it fail
     /// with [`Failures`], unless they are tolerated.
     fn run_workflow(&self) -> BoxFuture<'static, Result<Arc<Report>>>;

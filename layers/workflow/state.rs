@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, hash::Hasher, sync::Arc};
 use fnv::FnvHasher;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
-use lapstrake::{Context, Declaration, Error, ErrorKind, Key, Kind, MANAGED_BY, Object, Source};
+use lapstrake::{Context, Declaration, Error, ErrorKind, Key, Kind, MANAGED_BY, Object, Right, Source};
 
 use super::{
     super::own_events::{Mode, OwnEventsExt},
@@ -45,8 +45,12 @@ fn source() -> Source<ConfigMap> {
 }
 
 pub(super) fn declare(declaration: Declaration, primary: &Kind) -> Declaration {
-    let declaration = declaration.uses(source().kind(), WRITE_VERBS);
-    if primary.is_namespaced() { declaration.watches(SOURCE, source()) } else { declaration }
+    let right = Right::over(&source(), WRITE_VERBS);
+    if primary.is_namespaced() {
+        declaration.uses(right).watches(SOURCE, source())
+    } else {
+        declaration.uses(right.in_own_namespace())
+    }
 }
 
 /// Those of a cluster-scoped primary are in the client's default namespace, which only a pass knows.

@@ -32,7 +32,11 @@ const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 /// Through a proxy it speaks HTTP/1.1, and so has the time limit but no pings. Calls that upgrade the connection
 /// (`exec`, `attach`, `portforward`) need a client of kube's own.
 pub async fn client() -> Result<Client, Error> {
-    let config = Config::infer().await.map_err(|error| {
+    client_for(infer_config().await?)
+}
+
+pub(crate) async fn infer_config() -> Result<Config, Error> {
+    Config::infer().await.map_err(|error| {
         let cause = error.source().and_then(|source| source.downcast_ref()).map_or_else(|| report(&error), describe);
         Error::cannot(
             ErrorKind::Config,
@@ -41,8 +45,7 @@ pub async fn client() -> Result<Client, Error> {
             format!("this is not a pod with a service account, and {cause}"),
         )
         .remedy("point KUBECONFIG at a valid kubeconfig")
-    })?;
-    client_for(config)
+    })
 }
 
 /// Reads the current context of a kubeconfig file, for [`client_for`].
@@ -54,6 +57,14 @@ pub async fn read_kubeconfig(path: impl AsRef<Path>) -> Result<Config, Error> {
         Error::cannot(ErrorKind::Config, "use", path.display(), describe(&error))
             .remedy("give the path of a valid kubeconfig")
     })
+}
+
+/// `config` as a service account, in its namespace.
+pub(crate) fn impersonating(mut config: Config, namespace: &str, account: &str) -> Config {
+    config.default_namespace = namespace.into();
+    config.auth_info.impersonate = Some(format!("system:serviceaccount:{namespace}:{account}"));
+    config.auth_info.impersonate_groups = None;
+    config
 }
 
 fn describe(error: &KubeconfigError) -> String {

@@ -1,6 +1,7 @@
 //! Puts sources, a queue and a stack together.
 
 mod dispatch;
+mod from_kube;
 mod pass;
 mod pipeline;
 
@@ -12,7 +13,7 @@ use tower::{Layer, ServiceBuilder};
 
 use crate::{
     AnyObject, Context, Declaration, Error, ErrorKind, Handler, HandlerFuture, Key, Kind, Namespaces, Notifier, Object,
-    Poller, Source, Stack, declaration, queue::Settings, source::Link, write::check_manager,
+    Poller, Right, Source, Stack, declaration, queue::Settings, source::Link, write::check_manager,
 };
 pub use pipeline::Pipeline;
 use pipeline::Plan;
@@ -56,6 +57,7 @@ impl<K: Object> Controller<K> {
             streams: Vec::new(),
             queue: Settings { concurrency: 16, debounce: Duration::ZERO, max_interval, all_events: false },
             state: Arc::default(),
+            rights: Vec::new(),
             layers: None,
         };
         Self { primary: Source::new(), plan }
@@ -68,12 +70,21 @@ impl<K: Object> Controller<K> {
         Self { primary: source, ..self }
     }
 
-    /// Watches and caches `S`. A change to one triggers the primaries that own it.
+    /// Watches and caches `S`, and declares the rights to create, patch and delete it. A change to one triggers the
+    /// primaries that own it.
     pub fn owns<S: Object>(self) -> Self {
-        self.watches(Source::<S>::new())
+        // Some clusters ask this of whoever sets `blockOwnerDeletion`.
+        let to_own = Right::of::<K>(&["update"]).subresource("finalizers");
+        self.watches(Source::<S>::new()).uses(Right::of::<S>(&["create", "patch", "delete"])).uses(to_own)
     }
 
-    /// As [`owns`](Self::owns), for a source with options or another mapping.
+    /// Declares a right that the handler needs, for the manifests. Watches and layers declare their own.
+    pub fn uses(mut self, right: Right) -> Self {
+        self.plan.rights.push(right);
+        self
+    }
+
+    /// Watches and caches a source, with its options and its mapping. It declares only the rights to read.
     pub fn watches<S: AnyObject>(mut self, source: Source<S>) -> Self {
         self.plan.routes.push(source.route);
         self
@@ -184,7 +195,7 @@ impl<K: Object> Controller<K> {
         plan.routes = routes.map(|route| route.bind(&plan.kind, plan.manager())).collect::<Result<_, _>>()?;
         plan.layers = layers;
         check(&plan)?;
-        Ok(Pipeline::new(plan, service))
+        Ok(Pipeline::new(plan.into(), service))
     }
 }
 

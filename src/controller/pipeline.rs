@@ -10,19 +10,18 @@ use futures::{
     future::{BoxFuture, join_all},
     stream::BoxStream,
 };
-use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::dispatch::{self, Shift};
 use crate::{
-    Cluster, Declaration, Error, Key, Kind, Namespaces, Notifier, Object, Operator, Settings, Stack, Trigger,
+    Cluster, Declaration, Error, ErrorKind, Key, Kind, Namespaces, Notifier, Object, Operator, Right, Settings, Stack,
+    Trigger,
     dry_run::Rehearsal,
     events::Publisher,
     operator::Permit,
     queue::{self, Lane, SharedQueue},
-    rights::{self, Right},
     slots::Slots,
     source::{Claim, Link, Poll, PollState, Route, Sources},
     watch::Registry,
@@ -34,7 +33,12 @@ use crate::{
 pub struct Pipeline {
     plan: Arc<Plan>,
     dispatch: Arc<dyn Fn(Shift) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
+    #[cfg(feature = "testkit")]
+    stack: Arc<dyn std::any::Any + Send + Sync>,
 }
+
+#[cfg(feature = "testkit")]
+type Erased<K> = tower::util::BoxCloneService<crate::Request<K>, crate::Action, crate::BoxError>;
 
 /// All that was said to a `Controller`, with its type erased.
 pub(super) struct Plan {
@@ -50,6 +54,7 @@ pub(super) struct Plan {
     pub(super) streams: Vec<tokio::sync::Mutex<BoxStream<'static, Key>>>,
     pub(super) queue: queue::Settings,
     pub(super) state: Arc<Slots>,
+    pub(super) rights: Vec<Right>,
     /// What the layers declared, from the top down, if `build` saw them.
     pub(super) layers: Option<Vec<Declaration>>,
 }
@@ -103,11 +108,15 @@ impl Shared {
 }
 
 impl Pipeline {
-    pub(super) fn new<K: Object>(plan: Plan, stack: impl Stack<K>) -> Self {
+    pub(super) fn new<K: Object>(plan: Arc<Plan>, stack: impl Stack<K>) -> Self {
+        #[cfg(feature = "testkit")]
+        let erased = Arc::new(Mutex::new(Erased::new(tower::ServiceExt::map_err(stack.clone(), Into::into))));
         let stack = Mutex::new(stack);
         Self {
-            plan: Arc::new(plan),
+            plan,
             dispatch: Arc::new(move |shift| dispatch::run(shift, stack.lock().clone()).boxed()),
+            #[cfg(feature = "testkit")]
+            stack: erased,
         }
     }
 
@@ -116,12 +125,35 @@ impl Pipeline {
         &self.plan.name
     }
 
-    /// The rights that its watches take, and those that its layers declare, in the controller's own cluster.
-    ///
-    /// What the handler does on its own account is not among them.
-    pub fn rights(&self) -> Vec<PolicyRule> {
-        let watched = self.plan.routes.iter().map(|route| Right::watching(&route.scope.kind));
-        rights::rules(watched.chain(self.plan.layers.iter().flatten().flat_map(Declaration::rights).cloned()))
+    pub(crate) fn kind(&self) -> &Kind {
+        &self.plan.kind
+    }
+
+    pub(crate) fn namespaces(&self) -> &Namespaces {
+        &self.plan.namespaces
+    }
+
+    /// What its watches take, and what it and its layers declare.
+    pub(crate) fn rights(&self) -> Result<Vec<Right>, Error> {
+        let layers = self.plan.layers.as_ref().ok_or_else(|| {
+            Error::cannot(
+                ErrorKind::Config,
+                "tell the rights of controller",
+                self.name(),
+                "its layers are hidden in a finished service",
+            )
+            .remedy("give the `ServiceBuilder` to `build`")
+        })?;
+        // With `get`, by which a write that meets a conflict finds out why.
+        let watched = self.plan.routes.iter().map(|route| Right::along(route, &["get", "list", "watch"]));
+        Ok(watched.chain(layers.iter().flat_map(Declaration::rights).chain(&self.plan.rights).cloned()).collect())
+    }
+
+    /// The same pipeline with one more layer on top, if its primaries are `K`s.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn below<K: Object>(&self, layer: impl tower::Layer<Erased<K>, Service: Stack<K>>) -> Option<Self> {
+        let stack = self.stack.downcast_ref::<Mutex<Erased<K>>>()?.lock().clone();
+        Some(Self::new(self.plan.clone(), layer.layer(stack)))
     }
 
     /// An operator with this one controller, and its name and client.

@@ -18,10 +18,11 @@ use std::{
 };
 
 use futures::TryFutureExt;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Client;
 use parking_lot::Mutex;
 
-use crate::{DryRun, Error, ErrorKind, Pipeline};
+use crate::{DryRun, Error, ErrorKind, Kind, Pipeline};
 pub(crate) use election::Permit;
 pub use health::{Health, SourceHealth, SourceState};
 pub(crate) use run::Run;
@@ -43,10 +44,11 @@ pub use settings::Settings;
 #[derive(Clone)]
 #[must_use = "an operator does nothing until it is run"]
 pub struct Operator {
-    name: String,
-    client: Client,
-    settings: Settings,
-    pipelines: Vec<Pipeline>,
+    pub(crate) name: String,
+    pub(crate) client: Client,
+    pub(crate) settings: Settings,
+    pub(crate) pipelines: Vec<Pipeline>,
+    pub(crate) crds: Vec<CustomResourceDefinition>,
     current: Arc<Mutex<Weak<Run>>>,
 }
 
@@ -61,6 +63,7 @@ impl Operator {
             client,
             settings: Settings::default(),
             pipelines: Vec::new(),
+            crds: Vec::new(),
             current: Arc::default(),
         }
     }
@@ -75,6 +78,17 @@ impl Operator {
     pub fn controller(mut self, pipeline: Pipeline) -> Self {
         self.pipelines.push(pipeline);
         self
+    }
+
+    /// Adds a CRD that comes with the operator, as `K::crd()` makes it, for its manifests. A controller of that kind
+    /// then also has the right to write its primaries' status.
+    pub fn crd(mut self, crd: CustomResourceDefinition) -> Self {
+        self.crds.push(crd);
+        self
+    }
+
+    pub(crate) fn crd_of(&self, kind: &Kind) -> Option<&CustomResourceDefinition> {
+        self.crds.iter().find(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
     }
 
     /// Its controllers, in the order in which they were added.
@@ -125,7 +139,7 @@ impl Operator {
         Ok(run::run(twin, std::future::pending()).await?.unwrap_or_default())
     }
 
-    fn check(&self) -> Result<(), Error> {
+    fn validate(&self) -> Result<(), Error> {
         let refuse = |cause: &str, remedy| {
             Err(Error::cannot(ErrorKind::Config, "run operator", &self.name, cause).remedy(remedy))
         };

@@ -38,7 +38,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Run {
     pub(crate) name: String,
-    registry: Arc<Registry>,
+    pub(crate) registry: Arc<Registry>,
     pub(crate) controllers: Vec<Arc<Shared>>,
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
@@ -47,7 +47,7 @@ pub(crate) struct Run {
 
 /// Gives what it found, if it is a dry run.
 pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = ()>) -> Result<Option<DryRun>, Error> {
-    operator.check()?;
+    operator.validate()?;
     if operator.settings.dry_run {
         // It may well have the settings of an operator that is running, and must cover every primary.
         let settings = &mut operator.settings;

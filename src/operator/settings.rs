@@ -1,4 +1,4 @@
-use std::{net::SocketAddr, time::Duration};
+use std::{fmt, net::SocketAddr, time::Duration};
 
 use clap::{Parser, builder::BoolishValueParser};
 use k8s_openapi::jiff::SignedDuration;
@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, LabelSelector, Namespaces, Shard};
 /// assert!(args.settings.leader_elect);
 /// ```
 ///
-/// A program with no flags of its own calls `Settings::parse()`. Without clap, start from `Settings::default()` and set fields.
+/// [`Cli`](crate::Cli) takes them after `run`. Without clap, start from `Settings::default()` and set fields.
 #[derive(Parser, Clone, Debug, PartialEq, Eq)]
 #[command(about = None, long_about = None, next_help_heading = "Operator")]
 #[non_exhaustive]
@@ -106,7 +106,52 @@ impl Settings {
         (!names.is_empty()).then(|| names.into())
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    /// The name of the Lease of `shard`.
+    pub(crate) fn lease_name(&self, operator: &str, shard: Option<Shard>) -> String {
+        let family = self.lease_name.as_deref().unwrap_or(operator);
+        shard.map_or_else(|| family.into(), |shard| format!("{family}-{}-of-{}", shard.index, shard.count))
+    }
+
+    /// The flags that give these settings.
+    pub(crate) fn flags(&self) -> Vec<String> {
+        let usual = Self::default();
+        usual
+            .values()
+            .into_iter()
+            .zip(self.values())
+            .filter(|(usual, ours)| usual != ours)
+            .filter_map(|(_, flag)| flag)
+            .collect()
+    }
+
+    fn values(&self) -> [Option<String>; 16] {
+        fn value(name: &str, value: Option<impl fmt::Display>) -> Option<String> {
+            value.map(|value| format!("--{name}={value}"))
+        }
+        let switch = |name: &str, is_on: bool| is_on.then(|| format!("--{name}"));
+        let time =
+            |name, time: Duration| value(name, SignedDuration::try_from(time).ok().map(|time| format!("{time:#}")));
+        [
+            value("namespace", Some(self.namespaces.join(","))),
+            value("selector", self.selector.as_ref()),
+            value("shard", self.shard),
+            value("concurrency", self.concurrency),
+            value("admin-address", self.admin_address),
+            value("inspector", self.inspector),
+            switch("dry-run", self.dry_run),
+            switch("tolerant", self.tolerant),
+            time("startup-limit", self.startup_limit),
+            time("drain-limit", self.drain_limit),
+            switch("leader-elect", self.leader_elect),
+            value("lease-name", self.lease_name.as_ref()),
+            value("lease-namespace", self.lease_namespace.as_ref()),
+            time("lease-duration", self.lease_duration),
+            time("renew-deadline", self.renew_deadline),
+            time("retry-period", self.retry_period),
+        ]
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let refuse = |cause: String, remedy| {
             Err(Error::cannot(ErrorKind::Config, "run with", "these settings", cause).remedy(remedy))
         };
@@ -158,4 +203,22 @@ fn address_on(usual: &str, text: &str) -> Result<SocketAddr, &'static str> {
     format!("{host}{}", text.trim())
         .parse()
         .map_err(|_| "write an IP address and a port, as in 0.0.0.0:8081 or 127.0.0.1:8081")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_setting_comes_back_from_its_flag() {
+        let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --concurrency 3 --admin-address :1 --inspector :2 \
+            --dry-run --tolerant --startup-limit 1.5s --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
+            --lease-duration 1m --renew-deadline 9s --retry-period 5ms";
+        let settings = Settings::parse_from(line.split_whitespace());
+        assert_eq!(settings.flags().len(), Settings::command().get_arguments().count());
+        assert_eq!(Settings::parse_from(["op".into()].into_iter().chain(settings.flags())), settings);
+        assert_eq!(Settings::default().flags(), [""; 0]);
+    }
 }

@@ -34,6 +34,12 @@ impl Queue {
         self.entries.contains_key(uid)
     }
 
+    /// Also those that a deferral or the debounce holds back.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn has_triggers(&self) -> bool {
+        self.entries.values().any(|entry| !entry.triggers.is_empty())
+    }
+
     pub(crate) fn is_at_rest(&self) -> bool {
         self.running.is_empty()
     }

@@ -17,7 +17,7 @@ use crate::{
 pub use call::{GetCall, ListCall};
 
 /// The read service of a pass.
-pub type Reader = Port<Read, Found>;
+pub type Reader = Port<Read, Answer>;
 
 /// A question for one watch's cache, or for the server.
 #[derive(Clone, Debug)]
@@ -35,10 +35,10 @@ pub(crate) enum Query {
     Index(Index, SmolStr),
 }
 
-/// The answer to a [`Read`].
+/// What a [`Read`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Found {
+pub struct Answer {
     /// The objects, in no promised order.
     pub objects: Vec<Snapshot>,
     /// The version up to which the answer shows every change. A get from the server has none, and leaves it empty.
@@ -76,13 +76,13 @@ impl Read {
 }
 
 /// The base of the read service.
-pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Found, Error> {
+pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error> {
     let Some(watch) = &read.watch else { return Box::pin(ask_server(&pass, &read)).await };
     watch.until_current().await?;
     Ok(watch.find(read.namespace.as_deref(), &read.query))
 }
 
-async fn ask_server(pass: &Pass, read: &Read) -> Result<Found, Error> {
+async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
     let namespace = read.namespace.as_deref();
     let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
     let watches = pass.controller.sources.view().covering(&read.kind, namespace);
@@ -104,5 +104,5 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Found, Error> {
         }
     };
     objects.iter().for_each(witness);
-    Ok(Found { objects, position })
+    Ok(Answer { objects, position })
 }

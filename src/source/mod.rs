@@ -23,6 +23,7 @@ use crate::{
     watch::{Function, Index, Recheck, Scope, guarded},
 };
 pub use filter::Filter;
+pub(crate) use namespaces::Choice;
 pub use namespaces::Namespaces;
 pub use notifier::Notifier;
 pub use poller::Poller;

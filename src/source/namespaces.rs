@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, LabelSelector, object::is_label};
 pub struct Namespaces(pub(super) watch::Sender<Choice>);
 
 #[derive(Clone, Debug)]
-pub(super) enum Choice {
+pub(crate) enum Choice {
     All,
     Only(BTreeSet<String>),
     Labelled(LabelSelector),
@@ -43,6 +43,10 @@ impl Namespaces {
         let choice = namespaces.0.borrow().clone();
         self.0.send_replace(choice);
         Ok(())
+    }
+
+    pub(crate) fn choice(&self) -> Choice {
+        self.0.borrow().clone()
     }
 
     /// Refuses bad names, and an empty set that nobody could add to.

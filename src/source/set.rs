@@ -127,7 +127,7 @@ impl Sources {
 
     /// The controller's namespaces, where `None` is all of them.
     fn resolve_namespaces(&self, state: &mut State) -> Vec<Option<String>> {
-        let choice = self.namespaces.0.borrow().clone();
+        let choice = self.namespaces.choice();
         let Choice::Labelled(labels) = choice else {
             state.namespace_route = None;
             return match choice {

@@ -23,6 +23,7 @@
 //! | [`Sandbox`] | A namespace of the test's own, and ways to set things up and wait for them |
 //! | [`Traffic`] | A record of the operator's requests, and ways to hold, fail or silence them |
 //! | [`ControlPlane`] | The servers. One serves a whole test binary |
+//! | [`Trial`] | One pass over made-up objects, with no server |
 //!
 //! The kit runs on Linux and macOS. It never reads your kubeconfig, and leaves no process behind, even when killed.
 
@@ -33,7 +34,10 @@ mod process;
 mod ready;
 mod release;
 mod sandbox;
+mod settle;
+mod stand_in;
 mod traffic;
+mod trial;
 
 use std::{fmt, time::Duration};
 
@@ -44,6 +48,7 @@ pub use control_plane::ControlPlane;
 pub use exchange::Exchange;
 pub use sandbox::Sandbox;
 pub use traffic::{Interception, Traffic};
+pub use trial::{Trial, Tried};
 
 /// Generous, since a deadline only matters to a test that is failing anyway.
 const DEADLINE: Duration = Duration::from_secs(60);

@@ -26,6 +26,7 @@ pub struct Sandbox {
     admin: Cluster,
     operator: Client,
     traffic: Traffic,
+    config: kube::Config,
 }
 
 impl Sandbox {
@@ -44,7 +45,7 @@ impl Sandbox {
         config.default_namespace.clone_from(&namespace);
         let traffic = Traffic::default();
         let operator = traffic.wrap(client_for(config.clone())?);
-        Ok(Self { namespace, admin: Cluster::new("", client_for(config)?), operator, traffic })
+        Ok(Self { namespace, admin: Cluster::new("", client_for(config.clone())?), operator, traffic, config })
     }
 
     /// The name of the namespace.
@@ -55,6 +56,12 @@ impl Sandbox {
     /// The client for the operator under test. It goes through [`traffic`](Self::traffic).
     pub fn client(&self) -> Client {
         self.operator.clone()
+    }
+
+    /// The same with only the rights of the ServiceAccount `name` of this namespace, as [manifests](crate::Operator::manifests)
+    /// make one.
+    pub fn client_as(&self, name: &str) -> Result<Client, Error> {
+        Ok(self.traffic.wrap(client_for(crate::client::impersonating(self.config.clone(), &self.namespace, name))?))
     }
 
     /// The operator's traffic.

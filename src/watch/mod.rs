@@ -21,7 +21,7 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     Error, ErrorKind, Key, Snapshot, Target, Version,
-    read::{Found, Query},
+    read::{Answer, Query},
 };
 pub(crate) use index::{BY_OWNER, Index, guarded};
 pub(crate) use registry::{Registry, Running};
@@ -173,9 +173,9 @@ impl Watch {
         self.0.store.write().reindex(old, new);
     }
 
-    pub(crate) fn find(&self, namespace: Option<&str>, query: &Query) -> Found {
+    pub(crate) fn find(&self, namespace: Option<&str>, query: &Query) -> Answer {
         let store = self.0.store.read();
-        Found { objects: store.find(namespace, query), position: store.position.clone() }
+        Answer { objects: store.find(namespace, query), position: store.position.clone() }
     }
 
     /// How many lists the cache has taken in. A restore of etcd can go unnoticed between two, so that a version from

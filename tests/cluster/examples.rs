@@ -90,16 +90,16 @@ async fn the_demo_applies_files_stays_within_reach_and_leaves_nothing_behind_whe
 #[tokio::test]
 async fn hello_runs_on_a_cluster_until_it_is_signalled() {
     let (world, plane) = (World::new().await, ControlPlane::shared().await.unwrap());
-    let (success, _, log) = finish(example("hello").spawn().unwrap()).await;
+    let (success, _, log) = finish(example("hello").arg("run").spawn().unwrap()).await;
     assert!(
         !success && log.contains("/nonexistent/kubeconfig is unreadable") && log.contains("point KUBECONFIG"),
         "{log}"
     );
-    let hello = || example("hello").env("KUBECONFIG", plane.kubeconfig()).spawn().unwrap();
+    let hello = || example("hello").arg("run").env("KUBECONFIG", plane.kubeconfig()).spawn().unwrap();
     let (success, _, log) = finish(hello()).await;
     assert!(!success && log.contains("install its CRD"), "{log}");
 
-    world.apply_yaml(&finish(example("hello").arg("crd").spawn().unwrap()).await.1).await.unwrap();
+    world.apply_yaml(&finish(example("hello").arg("crds").spawn().unwrap()).await.1).await.unwrap();
     for name in ["TERM", "INT"] {
         let operator = hello();
         world.apply(&json!({"apiVersion": "example.com/v1", "kind": "Hello", "metadata": {"name": "a"}, "spec": {"name": name}})).await.unwrap();

@@ -298,24 +298,36 @@ async fn readiness_a_change_of_status_alone_moves_a_workflow_on() {
 async fn optional_kinds_a_dependent_follows_its_crd_as_a_layer_and_by_hand_with_no_right_to_read_crds() {
     for (by_hand, group) in [(false, "layer.example.com"), (true, "hand.example.com")] {
         let (world, kind) = (World::new().await, Kind::new(format!("{group}/v1"), "Monitor", "monitors"));
-        let account = Account::new(world).await;
-        for resource in ["foos", "configmaps", "monitors"] {
-            account.grant(world, resource, &["*"]).await;
-        }
         let mut flow = WorkflowLayer::<Foo>::new();
         let monitor = |_: &Foo, ()| typed::<DynamicObject>(json!({"metadata": {"name": "m"}}));
         let monitor = flow.apply("monitor", (), monitor).of_kind(&kind).recheck(|_| 100 * MS).node();
         flow.apply("settings", (), |object, ()| config_map("settings", &object.spec.value));
-        let controller = Controller::<Foo>::new("operator", account.client().await).namespaces([world.namespace()]);
+        let controller =
+            Controller::<Foo>::new("operator", world.client_as("operator").unwrap()).namespaces([world.namespace()]);
         let stack = full_stack().layer(if by_hand { flow.by_hand() } else { flow });
-        let running = world.start(controller, stack, move |_, cx: Context| async move {
+        let pipeline = world.build(controller, stack, move |_, cx: Context| async move {
             let report = if by_hand { cx.run_workflow().await? } else { cx.report()? };
             cx.set_status(
                 json!({"value": report.outcome(monitor).unwrap().word(), "count": report.get(monitor).iter().count()}),
             )?;
             Result::<_>::Ok(Action::Done)
         });
+        let (operator, mut install) = (pipeline.unwrap().into_operator(), lapstrake::Install::new("image"));
+        install.own_namespace = world.namespace().into();
+        world.apply_yaml(&operator.manifests(&install).unwrap()).await.unwrap();
+        let is_granted = || async { operator.check().await?.into_result() };
+        let found = eventually("its rights", is_granted).await.unwrap().to_string();
+        assert!(
+            found.starts_with("The optional kind Monitor")
+                && !format!("{:?}", granted(&operator)).contains("definitions")
+        );
+        install.olm = Some("1.0.0".into());
+        let [listed] = &documents(&operator.manifests(&install).unwrap())[..] else { panic!() };
+        assert_eq!(listed["metadata"]["annotations"]["lapstrake.dev/optional-kinds"], format!("monitors.{group}"));
+        let required = json!([{"name": "foos.test.example.com", "version": "v1", "kind": "Foo"}]);
+        assert_eq!(listed["spec"]["customresourcedefinitions"]["required"], required);
 
+        let running = Running::new(operator);
         world.create("a").await;
         for round in ["one", "two"] {
             assert_eq!(world.shows("a", "inactive").await.status().count, Some(0));

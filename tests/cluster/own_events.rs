@@ -88,8 +88,12 @@ async fn a_change_between_two_of_our_writes_is_seen_and_survives() {
 #[tokio::test]
 async fn a_label_or_a_deletion_during_our_status_write_is_acted_on() {
     for deleted in [false, true] {
-        let world = World::new().await;
-        world.run(filtered().layer(FinalizerLayer::new(FINALIZER)), mirror).await;
+        let (world, cleanups) = (World::new().await, leak(AtomicUsize::new(0)));
+        let finalizer = FinalizerLayer::new(FINALIZER).cleanup(move |object: Arc<Foo>, cx| {
+            cleanups.fetch_add(1, SeqCst);
+            nothing(object, cx)
+        });
+        world.run(filtered().layer(finalizer), mirror).await;
         let held = world.traffic().hold_requests(|request| request.resource == "foos/status");
         world.create("a").await;
         held.reached().await.unwrap();
@@ -100,7 +104,7 @@ async fn a_label_or_a_deletion_during_our_status_write_is_acted_on() {
         }
         held.release();
         world.settle().await;
-        assert_eq!(world.find::<Foo>("a").await.is_none(), deleted);
+        assert_eq!((world.find::<Foo>("a").await.is_none(), cleanups.load(SeqCst)), (deleted, deleted.into()));
         assert_eq!(
             world.runs("a").iter().map(|run| run.object["metadata"]["labels"].is_null()).collect::<Vec<_>>(),
             if deleted { vec![true] } else { vec![true, false] }

@@ -102,11 +102,11 @@ async fn until_says(world: &World, name: &str, text: &str) {
 #[ignore = "needs PostgreSQL"]
 async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_names_stay_text() {
     let (world, postgres, plane) = (World::new().await, Postgres::start().await, ControlPlane::shared().await.unwrap());
-    let crd = example("postgres").arg("--crd").output().await.unwrap().stdout;
+    let crd = example("postgres").arg("crds").output().await.unwrap().stdout;
     world.apply_yaml(&String::from_utf8(crd).unwrap()).await.unwrap();
     let mut operator = example("postgres");
     operator.env("KUBECONFIG", plane.kubeconfig()).env("POSTGRES_URL", url(postgres.port)).stderr(Stdio::null());
-    let _operator = operator.args(["--poll", "1", "--namespace", world.namespace()]).spawn().unwrap();
+    let _operator = operator.args(["--poll", "1", "run", "--namespace", world.namespace()]).spawn().unwrap();
 
     let odd = r#"Bobby"; DROP ROLE theirs; --'\é"#;
     postgres.admin.batch_execute("CREATE ROLE theirs").await.unwrap();

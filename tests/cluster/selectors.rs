@@ -74,6 +74,18 @@ async fn a_primary_that_leaves_the_selector_keeps_its_finalizer_unless_told_othe
         world.edit("leaver", "back").await;
         world.label::<Foo>("leaver", "in").await;
         assert_eq!(world.served("leaver").await.finalizers(), [FINALIZER]);
+
+        // Deleted while outside, it goes at once if it was released, and otherwise when it is selected again.
+        world.label::<Foo>("leaver", "out").await;
+        if release {
+            world.wait_for("leaver", |object: &Foo| object.finalizers().is_empty()).await.unwrap();
+            world.delete::<Foo>("leaver").await;
+        } else {
+            world.delete::<Foo>("leaver").await;
+            world.label::<Foo>("leaver", "in").await;
+        }
+        world.wait_gone::<Foo>("leaver").await.unwrap();
+        assert_eq!(cleanups.load(SeqCst), if release { 1 } else { 2 });
     }
 }
 

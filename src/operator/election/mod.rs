@@ -5,19 +5,15 @@ mod machine;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use http::Method;
-use k8s_openapi::{
-    api::{authorization::v1::SelfSubjectAccessReview, coordination::v1::Lease},
-    apimachinery::pkg::apis::meta::v1::MicroTime,
-    jiff::Timestamp,
-};
-use serde_json::{Value, json};
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use serde_json::json;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
 };
 
 use super::Settings;
-use crate::{Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, watch::Scope};
+use crate::{Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, rights::Access, watch::Scope};
 use machine::{Machine, Observer, Record, Term};
 
 /// How the election stands.
@@ -81,10 +77,7 @@ pub(super) struct Election {
 
 impl Election {
     pub(super) fn new(cluster: Cluster, operator: &str, settings: &Settings) -> Result<Self, Error> {
-        let family = settings.lease_name.clone().unwrap_or_else(|| operator.into());
-        let name = settings
-            .shard
-            .map_or_else(|| family.clone(), |shard| format!("{family}-{}-of-{}", shard.index, shard.count));
+        let (family, name) = (settings.lease_name(operator, None), settings.lease_name(operator, settings.shard));
         let key =
             Key::new(Some(settings.lease_namespace.as_deref().unwrap_or(cluster.client().default_namespace())), &name);
         if !crate::object::is_subdomain(&name) || !key.namespace().is_some_and(crate::object::is_label) {
@@ -115,15 +108,11 @@ impl Election {
 
     /// Fails with `Forbidden` if a right is missing, and otherwise only if the server cannot say.
     pub(super) async fn check_rights(&self) -> Result<(), Error> {
-        let (reviews, mut missing) = (Kind::of::<SelfSubjectAccessReview>(), Vec::new());
+        let (group, namespace, mut missing) = (self.kind.group(), self.key.namespace(), Vec::new());
         for verb in ["get", "create", "update"].into_iter().chain(self.settings.shard.map(|_| "list")) {
             let name = matches!(verb, "get" | "update").then(|| self.key.name());
-            let attributes = json!({"group": self.kind.group(), "resource": "leases", "namespace": self.key.namespace(), "name": name, "verb": verb});
-            let review = json!({"spec": {"resourceAttributes": attributes}}).to_string();
-            let mut call =
-                Call::collection("create", &reviews, None).sending(Method::POST, "application/json", review.into());
-            let answer: Value = serde_json::from_str(&self.cluster.send(&mut call).await?.text).unwrap_or_default();
-            missing.extend((answer["status"]["allowed"] != true).then_some(verb));
+            let access = Access { verb, group, resource: "leases", namespace, name };
+            missing.extend((!access.is_allowed(&self.cluster).await?).then_some(verb));
         }
         if missing.is_empty() {
             return Ok(());

@@ -109,15 +109,21 @@ def measure(folder, count, command, baseline):
     return ours[49] > theirs[49] or ours[98] > theirs[98] or max(ahead) >= count / 10
 
 
-def main(count, command):
-    baseline = [subprocess.check_output([HERE / "build-baseline"], text=True).strip(), "--tuned"]
+@contextmanager
+def control_plane():
     with tempfile.TemporaryDirectory() as folder:
         settings = {**os.environ, "CONTROLLERS": "", "API_FLAGS": drive.api_flags(Path(folder))}
         subprocess.run([HERE / "cluster", "up", folder], env=settings, stdout=subprocess.DEVNULL, check=True)
         try:
-            return measure(Path(folder), count, command, baseline)
+            yield Path(folder)
         finally:
             subprocess.run([HERE / "cluster", "down", folder])
+
+
+def main(count, command):
+    baseline = [subprocess.check_output([HERE / "build-baseline"], text=True).strip(), "--tuned"]
+    with control_plane() as folder:
+        return measure(folder, count, command, baseline)
 
 
 if __name__ == "__main__":

@@ -231,16 +231,16 @@ async fn each_refusal_is_sorted_by_what_can_cure_it_and_a_hopeless_write_is_not_
 async fn a_watch_that_is_refused_waits_longer_each_time_and_starts_over_after_it_has_worked() {
     let (world, times) = (World::new().await, leak(Mutex::new(Vec::new())));
     let running = world.run(ServiceBuilder::new(), nothing).await;
-    let refuse = || {
-        world.traffic().fail(403, |request| {
+    let refuse = |code| {
+        world.traffic().fail(code, |request| {
             request.is("list", "configmaps") && {
                 times.lock().push(Instant::now());
                 true
             }
         })
     };
-    for round in 0..2 {
-        let refused = refuse();
+    for (round, code) in [403, 404].into_iter().enumerate() {
+        let refused = refuse(code);
         world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
         until("four lists", || times.lock().len() == 4).await;
         running.until_health("ConfigMap in namespace").await;
@@ -350,7 +350,7 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
     });
     let controller =
         Controller::<Foo>::new("operator", kube::Client::new(service, "default")).namespaces([world.namespace()]);
-    world.start(
+    let running = world.start(
         controller.owns::<ConfigMap>(),
         filtered().layer(RetryLayer::new()),
         async |object: Arc<Foo>, cx: Context| {
@@ -366,5 +366,24 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
         world.patch::<ConfigMap>("a", json!({"data": {"value": "drift"}})).await;
         world.wait_for("a", |child| value_of(child) == value).await.unwrap();
     }
+    world.assert_settled(&running.operator).await.unwrap();
     assert_eq!(warned("failed"), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_panic_on_a_watch_s_task_shows_in_readiness_and_the_watch_starts_again() {
+    let (world, kind) = (World::new().await, Kind::new("panic.example.com/v1", "Late", "lates"));
+    let (armed, asked) = (leak(AtomicBool::new(false)), leak(AtomicUsize::new(0)));
+    let source = Source::untyped(kind).recheck(move |_| {
+        assert!(!armed.swap(false, SeqCst), "a bad schedule");
+        asked.fetch_add(1, SeqCst);
+        50 * MS
+    });
+    let running = world.start(world.controller().watches(source), filtered(), mirror);
+    running.until_ready().await;
+    armed.store(true, SeqCst);
+    running.until_health("a bad schedule").await;
+    let before = asked.load(SeqCst);
+    running.until_ready().await;
+    until("the watch to look again", || asked.load(SeqCst) > before).await;
 }

@@ -80,7 +80,7 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     world.create("new").await;
     world.apply(&json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": "odd"}, "spec": {"count": -5}})).await.unwrap();
     world
-        .apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap())
+        .apply_yaml(&String::from_utf8(example("webpage").arg("crds").output().await.unwrap().stdout).unwrap())
         .await
         .unwrap();
     world.apply_yaml(include_str!("../../../examples/webpage/sample.yaml")).await.unwrap();
@@ -131,7 +131,12 @@ async fn a_dry_run_prints_the_drift_and_the_audit_log_shows_no_real_write() {
     assert!(bare.contains("Dry run over 5 primaries: 1 to create"), "{bare}");
     let mut program = example("webpage");
     let (success, out, log) = finish(
-        program.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--dry-run", "--leader-elect"]).spawn().unwrap(),
+        program
+            .args(["run", "--kubeconfig"])
+            .arg(plane.kubeconfig())
+            .args(["--dry-run", "--leader-elect"])
+            .spawn()
+            .unwrap(),
     )
     .await;
     assert!(success && out.contains("+ create Deployment") && out.ends_with("Nothing was written.\n"), "{out}{log}");

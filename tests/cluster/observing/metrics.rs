@@ -90,6 +90,9 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
 
     let churn = || (0..100).map(|index| format!("object-{index}"));
     world.create_many(churn()).await;
+    let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "name": "nobody", "uid": "1"});
+    let stray = json!({"name": "stray", "labels": {lapstrake::MANAGED_BY: "operator"}, "ownerReferences": [owner]});
+    world.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": stray})).await.unwrap();
     world.ready("object-99").await;
     for name in world.names::<Foo>().await.iter().filter(|name| *name != "object-bad") {
         world.delete::<Foo>(name).await;
@@ -135,12 +138,12 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
     let (world, plane, folder) =
         (World::new().await, ControlPlane::shared().await.unwrap(), tempfile::tempdir().unwrap());
     world
-        .apply_yaml(&String::from_utf8(example("webpage").arg("--crd").output().await.unwrap().stdout).unwrap())
+        .apply_yaml(&String::from_utf8(example("webpage").arg("crds").output().await.unwrap().stdout).unwrap())
         .await
         .unwrap();
     world.apply_yaml(include_str!("../../../examples/webpage/sample.yaml")).await.unwrap();
     let mut operator = example("webpage");
-    operator.arg("--kubeconfig").arg(plane.kubeconfig()).args([
+    operator.args(["run", "--kubeconfig"]).arg(plane.kubeconfig()).args([
         "--admin-address=127.0.0.1:0",
         "--namespace",
         world.namespace(),

@@ -90,6 +90,27 @@ pub(crate) fn workload(kind: &str, name: &str) -> Value {
     }})
 }
 
+pub(crate) fn documents(yaml: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(yaml).unwrap()
+}
+
+/// What an operator's manifests grant, as in `team-a: configmaps get,list`, where `*` is the whole cluster.
+pub(crate) fn granted(operator: &Operator) -> Vec<String> {
+    let join = |list: &Value| Vec::from_iter(list.as_array().into_iter().flatten().filter_map(Value::as_str)).join(",");
+    let mut lines = Vec::new();
+    for role in documents(&operator.manifests(&lapstrake::Install::new("image")).unwrap()) {
+        for rule in role["rules"].as_array().into_iter().flatten() {
+            let parts = ["resources", "verbs", "resourceNames"].map(|part| join(&rule[part]));
+            lines.push(format!(
+                "{}: {}",
+                role["metadata"]["namespace"].as_str().unwrap_or("*"),
+                parts.join(" ").trim_end()
+            ));
+        }
+    }
+    lines
+}
+
 pub(crate) fn typed<K: serde::de::DeserializeOwned>(object: Value) -> K {
     serde_json::from_value(object).unwrap()
 }

@@ -112,3 +112,24 @@ async fn a_conditional_node_is_deleted_by_an_operator_that_has_never_watched_it(
         assert_eq!((world.names::<ConfigMap>().await.len(), logged("pass failed").len()), (0, 0));
     }
 }
+
+#[tokio::test]
+async fn nodes_that_have_never_run_hold_up_no_deletion_and_create_once_they_are_active() {
+    let (world, mut flow) = (World::new().await, Flow::new());
+    let gate = flow.apply("gate", (), copy("gate")).only_if(is_on).delete_in_order().node();
+    flow.apply("behind", gate, |_, _| Secret { metadata: named("behind"), ..Default::default() }).active_if(|_| true);
+    for name in ["one", "two"] {
+        flow.apply(name, (), copy(name)).active_if(is_on);
+    }
+    world.flow(flow);
+    for name in ["gone", "a"] {
+        world.post(Foo::new(name, FooSpec { value: "off".into(), count: None })).await;
+        world.ready(name).await;
+    }
+    world.delete_for_good("gone").await;
+    assert_eq!((world.names::<ConfigMap>().await.len(), world.deletes().len(), warned("pass failed").len()), (0, 0, 0));
+    world.edit("a", "on").await;
+    world.ready("a").await;
+    assert_eq!(world.names::<ConfigMap>().await, ["gate", "one", "two"]);
+    assert_eq!(world.names::<Secret>().await, ["behind"]);
+}

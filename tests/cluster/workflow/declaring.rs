@@ -68,9 +68,7 @@ async fn nodes_declare_their_rights_and_draw_themselves() {
     ];
     assert_eq!(flow.mermaid().lines().collect::<Vec<_>>(), lines);
 
-    let rights = world.controller_of().build(full_stack().layer(flow), nothing).unwrap().rights();
-    let rights: Vec<_> =
-        rights.into_iter().map(|rule| format!("{} {}", rule.resources.unwrap()[0], rule.verbs.join(","))).collect();
+    let rights = granted(&world.controller_of().build(full_stack().layer(flow), nothing).unwrap().into_operator());
     let expected = [
         "configmaps create,delete,get,list,patch,watch",
         "secrets get,list,watch",
@@ -78,7 +76,7 @@ async fn nodes_declare_their_rights_and_draw_themselves() {
         "foos/finalizers update",
         "foos/status patch",
     ];
-    assert_eq!(rights, expected);
+    assert_eq!(rights, expected.map(|right| format!("{}: {right}", world.namespace())));
 }
 
 #[tokio::test]

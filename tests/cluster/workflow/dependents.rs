@@ -291,3 +291,30 @@ async fn a_node_that_has_read_what_is_then_pruned_reads_again() {
         world.ready("a").await;
     }
 }
+
+#[tokio::test]
+async fn a_read_node_s_object_serves_two_primaries_through_its_filter_and_a_set_run_by_hand_follows_it() {
+    let (world, mut flow) = (World::new().await, Flow::new());
+    let source = Source::<ConfigMap>::new().filter(lapstrake::Filter::new(|old: &ConfigMap, new| old.data != new.data));
+    let count = flow.read("count", (), source, |_| "count").node();
+    let secrets = |object: &Foo, count: Arc<ConfigMap>| {
+        let secret =
+            |index| Secret { metadata: named(&format!("{}-{index}", object.name_any())), ..Default::default() };
+        Vec::from_iter((0..value_of(&count).parse().unwrap()).map(|index: usize| secret(index)))
+    };
+    flow.apply("secrets", count, secrets).delete_in_order();
+    let by_hand = async |_, cx: Context| cx.run_workflow().await.map(|_| Action::Done);
+    world.start(world.controller_of(), full_stack().layer(flow.by_hand()), by_hand);
+    world.post(config_map("count", "0")).await;
+    world.create_many(["a", "b"].map(String::from).into_iter()).await;
+    for count in [3, 1, 5, 0] {
+        world.patch::<ConfigMap>("count", json!({"data": {"value": count.to_string()}})).await;
+        world.settle().await;
+        let expected =
+            Vec::from_iter(["a", "b"].iter().flat_map(|name| (0..count).map(move |index| format!("{name}-{index}"))));
+        assert_eq!(world.names::<Secret>().await, expected);
+    }
+    let runs = world.settled_runs("a").await;
+    world.label::<ConfigMap>("count", "yes").await;
+    assert_eq!(world.settled_runs("a").await, runs);
+}

@@ -14,7 +14,7 @@ pub(super) fn placed<A>(world: &'static World) -> impl Fn(&Foo, A) -> ConfigMap 
 }
 
 #[tokio::test]
-async fn a_dependent_elsewhere_is_mapped_by_annotation_repaired_and_deleted_with_its_primary() {
+async fn a_dependent_elsewhere_is_owned_by_annotation_repaired_and_deleted_with_its_primary() {
     let plane = ControlPlane::start(&[]).await.unwrap();
     for place in ["annotation", "namespace", "cluster"] {
         let (home, mut flow) = (World::new().await, Flow::new());
@@ -25,7 +25,7 @@ async fn a_dependent_elsewhere_is_mapped_by_annotation_repaired_and_deleted_with
         };
         let node = flow.apply("far", (), placed(away));
         let (key, _) = match place {
-            "annotation" => ("example.com/for", node.mapped_by_annotation("example.com/for")),
+            "annotation" => ("example.com/for", node.owned_by_annotation("example.com/for")),
             "namespace" => ("lapstrake.dev/owner", node.in_namespaces([away.namespace()])),
             _ => (
                 "lapstrake.dev/owner",
