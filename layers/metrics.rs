@@ -22,8 +22,13 @@ use std::{
     task::{self, Poll},
 };
 
-use lapstrake::{Action, BoxError, Declaration, PassFuture, Request, Result, Stack, Trigger, write::ending};
+use foldhash::HashMap;
+use lapstrake::{
+    Action, BoxError, Declaration, Kind, PassFuture, Request, Result, Stack, Trigger,
+    write::{Write, ending},
+};
 use metrics::{Counter, Histogram, counter, describe_counter, describe_histogram, histogram};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{Layer, Service};
 
@@ -78,6 +83,7 @@ struct Meters {
     triggers: [(&'static str, Counter); 6],
     retries: Counter,
     duration: Histogram,
+    writes: Mutex<HashMap<(Kind, [&'static str; 2]), Counter>>,
 }
 
 impl Meters {
@@ -95,9 +101,19 @@ impl Meters {
                 triggers: TRIGGERS.map(|trigger| each("lapstrake_triggers_total", "trigger", trigger)),
                 retries: counter!("lapstrake_retries_total", "controller" => controller.clone()),
                 duration: histogram!("lapstrake_pass_duration_seconds", "controller" => controller.clone()),
+                writes: Mutex::default(),
                 controller,
             })
         })
+    }
+
+    fn count_write(&self, write: &Write, outcome: &'static str) {
+        let (kind, verb) = (write.target().kind(), write.body().verb());
+        let register = || {
+            let (controller, kind) = (self.controller.clone(), kind.name().to_owned());
+            counter!("lapstrake_writes_total", "controller" => controller, "verb" => verb, "kind" => kind, "outcome" => outcome)
+        };
+        self.writes.lock().entry((kind.clone(), [verb, outcome])).or_insert_with(register).increment(1);
     }
 }
 
@@ -120,11 +136,8 @@ impl<K, S: Stack<K>> Service<Request<K>> for Metrics<S> {
             let meters = Meters::of(&self.meters, cx.controller()).clone();
             req.triggers().iter().for_each(|trigger| count(&meters.triggers, trigger.word()));
             meters.retries.increment((cx.attempt() > 0 && req.triggers().contains(&Trigger::Timer)).into());
-            let controller = meters.controller.clone();
-            cx.on_write(move |write, result| {
-                let (verb, kind) = (write.body().verb(), write.target().kind().name().to_owned());
-                counter!("lapstrake_writes_total", "controller" => controller.clone(), "verb" => verb, "kind" => kind, "outcome" => ending(result)).increment(1);
-            });
+            let for_writes = meters.clone();
+            cx.on_write(move |write, result| for_writes.count_write(write, ending(result)));
             let (began, pass) = (Instant::now(), self.inner.call(req));
             async move {
                 let result = pass.await.map_err(Into::into);

@@ -109,14 +109,14 @@ impl Overlays {
         self.0.lock().retain(|watch, overlay| overlay.sweep(watch));
         let (outer, overlays) = (req.context().clone(), self.clone());
         req.wrap_reads(|inner| service_fn(move |read| overlays.clone().read(outer.clone(), inner.clone(), read)));
-        let outer = req.context().clone();
-        req.wrap_writes(|inner| service_fn(move |write| self.clone().write(outer.clone(), inner.clone(), write)));
+        let (outer, overlays) = (req.context().clone(), self.clone());
+        req.wrap_writes(|inner| service_fn(move |write| overlays.clone().write(outer.clone(), inner.clone(), write)));
 
         let cx = req.context().clone();
         if !cx.object_state::<Unanswered>().0.lock().is_empty() {
             Box::pin(catch_up(&cx)).await?;
         }
-        if matches!(req.phase(), Phase::Live | Phase::Terminating) {
+        if matches!(req.phase(), Phase::Live | Phase::Terminating) && !self.is_latest(&cx, req.snapshot()) {
             req.advance(cx.get::<K>(cx.primary().key().name()).snapshot().await?.as_ref())?;
             // Its departure is on its way through the watch, and ends it in the queue.
             if req.phase() == Phase::Gone {
@@ -124,6 +124,18 @@ impl Overlays {
             }
         }
         next.run(req).await
+    }
+
+    /// Whether a read would only give `primary` again, as it nearly always would. The overlay is asked first: an entry
+    /// that is swept in between was swept because the cache has it.
+    fn is_latest(&self, cx: &Context, primary: &Snapshot) -> bool {
+        let key = primary.key();
+        let [watch] = &cx.watches(primary.target().kind(), key.namespace())[..] else { return false };
+        let is_overlaid = self.0.lock().get(watch).is_some_and(|overlay| overlay.has(key));
+        !is_overlaid
+            && watch
+                .get(key)
+                .is_some_and(|cached| cached.version() == primary.version() && cached.uid() == primary.uid())
     }
 
     async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Answer> {

@@ -86,6 +86,10 @@ impl Overlay {
         }
     }
 
+    pub(super) fn has(&self, key: &Key) -> bool {
+        self.entries.contains_key(key)
+    }
+
     pub(super) fn object(&self, key: &Key) -> Option<Snapshot> {
         if let State::At(object) = &self.entries.get(key)?.state { Some(object.clone()) } else { None }
     }

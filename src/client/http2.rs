@@ -23,7 +23,10 @@ use tokio::{
 };
 use tower::BoxError;
 
-use super::connections::Response;
+use super::{
+    connections::Response,
+    pace::{Pace, Paced},
+};
 use crate::Result;
 
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -35,6 +38,7 @@ const CONNECTION_WINDOW: u32 = 16 << 20;
 pub(super) struct Http2 {
     sender: SendRequest<Bytes>,
     pulse: Arc<Pulse>,
+    pace: Arc<Pace>,
 }
 
 #[derive(Default)]
@@ -52,7 +56,8 @@ impl Http2 {
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .enable_push(false);
-        let (sender, mut connection) = settings.handshake(io).await?;
+        let pace = Arc::<Pace>::default();
+        let (sender, mut connection) = settings.handshake(Paced::new(io, pace.clone())).await?;
         let (pings, pulse) = (connection.ping_pong(), Arc::<Pulse>::default());
         let watched = pulse.clone();
         tokio::spawn(async move {
@@ -62,7 +67,7 @@ impl Http2 {
                 () = until_silent(pings, &watched) => watched.stopped.store(true, Ordering::Relaxed),
             }
         });
-        Ok(Self { sender, pulse })
+        Ok(Self { sender, pulse, pace })
     }
 
     /// False once it has broken, or the server has said that it is going away.
@@ -78,6 +83,8 @@ impl Http2 {
     ) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
+        // A list comes in many parts, and should not wait between them.
+        let _flight = (head.method != http::Method::GET).then(|| self.pace.begin());
         if !body.is_empty() {
             head.headers.insert(http::header::CONTENT_LENGTH, body.len().into());
         }

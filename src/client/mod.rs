@@ -2,6 +2,7 @@
 
 mod connections;
 mod http2;
+mod pace;
 
 use std::{error::Error as _, path::Path, sync::Arc, time::Duration};
 

@@ -246,6 +246,11 @@ impl Queue {
         }
     }
 
+    /// What the dispatcher waits on.
+    fn outlook(&self) -> (bool, Option<Instant>) {
+        (self.can_start(), self.asleep.first().map(|(at, _)| *at))
+    }
+
     pub(crate) fn can_start(&self) -> bool {
         !self.gate.closed && !self.due.is_empty() && self.running.len() < self.settings.concurrency
     }

@@ -14,10 +14,16 @@ impl SharedQueue {
         Self { queue: Mutex::new(Queue::new(settings, fastrand::u64(..))), changed: Notify::new() }
     }
 
-    /// Changes the queue and tells the dispatcher.
+    /// Changes the queue, and tells the dispatcher if it has anything to do about that.
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Queue, Instant) -> T) -> T {
-        let result = self.with(change);
-        self.changed.notify_one();
+        let (result, is_news) = self.with(|queue, now| {
+            let before = queue.outlook();
+            let result = change(queue, now);
+            (result, queue.can_start() || queue.outlook() != before)
+        });
+        if is_news {
+            self.changed.notify_one();
+        }
         result
     }
 

@@ -39,15 +39,20 @@ pub fn init() -> Result<Guard, Error> {
 }
 
 /// Writes logs to standard error. `RUST_LOG` says which, by default `info` and above, and `LAPSTRAKE_LOG_FORMAT` is
-/// `text` or `json`. A line from within a pass names the pass, and its trace if traces are exported.
+/// `text` or `json`. A line from within a pass names the pass, and its trace if traces are exported. From `debug` on
+/// it also names the node and the write.
 pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, Error> {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
     let filter = filter
         .parse(variable("RUST_LOG").unwrap_or_default())
         .map_err(|error| refuse("RUST_LOG", error).remedy("write levels and targets, as in `info,lapstrake=debug`"))?;
     let passes = filter_fn(|span| span.is_span() && span.name() == "pass").with_max_level_hint(LevelFilter::INFO);
-    // A line about a write names it anyway.
-    let not_writes = filter_fn(|span| span.name() != "write" || !span.target().starts_with("lapstrake::"));
+    // A span is formatted whether or not anything is logged in it, and these two sorts are most of them.
+    let is_detailed = filter.max_level_hint() > Some(LevelFilter::INFO);
+    let is_detail = |span: &tracing::Metadata<'_>| {
+        matches!(span.name(), "write" | "node") && span.target().starts_with("lapstrake::")
+    };
+    let details = filter_fn(move |span| is_detailed || !is_detail(span));
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     let log = match variable("LAPSTRAKE_LOG_FORMAT").map(|format| format.to_lowercase()).as_deref() {
         None | Some("text") => {
@@ -59,7 +64,7 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
             return Err(refuse("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}")).remedy("set `text` or `json`"));
         }
     };
-    Ok(log.with_filter(filter.and(not_writes.with_max_level_hint(LevelFilter::TRACE)).or(passes)))
+    Ok(log.with_filter(filter.and(details.with_max_level_hint(LevelFilter::TRACE)).or(passes)))
 }
 
 /// Exports spans at `info` and above over OTLP, as the standard `OTEL_*` variables say. With no endpoint set it does

@@ -1,12 +1,10 @@
 //! The stateless proof that an apply is needless: our manager owns exactly the fields that are sent, and each has the
 //! value that is sent. It walks the request, the stored object and our `managedFields` entry together.
 
-use std::{
-    cell::LazyCell,
-    collections::{HashMap, HashSet},
-};
+use std::cell::LazyCell;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::{
@@ -26,7 +24,7 @@ pub(super) fn compare(at: Comparison<'_>, sent: &Value, mut stored: Value, ours:
         restore_string_data(stored);
     }
     let keyed = LazyCell::new(|| {
-        let mut found = HashSet::new();
+        let mut found = HashSet::default();
         for owned in all.iter().filter_map(|json| FieldSet::parse(json)) {
             find_keyed_lists(&owned, &mut Vec::new(), &mut found);
         }
@@ -166,7 +164,7 @@ impl<'a> OwnedItems<'a> {
             }
             keys.push((key, below));
         }
-        let mut index = Self { key_names, items: HashMap::new() };
+        let mut index = Self { key_names, items: HashMap::default() };
         let places: HashMap<Value, (usize, &Value)> =
             stored.iter().enumerate().map(|(place, item)| (index.key_of(item), (place, item))).collect();
         if places.len() != stored.len() {
