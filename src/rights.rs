@@ -114,8 +114,8 @@ pub(crate) struct Access<'a> {
 
 impl Access<'_> {
     /// Every client may ask this about itself.
-    pub(crate) async fn is_allowed(self, cluster: &Cluster) -> Result<bool, Error> {
-        let Self { verb, group, resource, namespace, name } = self;
+    pub(crate) async fn is_allowed(&self, cluster: &Cluster) -> Result<bool, Error> {
+        let Self { verb, group, resource, namespace, name } = *self;
         let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
         let review = json!({"spec": {"resourceAttributes": {
             "verb": verb, "group": group, "resource": resource, "subresource": subresource,

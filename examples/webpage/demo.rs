@@ -13,10 +13,10 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
 };
 use lapstrake::{
-    Install, Kind, Operator, Settings, Target, telemetry,
+    Kind, Settings, Target, telemetry,
     testkit::{ControlPlane, Sandbox, eventually},
 };
 use serde_json::json;
@@ -29,7 +29,6 @@ use crate::{
     tree::Tree,
 };
 
-const ACCOUNT: &str = "webpage";
 const SAMPLE: &str = include_str!("sample.yaml");
 
 pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -> Result<()> {
@@ -45,8 +44,13 @@ pub(crate) async fn run(files: &[PathBuf], stay: bool, mut settings: Settings) -
     println!("Starting etcd, kube-apiserver and the operator");
     let plane = ControlPlane::start(&["--enable-admission-plugins=OwnerReferencesPermissionEnforcement"]).await?;
     let demo = Demo { sandbox: Sandbox::on(&plane).await?, journal: Journal::default() };
-    let operator = operator::build(demo.sandbox.client_as(ACCOUNT)?, operator::IMAGE, Some(demo.journal.clone()))?;
-    demo.install(&operator, &settings).await?;
+    let build = |client| {
+        let mut settings = settings.clone();
+        // The manifests would refuse a port of 0, which is of use here.
+        settings.admin_address = None;
+        Ok(operator::build(client, operator::IMAGE, Some(demo.journal.clone()))?.settings(settings))
+    };
+    let operator = demo.sandbox.install(build).await?;
     let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
     settings.inspector.get_or_insert(any_port);
     settings.admin_address.get_or_insert(any_port);
@@ -87,16 +91,6 @@ struct Demo {
 }
 
 impl Demo {
-    /// Applies its manifests, so that it has no rights but those. With no kubelet, their Deployment runs nothing.
-    async fn install(&self, operator: &Operator, settings: &Settings) -> Result<()> {
-        let (mut install, mut settings) = (Install::new("webpage"), settings.clone());
-        (install.own_namespace, settings.admin_address) = (self.sandbox.namespace().into(), None);
-        let operator = operator.clone().settings(settings);
-        self.sandbox.apply_yaml(&operator.manifests(&install)?).await?;
-        eventually("its rights", || async { operator.check().await?.into_result() }).await?;
-        Ok(())
-    }
-
     async fn tour(&self) -> Result<()> {
         let sandbox = &self.sandbox;
         let (pages, config_maps) = (
@@ -144,7 +138,7 @@ impl Demo {
         })
         .await?;
         self.step("Try a version of the operator with another image, in a dry run", async {
-            let found = operator::build(sandbox.client_as(ACCOUNT)?, "nginx:1.30", None)?.dry_run().await?;
+            let found = operator::build(sandbox.client(), "nginx:1.30", None)?.dry_run().await?;
             found.to_string().lines().for_each(|line| println!("{}", format!("  {line}").trim_end()));
             let stored = json!(sandbox.wait_for("hello", |_: &Deployment| true).await?.spec).to_string();
             ensure!(found.changes() > 0 && stored.contains(operator::IMAGE), "it was no dry run");
@@ -152,7 +146,7 @@ impl Demo {
         })
         .await?;
         self.step("Delete the page", async {
-            pages.delete("hello", &DeleteParams::default()).await?;
+            sandbox.delete::<WebPage>("hello").await?;
             sandbox.wait_gone::<WebPage>("hello").await?;
             Ok(sandbox.wait_gone::<Service>("hello").await?)
         })

@@ -57,8 +57,9 @@ async fn is_allowed(
     namespace: Option<&str>,
 ) -> Result<bool, Error> {
     let names = resource.names.iter().map(|name| Some(name.as_str())).chain(resource.names.is_empty().then_some(None));
-    let ask =
-        |name| Access { verb, group: &resource.group, resource: &resource.plural, namespace, name }.is_allowed(cluster);
+    let ask = |name| async move {
+        Access { verb, group: &resource.group, resource: &resource.plural, namespace, name }.is_allowed(cluster).await
+    };
     Ok(try_join_all(names.map(ask)).await?.into_iter().all(|is_allowed| is_allowed))
 }
 

@@ -39,15 +39,30 @@ pub struct Install {
     /// Make a StatefulSet of this many shards, each with its Lease
     #[arg(long, value_name = "COUNT")]
     pub shards: Option<u16>,
+    /// Set this variable in the container; repeat it for more
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub env: Vec<(String, String)>,
     /// Make a ClusterServiceVersion of this version for OLM, in place of the rest
     #[arg(long, value_name = "VERSION")]
     pub olm: Option<String>,
 }
 
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write a name, `=` and a value")
+}
+
 impl Install {
     /// One replica of `image`, in the namespace `default`.
     pub fn new(image: impl Into<String>) -> Self {
-        Self { image: image.into(), own_namespace: "default".into(), name: None, replicas: 1, shards: None, olm: None }
+        Self {
+            image: image.into(),
+            own_namespace: "default".into(),
+            name: None,
+            replicas: 1,
+            shards: None,
+            env: Vec::new(),
+            olm: None,
+        }
     }
 
     fn check(&self, name: &str, settings: &Settings) -> Result<(), Error> {
@@ -55,7 +70,12 @@ impl Install {
             Err(Error::cannot(ErrorKind::Config, "make", "manifests", cause).remedy(remedy))
         };
         let as_a_label = "use up to 63 lower-case letters, digits and inner hyphens";
+        let is_variable =
+            |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'=');
         match self {
+            _ if !self.env.iter().all(|(name, _)| is_variable(name)) => {
+                refuse("a variable has a name that none can have", "use printable ASCII, with no space")
+            }
             _ if self.image.is_empty() || self.image.trim() != self.image => {
                 refuse(&format!("no pod can have the image {:?}", self.image), "give one, with no space around it")
             }

@@ -43,8 +43,7 @@ impl Plan<'_> {
         if cfg!(feature = "admin") {
             settings.admin_address.get_or_insert(ADMIN);
         }
-        // The kubelet would expand `$(NAME)`.
-        let flags = settings.flags().into_iter().map(|flag| flag.replace('$', "$$"));
+        let flags = settings.flags().into_iter().map(|flag| literal(&flag));
         let shard = self.install.shards.map(|count| format!("--shard=$(SHARD)/{count}"));
         let mut container = json!({
             "name": self.name,
@@ -55,11 +54,16 @@ impl Plan<'_> {
                 "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]},
             },
         });
-        let from_pod = |name: &str, path: &str| json!([{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}]);
+        let from_pod = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        let mut env =
+            Vec::from_iter(self.install.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)})));
         if self.install.shards.is_some() {
-            container["env"] = from_pod("SHARD", "metadata.labels['apps.kubernetes.io/pod-index']");
+            env.push(from_pod("SHARD", "metadata.labels['apps.kubernetes.io/pod-index']"));
         } else if self.install.olm.is_some() {
-            container["env"] = from_pod("LAPSTRAKE_NAMESPACE", "metadata.annotations['olm.targetNamespaces']");
+            env.push(from_pod("LAPSTRAKE_NAMESPACE", "metadata.annotations['olm.targetNamespaces']"));
+        }
+        if !env.is_empty() {
+            container["env"] = env.into();
         }
         // The kubelet cannot reach a port on loopback.
         if let Some(address) = settings.admin_address.filter(|address| !address.ip().is_loopback()) {
@@ -69,4 +73,9 @@ impl Plan<'_> {
         }
         container
     }
+}
+
+/// The kubelet would expand `$(NAME)`.
+fn literal(text: &str) -> String {
+    text.replace('$', "$$")
 }

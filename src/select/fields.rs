@@ -30,12 +30,17 @@ impl FieldSelector {
             let same = match term.path.split('.').fold(&object, |value, name| &value[name]) {
                 // A zero value is not stored.
                 Value::Null => matches!(&*term.value, "" | "false" | "0"),
-                Value::String(text) => text.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=") == term.value,
+                Value::String(text) => escape(text) == term.value,
                 other => term.value.parse::<Value>().is_ok_and(|value| value == *other),
             };
             same == term.equal
         })
     }
+}
+
+/// `text` as the value of a term.
+pub(crate) fn escape(text: &str) -> String {
+    text.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
 }
 
 impl FromStr for FieldSelector {

@@ -4,6 +4,6 @@ mod fields;
 mod labels;
 mod shard;
 
-pub(crate) use fields::FieldSelector;
+pub(crate) use fields::{FieldSelector, escape};
 pub use labels::LabelSelector;
 pub use shard::Shard;

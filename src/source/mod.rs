@@ -203,11 +203,24 @@ impl<K: AnyObject> Source<K> {
     /// Triggers the primaries that name the object. `names` gives names in the primary's namespace, or [`Key`]s.
     ///
     /// [`Controller::refers_to`](crate::Controller::refers_to) is short for this, and knows the primary's type.
-    pub fn named_by<P: Object, I>(mut self, names: impl Fn(&P) -> I + Send + Sync + 'static) -> Self
+    pub fn named_by<P: Object, I>(self, names: impl Fn(&P) -> I + Send + Sync + 'static) -> Self
     where
         I: IntoIterator<Item: Into<Key>>,
     {
-        let names = placed(mapper(names), self.kind());
+        self.referred(mapper(names))
+    }
+
+    /// Watches just one object, such as the operator's settings, and triggers every primary when it changes. With a
+    /// bare name, each primary has the one in its own namespace.
+    pub fn one(self, key: impl Into<Key>) -> Self {
+        let key = key.into();
+        let mut source = self.fields(&format!("metadata.name={}", crate::select::escape(key.name())));
+        source.route.namespaces = key.namespace().map(|namespace| vec![Some(namespace.into())]);
+        source.referred(Arc::new(move |_| vec![key.clone()]))
+    }
+
+    fn referred(mut self, names: Arc<Mapper>) -> Self {
+        let names = placed(names, self.kind());
         self.route.link = Link::Referred(names.clone(), index_of(&names));
         self
     }

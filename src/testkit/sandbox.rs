@@ -11,12 +11,14 @@ use serde_json::{Value, json};
 
 use super::{ControlPlane, Traffic, eventually, failed, ready};
 use crate::{
-    Error, ErrorKind, Key, Kind, Object, Snapshot, Target, client_for,
+    Error, ErrorKind, Install, Key, Kind, Object, Operator, Snapshot, Target, client_for,
     cluster::{Call, Cluster},
 };
 
 /// The field manager of what the kit writes.
 const MANAGER: &str = "testkit";
+/// The name of an installed operator's account, and of its Deployment, which runs nothing.
+const ACCOUNT: &str = "operator-under-test";
 
 /// A namespace for one test, with a client for the operator and another for the test itself.
 ///
@@ -73,6 +75,26 @@ impl Sandbox {
     /// sandbox's, so `Api::default_namespaced` works in it.
     pub fn admin(&self) -> Client {
         self.admin.client().clone()
+    }
+
+    /// Builds an operator, applies its manifests, and waits until their rights hold. It has no others, so a right that
+    /// it fails to declare fails the test. Its own namespace is the sandbox's. It is not running yet.
+    pub async fn install(&self, build: impl FnOnce(Client) -> crate::Result<Operator>) -> Result<Operator, Error> {
+        let operator = build(self.client_as(ACCOUNT)?).map_err(failed("build the operator"))?;
+        let install =
+            Install { name: Some(ACCOUNT.into()), own_namespace: self.namespace.clone(), ..Install::new("unused") };
+        self.apply_yaml(&operator.manifests(&install)?).await?;
+        eventually("its rights", || async { operator.check().await?.into_result() }).await?;
+        Ok(operator)
+    }
+
+    /// Deletes the object `name`, as `kubectl delete --wait=false` would.
+    pub async fn delete<K: Object>(&self, name: &str) -> Result<(), Error> {
+        let kind = Kind::of::<K>();
+        let (key, options) = (self.key(&kind, name), json!({"propagationPolicy": "Background"}).to_string());
+        let mut call =
+            Call::object("delete", &kind, &key).sending(http::Method::DELETE, "application/json", options.into());
+        self.admin.send(&mut call).await.map(drop)
     }
 
     /// Installs a CRD, as `K::crd()` makes it, and waits until its kind is served.

@@ -242,13 +242,17 @@ async fn names_and_images_stay_text() {
     ];
     let one = |(name, image): (&str, &str)| {
         operator
-            .manifests(&install(world, |install| (install.name, install.image) = (Some(name.into()), image.into())))
+            .manifests(&install(world, |install| {
+                (install.name, install.image, install.env) =
+                    (Some(name.into()), image.into(), vec![(name.into(), "$(HOME)=1".into())])
+            }))
             .unwrap()
     };
     kubectl_apply(&Vec::from_iter(names.into_iter().zip(images).map(one)).join("---\n")).await;
     for (name, image) in names.into_iter().zip(images) {
         let pod = &json!(world.get::<Deployment>(name).await.spec)["template"]["spec"];
         assert_eq!([&pod["serviceAccountName"], &pod["containers"][0]["image"]], [name, image]);
+        assert_eq!(pod["containers"][0]["env"], json!([{"name": name, "value": "$$(HOME)=1"}]));
     }
 }
 
@@ -261,6 +265,7 @@ async fn what_could_not_work_is_refused_with_the_cause_and_no_output() {
         ("--image i --namespace a,B", "namespace \"B\""),
         ("--image i --leader-elect --lease-namespace $(A)", "namespace \"$(A)\""),
         ("--image i --leader-elect --lease-name A", "no Lease can be called that"),
+        ("--image i --env =a", "a variable has a name"),
         ("--image i --replicas 0", "nothing would run"),
         ("--image i --shards 2 --replicas 2", "each shard has one replica"),
         ("--image i --shard 0/2", "give --shards"),

@@ -2,7 +2,7 @@ use std::{ops::Deref, time::Instant};
 
 use kube::{
     Api, CustomResourceExt,
-    api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams},
+    api::{DynamicObject, Patch, PatchParams, PostParams},
     core::ApiResource,
 };
 use lapstrake::{
@@ -288,7 +288,7 @@ impl World {
     }
 
     pub(crate) async fn delete<K: Object>(&self, name: &str) {
-        self.api(&Kind::of::<K>()).delete(name, &DeleteParams::background()).await.unwrap();
+        self.sandbox.delete::<K>(name).await.unwrap();
     }
 
     pub(crate) async fn find<K: Object>(&self, name: &str) -> Option<K> {
