@@ -97,6 +97,8 @@ def measure(folder, count, command, baseline):
     ours, theirs, ahead = [], [], []
     for _ in range(TURNS):
         for operator, delays in (command, ours), (baseline, theirs):
+            api = drive.Api(folder / "kubeconfig")  # the server closes a connection that has been idle
+            api("GET", f"{drive.SITES}/{names[0]}")
             with running(operator, folder) as passes:
                 if operator is command:
                     ahead.append(during_restart(api, passes, names[-1]))
