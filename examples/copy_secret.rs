@@ -38,7 +38,7 @@ fn operator(client: Client) -> Result<Operator> {
         .layer(flow);
     // No selector: a namespace that loses the label still needs a pass, to lose its copy.
     let controller = Controller::new("copy-secret", client).primaries(Source::new().filter(Filter::labels()));
-    Ok(controller.build(stack, async |_, _| Result::<_>::Ok(Action::Done))?.into_operator())
+    Ok(controller.build(stack, no_handler)?.into_operator())
 }
 
 #[tokio::main]

@@ -6,13 +6,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{CustomResource, api::ObjectMeta};
-use lapstrake::{
-    Declaration,
-    layers::retry::permanent,
-    prelude::*,
-    tower::service_fn,
-    write::{Body, Write},
-};
+use lapstrake::{Declaration, layers::retry::permanent, prelude::*, write::Body};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -36,17 +30,10 @@ struct BookStatus {
 async fn freeze<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
     let frozen = !req.context().list::<ConfigMap>().related_by(FREEZE).await?.is_empty();
     if frozen {
-        req.wrap_writes(|inner| {
-            service_fn(move |write: Write| {
-                let inner = inner.clone();
-                async move {
-                    match write.body() {
-                        // No retry is needed: the end of the freeze brings a pass.
-                        Body::Delete(_) => Err(permanent(format!("{} stays in a freeze", write.target())).into()),
-                        _ => inner.send(write).await,
-                    }
-                }
-            })
+        req.wrap_writes(async |write, inner| match write.body() {
+            // No retry is needed: the end of the freeze brings a pass.
+            Body::Delete(_) => Err(permanent(format!("{} stays in a freeze", write.target())).into()),
+            _ => inner.send(write).await,
         });
     }
     next.run(req).await
@@ -83,7 +70,7 @@ fn operator(client: Client) -> Result<Operator> {
         .layer(from_fn(freeze::<Book>).declare(freeze_declaration(client.default_namespace())))
         .layer(FinalizerLayer::new("example.com/pages"))
         .layer(flow);
-    let books = Controller::<Book>::new("books", client).build(stack, async |_, _| Result::<_>::Ok(Action::Done))?;
+    let books = Controller::<Book>::new("books", client).build(stack, no_handler)?;
     Ok(books.into_operator().crd(Book::crd()))
 }
 

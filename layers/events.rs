@@ -15,7 +15,7 @@ use std::{
     task::{self, Poll},
 };
 
-use lapstrake::{Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack, report};
+use lapstrake::{Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack, error_chain};
 use tower::{Layer, Service};
 
 /// Publishes Events. See the [module's docs](self).
@@ -78,7 +78,7 @@ impl<K, S: Stack<K>> Service<Request<K>> for Events<S> {
                     Ok(_) => {}
                     Err(error) => {
                         had_failed();
-                        cx.event(EventType::Warning, "Failed", report(&**error));
+                        cx.event(EventType::Warning, "Failed", error_chain(&**error));
                     }
                 }
                 result

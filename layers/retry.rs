@@ -252,6 +252,6 @@ mod tests {
         assert!(is_permanent(&anyhow::Error::from(permanent("bad")).into()));
         assert!(is_permanent(&anyhow::Error::from(permanent("bad")).context("while working").into()));
         assert!(!is_permanent(&"bad".into()));
-        assert_eq!(lapstrake::report(&permanent("bad port")), "permanent failure: bad port");
+        assert_eq!(lapstrake::error_chain(&permanent("bad port")), "permanent failure: bad port");
     }
 }

@@ -127,7 +127,12 @@ impl Error {
 
     /// A copy, with any source folded into the message.
     pub(crate) fn duplicate(&self) -> Self {
-        Self(Box::new(Inner { kind: self.0.kind, message: report(self), status: self.0.status.clone(), source: None }))
+        Self(Box::new(Inner {
+            kind: self.0.kind,
+            message: error_chain(self),
+            status: self.0.status.clone(),
+            source: None,
+        }))
     }
 
     /// What sort of error it is.
@@ -183,7 +188,7 @@ impl fmt::Display for Error {
 /// This is the form that a failing `main` prints, so it is the message too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&report(self))
+        f.write_str(&error_chain(self))
     }
 }
 
@@ -194,7 +199,7 @@ impl StdError for Error {
 }
 
 /// An error and all its causes as one text, leaving out a cause that the text so far already quotes.
-pub fn report(error: &(dyn StdError + 'static)) -> String {
+pub fn error_chain(error: &(dyn StdError + 'static)) -> String {
     let mut text = error.to_string();
     for cause in iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string) {
         if !text.contains(&cause) {

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{Context, report, telemetry::cut};
+use crate::{Context, error_chain, telemetry::cut};
 
 /// The server's limits.
 const NOTE_BYTES: usize = 1024;
@@ -112,7 +112,7 @@ impl Publisher {
                 let Some(Outgoing(recorder, event, regarding)) = next else { break };
                 match timeout(REQUEST_LIMIT, recorder.publish(&event, &regarding)).await {
                     Ok(Ok(())) => {}
-                    Ok(Err(error)) => self.warn(&report(&error)),
+                    Ok(Err(error)) => self.warn(&error_chain(&error)),
                     Err(_) => self.warn("the API server did not answer"),
                 }
             }

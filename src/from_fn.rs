@@ -6,7 +6,7 @@ use std::{
 use futures::{FutureExt, TryFutureExt};
 use tower::{BoxError, Layer, Service};
 
-use crate::{Action, Declaration, HandlerFuture, HandlerOutput, PassFuture, Request, Result};
+use crate::{Action, Declaration, HandlerFuture, PassFuture, Request, Result, handler::sealed::IntoResult};
 
 /// A tower service that runs passes over `K`. Every such service that is `Clone` and `Send` is one.
 #[diagnostic::on_unimplemented(
@@ -124,7 +124,7 @@ where
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        let run = |req| (self.layer.function)(req, next).map(HandlerOutput::into_result);
+        let run = |req| (self.layer.function)(req, next).map(IntoResult::into_result);
         match &self.layer.declaration {
             Some(declaration) => declaration.enter(req, run),
             None => run(req).boxed(),

@@ -10,6 +10,7 @@ use futures::FutureExt;
 use tower::{BoxError, Service};
 
 use crate::{Action, Context, Error, PassFuture, Phase, Request, Result};
+use sealed::IntoResult;
 
 /// What calling a handler gives: a `Send` future of `Result<Action, E>`, for any `E: Into<BoxError>`.
 #[diagnostic::on_unimplemented(
@@ -27,16 +28,28 @@ impl<F: Future<Output: HandlerOutput> + Send + 'static> HandlerFuture for F {}
     note = "write it as `async fn reconcile(object: Arc<K>, cx: Context) -> lapstrake::Result<Action>`",
     note = "end it with `Ok(Action::Done)`; `E` may be any error that converts into `BoxError`"
 )]
-pub trait HandlerOutput {
-    /// Boxes the error.
-    fn into_result(self) -> Result<Action>;
-}
+pub trait HandlerOutput: sealed::IntoResult {}
 
 #[diagnostic::do_not_recommend]
-impl<E: Into<BoxError>> HandlerOutput for Result<Action, E> {
-    fn into_result(self) -> Result<Action> {
-        self.map_err(Into::into)
+impl<R: sealed::IntoResult> HandlerOutput for R {}
+
+pub(crate) mod sealed {
+    use super::{Action, BoxError, Result};
+
+    pub trait IntoResult {
+        fn into_result(self) -> Result<Action>;
     }
+
+    impl<E: Into<BoxError>> IntoResult for Result<Action, E> {
+        fn into_result(self) -> Result<Action> {
+            self.map_err(Into::into)
+        }
+    }
+}
+
+/// The handler of a stack whose layers do all the work, such as a workflow's. It answers [`Action::Done`].
+pub async fn no_handler<K>(_: Arc<K>, _: Context) -> Result<Action> {
+    Ok(Action::Done)
 }
 
 /// A handler as a service: the bottom of a stack.

@@ -4,22 +4,31 @@ use std::{
     task::{self, Poll},
 };
 
-use futures::{FutureExt, TryFutureExt, future::BoxFuture};
-use tower::{BoxError, Service, ServiceExt};
+use futures::{FutureExt, future::BoxFuture};
+use tower::{BoxError, Service};
 
 use crate::Result;
 
 /// The read or write service of a pass, with its type erased. Cheap to clone.
 ///
-/// It is always ready: each call waits for the readiness of the service inside.
+/// It is a tower `Service` that is always ready.
 pub struct Port<I, O>(Arc<dyn Fn(I) -> BoxFuture<'static, Result<O>> + Send + Sync>);
 
 impl<I: Send + 'static, O: 'static> Port<I, O> {
-    pub(crate) fn new<S>(service: S) -> Self
+    pub(crate) fn new<F>(serve: impl Fn(I) -> F + Send + Sync + 'static) -> Self
     where
-        S: Service<I, Response = O, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+        F: Future<Output = Result<O>> + Send + 'static,
     {
-        Self(Arc::new(move |input| service.clone().oneshot(input).map_err(Into::into).boxed()))
+        Self(Arc::new(move |input| serve(input).boxed()))
+    }
+
+    /// Puts `around` in front of the service as it is so far.
+    pub(crate) fn wrap<F>(&mut self, around: impl Fn(I, Self) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<O>> + Send + 'static,
+    {
+        let inner = self.clone();
+        *self = Self::new(move |input| around(input, inner.clone()));
     }
 
     /// Calls the service.

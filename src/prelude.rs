@@ -21,4 +21,5 @@ pub use crate::{
         status::StatusExt,
         workflow::WorkflowExt,
     },
+    no_handler,
 };

@@ -1,9 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use tower::{BoxError, Service};
-
 use crate::{
-    Context, Error, Object, Snapshot, Triggers,
+    Context, Error, Object, Result, Snapshot, Triggers,
     read::{Answer, Read, Reader},
     write::{Write, Writer, Written},
 };
@@ -118,42 +116,46 @@ impl<K> Request<K> {
         &self.cx
     }
 
-    /// Sends the writes of the layers below, and of the handler, through a service of yours.
+    /// Sends the writes of the layers below, and of the handler, through a function of yours.
     ///
-    /// `wrap` gets the service as it is so far. So a write meets the layers from the handler outward, as a result
-    /// does, and the outermost layer is nearest to the server.
+    /// `around` gets each write, and the service as it is so far. So a write meets the layers from the handler outward,
+    /// as a result does, and the outermost layer is nearest to the server.
     ///
     /// ```
-    /// use lapstrake::{prelude::*, tower::service_fn, write::{Body, Write}};
+    /// use lapstrake::{prelude::*, write::Body};
     ///
     /// async fn never_delete<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
-    ///     req.wrap_writes(|inner| {
-    ///         service_fn(move |write: Write| {
-    ///             let inner = inner.clone();
-    ///             async move {
-    ///                 match write.body() {
-    ///                     Body::Delete(_) => Err(format!("{} must stay", write.target()).into()),
-    ///                     _ => inner.send(write).await,
-    ///                 }
-    ///             }
-    ///         })
+    ///     req.wrap_writes(async |write, inner| match write.body() {
+    ///         Body::Delete(_) => Err(format!("{} must stay", write.target()).into()),
+    ///         _ => inner.send(write).await,
     ///     });
     ///     next.run(req).await
     /// }
     /// ```
-    pub fn wrap_writes<S>(&mut self, wrap: impl FnOnce(Writer) -> S)
+    ///
+    /// The service is tower's, so its layers fit there too:
+    ///
+    /// ```
+    /// use lapstrake::{prelude::*, tower::{ServiceExt, timeout::Timeout}};
+    ///
+    /// async fn quick_writes<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
+    ///     req.wrap_writes(|write, inner| Timeout::new(inner, Duration::from_secs(5)).oneshot(write));
+    ///     next.run(req).await
+    /// }
+    /// ```
+    pub fn wrap_writes<F>(&mut self, around: impl Fn(Write, Writer) -> F + Send + Sync + 'static)
     where
-        S: Service<Write, Response = Written, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+        F: Future<Output = Result<Written>> + Send + 'static,
     {
-        self.cx.writer = Writer::new(wrap(self.cx.writer.clone()));
+        self.cx.writer.wrap(around);
     }
 
     /// Does for reads what [`wrap_writes`](Self::wrap_writes) does for writes.
-    pub fn wrap_reads<S>(&mut self, wrap: impl FnOnce(Reader) -> S)
+    pub fn wrap_reads<F>(&mut self, around: impl Fn(Read, Reader) -> F + Send + Sync + 'static)
     where
-        S: Service<Read, Response = Answer, Error: Into<BoxError>, Future: Send> + Clone + Send + Sync + 'static,
+        F: Future<Output = Result<Answer>> + Send + 'static,
     {
-        self.cx.reader = Reader::new(wrap(self.cx.reader.clone()));
+        self.cx.reader.wrap(around);
     }
 }
 

@@ -39,7 +39,6 @@ fn operator(client: Client, url: &str, poll: Duration) -> Result<Operator> {
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("example.com/database"))
         .layer(database::workflow(server::Server::new(url)?, poll));
-    let pipeline =
-        Controller::<Database>::new("postgres", client).build(stack, async |_, _| Result::<_>::Ok(Action::Done))?;
+    let pipeline = Controller::<Database>::new("postgres", client).build(stack, no_handler)?;
     Ok(pipeline.into_operator().crd(Database::crd()))
 }

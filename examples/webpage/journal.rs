@@ -1,6 +1,6 @@
 //! Writes down each pass and its writes, for the demo to print.
 
-use lapstrake::{prelude::*, report};
+use lapstrake::{error_chain, prelude::*};
 use tokio::sync::watch;
 
 use crate::page::WebPage;
@@ -25,7 +25,7 @@ impl Journal {
         });
         self.0.send_modify(|entries| entries.in_flight += 1);
         let result = next.run(req).await;
-        let outcome = result.as_ref().map_or_else(|error| report(&**error), |action| format!("{action:?}"));
+        let outcome = result.as_ref().map_or_else(|error| error_chain(&**error), |action| format!("{action:?}"));
         self.0.send_modify(|entries| {
             entries.in_flight -= 1;
             entries.lines.push(format!("  {heading}: {outcome}"));

@@ -34,7 +34,7 @@ struct Args {
 #[tokio::main]
 async fn main() -> ExitCode {
     run(Args::parse()).await.unwrap_or_else(|error| {
-        eprintln!("error: {}", lapstrake::report(&*error));
+        eprintln!("error: {}", lapstrake::error_chain(&*error));
         ExitCode::FAILURE
     })
 }

@@ -48,7 +48,7 @@ pub use matcher::{Matcher, Standard};
 use memory::Memory;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service};
 
 const ECHOES: &str = "lapstrake_echoes_dropped_total";
 const FIGHTS: &str = "lapstrake_fights_total";
@@ -168,7 +168,7 @@ impl<K: 'static, S: Stack<K>> Service<Request<K>> for OwnEvents<S> {
             if !filter.calls_for_a_pass(&req) {
                 return ready(Ok(Action::Skipped)).left_future();
             }
-            req.wrap_writes(|inner| service_fn(move |write| filter.clone().write(inner.clone(), write)));
+            req.wrap_writes(move |write, inner| filter.clone().write(inner, write));
             next.run(req).right_future()
         })
     }

@@ -31,7 +31,7 @@ use lapstrake::{
 };
 use overlay::{Overlay, State};
 use parking_lot::Mutex;
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service};
 
 /// Lays our writes over the caches. See the [module's docs](self).
 #[derive(Clone, Debug)]
@@ -108,9 +108,9 @@ impl Overlays {
     async fn run<K: Object>(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
         self.0.lock().retain(|watch, overlay| overlay.sweep(watch));
         let (outer, overlays) = (req.context().clone(), self.clone());
-        req.wrap_reads(|inner| service_fn(move |read| overlays.clone().read(outer.clone(), inner.clone(), read)));
+        req.wrap_reads(move |read, inner| overlays.clone().read(outer.clone(), inner, read));
         let (outer, overlays) = (req.context().clone(), self.clone());
-        req.wrap_writes(|inner| service_fn(move |write| overlays.clone().write(outer.clone(), inner.clone(), write)));
+        req.wrap_writes(move |write, inner| overlays.clone().write(outer.clone(), inner, write));
 
         let cx = req.context().clone();
         if !cx.object_state::<Unanswered>().0.lock().is_empty() {

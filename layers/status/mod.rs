@@ -42,14 +42,14 @@ use std::{
 
 use lapstrake::{
     Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result, Stack,
-    Trigger, Version, report,
+    Trigger, Version, error_chain,
     write::{Body, Write, Writer, Written},
 };
 use parking_lot::Mutex;
 use serde_json::json;
 use stage::Stage;
 pub use stage::StatusExt;
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service};
 
 use super::own_events::{Mode, OwnEventsExt};
 
@@ -119,7 +119,7 @@ impl<K: Object> StatusLayer<K> {
         trail.lock().gone = false;
         let is_echo = |trigger: &Trigger| matches!(trigger, Trigger::Changed { version, .. } if Some(version) == trail.lock().last_status.as_ref());
         let echoes_a_failure = req.triggers().iter().all(is_echo) && trail.lock().last_failed;
-        req.wrap_writes(|inner| service_fn(move |write| complete(outer.clone(), inner.clone(), write)));
+        req.wrap_writes(move |write, inner| complete(outer.clone(), inner, write));
         let cx = req.context().clone();
 
         let result = next.run(req).await;
@@ -131,7 +131,7 @@ impl<K: Object> StatusLayer<K> {
         match (self.send(&cx, &object, phase, &result).await, result) {
             (Err(error), Ok(_)) => Err(error.into()),
             (Err(error), failed) => {
-                tracing::warn!(error = report(&error), "the failure is not in the status");
+                tracing::warn!(error = error_chain(&error), "the failure is not in the status");
                 failed
             }
             (Ok(()), result) => result,
@@ -144,7 +144,7 @@ impl<K: Object> StatusLayer<K> {
         if self.ready_condition && worked {
             let is_set = stage.staged.lock().conditions.iter().any(|(name, _)| name == READY);
             match result {
-                Err(error) => cx.set_condition(READY, false, "Failed", &report(&**error))?,
+                Err(error) => cx.set_condition(READY, false, "Failed", &error_chain(&**error))?,
                 Ok(_) if is_set => {}
                 Ok(_) if phase == Phase::Terminating => {
                     cx.set_condition(READY, false, "Terminating", "it is being deleted")?
@@ -155,7 +155,7 @@ impl<K: Object> StatusLayer<K> {
         if let (Some(hook), Err(error)) = (&self.on_error, result)
             && let Err(error) = hook(object, error, cx)
         {
-            tracing::warn!(error = report(&error), "the error hook failed");
+            tracing::warn!(error = error_chain(&error), "the error hook failed");
         }
         {
             let mut staged = stage.staged.lock();

@@ -29,11 +29,11 @@ use std::task::{self, Poll};
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack, report,
+    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack, error_chain,
     telemetry::{TraceParent, record_failure},
 };
 use parking_lot::Mutex;
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service};
 use tracing::{Instrument, Span, field::Empty};
 
 /// Traces passes. See the [module's docs](self).
@@ -102,7 +102,7 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Trace<S> {
                 span.record("outcome", super::outcome(&cx, &result));
                 if let Err(error) = &result {
                     // The object again, since a filter at `WARN` may leave the span out.
-                    tracing::warn!(object = %cx.primary(), error = report(&**error), "pass failed");
+                    tracing::warn!(object = %cx.primary(), error = error_chain(&**error), "pass failed");
                     cx.mark_failure_reported();
                     record_failure(&span, &**error);
                 }
@@ -165,5 +165,5 @@ fn link<K: Object>(req: &mut Request<K>, span: &Span, parent: &TraceParent) {
         named.link_from(span, "annotation");
     }
     let writer = causes::Writer { controller: cx.controller().into(), pass: parent.clone() };
-    req.wrap_writes(|inner| service_fn(move |write| causes::note(writer.clone(), inner.clone(), write)));
+    req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
 }

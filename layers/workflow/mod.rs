@@ -63,11 +63,11 @@ pub use external::{External, Found};
 use futures::{FutureExt, future::BoxFuture};
 use graph::{Graph, Spec};
 use lapstrake::{
-    Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result, Stack, report,
+    Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result, Stack, error_chain,
 };
 pub use node::{After, Node};
 pub use ready::Readiness;
-pub use report::{Failures, Outcome, Report};
+pub use report::{Failures, NodeOutcome, Report};
 use tower::{Layer, Service};
 
 use super::status::StatusExt;
@@ -178,7 +178,7 @@ impl Manner {
         if let Err(error) = &action
             && cx.report().is_ok()
         {
-            self.show(&cx, false, "Failed", &report(&**error));
+            self.show(&cx, false, "Failed", &error_chain(&**error));
         }
         if cx.phase() != Phase::Terminating || !matches!(action, Ok(Action::Done)) {
             return action;
@@ -188,7 +188,7 @@ impl Manner {
 
     async fn run<K: Object>(self, graph: Arc<Graph<K>>, primary: Arc<K>, cx: Context) -> Result<Arc<Report>> {
         let ran = run::run(&graph, primary, cx.clone()).await;
-        let ran = Arc::new(ran.inspect_err(|error| self.show(&cx, false, "Failed", &report(error)))?);
+        let ran = Arc::new(ran.inspect_err(|error| self.show(&cx, false, "Failed", &error_chain(error)))?);
         cx.insert_extension(Latest(ran.clone()));
         let (failures, is_live) = (ran.failures(), cx.phase() == Phase::Live);
         match (&failures, ran.all_ready()) {

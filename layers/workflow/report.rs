@@ -16,7 +16,7 @@ type Cause = Arc<dyn StdError + Send + Sync>;
 /// What became of one node in one run.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Outcome {
+pub enum NodeOutcome {
     /// It is as desired, and ready.
     Ready,
     /// It has run, and is not ready for this reason.
@@ -33,7 +33,7 @@ pub enum Outcome {
     Deleted,
 }
 
-impl Outcome {
+impl NodeOutcome {
     /// The outcome in one lower-case word, with no detail.
     pub fn word(&self) -> &'static str {
         match self {
@@ -56,13 +56,13 @@ impl Outcome {
         match self {
             Self::Waiting(reason) | Self::Deleting(reason) => Some(reason.clone()),
             Self::Blocked(by) => Some(format!("by {by}")),
-            Self::Failed(error) => Some(lapstrake::report(&**error)),
+            Self::Failed(error) => Some(lapstrake::error_chain(&**error)),
             Self::Ready | Self::Inactive | Self::Deleted => None,
         }
     }
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for NodeOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.detail() {
             Some(detail) if matches!(self, Self::Blocked(_)) => write!(f, "blocked {detail}"),
@@ -75,14 +75,14 @@ impl fmt::Display for Outcome {
 /// What one run of a workflow did. It displays as the nodes that are not settled, and why.
 pub struct Report {
     pub(super) shape: Arc<Shape>,
-    pub(super) outcomes: Vec<Outcome>,
+    pub(super) outcomes: Vec<NodeOutcome>,
     pub(super) values: Vec<Option<Value>>,
 }
 
 impl Report {
     /// Whether nothing is left to do: every node is ready, inactive or deleted.
     pub fn all_ready(&self) -> bool {
-        self.outcomes.iter().all(Outcome::is_settled)
+        self.outcomes.iter().all(NodeOutcome::is_settled)
     }
 
     /// The value of a node that has run, whether or not it is ready.
@@ -91,19 +91,19 @@ impl Report {
     }
 
     /// The outcome of a node, unless it is another workflow's.
-    pub fn outcome<V>(&self, node: Node<V>) -> Option<&Outcome> {
+    pub fn outcome<V>(&self, node: Node<V>) -> Option<&NodeOutcome> {
         self.outcomes.get(self.index(node)?)
     }
 
     /// Each node's name and outcome, in the order in which they were added.
-    pub fn outcomes(&self) -> impl Iterator<Item = (&str, &Outcome)> {
+    pub fn outcomes(&self) -> impl Iterator<Item = (&str, &NodeOutcome)> {
         self.shape.names.iter().map(String::as_str).zip(&self.outcomes)
     }
 
     /// The failures as one error, if there are any.
     pub fn failures(&self) -> Option<Failures> {
-        let failure = |(name, outcome): (&str, &Outcome)| match outcome {
-            Outcome::Failed(error) => Some((name.into(), error.clone())),
+        let failure = |(name, outcome): (&str, &NodeOutcome)| match outcome {
+            NodeOutcome::Failed(error) => Some((name.into(), error.clone())),
             _ => None,
         };
         Some(Failures(self.outcomes().filter_map(failure).collect())).filter(|failures| !failures.0.is_empty())
@@ -116,7 +116,7 @@ impl Report {
             metrics::counter!(NODE_OUTCOMES, "controller" => controller, "node" => node, "outcome" => outcome.word())
                 .increment(1);
         }
-        let part = |((name, outcome), after): ((_, &Outcome), &Vec<usize>)| {
+        let part = |((name, outcome), after): ((_, &NodeOutcome), &Vec<usize>)| {
             Progress::new(name, outcome.word(), outcome.detail(), after.clone())
         };
         cx.show_progress(|| self.outcomes().zip(&self.shape.parents).map(part).collect());
@@ -148,7 +148,8 @@ pub struct Failures(Vec<(String, Cause)>);
 
 impl fmt::Display for Failures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let describe = |(name, error): &(String, Cause)| format!("node {name} failed: {}", lapstrake::report(&**error));
+        let describe =
+            |(name, error): &(String, Cause)| format!("node {name} failed: {}", lapstrake::error_chain(&**error));
         f.write_str(&self.0.iter().map(describe).collect::<Vec<_>>().join("; "))
     }
 }

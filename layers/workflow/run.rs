@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    Outcome, Readiness, Report,
+    NodeOutcome, Readiness, Report,
     graph::{Graph, Role, Spec},
     schedule::{Schedule, Task, Verdict},
     state,
@@ -67,7 +67,7 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     let outcomes = schedule.into_outcomes();
     if let Some(waits) = graph.nodes.iter().any(|node| node.ready_within.is_some()).then(|| cx.object_state::<Waits>())
     {
-        waits.0.lock().retain(|&node, _| matches!(outcomes[node], Outcome::Waiting(_) | Outcome::Failed(_)));
+        waits.0.lock().retain(|&node, _| matches!(outcomes[node], NodeOutcome::Waiting(_) | NodeOutcome::Failed(_)));
     }
     let values = run.values.iter().map(OnceLock::get).map(Option::<&_>::cloned).collect();
     let report = Report { shape: graph.shape.clone(), outcomes, values };
@@ -98,7 +98,7 @@ async fn judge<K>(run: &Run<'_, K>, node: &Spec<K>) -> Result<Verdict> {
     Ok(if is_wanted { Verdict::Wanted } else { Verdict::Unwanted })
 }
 
-async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, Outcome) {
+async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) {
     let work = async {
         match task {
             Task::Apply(_) => apply(job).await,
@@ -120,14 +120,14 @@ async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, Outcome) {
     let outcome = guarded(work).instrument(span.clone()).await.unwrap_or_else(|failed| failed);
     span.record("outcome", outcome.word());
     match &outcome {
-        Outcome::Failed(error) => record_failure(&span, &**error),
-        Outcome::Waiting(reason) | Outcome::Deleting(reason) => _ = span.record("reason", reason),
+        NodeOutcome::Failed(error) => record_failure(&span, &**error),
+        NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => _ = span.record("reason", reason),
         _ => {}
     }
     (task, outcome)
 }
 
-async fn apply<K: Object>(job: Job<'_, K>) -> Result<Outcome> {
+async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
     let (node, cx) = (job.node, job.cx());
     if let Some(period) = node.poll.or((node.role == Role::External).then_some(EXTERNAL_POLL)) {
         cx.wake_within(period);
@@ -140,7 +140,7 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<Outcome> {
         _ => Readiness::Ready,
     };
     let reason = match readiness {
-        Readiness::Ready => return Ok(Outcome::Ready),
+        Readiness::Ready => return Ok(NodeOutcome::Ready),
         Readiness::Waiting(reason) => reason,
         Readiness::Failed(reason) => return Err(reason.into()),
     };
@@ -155,22 +155,22 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<Outcome> {
         cx.wake_within(left.ok_or_else(|| format!("not ready within {limit:?}: {reason}"))?);
     }
     look_again(job, unwatched);
-    Ok(Outcome::Waiting(reason))
+    Ok(NodeOutcome::Waiting(reason))
 }
 
 /// `whole` is false where the node itself stays, and only what it no longer wants goes.
-async fn remove<K: Object>(job: Job<'_, K>, whole: bool) -> Result<Outcome> {
+async fn remove<K: Object>(job: Job<'_, K>, whole: bool) -> Result<NodeOutcome> {
     let left = job.node.work.remove(job).await?;
     let verdict = match job.node.deleted_when.as_ref().filter(|_| whole) {
         Some(check) => check(job.primary(), left.value.as_ref()),
         None => left.waiting.map_or(Readiness::Ready, Readiness::Waiting),
     };
     match verdict {
-        Readiness::Ready => Ok(Outcome::Deleted),
+        Readiness::Ready => Ok(NodeOutcome::Deleted),
         Readiness::Failed(reason) => Err(reason.into()),
         Readiness::Waiting(reason) => {
             look_again(job, left.unwatched);
-            Ok(Outcome::Deleting(reason))
+            Ok(NodeOutcome::Deleting(reason))
         }
     }
 }
@@ -182,10 +182,10 @@ fn look_again<K>(job: Job<'_, K>, unwatched: bool) {
 }
 
 /// Turns an error or a panic into the outcome of one node.
-fn guarded<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T, Outcome>> {
+fn guarded<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T, NodeOutcome>> {
     AssertUnwindSafe(work).catch_unwind().map(|result| {
         result
             .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
-            .map_err(|error| Outcome::Failed(error.into()))
+            .map_err(|error| NodeOutcome::Failed(error.into()))
     })
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Outcome, node::Id};
+use super::{NodeOutcome, node::Id};
 
 /// The names and edges of a graph. A node's parents come before it.
 #[derive(Debug, Default)]
@@ -41,7 +41,7 @@ pub(super) enum Verdict {
     Unwanted,
     Inactive,
     /// A condition failed, and this is the node's outcome.
-    Unknown(Outcome),
+    Unknown(NodeOutcome),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ enum Fate {
 pub(super) struct Schedule<'a> {
     shape: &'a Shape,
     fates: Vec<Fate>,
-    outcomes: Vec<Option<Outcome>>,
+    outcomes: Vec<Option<NodeOutcome>>,
     /// For a node to apply, its parents that are not ready yet. For any other, its children that are not gone yet.
     awaited: Vec<usize>,
     due: VecDeque<Task>,
@@ -81,7 +81,7 @@ impl<'a> Schedule<'a> {
             let is_doomed = matches!(verdict, Verdict::Unwanted | Verdict::Inactive)
                 || parents.iter().any(|&parent| doomed[parent]);
             let (fate, outcome) = match verdict {
-                Verdict::Inactive => (Fate::Leave, Some(Outcome::Inactive)),
+                Verdict::Inactive => (Fate::Leave, Some(NodeOutcome::Inactive)),
                 Verdict::Unknown(outcome) => (Fate::Unknown, Some(outcome)),
                 _ => (if is_doomed { Fate::Remove } else { Fate::Apply }, None),
             };
@@ -106,21 +106,21 @@ impl<'a> Schedule<'a> {
         self.due.pop_front().inspect(|_| self.running += 1)
     }
 
-    pub(super) fn finish(&mut self, task: Task, outcome: Outcome) {
+    pub(super) fn finish(&mut self, task: Task, outcome: NodeOutcome) {
         self.running -= 1;
         let (Task::Apply(node) | Task::Prune(node) | Task::Remove(node)) = task;
         match (task, &outcome) {
-            (Task::Apply(_), Outcome::Ready) => {
+            (Task::Apply(_), NodeOutcome::Ready) => {
                 for &child in self.shape.children[node].iter().filter(|&&child| self.fates[child] == Fate::Apply) {
                     self.awaited[child] -= 1;
                     self.due.extend((self.awaited[child] == 0).then_some(Task::Apply(child)));
                 }
             }
-            (Task::Remove(_), Outcome::Deleted) => {
+            (Task::Remove(_), NodeOutcome::Deleted) => {
                 let parents = self.freed_by(node);
                 self.release(parents);
             }
-            (Task::Prune(_), Outcome::Failed(_)) | (Task::Apply(_) | Task::Remove(_), _) => {}
+            (Task::Prune(_), NodeOutcome::Failed(_)) | (Task::Apply(_) | Task::Remove(_), _) => {}
             (Task::Prune(_), _) => return,
         }
         self.outcomes[node] = Some(outcome);
@@ -148,7 +148,7 @@ impl<'a> Schedule<'a> {
     }
 
     fn was_applied(&self, node: usize) -> bool {
-        matches!(self.outcomes[node], Some(Outcome::Ready | Outcome::Waiting(_)))
+        matches!(self.outcomes[node], Some(NodeOutcome::Ready | NodeOutcome::Waiting(_)))
     }
 
     /// Whether this run knows all that `node` wants.
@@ -157,19 +157,19 @@ impl<'a> Schedule<'a> {
     }
 
     /// One for each node. One that was never reached is blocked by a neighbour.
-    pub(super) fn into_outcomes(self) -> Vec<Outcome> {
-        let holds_up_applying = |&&parent: &&usize| !matches!(self.outcomes[parent], Some(Outcome::Ready));
+    pub(super) fn into_outcomes(self) -> Vec<NodeOutcome> {
+        let holds_up_applying = |&&parent: &&usize| !matches!(self.outcomes[parent], Some(NodeOutcome::Ready));
         let holds_up_removing = |&&child: &&usize| match self.fates[child] {
             Fate::Leave => self.awaited[child] > 0,
-            _ => !matches!(self.outcomes[child], Some(Outcome::Deleted)),
+            _ => !matches!(self.outcomes[child], Some(NodeOutcome::Deleted)),
         };
-        let outcome = |(node, outcome): (usize, &Option<Outcome>)| {
+        let outcome = |(node, outcome): (usize, &Option<NodeOutcome>)| {
             outcome.clone().unwrap_or_else(|| {
                 let by = match self.fates[node] {
                     Fate::Apply => self.shape.parents[node].iter().find(holds_up_applying),
                     _ => self.shape.children[node].iter().find(holds_up_removing),
                 };
-                Outcome::Blocked(by.map(|&by| self.shape.names[by].clone()).unwrap_or_default())
+                NodeOutcome::Blocked(by.map(|&by| self.shape.names[by].clone()).unwrap_or_default())
             })
         };
         self.outcomes.iter().enumerate().map(outcome).collect()
@@ -188,8 +188,8 @@ mod tests {
 
     use super::*;
 
-    fn failed() -> Outcome {
-        Outcome::Failed(lapstrake::BoxError::from("failed").into())
+    fn failed() -> NodeOutcome {
+        NodeOutcome::Failed(lapstrake::BoxError::from("failed").into())
     }
 
     /// All the nodes that `edges` lead to from `node`.
@@ -232,7 +232,7 @@ mod tests {
                             prop_assert!(reachable(&shape.parents, node).is_subset(&ready));
                             prop_assert!(started.iter().all(|task| matches!(task, Task::Apply(_))));
                         }
-                        Task::Prune(node) => prop_assert!(matches!(last[&node], Outcome::Ready | Outcome::Waiting(_))),
+                        Task::Prune(node) => prop_assert!(matches!(last[&node], NodeOutcome::Ready | NodeOutcome::Waiting(_))),
                         Task::Remove(node) => prop_assert!(!matches!(nodes[node].1, 2 | 3) && is_doomed(node) && all_gone(node, &deleted)),
                     }
                     started.push(task);
@@ -245,13 +245,13 @@ mod tests {
                 let (Task::Apply(node) | Task::Prune(node) | Task::Remove(node)) = task;
                 let outcome = match (task, nodes[node].2) {
                     (Task::Prune(_), 2) | (_, 0) => failed(),
-                    (Task::Apply(_), 1) => Outcome::Waiting(String::new()),
-                    (Task::Apply(_), _) => { ready.insert(node); Outcome::Ready }
-                    (Task::Remove(_), 1) => Outcome::Deleting(String::new()),
-                    (Task::Remove(_), _) => { deleted.insert(node); Outcome::Deleted }
-                    (Task::Prune(_), _) => Outcome::Deleted,
+                    (Task::Apply(_), 1) => NodeOutcome::Waiting(String::new()),
+                    (Task::Apply(_), _) => { ready.insert(node); NodeOutcome::Ready }
+                    (Task::Remove(_), 1) => NodeOutcome::Deleting(String::new()),
+                    (Task::Remove(_), _) => { deleted.insert(node); NodeOutcome::Deleted }
+                    (Task::Prune(_), _) => NodeOutcome::Deleted,
                 };
-                if !matches!((task, &outcome), (Task::Prune(_), Outcome::Deleted)) {
+                if !matches!((task, &outcome), (Task::Prune(_), NodeOutcome::Deleted)) {
                     last.insert(node, outcome.clone());
                 }
                 schedule.finish(task, outcome);
@@ -262,12 +262,12 @@ mod tests {
             for (node, outcome) in outcomes.iter().enumerate() {
                 match (last.get(&node), verdict(node), outcome) {
                     (Some(reported), ..) => prop_assert_eq!(reported.to_string(), outcome.to_string()),
-                    (None, Verdict::Inactive, Outcome::Inactive) | (None, Verdict::Unknown(_), Outcome::Failed(_)) => {}
+                    (None, Verdict::Inactive, NodeOutcome::Inactive) | (None, Verdict::Unknown(_), NodeOutcome::Failed(_)) => {}
                     // Nothing that could have run is left out, and the one that is blamed is a neighbour.
-                    (None, _, Outcome::Blocked(by)) if is_doomed(node) => {
+                    (None, _, NodeOutcome::Blocked(by)) if is_doomed(node) => {
                         prop_assert!(!all_gone(node, &deleted) && shape.children[node].contains(&by.parse().unwrap()));
                     }
-                    (None, _, Outcome::Blocked(by)) => {
+                    (None, _, NodeOutcome::Blocked(by)) => {
                         prop_assert!(shape.parents[node].iter().any(|parent| !ready.contains(parent)));
                         prop_assert!(shape.parents[node].contains(&by.parse().unwrap()));
                     }

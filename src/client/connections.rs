@@ -24,7 +24,7 @@ use tokio::{
 use tower::{BoxError, Service, ServiceExt, timeout::Timeout, util::BoxCloneSyncService};
 
 use super::http2::Http2;
-use crate::{Result, report};
+use crate::{Result, error_chain};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// How long the answer to a read may take to begin, and to a write. The server itself gives up after 60 s and 34 s.
@@ -100,9 +100,9 @@ impl Connections {
     }
 
     async fn connect(&self, server: http::Uri) -> Result<Protocol, String> {
-        let stream = self.connector.clone().oneshot(server).await.map_err(|error| report(&*error))?;
+        let stream = self.connector.clone().oneshot(server).await.map_err(|error| error_chain(&*error))?;
         if stream.connected().is_negotiated_h2() {
-            return Http2::open(TokioIo::new(stream)).await.map(Protocol::Http2).map_err(|error| report(&error));
+            return Http2::open(TokioIo::new(stream)).await.map(Protocol::Http2).map_err(|error| error_chain(&error));
         }
         let pool =
             legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(self.connector.clone());

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{BoxError, ServiceBuilder, ServiceExt, timeout::TimeoutLayer, util::BoxCloneService};
 
-use crate::{Error, ErrorKind, Result, report};
+use crate::{Error, ErrorKind, Result, error_chain};
 
 const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
@@ -38,7 +38,8 @@ pub async fn client() -> Result<Client, Error> {
 
 pub(crate) async fn infer_config() -> Result<Config, Error> {
     Config::infer().await.map_err(|error| {
-        let cause = error.source().and_then(|source| source.downcast_ref()).map_or_else(|| report(&error), describe);
+        let cause =
+            error.source().and_then(|source| source.downcast_ref()).map_or_else(|| error_chain(&error), describe);
         Error::cannot(
             ErrorKind::Config,
             "find",
@@ -76,7 +77,7 @@ fn describe(error: &KubeconfigError) -> String {
             format!("the kubeconfig is malformed{}", place.unwrap_or_default())
         }
         KubeconfigError::ReadConfig(error, path) => format!("the kubeconfig {} is unreadable: {error}", path.display()),
-        other => format!("the kubeconfig is incomplete: {}", report(other)),
+        other => format!("the kubeconfig is incomplete: {}", error_chain(other)),
     }
 }
 
@@ -86,7 +87,7 @@ pub fn client_for(config: Config) -> Result<Client, Error> {
     let url = config.cluster_url.clone();
     let client = if config.proxy_url.is_some() { through_proxy(config) } else { renewing(config) };
     client.map_err(|error| {
-        Error::cannot(ErrorKind::Config, "make a client for", url, report(&*error))
+        Error::cannot(ErrorKind::Config, "make a client for", url, error_chain(&*error))
             .remedy("check the certificates, credentials and proxy in the kubeconfig")
     })
 }
@@ -122,7 +123,7 @@ fn renewing(config: Config) -> Result<Client> {
             if response.status() == http::StatusCode::UNAUTHORIZED && is_due() {
                 match tokio::task::spawn_blocking(move || direct(&config)).await? {
                     Ok(renewed) => current.lock().0 = renewed,
-                    Err(error) => tracing::warn!(error = report(&*error), "cannot read the credentials again"),
+                    Err(error) => tracing::warn!(error = error_chain(&*error), "cannot read the credentials again"),
                 }
             }
             Ok::<_, BoxError>(response)

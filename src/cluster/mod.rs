@@ -23,7 +23,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, object::Received, report, telemetry, watch::Scope,
+    Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, error_chain, object::Received, telemetry, watch::Scope,
 };
 pub(crate) use call::Call;
 
@@ -227,8 +227,8 @@ impl Cluster {
 /// Not an `async fn`, whose future would hold `io` twice.
 fn within_limit<T>(io: impl Future<Output = kube::Result<T>>) -> impl Future<Output = Result<T, String>> {
     timeout(REQUEST_LIMIT, io).map(|ended| match ended {
-        Ok(Err(kube::Error::Service(error))) => Err(report(&*error)),
-        Ok(result) => result.map_err(|error| report(&error)),
+        Ok(Err(kube::Error::Service(error))) => Err(error_chain(&*error)),
+        Ok(result) => result.map_err(|error| error_chain(&error)),
         Err(_) => Err(format!("timed out after {REQUEST_LIMIT:?}")),
     })
 }

@@ -10,8 +10,8 @@ use std::{
     time::Duration,
 };
 
+use futures::TryFutureExt;
 use tokio::time::Instant;
-use tower::service_fn;
 
 use crate::{
     Error, ErrorKind, Kind, Phase, Snapshot, Target, Trigger,
@@ -50,8 +50,8 @@ pub struct Context {
 impl Context {
     pub(crate) fn new(pass: Arc<Pass>, phase: Phase) -> Self {
         let (for_reads, for_writes) = (pass.clone(), pass.clone());
-        let reader = Reader::new(service_fn(move |read| read::perform(for_reads.clone(), read)));
-        let writer = Writer::new(service_fn(move |write| write::perform(for_writes.clone(), write)));
+        let reader = Reader::new(move |read| read::perform(for_reads.clone(), read).err_into());
+        let writer = Writer::new(move |write| write::perform(for_writes.clone(), write).err_into());
         Self { latest: pass.object.clone(), pass, phase, reader, writer }
     }
 

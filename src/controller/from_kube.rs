@@ -8,7 +8,7 @@ use kube::runtime::controller::Action as KubeAction;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    Action, Context, Controller, Error, ErrorKind, Handler, Object, Pipeline, Result, Stack, declaration, report,
+    Action, Context, Controller, Error, ErrorKind, Handler, Object, Pipeline, Result, Stack, declaration, error_chain,
 };
 
 impl<K: Object> Controller<K> {
@@ -59,7 +59,7 @@ impl<K: Object> Controller<K> {
                     Err(error) => {
                         cx.retry_after(delay_of(&error_policy(object, &error, context))?);
                         // As text, since kube does not ask its errors to be `Sync`.
-                        Err(report(&error).into())
+                        Err(error_chain(&error).into())
                     }
                 }
             }

@@ -18,10 +18,10 @@ use super::{
 use crate::{
     Action, Context, Error, Object, PassFuture, Request, Stack, Trigger, Version,
     context::{Pass, SeenGone},
+    error_chain,
     handler::catch_panic,
     inspector::Recording,
     queue::{DEFAULT_RETRY, Ending, Retry, Started},
-    report,
 };
 
 /// How soon to ask again what became of a primary that left a selector.
@@ -140,7 +140,7 @@ async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture, recording
     recording.into_iter().for_each(|recording| recording.end(&result, wishes.is_echo));
     if let Err(error) = &result {
         pass.controller.dry_run.iter().for_each(|rehearsal| rehearsal.fail(object, &**error));
-        let error = (!wishes.failure_reported).then(|| report(&**error));
+        let error = (!wishes.failure_reported).then(|| error_chain(&**error));
         if wishes.retry == Retry::Undecided {
             tracing::warn!(controller, %object, error, "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}");
         } else if error.is_some() {

@@ -14,9 +14,9 @@ use super::Install;
 use crate::{
     Error, ErrorKind, Key, Operator, Result, Settings,
     client::{impersonating, infer_config},
-    client_for,
+    client_for, error_chain,
     object::{is_label, is_subdomain},
-    read_kubeconfig, report,
+    read_kubeconfig,
 };
 
 /// The commands `run`, `manifests`, `crds` and `check`.
@@ -25,8 +25,7 @@ use crate::{
 /// use lapstrake::{k8s_openapi::api::core::v1::ConfigMap, prelude::*};
 ///
 /// fn operator(client: Client) -> Result<Operator> {
-///     let reconcile = async |_, _| Result::<_>::Ok(Action::Done);
-///     Ok(Controller::<ConfigMap>::new("mirror", client).build(ServiceBuilder::new(), reconcile)?.into_operator())
+///     Ok(Controller::<ConfigMap>::new("mirror", client).build(ServiceBuilder::new(), no_handler)?.into_operator())
 /// }
 ///
 /// #[tokio::main]
@@ -87,7 +86,7 @@ impl Cli {
     /// `build` gives.
     pub async fn execute(self, build: impl FnOnce(Client) -> Result<Operator>) -> ExitCode {
         self.command.execute(build).await.unwrap_or_else(|error| {
-            _ = writeln!(io::stderr(), "error: {}", report(&*error));
+            _ = writeln!(io::stderr(), "error: {}", error_chain(&*error));
             ExitCode::FAILURE
         })
     }

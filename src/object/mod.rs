@@ -48,7 +48,7 @@ impl<K: AnyObject + Resource<DynamicType = ()>> Object for K {}
 
 /// A `K`, or an `Arc` of one, so that `&object` names either in a write.
 #[diagnostic::on_unimplemented(message = "`{Self}` is neither a Kubernetes object nor an `Arc` of one")]
-pub trait AsObject<K: AnyObject> {
+pub trait AsObject<K: AnyObject>: sealed::Sealed<K> {
     /// The object.
     fn as_object(&self) -> &K;
 }
@@ -63,4 +63,12 @@ impl<K: AnyObject> AsObject<K> for Arc<K> {
     fn as_object(&self) -> &K {
         self
     }
+}
+
+mod sealed {
+    pub trait Sealed<K> {}
+
+    impl<K> Sealed<K> for K {}
+
+    impl<K> Sealed<K> for std::sync::Arc<K> {}
 }

@@ -35,6 +35,12 @@ impl From<&str> for Key {
     }
 }
 
+impl From<&String> for Key {
+    fn from(name: &String) -> Self {
+        Self::new(None, name)
+    }
+}
+
 impl From<String> for Key {
     fn from(name: String) -> Self {
         Self::new(None, &name)

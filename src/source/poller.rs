@@ -16,9 +16,8 @@ use tokio::{
 };
 
 use crate::{
-    BoxError, Context, Error, ErrorKind, Key, Object, Result, Snapshot, Trigger,
+    BoxError, Context, Error, ErrorKind, Key, Object, Result, Snapshot, Trigger, error_chain,
     queue::{Lane, SharedQueue, after},
-    report,
 };
 
 /// A fetch gets its period to answer, and at least this long.
@@ -199,7 +198,7 @@ impl PollState {
                         self.poll.name,
                         subject.as_ref().map(|key| format!(" for {key}")).unwrap_or_default()
                     );
-                    let error = Error::cannot(ErrorKind::Poll, "poll", object, report(&*error));
+                    let error = Error::cannot(ErrorKind::Poll, "poll", object, error_chain(&*error));
                     self.cache.send_modify(|cache| _ = cache.failures.insert(subject.clone(), error.to_string()));
                     error
                 },

@@ -26,7 +26,7 @@ pub(crate) use parent::propagate;
 pub use setup::{Guard, init, layer, logs};
 use tracing::{Span, field};
 
-use crate::{Error, report};
+use crate::{Error, error_chain};
 
 /// The most of an error's text that a span, the inspector or a report keeps.
 const ERROR_BYTES: usize = 4096;
@@ -44,7 +44,7 @@ pub fn record_failure(span: &Span, error: &(dyn StdError + 'static)) {
 }
 
 pub(crate) fn brief(error: &(dyn StdError + 'static)) -> String {
-    cut(report(error), ERROR_BYTES)
+    cut(error_chain(error), ERROR_BYTES)
 }
 
 /// `text` in at most `bytes`, with a mark where it was cut.

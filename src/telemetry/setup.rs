@@ -16,7 +16,7 @@ use tracing_subscriber::{
 };
 
 use super::{export::Conventions, fields::QuickFields};
-use crate::{Error, ErrorKind, report};
+use crate::{Error, ErrorKind, error_chain};
 
 /// Sends the spans that are still queued when it is dropped, which blocks for up to 5 s.
 #[derive(Debug)]
@@ -112,8 +112,9 @@ fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
     };
 
     crate::client::choose_cryptography();
-    let fail =
-        |error: &(dyn std::error::Error + 'static)| Error::cannot(ErrorKind::Config, "export", "traces", report(error));
+    let fail = |error: &(dyn std::error::Error + 'static)| {
+        Error::cannot(ErrorKind::Config, "export", "traces", error_chain(error))
+    };
     // gRPC needs a runtime. On the program's own, a flush that blocks its only thread would wait for itself.
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     let runtime = builder.worker_threads(1).thread_name("otlp").enable_all().build().map_err(|error| fail(&error))?;

@@ -84,5 +84,5 @@ where
 
 /// Words a failure of the kit's own plumbing.
 fn failed<E: Into<crate::BoxError>>(doing: impl fmt::Display) -> impl FnOnce(E) -> Error {
-    move |error| Error::new(ErrorKind::Testkit, format!("cannot {doing}: {}", crate::report(&*error.into())))
+    move |error| Error::new(ErrorKind::Testkit, format!("cannot {doing}: {}", crate::error_chain(&*error.into())))
 }

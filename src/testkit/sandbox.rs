@@ -22,6 +22,8 @@ const ACCOUNT: &str = "operator-under-test";
 
 /// A namespace for one test, with a client for the operator and another for the test itself.
 ///
+/// A method that takes an object's name also takes a [`Key`], for one in another namespace.
+///
 /// The namespace is not deleted afterwards: it goes with the control plane.
 pub struct Sandbox {
     namespace: String,
@@ -89,9 +91,9 @@ impl Sandbox {
     }
 
     /// Deletes the object `name`, as `kubectl delete --wait=false` would.
-    pub async fn delete<K: Object>(&self, name: &str) -> Result<(), Error> {
+    pub async fn delete<K: Object>(&self, name: impl Into<Key>) -> Result<(), Error> {
         let kind = Kind::of::<K>();
-        let (key, options) = (self.key(&kind, name), json!({"propagationPolicy": "Background"}).to_string());
+        let (key, options) = (self.key::<K>(name), json!({"propagationPolicy": "Background"}).to_string());
         let mut call =
             Call::object("delete", &kind, &key).sending(http::Method::DELETE, "application/json", options.into());
         self.admin.send(&mut call).await.map(drop)
@@ -157,32 +159,34 @@ impl Sandbox {
     }
 
     /// Waits until the object `name` exists and `condition` holds, and gives it. A failure shows its last state.
-    pub async fn wait_for<K: Object>(&self, name: &str, condition: impl Fn(&K) -> bool) -> Result<K, Error> {
+    pub async fn wait_for<K: Object>(&self, name: impl Into<Key>, condition: impl Fn(&K) -> bool) -> Result<K, Error> {
+        let (kind, key) = (Kind::of::<K>(), self.key::<K>(name));
         let check = || async {
-            let object = self.get::<K>(name).await.map_err(State::Error)?.ok_or(State::Absent)?;
+            let object = self.admin.get(&kind, &key).await.map_err(State::Error)?.ok_or(State::Absent)?;
             let decoded = whole(&object).map_err(State::Error)?;
             if condition(&decoded) { Ok(decoded) } else { Err(State::At(object)) }
         };
-        eventually(&format!("{} {name} to meet a condition", Kind::of::<K>()), check).await
+        eventually(&format!("{kind} {key} to meet a condition"), check).await
     }
 
     /// Waits until there is no object `name`.
-    pub async fn wait_gone<K: Object>(&self, name: &str) -> Result<(), Error> {
+    pub async fn wait_gone<K: Object>(&self, name: impl Into<Key>) -> Result<(), Error> {
+        let (kind, key) = (Kind::of::<K>(), self.key::<K>(name));
         let check = || async {
-            self.get::<K>(name).await.map_err(State::Error)?.map_or(Ok(()), |object| Err(State::At(object)))
+            self.admin.get(&kind, &key).await.map_err(State::Error)?.map_or(Ok(()), |object| Err(State::At(object)))
         };
-        eventually(&format!("{} {name} to be gone", Kind::of::<K>()), check).await
+        eventually(&format!("{kind} {key} to be gone"), check).await
     }
 
     /// Waits for a workload, and gives its current generation the status that a healthy cluster would.
     ///
     /// It knows Deployment, StatefulSet, DaemonSet, ReplicaSet, Job, Pod and PersistentVolumeClaim.
-    pub async fn mark_ready<K: Object>(&self, name: &str) -> Result<(), Error> {
-        let (kind, object) = (Kind::of::<K>(), self.wait_for(name, |_: &K| true).await?);
+    pub async fn mark_ready<K: Object>(&self, name: impl Into<Key>) -> Result<(), Error> {
+        let (kind, key) = (Kind::of::<K>(), self.key::<K>(name));
+        let object = self.wait_for(key.clone(), |_: &K| true).await?;
         let status = ready::status(&json!(object)).ok_or_else(|| {
             Error::new(ErrorKind::Testkit, format!("cannot mark a {kind} ready: it is not a workload"))
         })?;
-        let key = self.key(&kind, name);
         let call = Call::object("mark ready", &kind, &key).subresource(Some("status"));
         let patch = json!({"status": status}).to_string().into();
         self.write(call.sending(http::Method::PATCH, "application/merge-patch+json", patch), &kind).await.map(drop)
@@ -194,13 +198,9 @@ impl Sandbox {
         Snapshot::parse(kind, &reply.text).map_err(|error| call.unreachable(error))
     }
 
-    async fn get<K: Object>(&self, name: &str) -> Result<Option<Snapshot>, Error> {
-        let kind = Kind::of::<K>();
-        self.admin.get(&kind, &self.key(&kind, name)).await
-    }
-
-    fn key(&self, kind: &Kind, name: &str) -> Key {
-        Key::new(kind.is_namespaced().then_some(&*self.namespace), name)
+    fn key<K: Object>(&self, name: impl Into<Key>) -> Key {
+        let key = name.into();
+        Key::new(Kind::of::<K>().is_namespaced().then(|| key.namespace().unwrap_or(&self.namespace)), key.name())
     }
 }
 

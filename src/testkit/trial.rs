@@ -11,7 +11,9 @@ use super::{
     DEADLINE, Exchange, Traffic, failed,
     stand_in::{self, StandIn},
 };
-use crate::{Action, Error, ErrorKind, Key, Kind, Next, Object, Operator, Request, Result, Settings, from_fn, report};
+use crate::{
+    Action, Error, ErrorKind, Key, Kind, Next, Object, Operator, Request, Result, Settings, error_chain, from_fn,
+};
 
 /// Runs one pass of a real stack over made-up objects, with no server, and gives its writes.
 ///
@@ -115,7 +117,7 @@ impl Trial {
         operator.pipelines = vec![pipeline.ok_or_else(|| refuse("the operator has no controller of that type"))?];
         let result = tokio::select! {
             ended = operator.settings(Settings::default()).run_until(std::future::pending()) => {
-                return Err(refuse(&ended.err().map(|error| report(&error)).unwrap_or_default()));
+                return Err(refuse(&ended.err().map(|error| error_chain(&error)).unwrap_or_default()));
             }
             result = timeout(DEADLINE, receiver) => result.ok().and_then(Result::ok),
         };

@@ -35,7 +35,7 @@ use tokio::{
 use tokio_util::io::StreamReader;
 
 use super::{Watch, backoff::Backoff};
-use crate::{Cluster, Error, ErrorKind, Snapshot, cluster::Call, object::Received, report};
+use crate::{Cluster, Error, ErrorKind, Snapshot, cluster::Call, error_chain, object::Received};
 
 /// No server is restored and back this soon after it was last heard.
 const MOMENT: Duration = Duration::from_secs(2);
@@ -167,7 +167,7 @@ impl Watch {
                 match (&mut body).take(EVENT_BYTES).read_line(&mut line).await {
                     Ok(0) => return Ok(()),
                     Ok(_) => self.take_line(&line, &call)?,
-                    Err(error) => return Err(call.unreachable(report(&error))),
+                    Err(error) => return Err(call.unreachable(error_chain(&error))),
                 }
             }
         };

@@ -40,6 +40,7 @@ fn start(sandbox: &Sandbox, flow: WorkflowLayer<ConfigMap>) -> (AbortOnDropHandl
         .layer(MetricsLayer::new())
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
+        .layer(RateLimitLayer::new(100, Duration::from_secs(1)))
         .layer(RetryLayer::new())
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(count(Action::Done)))
         .layer(flow);

@@ -20,7 +20,7 @@ async fn editing_or_deleting_either_of_two_children_brings_one_pass() {
     let world = World::new().await;
     add_children(world, &world.create("a").await, ["one", "two"].map(String::from).into_iter()).await;
     world.post(config_map("unowned", "")).await;
-    world.run(ServiceBuilder::new(), nothing).await;
+    world.run(ServiceBuilder::new(), no_handler).await;
     assert_eq!(world.settled_runs("a").await, 1);
     for (child, runs) in [("one", 2), ("two", 3), ("unowned", 3)] {
         world.label::<ConfigMap>(child, "yes").await;
@@ -203,7 +203,7 @@ async fn a_controller_watches_all_namespaces_or_the_given_ones() {
         let handler = move |secret: Arc<Secret>, cx| {
             seen.lock()
                 .extend(worlds.iter().position(|world| Some(world.namespace()) == secret.namespace().as_deref()));
-            nothing(secret, cx)
+            no_handler(secret, cx)
         };
         launch(controller.build(ServiceBuilder::new(), handler), "");
     }

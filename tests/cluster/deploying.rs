@@ -38,7 +38,7 @@ async fn kubectl_apply(yaml: &str) {
 }
 
 fn operator<K: Object>(controller: Controller<K>) -> Operator {
-    controller.build(ServiceBuilder::new(), nothing).unwrap().into_operator()
+    controller.build(ServiceBuilder::new(), no_handler).unwrap().into_operator()
 }
 
 fn install(world: &World, change: impl FnOnce(&mut Install)) -> Install {
@@ -116,7 +116,7 @@ async fn each_right_is_granted_where_it_is_used_and_no_wider() {
         .uses(Right::of::<Pod>(&["create"]).subresource("eviction"))
         .uses(Right::of::<Secret>(&["get"]).named(["licence"]).in_own_namespace());
     let stack = ServiceBuilder::new().layer(EventsLayer::new()).layer(FinalizerLayer::new(FINALIZER)).layer(flow);
-    let full = controller.build(stack, nothing).unwrap().into_operator().crd(Foo::crd());
+    let full = controller.build(stack, no_handler).unwrap().into_operator().crd(Foo::crd());
     let expected = [
         "*: nodes get",
         "*: deployments get,list,watch",
@@ -279,7 +279,7 @@ async fn what_could_not_work_is_refused_with_the_cause_and_no_output() {
         assert!(!success && out.is_empty() && log.contains(cause), "{flags}: {out}{log}");
     }
     let world = World::new().await;
-    let finished = world.controller().build_service(Handler::new(nothing)).unwrap().into_operator();
+    let finished = world.controller().build_service(Handler::new(no_handler)).unwrap().into_operator();
     assert_says(&finished.manifests(&Install::new("i")).unwrap_err(), ErrorKind::Config, &["finished service"]);
     assert_says(&finished.crds().unwrap_err(), ErrorKind::Config, &["Operator::crd"]);
 }

@@ -160,8 +160,8 @@ async fn a_replica_that_is_stopped_before_its_caches_are_whole_runs_nothing_and_
 #[tokio::test]
 async fn a_replica_waits_while_another_number_of_shards_is_live() {
     let world = World::new().await;
-    let old = Replica::start(world, &format!("{LONG} --shard 1/2"), nothing).await;
-    let new = Replica::start(world, &format!("{LONG} --shard 0/3"), nothing).await;
+    let old = Replica::start(world, &format!("{LONG} --shard 1/2"), no_handler).await;
+    let new = Replica::start(world, &format!("{LONG} --shard 0/3"), no_handler).await;
     assert!(until_logged("another number of shards").await.contains("operator-1-of-2") && !new.running.leads());
     old.running.stop().await;
     until("the new shard to lead", || new.running.leads()).await;

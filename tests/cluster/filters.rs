@@ -28,7 +28,7 @@ async fn a_filter_sees_old_and_new_and_filters_combine() {
     world.start(
         with_filter(world, spec.or(Filter::annotations().and(marked)).or(Filter::labels())),
         filtered(),
-        nothing,
+        no_handler,
     );
     world.create("a").await;
     assert_eq!(world.settled_runs("a").await, 1);

@@ -12,7 +12,7 @@ fn counting<K: Object>(name: &str) -> (FinalizerLayer<K>, &'static AtomicUsize) 
     let cleanups = leak(AtomicUsize::new(0));
     let cleanup = move |object, cx| {
         cleanups.fetch_add(1, SeqCst);
-        nothing(object, cx)
+        no_handler(object, cx)
     };
     (FinalizerLayer::new(name).cleanup(cleanup), cleanups)
 }
@@ -53,7 +53,7 @@ async fn a_cleanup_that_says_not_yet_keeps_the_finalizer_and_is_no_failure() {
     world
         .run(
             ServiceBuilder::new().layer(TraceLayer::new()).layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)),
-            nothing,
+            no_handler,
         )
         .await;
     world.create("a").await;
@@ -68,7 +68,7 @@ async fn a_cleanup_that_says_not_yet_keeps_the_finalizer_and_is_no_failure() {
 async fn a_failed_cleanup_is_retried_and_a_layer_below_can_hold_the_release() {
     let (world, calls, frozen) = (World::new().await, leak(AtomicUsize::new(0)), leak(AtomicBool::new(true)));
     let cleanup = move |object, cx| async move {
-        if calls.fetch_add(1, SeqCst) == 0 { failing(object, cx).await } else { nothing(object, cx).await }
+        if calls.fetch_add(1, SeqCst) == 0 { failing(object, cx).await } else { no_handler(object, cx).await }
     };
     let freeze = move |req: Request<Foo>, next: Next<Foo>| async move {
         if frozen.load(SeqCst) && req.phase() == Phase::Terminating { Ok(Action::Skipped) } else { next.run(req).await }
@@ -80,7 +80,7 @@ async fn a_failed_cleanup_is_retried_and_a_layer_below_can_hold_the_release() {
                 .layer(retry)
                 .layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup))
                 .layer(from_fn(freeze)),
-            nothing,
+            no_handler,
         )
         .await;
     world.create("a").await;
@@ -102,7 +102,7 @@ async fn ours_is_released_although_another_went_during_the_cleanup() {
         pause.here().await;
         Result::<_>::Ok(Action::Done)
     };
-    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), nothing).await;
+    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), no_handler).await;
     create_with(world, &["other.example.com/first", FINALIZER, "other.example.com/last"]).await;
     world.delete::<Foo>("a").await;
     pause.reached().await;
@@ -121,7 +121,7 @@ async fn two_controllers_add_and_release_at_once_and_touch_only_their_own() {
     let world = World::new().await;
     let names = ["test.example.com/one", "test.example.com/two"];
     for name in names {
-        let pipeline = world.controller().build(ServiceBuilder::new().layer(counting::<Foo>(name).0), nothing);
+        let pipeline = world.controller().build(ServiceBuilder::new().layer(counting::<Foo>(name).0), no_handler);
         launch(pipeline, "");
     }
     for _ in 0..10 {
@@ -148,7 +148,7 @@ async fn two_controllers_add_and_release_at_once_and_touch_only_their_own() {
 #[tokio::test]
 async fn a_built_in_primary_gets_a_finalizer_and_a_cleanup() {
     let (world, (layer, cleanups)) = (World::new().await, counting::<Service>(FINALIZER));
-    world.start(world.controller_of(), ServiceBuilder::new().layer(layer), nothing);
+    world.start(world.controller_of(), ServiceBuilder::new().layer(layer), no_handler);
     world.apply_yaml("{apiVersion: v1, kind: Service, metadata: {name: a}, spec: {clusterIP: None}}").await.unwrap();
     world.wait_for("a", |service: &Service| service.finalizers() == [FINALIZER]).await.unwrap();
     world.delete::<Service>("a").await;
@@ -187,7 +187,7 @@ async fn an_older_finalizer_is_replaced_on_live_objects_and_released_on_terminat
     world.post(terminating).await;
     world.delete::<Foo>("b").await;
 
-    world.run(ServiceBuilder::new().layer(layer.replaces("legacy")), nothing).await;
+    world.run(ServiceBuilder::new().layer(layer.replaces("legacy")), no_handler).await;
     world.wait_for("a", |object: &Foo| object.finalizers() == ["other.example.com/hold", FINALIZER]).await.unwrap();
     world.wait_gone::<Foo>("b").await.unwrap();
     assert_eq!(cleanups.load(SeqCst), 1);
@@ -197,7 +197,7 @@ async fn an_older_finalizer_is_replaced_on_live_objects_and_released_on_terminat
 async fn an_object_deleted_before_it_gets_the_finalizer_is_not_handled() {
     for others in [&[][..], &["other.example.com/hold"]] {
         let (world, (layer, cleanups)) = (World::new().await, counting(FINALIZER));
-        world.run(ServiceBuilder::new().layer(layer), nothing).await;
+        world.run(ServiceBuilder::new().layer(layer), no_handler).await;
         let held = world.traffic().hold_requests(|request| request.is("patch", "foos"));
         create_with(world, others).await;
         held.reached().await.unwrap();
@@ -212,7 +212,7 @@ async fn an_object_deleted_before_it_gets_the_finalizer_is_not_handled() {
 #[tokio::test]
 async fn a_late_release_leaves_the_successor_alone() {
     let (world, (layer, _)) = (World::new().await, counting(FINALIZER));
-    world.run(ServiceBuilder::new().layer(layer), nothing).await;
+    world.run(ServiceBuilder::new().layer(layer), no_handler).await;
     create_with(world, &[FINALIZER]).await;
     let held = world.traffic().hold_requests(|request| request.is("patch", "foos"));
     world.delete::<Foo>("a").await;
@@ -234,7 +234,7 @@ async fn status_writes_in_a_cleanup_do_not_bring_the_next_round_forward() {
         cx.apply_status(&object, json!({"count": count})).await?;
         Result::<_>::Ok(if count < 3 { Action::Requeue(150 * MS) } else { Action::Done })
     };
-    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), nothing).await;
+    world.run(filtered().layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)), no_handler).await;
     world.create("a").await;
     world.settle().await;
     world.delete::<Foo>("a").await;

@@ -57,7 +57,7 @@ fn start(home: &'static World, away: &'static World, shelf: &'static Shelf) -> R
     };
     flow.apply("far", (), far).in_namespaces([away.namespace()]);
     flow.external("thing", (), shelf, |object, ()| Ok(object.spec.value.clone()));
-    launch(home.build(home.controller_of(), full_stack().layer(flow), nothing), "--leader-elect")
+    launch(home.build(home.controller_of(), full_stack().layer(flow), no_handler), "--leader-elect")
 }
 
 /// The primary first, and the Lease last.

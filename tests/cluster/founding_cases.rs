@@ -275,7 +275,7 @@ async fn readiness_a_change_of_status_alone_moves_a_workflow_on() {
         let first = flow.apply("set-1", first_service, move |_, _| set("one")).ready_when(has_a_pod).node();
         flow.apply("set-2", (second_service, first), move |_, _| set("two")).ready_when(has_a_pod);
         let controller = if everywhere { Controller::new("operator", world.client()) } else { world.controller_of() };
-        let running = world.start(controller, full_stack().layer(flow), nothing);
+        let running = world.start(controller, full_stack().layer(flow), no_handler);
 
         let name = world.namespace();
         world.create(name).await;

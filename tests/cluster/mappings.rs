@@ -97,7 +97,7 @@ async fn an_owner_reference_at_an_older_version_still_triggers() {
     let owner = json!({"apiVersion": "moved.example.com/v1", "kind": "Mover", "name": "a", "uid": uid});
     world.patch::<ConfigMap>("child", json!({"metadata": {"ownerReferences": [owner]}})).await;
     world.apply(&open_crd("moved.example.com", "Mover", &["v1", "v2"])).await.unwrap();
-    world.start(world.controller_of::<Mover>().owns::<ConfigMap>(), filtered(), nothing);
+    world.start(world.controller_of::<Mover>().owns::<ConfigMap>(), filtered(), no_handler);
     world.until_runs("a", 1).await;
     world.label::<ConfigMap>("child", "edited").await;
     world.until_runs("a", 2).await;
@@ -109,7 +109,7 @@ async fn a_mapping_reaches_a_cluster_scoped_primary() {
     let (name, source) = (world.namespace(), Source::<ConfigMap>::new().by_annotation("example.com/for"));
     world.post(Globe::new(name, GlobeSpec::default())).await;
     let only_ours = Source::<Globe>::new().fields(&format!("metadata.name={name}"));
-    world.start(world.controller_of().primaries(only_ours).watches(source), filtered(), nothing);
+    world.start(world.controller_of().primaries(only_ours).watches(source), filtered(), no_handler);
     world.until_runs(name, 1).await;
     world.post(annotated("settings", "", name)).await;
     world.until_runs(name, 2).await;

@@ -95,10 +95,10 @@ async fn what_a_kube_operator_left_is_taken_over_with_nothing_made_again() {
     flow.apply("child", (), |object, ()| config_map(&object.name_any(), &object.spec.value));
     let finalizer = FinalizerLayer::new(FINALIZER).cleanup(move |object: Arc<Foo>, cx| {
         cleaned.lock().push(object.name_any());
-        nothing(object, cx)
+        no_handler(object, cx)
     });
     let stack = filtered().layer(RetryLayer::new()).layer(StatusLayer::new()).layer(finalizer).layer(flow);
-    let running = world.start(world.controller_of().field_manager("old-operator"), stack, nothing);
+    let running = world.start(world.controller_of().field_manager("old-operator"), stack, no_handler);
     world.wait_gone::<Foo>("doomed").await.unwrap();
     world.ready("kept").await;
     world.assert_settled(&running.operator).await.unwrap();

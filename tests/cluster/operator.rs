@@ -12,7 +12,7 @@ async fn five_controllers_on_one_kind_open_one_watch() {
     let pipeline = |name: &str| {
         let handler = move |object, cx: Context| {
             seen.lock().push(cx.controller().to_owned());
-            nothing(object, cx)
+            no_handler(object, cx)
         };
         Controller::<Foo>::new(name, world.client()).owns::<ConfigMap>().build(filtered(), handler).unwrap()
     };
@@ -50,7 +50,7 @@ async fn controllers_split_a_kind_by_label_and_version_and_survive_an_object_tha
             Controller::<K>::new(name, world.client()).primaries(Source::new().labels(&format!("for={name}")));
         let handler = move |object: Arc<K>, cx| {
             seen.lock().push(format!("{name} {}", object.name_any()));
-            nothing(object, cx)
+            no_handler(object, cx)
         };
         controller.namespaces([world.namespace()]).build(ServiceBuilder::new(), handler).unwrap()
     }
@@ -94,7 +94,7 @@ async fn concurrency_from_the_settings_replaces_the_controllers() {
     world.create_many((0..5).map(|n| format!("foo-{n}"))).await;
     let handler = move |object, cx| async move {
         pause.here().await;
-        nothing::<Foo>(object, cx).await
+        no_handler::<Foo>(object, cx).await
     };
     let running = launch(world.build(world.controller().concurrency(1), filtered(), handler), "--concurrency 3");
     until("three passes at once", || pause.arrivals() >= 3).await;
@@ -150,7 +150,7 @@ fn malformed_flags_are_refused_with_the_cause() {
 #[tokio::test]
 async fn settings_that_cannot_work_are_refused_at_start_up() {
     let (world, taken) = (World::new().await, std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let pipeline = || world.controller().build(filtered(), nothing);
+    let pipeline = || world.controller().build(filtered(), no_handler);
     for (line, cause) in [
         ("--namespace a?watch=true", "none can have that name"),
         ("--concurrency 0", "no pass would run"),

@@ -91,7 +91,7 @@ async fn a_label_or_a_deletion_during_our_status_write_is_acted_on() {
         let (world, cleanups) = (World::new().await, leak(AtomicUsize::new(0)));
         let finalizer = FinalizerLayer::new(FINALIZER).cleanup(move |object: Arc<Foo>, cx| {
             cleanups.fetch_add(1, SeqCst);
-            nothing(object, cx)
+            no_handler(object, cx)
         });
         world.run(filtered().layer(finalizer), mirror).await;
         let held = world.traffic().hold_requests(|request| request.resource == "foos/status");

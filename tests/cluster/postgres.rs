@@ -209,7 +209,7 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
     let start = || {
         let flow = database::workflow(server::Server::new(&url(port)).unwrap(), HOUR);
         let stack = filtered().layer(RetryLayer::new()).layer(StatusLayer::new()).layer(FinalizerLayer::new(FINALIZER));
-        world.start(world.controller_of::<Database>(), stack.layer(flow), nothing)
+        world.start(world.controller_of::<Database>(), stack.layer(flow), no_handler)
     };
     // Runs the operator until it is `done`, with a crash at that step. Says whether it got so far.
     let interrupt = async |step: usize, done: &dyn Fn(Option<Database>) -> bool| {

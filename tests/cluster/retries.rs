@@ -36,6 +36,25 @@ async fn retries_stop_at_the_maximum_and_each_failure_is_logged_once() {
 }
 
 #[tokio::test]
+async fn a_programs_own_flag_sets_its_retries_beside_the_operators_settings() {
+    #[derive(clap::Parser)]
+    struct Program {
+        #[arg(long)]
+        retries: u32,
+        #[command(flatten)]
+        settings: lapstrake::Settings,
+    }
+    let (world, program) = (World::new().await, Program::parse_from(["operator", "--retries=2", "--concurrency=1"]));
+    let pipeline =
+        world.build(world.controller(), ServiceBuilder::new().layer(quick().max_retries(program.retries)), failing);
+    let _running = Running::new(pipeline.unwrap().into_operator().settings(program.settings));
+    world.create("a").await;
+    until_logged("no further retry").await;
+    world.settle().await;
+    assert_eq!(world.attempts("a"), [0, 1, 2]);
+}
+
+#[tokio::test]
 async fn edits_run_at_once_during_a_long_delay_and_start_the_count_afresh() {
     let world = World::new().await;
     world.run(ServiceBuilder::new().layer(RetryLayer::new().policy(Backoff::new(HOUR, HOUR))), failing).await;

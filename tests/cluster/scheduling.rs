@@ -104,7 +104,7 @@ async fn a_requeue_keeps_passes_coming_at_its_pace() {
 #[tokio::test]
 async fn the_maximum_interval_brings_passes_with_no_event() {
     let world = World::new().await;
-    world.start(world.controller().max_interval(50 * MS), ServiceBuilder::new(), nothing);
+    world.start(world.controller().max_interval(50 * MS), ServiceBuilder::new(), no_handler);
     world.create("a").await;
     assert!(world.until_runs("a", 4).await.windows(2).all(|pair| pair[1].at - pair[0].at >= 45 * MS));
 }
@@ -112,7 +112,7 @@ async fn the_maximum_interval_brings_passes_with_no_event() {
 #[tokio::test]
 async fn debounce_holds_a_change_back() {
     let world = World::new().await;
-    world.start(world.controller().debounce(200 * MS), ServiceBuilder::new(), nothing);
+    world.start(world.controller().debounce(200 * MS), ServiceBuilder::new(), no_handler);
     world.mark_primaries().await;
     let before = std::time::Instant::now();
     world.create("a").await;
@@ -170,7 +170,7 @@ async fn the_overall_rate_limit_drops_no_primary() {
     let world = World::new().await;
     world.create_many((0..6).map(|n| format!("foo-{n}"))).await;
     let began = std::time::Instant::now();
-    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(10, HOUR).overall(2, 200 * MS)), nothing).await;
+    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(10, HOUR).overall(2, 200 * MS)), no_handler).await;
     until("six runs", || world.all_runs().len() == 6).await;
     assert!(world.all_runs()[5].at - began >= 400 * MS);
 }

@@ -53,7 +53,7 @@ async fn a_primary_that_leaves_the_selector_keeps_its_finalizer_unless_told_othe
         let (world, cleanups) = (World::new().await, leak(AtomicUsize::new(0)));
         let finalizer = FinalizerLayer::new(FINALIZER).cleanup(move |object: Arc<Foo>, cx| {
             cleanups.fetch_add(1, SeqCst);
-            nothing(object, cx)
+            no_handler(object, cx)
         });
         let finalizer = if release { finalizer.release_unwatched() } else { finalizer };
         world.start(selecting(world, "touched=in"), filtered().layer(finalizer), mirror);
@@ -135,10 +135,10 @@ async fn malformed_selectors_are_refused_with_the_cause() {
         (Source::new().fields("type"), "field selector"),
         (Source::new().in_namespaces(["a"]), "set those on the controller"),
     ] {
-        let error = world.controller().primaries(source).build(filtered(), nothing).unwrap_err();
+        let error = world.controller().primaries(source).build(filtered(), no_handler).unwrap_err();
         assert_says(&error, ErrorKind::Config, &[cause]);
     }
     let unknown = world.controller().primaries(Source::new().fields("spec.nothing=1"));
-    let error = launch(unknown.build(filtered(), nothing), "").failure().await;
+    let error = launch(unknown.build(filtered(), no_handler), "").failure().await;
     assert_says(&error, ErrorKind::Api, &["field label not supported: spec.nothing"]);
 }

@@ -30,6 +30,31 @@ async fn an_untyped_child_is_created_updated_repaired_and_owned() {
 }
 
 #[tokio::test]
+async fn two_children_of_one_kind_can_have_a_watch_each() {
+    const PARTS: [&str; 2] = ["left", "right"];
+    let (world, source) = (World::new().await, |part| Source::<ConfigMap>::new().labels(&format!("part={part}")));
+    let controller = world.controller_of().watches(source(PARTS[0])).watches(source(PARTS[1]));
+    world.start(controller, filtered(), async |object: Arc<Foo>, cx| {
+        for part in PARTS {
+            let mut child = config_map(part, &object.spec.value);
+            child.labels_mut().insert("part".into(), part.into());
+            cx.apply_owned(child).await?;
+        }
+        show(&object, &cx, &object.spec.value).await
+    });
+    world.create("a").await;
+    world.shows("a", "first").await;
+    world.edit("a", "second").await;
+    world.shows("a", "second").await;
+    for part in PARTS {
+        assert_eq!(value_of(&world.get(part).await), "second");
+        world.delete::<ConfigMap>(part).await;
+        assert_eq!(value_of(&world.get(part).await), "second");
+    }
+    assert_eq!(world.requests(|request| request.is("watch", "configmaps")).len(), 2);
+}
+
+#[tokio::test]
 async fn sources_that_passes_add_are_shared_and_stop_with_their_last_user() {
     let world = World::new().await;
     let running = world.start(world.controller_of(), filtered(), |object: Arc<Foo>, cx: Context| async move {
@@ -124,7 +149,7 @@ async fn a_stream_and_a_notifier_trigger_passes() {
     let (world, notifier) = (World::new().await, lapstrake::Notifier::new());
     let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
     let keys = futures::stream::poll_fn(move |task| receiver.poll_recv(task));
-    world.start(world.controller().triggered_by(keys).notified_by(&notifier), filtered(), nothing);
+    world.start(world.controller().triggered_by(keys).notified_by(&notifier), filtered(), no_handler);
     world.create_many(["a", "b"].map(String::from).into_iter()).await;
     world.settle().await;
     let key = |name| Key::new(Some(world.namespace()), name);

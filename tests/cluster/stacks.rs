@@ -2,11 +2,10 @@
 
 use std::task::{self, Poll};
 
-use lapstrake::{BoxError, Declaration, Handler, read::Read, write::Write};
+use lapstrake::{BoxError, Declaration, Handler};
 use tokio::sync::Semaphore;
 use tower::{
     limit::GlobalConcurrencyLimitLayer,
-    service_fn,
     timeout::TimeoutLayer,
     util::{BoxCloneSyncServiceLayer, BoxLayer},
 };
@@ -47,7 +46,7 @@ async fn a_concurrency_limit_holds_passes_back_and_they_then_see_the_latest_stat
 async fn no_permit_is_held_while_idle() {
     let (world, permits) = (World::new().await, Arc::new(Semaphore::new(1)));
     let limit = GlobalConcurrencyLimitLayer::with_semaphore(permits.clone());
-    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(1, HOUR)).layer(limit), nothing).await;
+    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(1, HOUR)).layer(limit), no_handler).await;
     let watch = world.mark_primaries().await.watches(&lapstrake::Kind::of::<Foo>(), None).remove(0);
     world.create("deferred").await;
     world.until_runs("deferred", 1).await;
@@ -169,13 +168,13 @@ async fn writes_and_reads_meet_the_layers_from_the_handler_outward() {
     let (world, met) = (World::new().await, leak(Mutex::new(Vec::new())));
     let tap = |name: &'static str| {
         from_fn(move |mut req: Request<Foo>, next: Next<Foo>| {
-            req.wrap_writes(|inner| {
-                service_fn(move |write: Write| {
-                    (met.lock().push(format!("{name} {}", write.body().verb())), inner.send(write)).1
-                })
+            req.wrap_writes(move |write, inner| {
+                met.lock().push(format!("{name} {}", write.body().verb()));
+                inner.send(write)
             });
-            req.wrap_reads(|inner| {
-                service_fn(move |read: Read| (met.lock().push(format!("{name} {}", read.kind())), inner.send(read)).1)
+            req.wrap_reads(move |read, inner| {
+                met.lock().push(format!("{name} {}", read.kind()));
+                inner.send(read)
             });
             next.run(req)
         })
@@ -196,7 +195,7 @@ async fn a_harmful_order_is_refused_with_the_reason_and_the_mend_also_through_bu
     let stack =
         ServiceBuilder::new().layer(FinalizerLayer::new(FINALIZER)).buffer(1).layer(BoxLayer::new(RetryLayer::new()));
     assert_eq!(
-        world.controller().build(stack, nothing).unwrap_err().to_string(),
+        world.controller().build(stack, no_handler).unwrap_err().to_string(),
         "FinalizerLayer is above RetryLayer, so its failures would escape the retry policy; \
          add RetryLayer to the ServiceBuilder before FinalizerLayer"
     );
@@ -207,8 +206,9 @@ async fn a_users_layer_declares_rules_as_the_built_in_ones_do() {
     let world = World::new().await;
     let layer = |rules| from_fn(|req, next: Next<Foo>| next.run(req)).declare(rules);
     let audit = || Declaration::new("audit");
-    let build =
-        |rules| world.controller().build(ServiceBuilder::new().layer(RetryLayer::new()).layer(layer(rules)), nothing);
+    let build = |rules| {
+        world.controller().build(ServiceBuilder::new().layer(RetryLayer::new()).layer(layer(rules)), no_handler)
+    };
     assert!(build(audit().below("RetryLayer", "").needs_above("RetryLayer", "").above("TraceLayer", "")).is_ok());
     for (rules, message) in [
         (audit().above("RetryLayer", "it is blind"), "RetryLayer is above audit, so it is blind; add audit to"),
@@ -241,7 +241,7 @@ async fn each_harmful_order_of_the_built_in_layers_is_refused() {
     let world = World::new().await;
     macro_rules! refusal {
         ($($layer:expr),+) => {
-            world.controller().build(ServiceBuilder::new()$(.layer($layer))+, nothing).unwrap_err().to_string()
+            world.controller().build(ServiceBuilder::new()$(.layer($layer))+, no_handler).unwrap_err().to_string()
         };
     }
     let (cache, filter, limit) = (ReadAfterWriteLayer::new, OwnEventsLayer::new, || RateLimitLayer::new(1, HOUR));

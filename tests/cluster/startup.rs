@@ -6,7 +6,7 @@ use lapstrake::{Error, testkit::ControlPlane};
 use crate::support::*;
 
 async fn failure_of<K: Object>(controller: Controller<K>) -> Error {
-    launch(controller.build(ServiceBuilder::new(), nothing), "--startup-limit 100ms").failure().await
+    launch(controller.build(ServiceBuilder::new(), no_handler), "--startup-limit 100ms").failure().await
 }
 
 #[tokio::test]
@@ -23,12 +23,12 @@ async fn bad_settings_are_refused_by_build() {
         (controller().namespaces(["a/b?c"]), ["a/b?c", "lower-case"]),
         (controller().primaries(Source::new().index("twice", |_| [""]).index("twice", |_| [""])), ["twice", "rename"]),
     ] {
-        assert_says(&controller.build(ServiceBuilder::new(), nothing).unwrap_err(), ErrorKind::Config, &parts);
+        assert_says(&controller.build(ServiceBuilder::new(), no_handler).unwrap_err(), ErrorKind::Config, &parts);
     }
     for name in
         ["", "cleanup", "example.com/", "Example.com/a", "example.com/a b", "a/b/c", &format!("a/{}", "b".repeat(64))]
     {
-        let error = controller().build(ServiceBuilder::new().layer(FinalizerLayer::new(name)), nothing).unwrap_err();
+        let error = controller().build(ServiceBuilder::new().layer(FinalizerLayer::new(name)), no_handler).unwrap_err();
         assert_says(&error, ErrorKind::Config, &[&format!("{name:?} is not a valid finalizer"), "example.com/cleanup"]);
     }
     for limit in [
@@ -36,7 +36,7 @@ async fn bad_settings_are_refused_by_build() {
         RateLimitLayer::new(1, Duration::ZERO),
         RateLimitLayer::new(1, HOUR).overall(0, HOUR),
     ] {
-        let error = controller().build(ServiceBuilder::new().layer(limit), nothing).unwrap_err();
+        let error = controller().build(ServiceBuilder::new().layer(limit), no_handler).unwrap_err();
         assert_says(&error, ErrorKind::Config, &["RateLimitLayer", "of 0", "give"]);
     }
 }

@@ -199,7 +199,7 @@ async fn a_failed_status_write_loses_neither_the_first_error_nor_its_retry() {
             filtered().layer(TraceLayer::new()).layer(quick_retries(2)).layer(StatusLayer::new().ready_condition());
         world
             .run(stack, move |object, cx| async move {
-                if handler_fails { failing(object, cx).await } else { nothing(object, cx).await }
+                if handler_fails { failing(object, cx).await } else { no_handler(object, cx).await }
             })
             .await;
         world.create("a").await;
@@ -216,7 +216,7 @@ async fn a_failed_status_write_loses_neither_the_first_error_nor_its_retry() {
 #[tokio::test]
 async fn a_primary_that_has_just_gone_is_no_error() {
     let world = World::new().await;
-    world.run(filtered().layer(StatusLayer::new()), nothing).await;
+    world.run(filtered().layer(StatusLayer::new()), no_handler).await;
     let held = world.traffic().hold_requests(|request| request.resource == "foos/status");
     world.create("a").await;
     held.reached().await.unwrap();

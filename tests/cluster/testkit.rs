@@ -107,3 +107,15 @@ async fn a_server_that_cannot_start_fails_with_its_last_words() {
     let error = ControlPlane::start(&["--no-such-flag"]).await.unwrap_err();
     assert!(error.to_string().contains("unknown flag: --no-such-flag"), "{error}");
 }
+
+#[tokio::test]
+async fn a_key_names_an_object_in_another_namespace() {
+    let (home, away) = (World::new().await, World::new().await);
+    home.post(config_map("a", "home")).await;
+    away.post(config_map("a", "away")).await;
+    let key = || Key::new(Some(away.namespace()), "a");
+    assert_eq!(value_of(&home.wait_for(key(), |_| true).await.unwrap()), "away");
+    lapstrake::testkit::Sandbox::delete::<ConfigMap>(home, key()).await.unwrap();
+    home.wait_gone::<ConfigMap>(key()).await.unwrap();
+    assert_eq!((home.names::<ConfigMap>().await.len(), away.names::<ConfigMap>().await.len()), (1, 0));
+}

@@ -1,19 +1,14 @@
 //! The two ways for users to test a stack: one pass with no server, and the assertion that it has settled.
 
 use kube::Api;
-use lapstrake::{
-    testkit::Trial,
-    write::{Body, Write},
-};
+use lapstrake::{testkit::Trial, write::Body};
 
 use crate::support::*;
 
 async fn keep_config_maps(mut req: Request<Foo>, next: Next<Foo>) -> Result<Action> {
-    req.wrap_writes(|inner| {
-        tower::service_fn(move |write: Write| {
-            let sent = (!matches!(write.body(), Body::Delete(_))).then(|| inner.send(write));
-            async move { sent.ok_or("nothing may be deleted")?.await }
-        })
+    req.wrap_writes(async |write, inner| match write.body() {
+        Body::Delete(_) => Err("nothing may be deleted".into()),
+        _ => inner.send(write).await,
     });
     next.run(req).await
 }
@@ -24,7 +19,7 @@ fn operator(client: Client, keeps: bool) -> Result<Operator> {
     flow.apply("child", input, |object, _| config_map("child", &object.spec.value)).delete_in_order();
     flow.apply("extra", (), |_, ()| Globe::new("extra", GlobeSpec::default())).if_installed();
     let stack = full_stack().option_layer(keeps.then(|| from_fn(keep_config_maps))).layer(flow);
-    Ok(Controller::<Foo>::new("operator", client).namespaces(["default"]).build(stack, nothing)?.into_operator())
+    Ok(Controller::<Foo>::new("operator", client).namespaces(["default"]).build(stack, no_handler)?.into_operator())
 }
 
 fn input(label: &str) -> Secret {
@@ -58,7 +53,7 @@ async fn a_trial_runs_one_pass_of_a_whole_stack_and_gives_its_writes() {
     assert_eq!(deleted.get::<Foo>("a").unwrap_err().kind(), ErrorKind::Gone);
     let kept = trial.pass(|client| operator(client, true), &terminating).await.unwrap();
     assert_eq!(kept.writes(), ["apply foos/status a"]);
-    assert!(lapstrake::report(&*kept.result.unwrap_err()).contains("nothing may be deleted"));
+    assert!(lapstrake::error_chain(&*kept.result.unwrap_err()).contains("nothing may be deleted"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -46,6 +46,23 @@ async fn applies_to_the_primary_and_its_status_keep_everyones_fields_and_then_ma
 }
 
 #[tokio::test]
+async fn applies_to_the_primary_and_its_status_in_passes_of_their_own_keep_everyones_fields() {
+    let world = World::new().await;
+    world.start(world.controller(), filtered().layer(FinalizerLayer::new(FINALIZER)), async |object: Arc<Foo>, cx| {
+        match object.spec.count {
+            None => drop(cx.apply(Foo::new("a", FooSpec { count: Some(3), ..Default::default() })).await?),
+            Some(_) => drop(cx.apply_status(&object, object.served()).await?),
+        }
+        Result::<_>::Ok(Action::Done)
+    });
+    world.create("a").await;
+    let object = world.served("a").await;
+    assert_eq!((&*object.spec.value, object.spec.count, object.finalizers().len()), ("first", Some(3), 1));
+    assert_eq!(object.managed_fields().iter().filter(|entry| entry.manager.as_deref() == Some("operator")).count(), 2);
+    assert_eq!(world.settled_runs("a").await, 2);
+}
+
+#[tokio::test]
 async fn patches_get_past_anothers_edit_and_null_removes_a_status_field() {
     let world = World::new().await;
     let closure_runs = leak(AtomicUsize::new(0));

@@ -113,7 +113,7 @@ async fn a_leader_whose_connection_goes_silent_renews_its_lease_on_another() {
     let client = world.traffic().wrap(lapstrake::client_for(config).unwrap());
     let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
     let running =
-        launch(controller.build(filtered(), nothing), "--leader-elect --renew-deadline 4s --retry-period 200ms");
+        launch(controller.build(filtered(), no_handler), "--leader-elect --renew-deadline 4s --retry-period 200ms");
     until("it to lead", || running.leads()).await;
     relay.silence();
     until_logged("did not answer in time").await;
@@ -230,7 +230,7 @@ async fn each_refusal_is_sorted_by_what_can_cure_it_and_a_hopeless_write_is_not_
 #[tokio::test]
 async fn a_watch_that_is_refused_waits_longer_each_time_and_starts_over_after_it_has_worked() {
     let (world, times) = (World::new().await, leak(Mutex::new(Vec::new())));
-    let running = world.run(ServiceBuilder::new(), nothing).await;
+    let running = world.run(ServiceBuilder::new(), no_handler).await;
     let refuse = |code| {
         world.traffic().fail(code, |request| {
             request.is("list", "configmaps") && {

@@ -53,7 +53,7 @@ async fn an_object_that_is_too_deep_or_too_large_is_set_aside_and_the_largest_re
     });
     let controller =
         Controller::<Blob>::new("operator", kube::Client::new(service, "default")).namespaces([world.namespace()]);
-    world.start(controller, filtered(), nothing);
+    world.start(controller, filtered(), no_handler);
     for name in ["large", "nested"] {
         world.until_runs(name, 1).await;
     }

@@ -88,13 +88,13 @@ async fn the_inspector_says_what_fails_and_waits_and_why_and_keeps_a_bounded_his
 #[tokio::test]
 async fn the_inspector_is_off_unless_asked_for_and_lists_a_page_of_many_objects() {
     let world = World::new().await;
-    let running = world.run(ServiceBuilder::new(), nothing).await;
+    let running = world.run(ServiceBuilder::new(), no_handler).await;
     assert_eq!(running.operator.inspector_address(), None);
     assert_eq!(flags("--inspector").inspector, "127.0.0.1:8082".parse().ok());
     running.stop().await;
 
     world.create_many((0..150).map(|index| format!("item-{index}"))).await;
-    let running = launch(world.build(world.controller(), ServiceBuilder::new(), nothing), "--inspector :0");
+    let running = launch(world.build(world.controller(), ServiceBuilder::new(), no_handler), "--inspector :0");
     running.until_ready().await;
     for (search, found, listed) in [("", 151, 100), ("item-14", 11, 11)] {
         let controller =

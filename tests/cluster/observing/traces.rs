@@ -43,7 +43,7 @@ async fn scenario() {
         .layer(TraceLayer::new())
         .layer(EventsLayer::new())
         .layer(filtered().layer(RetryLayer::new()).layer(StatusLayer::new()).into_inner())
-        .layer(FinalizerLayer::new(FINALIZER).cleanup(nothing))
+        .layer(FinalizerLayer::new(FINALIZER).cleanup(no_handler))
         .layer(flow);
     let first = Controller::<Foo>::new("first", client.clone()).namespaces([world.namespace()]);
     let first = first.build(stack, async |object: Arc<Foo>, cx: Context| {

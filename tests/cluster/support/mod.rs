@@ -115,10 +115,6 @@ pub(crate) fn typed<K: serde::de::DeserializeOwned>(object: Value) -> K {
     serde_json::from_value(object).unwrap()
 }
 
-pub(crate) async fn nothing<K>(_: Arc<K>, _: Context) -> Result<Action> {
-    Ok(Action::Done)
-}
-
 pub(crate) async fn failing(_: Arc<Foo>, _: Context) -> Result<Action> {
     Err("out of order".into())
 }

@@ -144,7 +144,7 @@ impl World {
 
     /// Runs a workflow in a full stack.
     pub(crate) fn flow(&'static self, flow: WorkflowLayer<Foo>) -> Running {
-        self.start(self.controller_of(), full_stack().layer(flow), nothing)
+        self.start(self.controller_of(), full_stack().layer(flow), no_handler)
     }
 
     /// Waits until a Foo's `Ready` condition is about its present spec and holds `text`, and gives it as

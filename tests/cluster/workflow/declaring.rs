@@ -10,7 +10,7 @@ async fn a_workflow_that_cannot_work_is_refused_when_it_is_built() {
     let refused = |declare: &dyn Fn(&mut Flow), text: &str| {
         let mut flow = Flow::new();
         declare(&mut flow);
-        let error = world.controller_of().build(ServiceBuilder::new().layer(flow), nothing).unwrap_err();
+        let error = world.controller_of().build(ServiceBuilder::new().layer(flow), no_handler).unwrap_err();
         assert_says(&error, ErrorKind::Config, &[text]);
     };
     refused(
@@ -36,16 +36,19 @@ async fn a_workflow_that_cannot_work_is_refused_when_it_is_built() {
     let stack = || ServiceBuilder::new().layer(flow.clone());
     for (built, text) in [
         (
-            world.controller_of().build(stack().layer(StatusLayer::new()), nothing),
+            world.controller_of().build(stack().layer(StatusLayer::new()), no_handler),
             "its failures would never reach the status",
         ),
         (
-            world.controller_of().build(stack().layer(FinalizerLayer::new(FINALIZER)), nothing),
+            world.controller_of().build(stack().layer(FinalizerLayer::new(FINALIZER)), no_handler),
             "would outlive the finalizer",
         ),
-        (world.controller_of().build(stack().layer(RetryLayer::new()), nothing), "WorkflowLayer is above RetryLayer"),
-        (world.controller_of().build(stack().layer(Flow::new()), nothing), "has WorkflowLayer twice"),
-        (world.controller_of().field_manager("a,b=c").build(stack(), nothing), "which no label can hold"),
+        (
+            world.controller_of().build(stack().layer(RetryLayer::new()), no_handler),
+            "WorkflowLayer is above RetryLayer",
+        ),
+        (world.controller_of().build(stack().layer(Flow::new()), no_handler), "has WorkflowLayer twice"),
+        (world.controller_of().field_manager("a,b=c").build(stack(), no_handler), "which no label can hold"),
     ] {
         assert_says(&built.unwrap_err(), ErrorKind::Config, &[text]);
     }
@@ -68,7 +71,7 @@ async fn nodes_declare_their_rights_and_draw_themselves() {
     ];
     assert_eq!(flow.mermaid().lines().collect::<Vec<_>>(), lines);
 
-    let rights = granted(&world.controller_of().build(full_stack().layer(flow), nothing).unwrap().into_operator());
+    let rights = granted(&world.controller_of().build(full_stack().layer(flow), no_handler).unwrap().into_operator());
     let expected = [
         "configmaps create,delete,get,list,patch,watch",
         "secrets get,list,watch",
@@ -85,7 +88,7 @@ async fn a_finished_service_starts_the_watches_of_its_workflow_in_its_first_pass
     let input = flow.read("input", (), Source::<Secret>::new(), |object| object.name_any()).node();
     flow.apply("child", input, copy("child"));
     let _running =
-        launch(world.controller_of().build_service(full_stack().layer(flow).service(Handler::new(nothing))), "");
+        launch(world.controller_of().build_service(full_stack().layer(flow).service(Handler::new(no_handler))), "");
     world.create("a").await;
     world.says("a", "Secret a is not there").await;
     world.post(Secret { metadata: named("a"), ..Default::default() }).await;

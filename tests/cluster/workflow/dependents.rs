@@ -129,7 +129,7 @@ async fn a_desired_state_that_reads_the_live_object_never_writes_from_a_stale_on
             Ok(vec![live.first().map_or(fresh, |live| config_map("member", value_of(live)))])
         })
     });
-    world.start(world.controller_of().state("state"), full_stack().layer(flow), nothing);
+    world.start(world.controller_of().state("state"), full_stack().layer(flow), no_handler);
     let origin = async |value| json!(world.holds("kept", value).await.data)["origin"].clone();
     world.create_ready("a").await;
     world.edit("a", "second").await;

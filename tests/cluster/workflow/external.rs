@@ -115,6 +115,34 @@ async fn resources_of_one_service_are_created_once_updated_in_place_polled_and_d
 }
 
 #[tokio::test]
+async fn a_handler_that_keeps_an_id_in_a_child_creates_one_resource_although_the_watch_lags() {
+    let (world, shop) = (World::new().await, Shop::new(true));
+    let finalizer = FinalizerLayer::new(FINALIZER).cleanup(move |_: Arc<Foo>, cx: Context| async move {
+        if let Some(record) = cx.get::<ConfigMap>("id").await? {
+            shop.delete(value_of(&record)).await?;
+            cx.delete(&record).await?;
+        }
+        Result::<_>::Ok(Action::Done)
+    });
+    let lag = world.traffic().hold_events(|watch| watch.resource == "configmaps");
+    world.start(world.controller(), filtered().layer(finalizer), move |object: Arc<Foo>, cx| async move {
+        match cx.get::<ConfigMap>("id").await? {
+            Some(record) => shop.update(value_of(&record), &object.spec.value).await?,
+            None => drop(cx.apply_owned(config_map("id", &shop.create("", &object.spec.value).await?)).await?),
+        }
+        show(&object, &cx, &object.spec.value).await
+    });
+    world.create("a").await;
+    world.shows("a", "first").await;
+    world.edit("a", "second").await;
+    world.shows("a", "second").await;
+    assert_eq!(shop.contents(), ["1=second"]);
+    lag.release();
+    world.delete_for_good("a").await;
+    assert_eq!((shop.contents().len(), world.names::<ConfigMap>().await.len()), (0, 0));
+}
+
+#[tokio::test]
 async fn a_resource_that_is_slow_to_show_is_waited_for_and_not_created_again() {
     let (world, shop) = (World::new().await, Shop::new(true));
     shop.lags.store(true, SeqCst);
@@ -253,7 +281,7 @@ async fn a_cluster_scoped_primary_keeps_its_records_in_the_client_s_namespace() 
     let (name, selector) = (world.namespace(), format!("metadata.name={}", world.namespace()));
     flow.external("thing", (), shop, |globe, ()| Ok(globe.spec.value.clone()));
     let stack = filtered().layer(FinalizerLayer::new(FINALIZER)).layer(flow);
-    world.start(world.controller_of().primaries(Source::<Globe>::new().fields(&selector)), stack, nothing);
+    world.start(world.controller_of().primaries(Source::<Globe>::new().fields(&selector)), stack, no_handler);
     world.post(Globe::new(name, GlobeSpec { value: "x".into() })).await;
     world.until_runs(name, 1).await;
     assert_eq!((shop.contents(), world.record().await.starts_with(name)), (vec!["1=x".into()], true));

@@ -17,7 +17,8 @@ async fn the_policy_that_a_primary_is_deleted_with_is_respected() {
             let (home, away, shop) = (World::bare(&plane).await, World::bare(&plane).await, Shop::new(true));
             let mut flow = if with_external { shop.flow() } else { Flow::new() };
             flow.apply("collected", (), copy("collected"));
-            flow.apply("items", (), |_, ()| vec![config_map("item", "")]);
+            let untyped = |_: &Foo, ()| vec![typed::<DynamicObject>(json!(config_map("item", "")))];
+            flow.apply("items", (), untyped).of_kind(&Kind::of::<ConfigMap>());
             flow.apply("ordered", (), copy("ordered")).delete_in_order();
             if !with_external {
                 flow.apply("far", (), placed(away)).in_namespaces([away.namespace()]);

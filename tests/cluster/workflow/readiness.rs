@@ -40,7 +40,7 @@ async fn a_time_limit_fails_a_node_with_no_event_and_starts_again_with_a_new_spe
         .ready_within(300 * MS);
     world.start(world.controller_of(), full_stack().layer(flow), move |object: Arc<Foo>, cx| {
         waits.lock().push(object.spec.value.clone());
-        nothing(object, cx)
+        no_handler(object, cx)
     });
     world.create("a").await;
     world.says("a", "False Failed: app: failed (not ready within 300ms: its controller has not seen").await;
