@@ -22,8 +22,8 @@ pub struct Right {
     pub(crate) kind: Kind,
     pub(crate) subresource: Option<&'static str>,
     pub(crate) verbs: Vec<&'static str>,
-    /// Empty for all.
-    pub(crate) names: BTreeSet<String>,
+    /// `None` for all.
+    pub(crate) names: Option<BTreeSet<String>>,
     pub(crate) reach: Reach,
     /// Whether the cluster may lack the kind.
     pub(crate) optional: bool,
@@ -49,8 +49,7 @@ impl Right {
 
     /// The same for a kind that has no Rust type.
     pub fn untyped(kind: Kind, verbs: &[&'static str]) -> Self {
-        let (names, reach) = (BTreeSet::new(), Reach::Watched);
-        Self { kind, subresource: None, verbs: verbs.into(), names, reach, optional: false }
+        Self { kind, subresource: None, verbs: verbs.into(), names: None, reach: Reach::Watched, optional: false }
     }
 
     /// `verbs` on what `source` watches: in its namespaces, and on a kind that may be missing if it is optional.
@@ -78,7 +77,7 @@ impl Right {
 
     /// Only on the objects with these names. RBAC cannot narrow a `create` so.
     pub fn named(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { names: names.into_iter().map(Into::into).collect(), ..self }
+        Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 
     /// In these namespaces, whatever the controller's are.

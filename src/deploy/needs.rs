@@ -29,6 +29,7 @@ pub(super) struct Resource {
     pub(super) group: String,
     /// With any subresource after a `/`.
     pub(super) plural: String,
+    /// Empty for all.
     pub(super) names: BTreeSet<String>,
 }
 
@@ -155,8 +156,13 @@ fn lease_rights(
 
 impl Rules {
     pub(super) fn add(&mut self, Right { kind, subresource, verbs, names, .. }: &Right) {
+        // RBAC would take a rule with no names to be for every name, and refuse one with no verbs.
+        if verbs.is_empty() || names.as_ref().is_some_and(BTreeSet::is_empty) {
+            return;
+        }
         let plural = subresource.map_or_else(|| kind.plural().into(), |part| format!("{}/{part}", kind.plural()));
-        self.0.entry(Resource { group: kind.group().into(), plural, names: names.clone() }).or_default().extend(verbs);
+        let resource = Resource { group: kind.group().into(), plural, names: names.clone().unwrap_or_default() };
+        self.0.entry(resource).or_default().extend(verbs);
     }
 
     pub(super) fn to_json(&self) -> Value {

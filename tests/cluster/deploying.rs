@@ -136,6 +136,8 @@ async fn each_right_is_granted_where_it_is_used_and_no_wider() {
 
     let bare = || Controller::<Foo>::new("operator", world.client());
     assert_eq!(granted(&operator(bare())), ["*: foos get,list,watch"]);
+    let on_none = bare().uses(Right::of::<Secret>(&["get"]).named([""; 0]));
+    assert_eq!(granted(&operator(on_none)), ["*: foos get,list,watch"]);
     let labelled = operator(bare().namespaces(Namespaces::labelled("a=b".parse().unwrap())));
     assert_eq!(granted(&labelled), ["*: namespaces list,watch", "*: foos get,list,watch"]);
     assert_eq!(
@@ -194,7 +196,7 @@ async fn a_cluster_service_version_lists_owned_required_and_native_kinds_and_bot
     let world = World::new().await;
     let controller =
         Controller::<Foo>::new("operator", world.client()).owns::<ConfigMap>().watches(Source::<Globe>::new());
-    let yaml = operator(controller)
+    let yaml = operator(controller.uses(Right::of::<Foo>(&[]).subresource("scale")))
         .crd(Foo::crd())
         .manifests(&install(world, |install| install.olm = Some("1.2.0-rc.1+B5".into())));
     let [listed] = &documents(&yaml.unwrap())[..] else { panic!() };
