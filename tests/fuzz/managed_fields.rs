@@ -43,11 +43,11 @@ fn tree(input: &mut Unstructured<'_>, depth: u8) -> Result<Value> {
 fn field_set(input: &mut Unstructured<'_>, value: &Value) -> Result<Value> {
     Ok(match (input.int_in_range(0..=7)?, value) {
         (7, _) => json!({ input.arbitrary::<&str>()?: tree(input, 2)? }),
-        (0..6, Value::Object(fields)) => fields
+        (0..=5, Value::Object(fields)) => fields
             .iter()
             .map(|(name, value)| Ok((format!("f:{name}"), field_set(input, value)?)))
             .collect::<Result<_>>()?,
-        (0..6, Value::Array(items)) => {
+        (0..=5, Value::Array(items)) => {
             let key = |item: &Value| {
                 item.get("name").map_or(format!("v:{item}"), |name| format!("k:{}", json!({"name": name})))
             };
