@@ -3,7 +3,7 @@
 use std::{os::unix::fs::MetadataExt, process::Stdio};
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     process::{Child, Command},
 };
@@ -148,6 +148,16 @@ async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_name
     assert_eq!(postgres.contents().await, ["database reports", "role theirs"]);
 }
 
+/// Reads one message of PostgreSQL's protocol. Its length follows a tag, of 1 byte in all but the client's first.
+async fn message(from: &mut (impl AsyncRead + Unpin), tag: usize) -> std::io::Result<Vec<u8>> {
+    let mut message = vec![0; tag + 4];
+    from.read_exact(&mut message).await?;
+    let length = u32::from_be_bytes(message[tag..].try_into().unwrap());
+    message.resize(tag + length as usize, 0);
+    from.read_exact(&mut message[tag + 4..]).await?;
+    Ok(message)
+}
+
 /// Counts the steps of an operator: each of its writes to either server is two, as it is sent and as it is answered.
 #[derive(Default)]
 struct Steps {
@@ -168,26 +178,37 @@ impl Steps {
         let own = listener.local_addr().unwrap().port();
         let pump = async move |mut client: TcpStream| -> std::io::Result<()> {
             let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
-            let (mut asked, mut answered, mut is_writing) = ([0; 8192], [0; 8192], false);
-            loop {
-                tokio::select! {
-                    read = client.read(&mut asked) => {
-                        // The example sends its writes, and only those, as simple queries.
-                        let asked = &asked[..read?];
-                        is_writing = asked.starts_with(b"Q");
-                        if asked.is_empty() || is_writing && self.is_last() {
+            client.set_nodelay(true)?;
+            server.set_nodelay(true)?;
+            server.write_all(&message(&mut client, 0).await?).await?;
+            let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+            let is_writing = AtomicBool::new(false);
+            let ask = async {
+                loop {
+                    let asked = message(&mut from_client, 1).await?;
+                    // The example sends its writes, and only those, as simple queries.
+                    if asked[0] == b'Q' {
+                        if self.is_last() {
                             return Ok(());
                         }
-                        server.write_all(asked).await?;
+                        is_writing.store(true, SeqCst);
                     }
-                    read = server.read(&mut answered) => {
-                        let answered = &answered[..read?];
-                        if answered.is_empty() || std::mem::take(&mut is_writing) && self.is_last() {
-                            return Ok(());
-                        }
-                        client.write_all(answered).await?;
-                    }
+                    to_server.write_all(&asked).await?;
                 }
+            };
+            let answer = async {
+                loop {
+                    let answered = message(&mut from_server, 1).await?;
+                    let is_outcome = matches!(answered[0], b'C' | b'E');
+                    if is_outcome && is_writing.swap(false, SeqCst) && self.is_last() {
+                        return Ok(());
+                    }
+                    to_client.write_all(&answered).await?;
+                }
+            };
+            tokio::select! {
+                ended = ask => ended,
+                ended = answer => ended,
             }
         };
         tokio::spawn(async move {
@@ -213,9 +234,14 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
     };
     // Runs the operator until it is `done`, with a crash at that step. Says whether it got so far.
     let interrupt = async |step: usize, done: &dyn Fn(Option<Database>) -> bool| {
-        let until_done = async |or_reached: bool| {
+        let until_done = async |is_counting: bool| {
             let check = || async {
-                (or_reached && steps.reached.load(SeqCst) || done(world.find("a").await)).then_some(()).ok_or(step)
+                let is_done = done(world.find("a").await);
+                // The last write can be seen before its answer, which is a step too, has reached the operator.
+                let is_answered = || (step - steps.left.load(SeqCst)).is_multiple_of(2);
+                let is_over =
+                    if is_counting { steps.reached.load(SeqCst) || is_done && is_answered() } else { is_done };
+                is_over.then_some(()).ok_or(step)
             };
             eventually("the operator to finish", check).await.unwrap();
         };
@@ -255,6 +281,5 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
             break;
         }
     }
-    println!("interrupted at {} steps of creation and {} of deletion", counts[0], counts[1]);
-    assert!(counts[0] >= 16 && counts[1] >= 8, "{counts:?}");
+    assert_eq!(counts, [18, 10], "the steps of creation and of deletion");
 }
