@@ -57,6 +57,7 @@ mod rights;
 mod select;
 mod slots;
 mod source;
+mod table;
 mod trigger;
 mod watch;
 

@@ -121,6 +121,8 @@ impl Overlay {
         self.check_epoch(watch);
         let position = watch.position();
         self.entries.retain(|key, entry| entry.is_needed(key, &position, watch));
+        // Else a burst would hold its memory for good, and each later sweep would walk its empty room.
+        self.entries.shrink_to((self.entries.len() * 4).max(32));
         (self.swept_at, self.calls_since_sweep) = (position, 0);
         !self.entries.is_empty()
     }

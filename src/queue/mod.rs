@@ -16,7 +16,7 @@ use std::{
 use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
-use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots};
+use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots, table};
 pub(crate) use census::Census;
 pub(crate) use entry::{DEFAULT_RETRY, after};
 use entry::{Entry, Place};
@@ -184,6 +184,8 @@ impl Queue {
         {
             waiting.retain(|other| other != uid);
         }
+        table::trim(&mut self.entries);
+        table::trim(&mut self.current);
     }
 
     /// The latest state of every primary that has not departed.

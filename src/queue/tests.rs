@@ -72,6 +72,17 @@ impl Bench {
 }
 
 #[test]
+fn a_burst_of_primaries_leaves_no_large_table_behind() {
+    let mut bench = Bench::with_one(SETTINGS);
+    let names: Vec<_> = (0..1000).map(|index| format!("burst-{index}")).collect();
+    names.iter().for_each(|name| bench.put(name, name, 1, Lane::Fresh));
+    names.iter().for_each(|name| bench.queue.depart(&object(name, name, 1), Departure::Deleted, bench.now));
+    let room = [bench.queue.entries.capacity(), bench.queue.current.capacity()];
+    assert!(room.iter().all(|room| *room < 64), "{room:?}");
+    assert_eq!(bench.start().unwrap().object.uid(), "1");
+}
+
+#[test]
 fn done_cancels_a_requeue_and_skipped_keeps_it() {
     let mut bench = Bench::with_one(SETTINGS);
     bench.pass(Ok(Action::Requeue(10 * SECOND)));

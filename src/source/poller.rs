@@ -18,6 +18,7 @@ use tokio::{
 use crate::{
     BoxError, Context, Error, ErrorKind, Key, Object, Result, Snapshot, Trigger, error_chain,
     queue::{Lane, SharedQueue, after},
+    table,
 };
 
 /// A fetch gets its period to answer, and at least this long.
@@ -179,6 +180,7 @@ impl PollState {
             queue.with(|queue, _| queue.primaries().map(|object| (object.key().clone(), object.clone())).collect());
         self.cache.send_modify(|cache| {
             cache.cells.retain(|key, _| primaries.contains_key(key));
+            table::trim(&mut cache.cells);
             cache.failures.retain(|key, _| key.as_ref().is_some_and(|key| primaries.contains_key(key)));
         });
         primaries.into_values().map(Some).collect()
@@ -226,6 +228,7 @@ impl PollState {
                     cache.cells.insert(key, Cell { value, as_of: began, uid: uid.clone() });
                 } else {
                     cache.cells.remove(&key);
+                    table::trim(&mut cache.cells);
                 }
             }
             cache.failures.remove(&subject);

@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use crate::{Error, Key, Snapshot};
+use crate::{Error, Key, Snapshot, table};
 
 /// Gives the values under which an object is found. Two are the same index only if one is a clone of the other.
 #[derive(Clone)]
@@ -78,6 +78,7 @@ impl Postings {
         if !values.is_empty() {
             self.values.insert(key.clone(), values.into());
         }
+        table::trim(&mut self.values);
     }
 
     pub(super) fn get<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Key> {

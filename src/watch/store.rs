@@ -6,7 +6,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::index::{BY_OWNER, Index, Postings};
-use crate::{Key, Snapshot, Version, read::Query};
+use crate::{Key, Snapshot, Version, read::Query, table};
 
 /// How many versions one watch awaits. Past that, a relist wakes every primary.
 const AWAITED_LIMIT: usize = 4096;
@@ -115,6 +115,7 @@ impl Store {
             && self.departing.get(key) == Some(old.shared_uid())
         {
             self.departing.remove(key);
+            table::trim(&mut self.departing);
         }
         Change { old, new }
     }
