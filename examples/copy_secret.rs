@@ -11,10 +11,18 @@ const LABEL: &str = "example.com/registry";
 
 /// One copy or none. The workflow deletes a copy that is no longer returned.
 fn copies(namespace: &Namespace, originals: Arc<Vec<Secret>>) -> Vec<Secret> {
-    let labelled = namespace.labels().get(LABEL).is_some_and(|value| value == "true");
-    let wanted = |original: &&Secret| labelled && original.metadata.namespace != namespace.metadata.name;
+    let labelled = namespace
+        .labels()
+        .get(LABEL)
+        .is_some_and(|value| value == "true");
+    let wanted =
+        |original: &&Secret| labelled && original.metadata.namespace != namespace.metadata.name;
     let copy = |original: &Secret| Secret {
-        metadata: ObjectMeta { name: Some(SECRET.into()), namespace: Some(namespace.name_any()), ..Default::default() },
+        metadata: ObjectMeta {
+            name: Some(SECRET.into()),
+            namespace: Some(namespace.name_any()),
+            ..Default::default()
+        },
         type_: original.type_.clone(),
         data: original.data.clone(),
         ..Default::default()
@@ -37,13 +45,16 @@ fn operator(client: Client) -> Result<Operator> {
         .timeout(Duration::from_secs(30))
         .layer(flow);
     // No selector: a namespace that loses the label still needs a pass, to lose its copy.
-    let controller = Controller::new("copy-secret", client).primaries(Source::new().filter(Filter::labels()));
+    let controller =
+        Controller::new("copy-secret", client).primaries(Source::new().filter(Filter::labels()));
     Ok(controller.build(stack, no_handler)?.into_operator())
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .init();
     Cli::parse().execute(operator).await
 }
 
@@ -63,12 +74,20 @@ mod tests {
     }
 
     fn holds(token: &str) -> impl Fn(&Secret) -> bool {
-        move |copy| copy.data.as_ref().is_some_and(|data| data["token"].0 == token.as_bytes())
+        move |copy| {
+            copy.data
+                .as_ref()
+                .is_some_and(|data| data["token"].0 == token.as_bytes())
+        }
     }
 
     #[tokio::test]
     async fn copies_follow_the_secret_and_the_labels() -> Result<()> {
-        let (home, a, b) = (Sandbox::new().await?, Sandbox::new().await?, Sandbox::new().await?);
+        let (home, a, b) = (
+            Sandbox::new().await?,
+            Sandbox::new().await?,
+            Sandbox::new().await?,
+        );
         let operator = home.install(operator).await?;
         tokio::spawn(operator.run_until(std::future::pending()));
 
@@ -96,7 +115,10 @@ mod tests {
         let original: Secret = from_value(original("one"))?;
         for (name, wants, writes) in [("team", true, 1), ("team", false, 0), ("default", true, 0)] {
             let namespace: Namespace = from_value(namespace(name, wants))?;
-            let pass = Trial::new().with(&original).pass(operator, &namespace).await?;
+            let pass = Trial::new()
+                .with(&original)
+                .pass(operator, &namespace)
+                .await?;
             assert_eq!(pass.writes().len(), writes, "{name}: {:?}", pass.result);
             pass.result?;
         }

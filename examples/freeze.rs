@@ -13,7 +13,13 @@ use serde::{Deserialize, Serialize};
 const FREEZE: &str = "freeze";
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "Book", namespaced, status = "BookStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "Book",
+    namespaced,
+    status = "BookStatus"
+)]
 struct BookSpec {
     /// The text of each page, by name.
     pages: BTreeMap<String, String>,
@@ -28,11 +34,18 @@ struct BookStatus {
 
 /// The layer: in a freeze, deletes from below it fail, and other writes go through.
 async fn freeze<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
-    let frozen = !req.context().list::<ConfigMap>().related_by(FREEZE).await?.is_empty();
+    let frozen = !req
+        .context()
+        .list::<ConfigMap>()
+        .related_by(FREEZE)
+        .await?
+        .is_empty();
     if frozen {
         req.wrap_writes(async |write, inner| match write.body() {
             // No retry is needed: the end of the freeze brings a pass.
-            Body::Delete(_) => Err(permanent(format!("{} stays in a freeze", write.target())).into()),
+            Body::Delete(_) => {
+                Err(permanent(format!("{} stays in a freeze", write.target())).into())
+            }
             _ => inner.send(write).await,
         });
     }
@@ -42,14 +55,20 @@ async fn freeze<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action>
 /// What the layer watches, and where it must stand. Each primary hears when the ConfigMap goes.
 fn freeze_declaration(namespace: &str) -> Declaration {
     Declaration::new(FREEZE)
-        .watches(FREEZE, Source::<ConfigMap>::new().one(Key::new(Some(namespace), FREEZE)))
+        .watches(
+            FREEZE,
+            Source::<ConfigMap>::new().one(Key::new(Some(namespace), FREEZE)),
+        )
         .above("FinalizerLayer", "a cleanup would delete in a freeze")
         .above("WorkflowLayer", "dependents would be deleted in a freeze")
 }
 
 fn pages(book: &Book, (): ()) -> Vec<ConfigMap> {
     let page = |(name, text): (&String, &String)| ConfigMap {
-        metadata: ObjectMeta { name: Some(format!("{}-{name}", book.name_any())), ..Default::default() },
+        metadata: ObjectMeta {
+            name: Some(format!("{}-{name}", book.name_any())),
+            ..Default::default()
+        },
         data: Some([("text".into(), text.clone())].into()),
         ..Default::default()
     };
@@ -76,7 +95,9 @@ fn operator(client: Client) -> Result<Operator> {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .init();
     Cli::parse().execute(operator).await
 }
 
@@ -97,7 +118,10 @@ mod tests {
     }
 
     fn is_held(book: &Book) -> bool {
-        book.status.iter().flat_map(|status| &status.conditions).any(|ready| ready.message.contains("in a freeze"))
+        book.status
+            .iter()
+            .flat_map(|status| &status.conditions)
+            .any(|ready| ready.message.contains("in a freeze"))
     }
 
     #[tokio::test]
@@ -133,13 +157,22 @@ mod tests {
     #[tokio::test]
     async fn the_layer_refuses_a_delete_only_in_a_freeze() -> Result<()> {
         fn shredder(client: Client) -> Result<Operator> {
-            let stack = ServiceBuilder::new().layer(from_fn(freeze::<Book>).declare(freeze_declaration("default")));
-            let shred = async |book: Arc<Book>, cx: Context| cx.delete::<Book>(&book).await.map(|_| Action::Done);
-            Ok(Controller::new("shredder", client).build(stack, shred)?.into_operator())
+            let stack = ServiceBuilder::new()
+                .layer(from_fn(freeze::<Book>).declare(freeze_declaration("default")));
+            let shred = async |book: Arc<Book>, cx: Context| {
+                cx.delete::<Book>(&book).await.map(|_| Action::Done)
+            };
+            Ok(Controller::new("shredder", client)
+                .build(stack, shred)?
+                .into_operator())
         }
-        let (book, marker): (Book, ConfigMap) = (from_value(book(json!({})))?, from_value(marker())?);
+        let (book, marker): (Book, ConfigMap) =
+            (from_value(book(json!({})))?, from_value(marker())?);
 
-        assert_eq!(Trial::new().pass(shredder, &book).await?.writes(), ["delete books log"]);
+        assert_eq!(
+            Trial::new().pass(shredder, &book).await?.writes(),
+            ["delete books log"]
+        );
         let pass = Trial::new().with(&marker).pass(shredder, &book).await?;
         assert!(pass.writes().is_empty());
         assert!(pass.result.is_err());

@@ -7,7 +7,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "Hello", plural = "hellos", namespaced, status = "HelloStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "Hello",
+    plural = "hellos",
+    namespaced,
+    status = "HelloStatus"
+)]
 struct HelloSpec {
     name: String,
 }
@@ -21,7 +28,11 @@ async fn reconcile(hello: Arc<Hello>, cx: Context) -> Result<Action> {
     let greeting = format!("Hello, {}!", hello.spec.name);
     let data = Some([("greeting".into(), greeting.clone())].into());
     // The name, the namespace and the owner are the primary's.
-    cx.apply_owned(ConfigMap { data, ..Default::default() }).await?;
+    cx.apply_owned(ConfigMap {
+        data,
+        ..Default::default()
+    })
+    .await?;
     cx.apply_status(&hello, HelloStatus { greeting }).await?;
     Ok(Action::Done)
 }
@@ -34,12 +45,17 @@ fn operator(client: Client) -> Result<Operator> {
         .layer(RetryLayer::new())
         .timeout(Duration::from_secs(30));
     let controller = Controller::<Hello>::new("hello", client).owns::<ConfigMap>();
-    Ok(controller.build(stack, reconcile)?.into_operator().crd(Hello::crd()))
+    Ok(controller
+        .build(stack, reconcile)?
+        .into_operator()
+        .crd(Hello::crd()))
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .init();
     // The commands are `run`, `manifests`, `crds` and `check`.
     Cli::parse().execute(operator).await
 }

@@ -15,7 +15,10 @@ use std::{
     task::{self, Poll},
 };
 
-use lapstrake::{Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack, error_chain};
+use lapstrake::{
+    Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack,
+    error_chain,
+};
 use tower::{Layer, Service};
 
 /// Publishes Events. See the [module's docs](self).
@@ -27,7 +30,9 @@ pub struct EventsLayer {
 impl EventsLayer {
     /// A layer that publishes what goes wrong below it.
     pub fn new() -> Self {
-        Self { declaration: Declaration::new("EventsLayer").uses(Right::events()) }
+        Self {
+            declaration: Declaration::new("EventsLayer").uses(Right::events()),
+        }
     }
 }
 
@@ -42,7 +47,10 @@ impl<S> Layer<S> for EventsLayer {
 
     fn layer(&self, inner: S) -> Events<S> {
         self.declaration.register();
-        Events { layer: self.clone(), inner }
+        Events {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -71,10 +79,16 @@ impl<K, S: Stack<K>> Service<Request<K>> for Events<S> {
             let (cx, pass) = (req.context().clone(), self.inner.call(req));
             async move {
                 let result = pass.await.map_err(Into::into);
-                let had_failed = || cx.object_state::<HasFailed>().0.swap(result.is_err(), Ordering::Relaxed);
+                let had_failed = || {
+                    cx.object_state::<HasFailed>()
+                        .0
+                        .swap(result.is_err(), Ordering::Relaxed)
+                };
                 match &result {
                     Ok(Action::Skipped | Action::Deferred(_)) => {}
-                    Ok(_) if had_failed() => cx.event(EventType::Normal, "Recovered", "a pass has succeeded again"),
+                    Ok(_) if had_failed() => {
+                        cx.event(EventType::Normal, "Recovered", "a pass has succeeded again")
+                    }
                     Ok(_) => {}
                     Err(error) => {
                         had_failed();

@@ -35,8 +35,8 @@ use std::{
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Next, Object, PassFuture, Phase,
-    Request, Result, Right, Stack, telemetry::record_failure,
+    Action, BoxError, Context, Declaration, ErrorKind, Handler, HandlerFuture, Next, Object,
+    PassFuture, Phase, Request, Result, Right, Stack, telemetry::record_failure,
 };
 use tower::{Layer, Service};
 use tracing::{Instrument, field::Empty};
@@ -69,7 +69,10 @@ impl<K: Object> FinalizerLayer<K> {
             .require(is_qualified(&current), fault)
             .uses(Right::of::<K>(&["patch"]));
         Self {
-            names: Arc::new(Names { current, older: Vec::new() }),
+            names: Arc::new(Names {
+                current,
+                older: Vec::new(),
+            }),
             cleanup: None,
             release_unwatched: false,
             declaration,
@@ -80,8 +83,14 @@ impl<K: Object> FinalizerLayer<K> {
     ///
     /// `Done` releases. Anything else means "not yet": `Requeue` asks again later, and `Skipped` at the next trigger.
     #[must_use]
-    pub fn cleanup<F: HandlerFuture>(self, cleanup: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static) -> Self {
-        Self { cleanup: Some(Handler::new(cleanup)), ..self }
+    pub fn cleanup<F: HandlerFuture>(
+        self,
+        cleanup: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            cleanup: Some(Handler::new(cleanup)),
+            ..self
+        }
     }
 
     /// Takes over from a finalizer that an earlier version of the operator used. A live primary has it replaced in
@@ -100,36 +109,53 @@ impl<K: Object> FinalizerLayer<K> {
     /// That is wrong where another operator with the same finalizer takes the object over, so it is not the default.
     #[must_use]
     pub fn release_unwatched(self) -> Self {
-        Self { release_unwatched: true, ..self }
+        Self {
+            release_unwatched: true,
+            ..self
+        }
     }
 
     async fn run(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
         let (names, cx) = (self.names, req.context().clone());
         if req.phase() == Phase::Live && !names.is_settled(req.object().finalizers()) {
             let names = names.clone();
-            match cx.patch(req.object(), move |object| names.claim(object)).mode(Mode::MatchAndFilter).await {
+            match cx
+                .patch(req.object(), move |object| names.claim(object))
+                .mode(Mode::MatchAndFilter)
+                .await
+            {
                 Ok(written) => req.advance(written.snapshot())?,
                 Err(error) if error.kind() == ErrorKind::Gone => return Ok(Action::Done),
                 Err(error) => return Err(error.into()),
             }
         }
         let object = req.object().clone();
-        let (phase, is_held) = (req.phase(), object.finalizers().iter().any(|name| names.includes(name)));
+        let (phase, is_held) = (
+            req.phase(),
+            object.finalizers().iter().any(|name| names.includes(name)),
+        );
         if phase == Phase::Unwatched && is_held && !self.release_unwatched {
             tracing::warn!(object = %cx.primary(), finalizer = names.current, "no longer watched, and keeps its finalizer, which will hold up its deletion");
         }
-        if !(is_held && (phase == Phase::Terminating || phase == Phase::Unwatched && self.release_unwatched)) {
+        if !(is_held
+            && (phase == Phase::Terminating || phase == Phase::Unwatched && self.release_unwatched))
+        {
             return next.run(req).await;
         }
 
         let mut action = next.run(req).await?;
-        if let Some(cleanup) = self.cleanup.filter(|_| action == Action::Done && phase == Phase::Terminating) {
+        if let Some(cleanup) = self
+            .cleanup
+            .filter(|_| action == Action::Done && phase == Phase::Terminating)
+        {
             action = clean_up(&cleanup, &object, &cx).await?;
         }
         if action != Action::Done {
             return Ok(action);
         }
-        let release = cx.patch(&object, move |object| object.finalizers_mut().retain(|name| !names.includes(name)));
+        let release = cx.patch(&object, move |object| {
+            object.finalizers_mut().retain(|name| !names.includes(name))
+        });
         match release.mode(Mode::MatchAndFilter).await {
             Err(error) if error.kind() != ErrorKind::Gone => Err(error.into()),
             _ => Ok(Action::Done),
@@ -137,12 +163,24 @@ impl<K: Object> FinalizerLayer<K> {
     }
 }
 
-async fn clean_up<K: Object>(cleanup: &Handler<K>, object: &Arc<K>, cx: &Context) -> Result<Action> {
+async fn clean_up<K: Object>(
+    cleanup: &Handler<K>,
+    object: &Arc<K>,
+    cx: &Context,
+) -> Result<Action> {
     if cx.would("run the finalizer's cleanup") {
         return Ok(Action::Done);
     }
-    let span = tracing::info_span!("cleanup", outcome = Empty, error = Empty, "error.type" = Empty);
-    let result = cleanup.run(object.clone(), cx.clone()).instrument(span.clone()).await;
+    let span = tracing::info_span!(
+        "cleanup",
+        outcome = Empty,
+        error = Empty,
+        "error.type" = Empty
+    );
+    let result = cleanup
+        .run(object.clone(), cx.clone())
+        .instrument(span.clone())
+        .await;
     span.record("outcome", super::outcome(cx, &result));
     result.inspect_err(|error| record_failure(&span, &**error))
 }
@@ -153,7 +191,10 @@ impl Names {
     }
 
     fn is_settled(&self, finalizers: &[String]) -> bool {
-        finalizers.iter().filter(|name| self.includes(name)).eq([&self.current])
+        finalizers
+            .iter()
+            .filter(|name| self.includes(name))
+            .eq([&self.current])
     }
 
     /// Runs on the latest state, which may have been deleted since the pass began and then takes no new finalizer.
@@ -173,7 +214,9 @@ fn is_qualified(finalizer: &str) -> bool {
     };
     finalizer.split_once('/').is_some_and(|(domain, name)| {
         domain.len() <= 253
-            && domain.split('.').all(|label| word(label, |c| matches!(c, 'a'..='z' | '0'..='9' | '-')))
+            && domain
+                .split('.')
+                .all(|label| word(label, |c| matches!(c, 'a'..='z' | '0'..='9' | '-')))
             && name.len() <= 63
             && word(name, |c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     })
@@ -192,7 +235,9 @@ impl<K> Clone for FinalizerLayer<K> {
 
 impl<K> fmt::Debug for FinalizerLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FinalizerLayer").field("names", &self.names).finish_non_exhaustive()
+        f.debug_struct("FinalizerLayer")
+            .field("names", &self.names)
+            .finish_non_exhaustive()
     }
 }
 
@@ -201,7 +246,10 @@ impl<K, S> Layer<S> for FinalizerLayer<K> {
 
     fn layer(&self, inner: S) -> Finalizer<K, S> {
         self.declaration.register();
-        Finalizer { layer: self.clone(), inner }
+        Finalizer {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -223,6 +271,8 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Finalizer<K, S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        self.layer.declaration.enter(req, |req| self.layer.clone().run(req, next))
+        self.layer
+            .declaration
+            .enter(req, |req| self.layer.clone().run(req, next))
     }
 }

@@ -33,7 +33,9 @@ use tokio::time::Instant;
 use tower::{Layer, Service};
 
 const OUTCOMES: [&str; 6] = ["done", "requeue", "skipped", "echo", "deferred", "failed"];
-const TRIGGERS: [&str; 6] = ["changed", "deleted", "relisted", "timer", "external", "overflow"];
+const TRIGGERS: [&str; 6] = [
+    "changed", "deleted", "relisted", "timer", "external", "overflow",
+];
 
 /// Records metrics. See the [module's docs](self).
 #[derive(Clone, Debug)]
@@ -44,7 +46,9 @@ pub struct MetricsLayer {
 impl MetricsLayer {
     /// A layer that records every pass.
     pub fn new() -> Self {
-        Self { declaration: Declaration::new("MetricsLayer") }
+        Self {
+            declaration: Declaration::new("MetricsLayer"),
+        }
     }
 }
 
@@ -61,9 +65,16 @@ impl<S> Layer<S> for MetricsLayer {
         let meters = Arc::<OnceLock<Arc<Meters>>>::default();
         let early = meters.clone();
         // A series that first appears at 1 shows no rate, so all start at 0.
-        let declaration = self.declaration.clone().upkeep(move |controller| _ = Meters::of(&early, controller));
+        let declaration = self
+            .declaration
+            .clone()
+            .upkeep(move |controller| _ = Meters::of(&early, controller));
         declaration.register();
-        Metrics { declaration, meters, inner }
+        Metrics {
+            declaration,
+            meters,
+            inner,
+        }
     }
 }
 
@@ -113,12 +124,19 @@ impl Meters {
             let (controller, kind) = (self.controller.clone(), kind.name().to_owned());
             counter!("lapstrake_writes_total", "controller" => controller, "verb" => verb, "kind" => kind, "outcome" => outcome)
         };
-        self.writes.lock().entry((kind.clone(), [verb, outcome])).or_insert_with(register).increment(1);
+        self.writes
+            .lock()
+            .entry((kind.clone(), [verb, outcome]))
+            .or_insert_with(register)
+            .increment(1);
     }
 }
 
 fn count(counters: &[(&str, Counter)], word: &str) {
-    counters.iter().filter(|(other, _)| *other == word).for_each(|(_, counter)| counter.increment(1));
+    counters
+        .iter()
+        .filter(|(other, _)| *other == word)
+        .for_each(|(_, counter)| counter.increment(1));
 }
 
 impl<K, S: Stack<K>> Service<Request<K>> for Metrics<S> {
@@ -134,8 +152,12 @@ impl<K, S: Stack<K>> Service<Request<K>> for Metrics<S> {
         self.declaration.enter(req, |req| {
             let cx = req.context().clone();
             let meters = Meters::of(&self.meters, cx.controller()).clone();
-            req.triggers().iter().for_each(|trigger| count(&meters.triggers, trigger.word()));
-            meters.retries.increment((cx.attempt() > 0 && req.triggers().contains(&Trigger::Timer)).into());
+            req.triggers()
+                .iter()
+                .for_each(|trigger| count(&meters.triggers, trigger.word()));
+            meters
+                .retries
+                .increment((cx.attempt() > 0 && req.triggers().contains(&Trigger::Timer)).into());
             let for_writes = meters.clone();
             cx.on_write(move |write, result| for_writes.count_write(write, ending(result)));
             let (began, pass) = (Instant::now(), self.inner.call(req));

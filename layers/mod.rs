@@ -42,13 +42,19 @@ use lapstrake::{Action, Context, Declaration, Result};
 
 /// How a pass ended, as spans and metrics have it.
 fn outcome(cx: &Context, result: &Result<Action>) -> &'static str {
-    result.as_ref().map_or("failed", |action| if cx.is_echo() { "echo" } else { action.word() })
+    result.as_ref().map_or(
+        "failed",
+        |action| if cx.is_echo() { "echo" } else { action.word() },
+    )
 }
 
 /// The rules of every layer that writes or fails on its own account.
 fn writing_layer(name: &'static str) -> Declaration {
     Declaration::new(name)
-        .below("ReadAfterWriteLayer", "it would read stale objects, and later reads would miss its writes")
+        .below(
+            "ReadAfterWriteLayer",
+            "it would read stale objects, and later reads would miss its writes",
+        )
         .below("OwnEventsLayer", "its writes would trigger further passes")
         .below("RateLimitLayer", "its writes would escape the rate limit")
         .below("RetryLayer", "its failures would escape the retry policy")

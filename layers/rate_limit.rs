@@ -46,22 +46,36 @@ impl RateLimitLayer {
     /// Lets each primary have `passes` passes per `period`.
     pub fn new(passes: usize, period: Duration) -> Self {
         let per_object = Rate { passes, period };
-        Self { per_object, overall: None, declaration: per_object.check(Declaration::new("RateLimitLayer")) }
+        Self {
+            per_object,
+            overall: None,
+            declaration: per_object.check(Declaration::new("RateLimitLayer")),
+        }
     }
 
     /// Also limits the passes of all primaries together. Those that must wait take their turns in order.
     #[must_use]
     pub fn overall(self, passes: usize, period: Duration) -> Self {
         let overall = Rate { passes, period };
-        Self { overall: Some(overall), declaration: overall.check(self.declaration), ..self }
+        Self {
+            overall: Some(overall),
+            declaration: overall.check(self.declaration),
+            ..self
+        }
     }
 }
 
 impl Rate {
     fn check(self, declaration: Declaration) -> Declaration {
         declaration
-            .require(self.passes > 0, "a limit of 0 passes would let none run; give 1 or more")
-            .require(!self.period.is_zero(), "a period of 0 limits nothing; give a longer one")
+            .require(
+                self.passes > 0,
+                "a limit of 0 passes would let none run; give 1 or more",
+            )
+            .require(
+                !self.period.is_zero(),
+                "a period of 0 limits nothing; give a longer one",
+            )
     }
 }
 
@@ -77,7 +91,10 @@ impl<S> Layer<S> for RateLimitLayer {
             layer: self.clone(),
             overall: Mutex::default(),
         };
-        RateLimit { limiter: Arc::new(limiter), inner }
+        RateLimit {
+            limiter: Arc::new(limiter),
+            inner,
+        }
     }
 }
 
@@ -100,7 +117,9 @@ impl<K, S: Stack<K>> Service<Request<K>> for RateLimit<S> {
     fn call(&mut self, req: Request<K>) -> PassFuture {
         self.limiter.layer.declaration.enter(req, |req| {
             let accounts = req.context().object_state::<Accounts>();
-            let wait = self.limiter.admit(accounts.0.lock().entry(self.limiter.id).or_default());
+            let wait = self
+                .limiter
+                .admit(accounts.0.lock().entry(self.limiter.id).or_default());
             if wait.is_zero() {
                 return self.inner.call(req).map_err(Into::into).left_future();
             }
@@ -194,7 +213,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn no_stretch_of_one_period_has_more_passes_than_the_limit() {
-        let (limiter, mut account) = (RateLimitLayer::new(2, 10 * SECOND).layer(()).limiter, Account::default());
+        let (limiter, mut account) = (
+            RateLimitLayer::new(2, 10 * SECOND).layer(()).limiter,
+            Account::default(),
+        );
         let mut admitted = Vec::new();
         for second in [0, 9, 9, 10, 11, 19, 20] {
             tokio::time::sleep_until(limiter.origin + second * SECOND).await;
@@ -205,9 +227,15 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn primaries_take_turns_under_the_overall_limit_and_each_waits_once() {
-        let limiter = RateLimitLayer::new(100, SECOND).overall(2, SECOND).layer(()).limiter;
+        let limiter = RateLimitLayer::new(100, SECOND)
+            .overall(2, SECOND)
+            .layer(())
+            .limiter;
         let mut accounts: Vec<Account> = (0..6).map(|_| Account::default()).collect();
-        let waits: Vec<Duration> = accounts.iter_mut().map(|account| limiter.admit(account)).collect();
+        let waits: Vec<Duration> = accounts
+            .iter_mut()
+            .map(|account| limiter.admit(account))
+            .collect();
         assert_eq!(waits, [0, 0, 1, 1, 2, 2].map(Duration::from_secs));
         for (account, wait) in accounts.iter_mut().zip(waits).skip(2) {
             tokio::time::sleep_until(limiter.origin + wait).await;

@@ -31,7 +31,9 @@ use std::{
     time::Duration,
 };
 
-use lapstrake::{Action, BoxError, Context, Declaration, Error, PassFuture, Recourse, Request, Result, Stack};
+use lapstrake::{
+    Action, BoxError, Context, Declaration, Error, PassFuture, Recourse, Request, Result, Stack,
+};
 use tower::{Layer, Service};
 
 /// Decides when a failed pass is retried. Closures of the same shape as [`delay`](Self::delay) are policies.
@@ -58,7 +60,10 @@ impl Backoff {
     /// Starts at `first` and never passes `cap`. Both count as at least a millisecond, or failures would spin.
     pub fn new(first: Duration, cap: Duration) -> Self {
         let least = Duration::from_millis(1);
-        Self { first: first.max(least), cap: cap.max(least) }
+        Self {
+            first: first.max(least),
+            cap: cap.max(least),
+        }
     }
 }
 
@@ -71,7 +76,10 @@ impl Default for Backoff {
 
 impl Policy for Backoff {
     fn delay(&self, retry: u32, _: &BoxError) -> Option<Duration> {
-        let full = self.first.saturating_mul(2u32.saturating_pow(retry.saturating_sub(1))).min(self.cap);
+        let full = self
+            .first
+            .saturating_mul(2u32.saturating_pow(retry.saturating_sub(1)))
+            .min(self.cap);
         Some(full - full.mul_f64(fastrand::f64() / 5.0))
     }
 }
@@ -129,26 +137,38 @@ impl RetryLayer {
     /// | `AwaitChange` | 5 s |
     /// | `Report` | 5 min |
     pub fn new() -> Self {
-        Self { policy: Arc::new(by_recourse), max_retries: None, declaration: Declaration::new("RetryLayer") }
+        Self {
+            policy: Arc::new(by_recourse),
+            max_retries: None,
+            declaration: Declaration::new("RetryLayer"),
+        }
     }
 
     /// Takes the delays from `policy`. None is shorter than the server's `Retry-After`.
     #[must_use]
     pub fn policy(self, policy: impl Policy) -> Self {
-        Self { policy: Arc::new(policy), ..self }
+        Self {
+            policy: Arc::new(policy),
+            ..self
+        }
     }
 
     /// Gives up after this many retries, and so one more failure than that.
     #[must_use]
     pub fn max_retries(self, max_retries: u32) -> Self {
-        Self { max_retries: Some(max_retries), ..self }
+        Self {
+            max_retries: Some(max_retries),
+            ..self
+        }
     }
 
     fn schedule(&self, cx: &Context, error: &BoxError) {
         let retry = cx.attempt().saturating_add(1);
         let allowed = !is_permanent(&**error) && self.max_retries.is_none_or(|max| retry <= max);
         let delay = allowed.then(|| self.policy.delay(retry, error)).flatten();
-        let delay = delay.map(|delay| Error::find(&**error).map_or(delay, |error| delay.max(error.retry_after())));
+        let delay = delay.map(|delay| {
+            Error::find(&**error).map_or(delay, |error| delay.max(error.retry_after()))
+        });
         match delay {
             Some(delay) => tracing::debug!(retry, ?delay, "asking for a retry"),
             None => tracing::info!(object = %cx.primary(), "asking for no further retry"),
@@ -165,7 +185,9 @@ impl Default for RetryLayer {
 
 impl fmt::Debug for RetryLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryLayer").field("max_retries", &self.max_retries).finish_non_exhaustive()
+        f.debug_struct("RetryLayer")
+            .field("max_retries", &self.max_retries)
+            .finish_non_exhaustive()
     }
 }
 
@@ -174,7 +196,10 @@ impl<S> Layer<S> for RetryLayer {
 
     fn layer(&self, inner: S) -> Retry<S> {
         self.declaration.register();
-        Retry { layer: self.clone(), inner }
+        Retry {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -232,10 +257,20 @@ mod tests {
 
     #[test]
     fn delays_double_up_to_the_cap_with_jitter() {
-        let (backoff, error) = (Backoff::new(Duration::from_secs(1), Duration::from_secs(10)), "failed".into());
+        let (backoff, error) = (
+            Backoff::new(Duration::from_secs(1), Duration::from_secs(10)),
+            "failed".into(),
+        );
         for (retry, full) in [(1, 1.0), (2, 2.0), (4, 8.0), (5, 10.0), (u32::MAX, 10.0)] {
-            let delays: Vec<f64> = (0..50).map(|_| backoff.delay(retry, &error).unwrap().as_secs_f64()).collect();
-            assert!(delays.iter().all(|delay| (full * 0.8..=full).contains(delay)), "{retry}: {delays:?}");
+            let delays: Vec<f64> = (0..50)
+                .map(|_| backoff.delay(retry, &error).unwrap().as_secs_f64())
+                .collect();
+            assert!(
+                delays
+                    .iter()
+                    .all(|delay| (full * 0.8..=full).contains(delay)),
+                "{retry}: {delays:?}"
+            );
             assert!(delays.iter().any(|delay| *delay != delays[0]));
         }
     }
@@ -250,8 +285,15 @@ mod tests {
         assert!(is_permanent(&permanent("bad").into()));
         assert!(is_permanent(&Transparent(permanent("bad")).into()));
         assert!(is_permanent(&anyhow::Error::from(permanent("bad")).into()));
-        assert!(is_permanent(&anyhow::Error::from(permanent("bad")).context("while working").into()));
+        assert!(is_permanent(
+            &anyhow::Error::from(permanent("bad"))
+                .context("while working")
+                .into()
+        ));
         assert!(!is_permanent(&"bad".into()));
-        assert_eq!(lapstrake::error_chain(&permanent("bad port")), "permanent failure: bad port");
+        assert_eq!(
+            lapstrake::error_chain(&permanent("bad port")),
+            "permanent failure: bad port"
+        );
     }
 }

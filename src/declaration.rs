@@ -3,7 +3,8 @@ use std::{cell::RefCell, future::ready, sync::Arc};
 use futures::FutureExt;
 
 use crate::{
-    Action, AnyObject, Error, ErrorKind, PassFuture, Request, Result, Right, Source, source::Route, watch::Function,
+    Action, AnyObject, Error, ErrorKind, PassFuture, Request, Result, Right, Source, source::Route,
+    watch::Function,
 };
 
 tokio::task_local! {
@@ -100,7 +101,9 @@ impl Declaration {
     /// [`related_by(name)`](crate::read::ListCall::related_by).
     #[must_use]
     pub fn watches<S: AnyObject>(mut self, name: impl Into<String>, source: Source<S>) -> Self {
-        Arc::make_mut(&mut self.0).routes.push((name.into(), source.route));
+        Arc::make_mut(&mut self.0)
+            .routes
+            .push((name.into(), source.route));
         self
     }
 
@@ -145,7 +148,11 @@ impl Declaration {
     }
 
     fn rule(mut self, relation: Relation, other: &'static str, harm: impl Into<String>) -> Self {
-        Arc::make_mut(&mut self.0).rules.push(Rule { relation, other, harm: harm.into() });
+        Arc::make_mut(&mut self.0).rules.push(Rule {
+            relation,
+            other,
+            harm: harm.into(),
+        });
         self
     }
 
@@ -177,12 +184,21 @@ impl Declaration {
             return refuse(format!("{name}: {fault}"));
         }
         let swap = |upper: &str, harm: &str| {
-            refuse(format!("{upper} is above {name}, so {harm}; add {name} to the ServiceBuilder before {upper}"))
+            refuse(format!(
+                "{upper} is above {name}, so {harm}; add {name} to the ServiceBuilder before {upper}"
+            ))
         };
-        for &Rule { relation, other, ref harm } in &self.0.rules {
+        for &Rule {
+            relation,
+            other,
+            ref harm,
+        } in &self.0.rules
+        {
             match (relation, above.iter().any(|layer| layer.0.name == other)) {
                 (Relation::Above, true) => return swap(other, harm),
-                (Relation::Once, true) => return refuse(format!("the stack has {name} twice, so {harm}")),
+                (Relation::Once, true) => {
+                    return refuse(format!("the stack has {name} twice, so {harm}"));
+                }
                 (Relation::NeedsAbove, false) => {
                     return refuse(format!(
                         "{name} has no {other} above it, so {harm}; add {other} to the ServiceBuilder before {name}"
@@ -192,7 +208,8 @@ impl Declaration {
             }
         }
         for upper in above {
-            let broken = |rule: &&Rule| matches!(rule.relation, Relation::Below) && rule.other == name;
+            let broken =
+                |rule: &&Rule| matches!(rule.relation, Relation::Below) && rule.other == name;
             if let Some(rule) = upper.0.rules.iter().find(broken) {
                 return swap(upper.0.name, &rule.harm);
             }
@@ -203,8 +220,9 @@ impl Declaration {
 
 /// Runs `apply`, which applies layers, and checks all that they declare, which it gives from the top down.
 pub(crate) fn checked<S>(apply: impl FnOnce() -> S) -> Result<(S, Vec<Declaration>), Error> {
-    let (service, innermost_first) =
-        COLLECTOR.sync_scope(RefCell::default(), || (apply(), COLLECTOR.with(RefCell::take)));
+    let (service, innermost_first) = COLLECTOR.sync_scope(RefCell::default(), || {
+        (apply(), COLLECTOR.with(RefCell::take))
+    });
     let mut above = Vec::new();
     for layer in innermost_first.into_iter().rev() {
         layer.check(&above)?;

@@ -86,22 +86,39 @@ pub enum Recourse {
 impl Error {
     /// The first of the library's errors in a chain of causes.
     pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
-        iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+        iter::successors(Some(error), |&error| error.source())
+            .find_map(|error| error.downcast_ref())
     }
 
     /// An error that reads "cannot `operation` `object`: `cause`". For layers' own refusals too.
-    pub fn cannot(kind: ErrorKind, operation: &str, object: impl fmt::Display, cause: impl fmt::Display) -> Self {
+    pub fn cannot(
+        kind: ErrorKind,
+        operation: &str,
+        object: impl fmt::Display,
+        cause: impl fmt::Display,
+    ) -> Self {
         Self::new(kind, format!("cannot {operation} {object}: {cause}"))
     }
 
     /// The error for a panic that was caught, with its message.
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
-        let message = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref().map(String::as_str));
-        Self::new(ErrorKind::Panic, format!("panicked: {}", message.unwrap_or("no message")))
+        let message = payload
+            .downcast_ref::<&str>()
+            .copied()
+            .or_else(|| payload.downcast_ref().map(String::as_str));
+        Self::new(
+            ErrorKind::Panic,
+            format!("panicked: {}", message.unwrap_or("no message")),
+        )
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, message: message.into(), status: None, source: None }))
+        Self(Box::new(Inner {
+            kind,
+            message: message.into(),
+            status: None,
+            source: None,
+        }))
     }
 
     /// Adds to the message what to do about it.
@@ -118,11 +135,14 @@ impl Error {
 
     /// Takes back an error that went through a tower service, where a layer may have put its own.
     pub(crate) fn unbox(error: BoxError, doing: impl fmt::Display) -> Self {
-        error.downcast().map(|error| *error).unwrap_or_else(|foreign| {
-            let mut error = Self::new(ErrorKind::Layer, format!("cannot {doing}"));
-            error.0.source = Some(foreign);
-            error
-        })
+        error
+            .downcast()
+            .map(|error| *error)
+            .unwrap_or_else(|foreign| {
+                let mut error = Self::new(ErrorKind::Layer, format!("cannot {doing}"));
+                error.0.source = Some(foreign);
+                error
+            })
     }
 
     /// A copy, with any source folded into the message.
@@ -149,9 +169,14 @@ impl Error {
     pub fn recourse(&self) -> Recourse {
         use ErrorKind::*;
         let is_about_fields = || {
-            let causes =
-                self.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes);
-            causes.into_iter().any(|cause| cause.reason == "FieldManagerConflict")
+            let causes = self
+                .status()
+                .into_iter()
+                .flat_map(|status| &status.details)
+                .flat_map(|details| &details.causes);
+            causes
+                .into_iter()
+                .any(|cause| cause.reason == "FieldManagerConflict")
         };
         match (self.kind(), self.code()) {
             (Config | Usage | NoStatus | TooLarge, _) => Recourse::Report,
@@ -162,15 +187,24 @@ impl Error {
             (Api, Some(404 | 405)) => Recourse::AwaitChange,
             (Api, Some(..500)) => Recourse::Report,
             // The server gives this when an apply does not fit the schema.
-            (Api, _) if self.0.message.contains("failed to create typed patch object") => Recourse::Report,
+            (Api, _)
+                if self
+                    .0
+                    .message
+                    .contains("failed to create typed patch object") =>
+            {
+                Recourse::Report
+            }
             _ => Recourse::RetrySoon,
         }
     }
 
     /// How long the server asked us to wait before trying again, up to five minutes. Zero if it did not.
     pub fn retry_after(&self) -> Duration {
-        let asked =
-            self.status().and_then(|status| status.details.as_ref()).map_or(0, |details| details.retry_after_seconds);
+        let asked = self
+            .status()
+            .and_then(|status| status.details.as_ref())
+            .map_or(0, |details| details.retry_after_seconds);
         Duration::from_secs(asked.min(300).into())
     }
 
@@ -201,7 +235,8 @@ impl StdError for Error {
 /// An error and all its causes as one text, leaving out a cause that the text so far already quotes.
 pub fn error_chain(error: &(dyn StdError + 'static)) -> String {
     let mut text = error.to_string();
-    for cause in iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string) {
+    for cause in iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string)
+    {
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
         }

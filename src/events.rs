@@ -55,22 +55,37 @@ impl Context {
         if self.is_dry_run() {
             return;
         }
-        let (publisher, topics, now) = (&self.pass.controller.events, self.object_state::<Topics>(), Instant::now());
-        let (reason, note) = (cut(reason.into(), REASON_BYTES), cut(note.into(), NOTE_BYTES));
+        let (publisher, topics, now) = (
+            &self.pass.controller.events,
+            self.object_state::<Topics>(),
+            Instant::now(),
+        );
+        let (reason, note) = (
+            cut(reason.into(), REASON_BYTES),
+            cut(note.into(), NOTE_BYTES),
+        );
         let (mut topics, key) = (topics.0.lock(), (sort, reason.clone()));
         if topics.len() >= REASONS && !topics.contains_key(&key) {
             topics.retain(|_, topic| topic.rested > now);
         }
         let has_room = topics.len() < REASONS || topics.contains_key(&key);
-        let topic = has_room.then(|| topics.entry(key).or_insert(Topic { latest: None, rested: now }));
+        let topic = has_room.then(|| {
+            topics.entry(key).or_insert(Topic {
+                latest: None,
+                rested: now,
+            })
+        });
         let Some(topic) = topic.filter(|topic| topic.rested <= now + PERIOD * (BURST - 1)) else {
             return tracing::debug!(reason, "dropping an event that is over the limit");
         };
         topic.rested = topic.rested.max(now) + PERIOD;
         topic.latest.take_if(|(latest, _)| *latest != note);
-        let (_, recorder) = topic
-            .latest
-            .get_or_insert_with(|| (note.clone(), Recorder::new(self.client().clone(), publisher.reporter.clone())));
+        let (_, recorder) = topic.latest.get_or_insert_with(|| {
+            (
+                note.clone(),
+                Recorder::new(self.client().clone(), publisher.reporter.clone()),
+            )
+        });
 
         let primary = self.primary();
         let regarding = ObjectReference {
@@ -81,8 +96,18 @@ impl Context {
             uid: primary.uid().map(Into::into),
             ..ObjectReference::default()
         };
-        let event = Event { type_: sort, reason, note: Some(note), action: "Reconcile".into(), secondary: None };
-        if publisher.sender.try_send(Outgoing(recorder.clone(), event, regarding)).is_err() {
+        let event = Event {
+            type_: sort,
+            reason,
+            note: Some(note),
+            action: "Reconcile".into(),
+            secondary: None,
+        };
+        if publisher
+            .sender
+            .try_send(Outgoing(recorder.clone(), event, regarding))
+            .is_err()
+        {
             publisher.warn("too many are waiting");
         }
     }
@@ -91,11 +116,21 @@ impl Context {
 impl Publisher {
     pub(crate) fn new(controller: &str) -> Self {
         // The server takes only what could be the name of a label.
-        let name: String =
-            controller.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(63).collect();
-        let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("operator");
+        let name: String = controller
+            .chars()
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+            .take(63)
+            .collect();
+        let name = Some(name.trim_matches('-'))
+            .filter(|name| !name.is_empty())
+            .unwrap_or("operator");
         let (sender, receiver) = mpsc::channel(QUEUE);
-        Self { reporter: name.into(), sender, receiver: receiver.into(), warned: Mutex::default() }
+        Self {
+            reporter: name.into(),
+            sender,
+            receiver: receiver.into(),
+            warned: Mutex::default(),
+        }
     }
 
     /// Publishes, one event at a time, until `work` ends, and then for a moment more if any are left.
@@ -109,7 +144,9 @@ impl Publisher {
                     next = receiver.recv() => next,
                     () = ended.cancelled() => None,
                 };
-                let Some(Outgoing(recorder, event, regarding)) = next else { break };
+                let Some(Outgoing(recorder, event, regarding)) = next else {
+                    break;
+                };
                 match timeout(REQUEST_LIMIT, recorder.publish(&event, &regarding)).await {
                     Ok(Ok(())) => {}
                     Ok(Err(error)) => self.warn(&error_chain(&error)),
@@ -132,7 +169,11 @@ impl Publisher {
         let mut warned = self.warned.lock();
         if warned.is_none_or(|at| at.elapsed() >= PERIOD) {
             *warned = Some(Instant::now());
-            tracing::warn!(controller = self.reporter.controller, cause, "an event was not published");
+            tracing::warn!(
+                controller = self.reporter.controller,
+                cause,
+                "an event was not published"
+            );
         }
     }
 }

@@ -6,7 +6,9 @@ use std::{
 use futures::{FutureExt, TryFutureExt};
 use tower::{BoxError, Layer, Service};
 
-use crate::{Action, Declaration, HandlerFuture, PassFuture, Request, Result, handler::sealed::IntoResult};
+use crate::{
+    Action, Declaration, HandlerFuture, PassFuture, Request, Result, handler::sealed::IntoResult,
+};
 
 /// A tower service that runs passes over `K`. Every such service that is `Clone` and `Send` is one.
 #[diagnostic::on_unimplemented(
@@ -16,13 +18,20 @@ use crate::{Action, Declaration, HandlerFuture, PassFuture, Request, Result, han
     note = "a cleanup or a `from_fn` function in it must be written for `{K}` too"
 )]
 pub trait Stack<K>:
-    Service<Request<K>, Response = Action, Error: Into<BoxError> + 'static, Future: Send + 'static> + Clone + Send + 'static
+    Service<Request<K>, Response = Action, Error: Into<BoxError> + 'static, Future: Send + 'static>
+    + Clone
+    + Send
+    + 'static
 {
 }
 
 impl<K, S> Stack<K> for S where
-    S: Service<Request<K>, Response = Action, Error: Into<BoxError> + 'static, Future: Send + 'static>
-        + Clone
+    S: Service<
+            Request<K>,
+            Response = Action,
+            Error: Into<BoxError> + 'static,
+            Future: Send + 'static,
+        > + Clone
         + Send
         + 'static
 {
@@ -37,7 +46,9 @@ impl<K: 'static> Next<K> {
     pub fn take(inner: &mut impl Stack<K>) -> Self {
         let clone = inner.clone();
         let mut ready = mem::replace(inner, clone);
-        Self(Box::new(move |req| ready.call(req).map_err(Into::into).boxed()))
+        Self(Box::new(move |req| {
+            ready.call(req).map_err(Into::into).boxed()
+        }))
     }
 
     /// Runs the layers below and the handler.
@@ -72,7 +83,10 @@ where
     F: Fn(Request<K>, Next<K>) -> Fut + Clone + Send + 'static,
     Fut: HandlerFuture,
 {
-    FromFnLayer { function, declaration: None }
+    FromFnLayer {
+        function,
+        declaration: None,
+    }
 }
 
 /// The layer that [`from_fn`] makes.
@@ -86,7 +100,10 @@ impl<F> FromFnLayer<F> {
     /// Gives the layer a name and rules for its place in a stack.
     #[must_use]
     pub fn declare(self, declaration: Declaration) -> Self {
-        Self { declaration: Some(declaration), ..self }
+        Self {
+            declaration: Some(declaration),
+            ..self
+        }
     }
 }
 
@@ -97,7 +114,10 @@ impl<F: Clone, S> Layer<S> for FromFnLayer<F> {
         if let Some(declaration) = &self.declaration {
             declaration.register();
         }
-        FromFn { layer: self.clone(), inner }
+        FromFn {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -134,6 +154,8 @@ where
 
 impl<F> fmt::Debug for FromFnLayer<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FromFnLayer").field("declaration", &self.declaration).finish_non_exhaustive()
+        f.debug_struct("FromFnLayer")
+            .field("declaration", &self.declaration)
+            .finish_non_exhaustive()
     }
 }

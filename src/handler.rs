@@ -64,17 +64,25 @@ pub struct Handler<K> {
 
 impl<K: Send + Sync + 'static> Handler<K> {
     /// Wraps an `async fn(Arc<K>, Context) -> Result<Action>`.
-    pub fn new<F: HandlerFuture>(function: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static) -> Self {
+    pub fn new<F: HandlerFuture>(
+        function: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static,
+    ) -> Self {
         let function = Arc::new(function);
         let function = Arc::new(move |object, cx| {
             let function = function.clone();
             catch_panic(async move { function(object, cx).await.into_result() }).boxed()
         });
-        Self { function, sees_terminating: false }
+        Self {
+            function,
+            sees_terminating: false,
+        }
     }
 
     pub(crate) fn while_it_exists(self) -> Self {
-        Self { sees_terminating: true, ..self }
+        Self {
+            sees_terminating: true,
+            ..self
+        }
     }
 
     /// Calls the function whatever the phase: for a layer that takes a handler of its own.
@@ -93,7 +101,8 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
     }
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
-        let is_called = req.phase() == Phase::Live || req.phase() == Phase::Terminating && self.sees_terminating;
+        let is_called = req.phase() == Phase::Live
+            || req.phase() == Phase::Terminating && self.sees_terminating;
         if is_called || req.context().pass.controller.all_events {
             return self.run(req.object().clone(), req.context().clone());
         }
@@ -103,7 +112,10 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self { function: self.function.clone(), ..*self }
+        Self {
+            function: self.function.clone(),
+            ..*self
+        }
     }
 }
 
@@ -113,7 +125,9 @@ impl<K> fmt::Debug for Handler<K> {
     }
 }
 
-pub(crate) fn catch_panic(pass: impl Future<Output = Result<Action>>) -> impl Future<Output = Result<Action>> {
+pub(crate) fn catch_panic(
+    pass: impl Future<Output = Result<Action>>,
+) -> impl Future<Output = Result<Action>> {
     let caught = AssertUnwindSafe(pass).catch_unwind();
     caught.map(|result| result.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into())))
 }

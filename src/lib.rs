@@ -73,7 +73,9 @@ pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
 pub use handler::{Handler, HandlerFuture, HandlerOutput, no_handler};
 pub use inspector::Progress;
 pub use kube::runtime::events::EventType;
-pub use object::{AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version};
+pub use object::{
+    AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version,
+};
 pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
 pub use port::Port;
 pub use request::{Action, Phase, Request};

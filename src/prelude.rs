@@ -12,11 +12,11 @@ pub use {
 
 #[doc(no_inline)]
 pub use crate::{
-    Action, Cli, Context, Controller, EventType, Filter, Key, Next, Object, Operator, Phase, Request, Result, Right,
-    Source, from_fn,
+    Action, Cli, Context, Controller, EventType, Filter, Key, Next, Object, Operator, Phase,
+    Request, Result, Right, Source, from_fn,
     layers::{
-        EventsLayer, FinalizerLayer, MetricsLayer, OwnEventsLayer, RateLimitLayer, ReadAfterWriteLayer, RetryLayer,
-        StatusLayer, TraceLayer, WorkflowLayer,
+        EventsLayer, FinalizerLayer, MetricsLayer, OwnEventsLayer, RateLimitLayer,
+        ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer, WorkflowLayer,
         own_events::{Mode, OwnEventsExt},
         status::StatusExt,
         workflow::WorkflowExt,

@@ -30,7 +30,11 @@ pub enum Phase {
 
 impl Phase {
     pub(crate) fn of(snapshot: &Snapshot) -> Self {
-        if snapshot.is_terminating() { Self::Terminating } else { Self::Live }
+        if snapshot.is_terminating() {
+            Self::Terminating
+        } else {
+            Self::Live
+        }
     }
 }
 
@@ -69,7 +73,11 @@ impl Action {
 
 impl<K: Object> Request<K> {
     pub(crate) fn new(triggers: Triggers, cx: Context) -> Result<Self, Error> {
-        Ok(Self { object: cx.latest.decode()?, triggers, cx })
+        Ok(Self {
+            object: cx.latest.decode()?,
+            triggers,
+            cx,
+        })
     }
 
     /// Shows the layers below a later state of the primary, and the phase that goes with it.

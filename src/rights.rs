@@ -49,7 +49,14 @@ impl Right {
 
     /// The same for a kind that has no Rust type.
     pub fn untyped(kind: Kind, verbs: &[&'static str]) -> Self {
-        Self { kind, subresource: None, verbs: verbs.into(), names: None, reach: Reach::Watched, optional: false }
+        Self {
+            kind,
+            subresource: None,
+            verbs: verbs.into(),
+            names: None,
+            reach: Reach::Watched,
+            optional: false,
+        }
     }
 
     /// `verbs` on what `source` watches: in its namespaces, and on a kind that may be missing if it is optional.
@@ -59,45 +66,74 @@ impl Right {
 
     /// What [`Context::event`](crate::Context::event) takes.
     pub fn events() -> Self {
-        Self { reach: Reach::Events, ..Self::of::<Event>(&["create", "patch"]) }
+        Self {
+            reach: Reach::Events,
+            ..Self::of::<Event>(&["create", "patch"])
+        }
     }
 
     pub(crate) fn along(route: &Route, verbs: &[&'static str]) -> Self {
-        let reach = match route.namespaces.clone().map(Option::<Vec<String>>::from_iter) {
+        let reach = match route
+            .namespaces
+            .clone()
+            .map(Option::<Vec<String>>::from_iter)
+        {
             None => Reach::Watched,
             Some(names) => names.map_or(Reach::All, Reach::Named),
         };
-        Self { reach, optional: route.scope.recheck.is_some(), ..Self::untyped(route.scope.kind.clone(), verbs) }
+        Self {
+            reach,
+            optional: route.scope.recheck.is_some(),
+            ..Self::untyped(route.scope.kind.clone(), verbs)
+        }
     }
 
     /// On a subresource, such as `status`, and not on the objects themselves.
     pub fn subresource(self, name: &'static str) -> Self {
-        Self { subresource: Some(name), ..self }
+        Self {
+            subresource: Some(name),
+            ..self
+        }
     }
 
     /// Only on the objects with these names. RBAC cannot narrow a `create` so.
     pub fn named(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            names: Some(names.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// In these namespaces, whatever the controller's are.
     pub fn in_namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { reach: Reach::Named(names.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            reach: Reach::Named(names.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// In every namespace, whatever the controller's are.
     pub fn in_all_namespaces(self) -> Self {
-        Self { reach: Reach::All, ..self }
+        Self {
+            reach: Reach::All,
+            ..self
+        }
     }
 
     /// In the namespace that the operator runs in, which is its client's default.
     pub fn in_own_namespace(self) -> Self {
-        Self { reach: Reach::Own, ..self }
+        Self {
+            reach: Reach::Own,
+            ..self
+        }
     }
 
     /// Says that the operator also works in a cluster that lacks the kind.
     pub fn optional(self) -> Self {
-        Self { optional: true, ..self }
+        Self {
+            optional: true,
+            ..self
+        }
     }
 }
 
@@ -114,7 +150,13 @@ pub(crate) struct Access<'a> {
 impl Access<'_> {
     /// Every client may ask this about itself.
     pub(crate) async fn is_allowed(&self, cluster: &Cluster) -> Result<bool, Error> {
-        let Self { verb, group, resource, namespace, name } = *self;
+        let Self {
+            verb,
+            group,
+            resource,
+            namespace,
+            name,
+        } = *self;
         let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
         let review = json!({"spec": {"resourceAttributes": {
             "verb": verb, "group": group, "resource": resource, "subresource": subresource,
@@ -122,8 +164,13 @@ impl Access<'_> {
         }}});
         let reviews = Kind::of::<SelfSubjectAccessReview>();
         let call = Call::collection("create", &reviews, None);
-        let mut call = call.sending(http::Method::POST, "application/json", review.to_string().into());
-        let answer: Value = serde_json::from_str(&cluster.send(&mut call).await?.text).unwrap_or_default();
+        let mut call = call.sending(
+            http::Method::POST,
+            "application/json",
+            review.to_string().into(),
+        );
+        let answer: Value =
+            serde_json::from_str(&cluster.send(&mut call).await?.text).unwrap_or_default();
         Ok(answer["status"]["allowed"] == true)
     }
 }

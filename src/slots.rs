@@ -36,5 +36,10 @@ impl Slots {
 }
 
 fn find<T: Any + Send + Sync>(slots: &[Arc<dyn Any + Send + Sync>]) -> Option<Arc<T>> {
-    slots.iter().find(|slot| slot.is::<T>())?.clone().downcast().ok()
+    slots
+        .iter()
+        .find(|slot| slot.is::<T>())?
+        .clone()
+        .downcast()
+        .ok()
 }

@@ -68,7 +68,11 @@ impl Triggers {
         if self.0.contains(&trigger) || self.0.len() > Self::LIMIT {
             return;
         }
-        self.0.push(if self.0.len() == Self::LIMIT { Trigger::Overflow } else { trigger });
+        self.0.push(if self.0.len() == Self::LIMIT {
+            Trigger::Overflow
+        } else {
+            trigger
+        });
     }
 
     /// Puts `earlier` back in front of what has come since.

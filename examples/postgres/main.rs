@@ -11,7 +11,12 @@ use lapstrake::prelude::*;
 #[derive(Parser)]
 struct Args {
     /// How to reach the server as a superuser. There is no TLS
-    #[arg(long, env = "POSTGRES_URL", hide_env_values = true, default_value = "postgres://postgres@localhost")]
+    #[arg(
+        long,
+        env = "POSTGRES_URL",
+        hide_env_values = true,
+        default_value = "postgres://postgres@localhost"
+    )]
     url: String,
     /// How often each database is checked for drift
     #[arg(long, value_name = "SECONDS", default_value = "60")]
@@ -24,7 +29,9 @@ struct Args {
 async fn main() -> Result<ExitCode> {
     let Args { url, poll, cli } = Args::parse();
     let _telemetry = lapstrake::telemetry::init()?;
-    Ok(cli.execute(|client| operator(client, &url, Duration::from_secs(poll))).await)
+    Ok(cli
+        .execute(|client| operator(client, &url, Duration::from_secs(poll)))
+        .await)
 }
 
 fn operator(client: Client, url: &str, poll: Duration) -> Result<Operator> {

@@ -60,13 +60,23 @@ impl Tenant {
         if name.is_empty() || name.len() > 63 || name.contains('\0') {
             return Err(permanent("spec.name must have 1 to 63 bytes, and no NUL").into());
         }
-        Ok(Self { name: name.into(), password, connection_limit: connection_limit.map_or(-1, i32::from) })
+        Ok(Self {
+            name: name.into(),
+            password,
+            connection_limit: connection_limit.map_or(-1, i32::from),
+        })
     }
 
     /// Sets all of the role but its name. The password itself is not sent, so it cannot reach the server's log.
     fn settings(&self, key: &str) -> String {
-        let (role, verifier) = (escape_identifier(&self.name), scram_sha_256(self.password.as_bytes()));
-        let comment = escape_literal(&format!("lapstrake {key} {}", seal(&self.password, &verifier)));
+        let (role, verifier) = (
+            escape_identifier(&self.name),
+            scram_sha_256(self.password.as_bytes()),
+        );
+        let comment = escape_literal(&format!(
+            "lapstrake {key} {}",
+            seal(&self.password, &verifier)
+        ));
         let (limit, verifier) = (self.connection_limit, escape_literal(&verifier));
         format!(
             "ALTER ROLE {role} LOGIN CONNECTION LIMIT {limit} PASSWORD {verifier}; COMMENT ON ROLE {role} IS {comment}"
@@ -76,7 +86,12 @@ impl Tenant {
 
 /// Shows whether a stored verifier is still the one that we made of a password. Only a superuser can read its salt.
 fn seal(password: &str, verifier: &str) -> String {
-    hex::encode(Sha256::new().chain_update(verifier).chain_update(password).finalize())
+    hex::encode(
+        Sha256::new()
+            .chain_update(verifier)
+            .chain_update(password)
+            .finalize(),
+    )
 }
 
 impl PartialEq<Tenant> for Live {
@@ -100,7 +115,10 @@ impl Server {
             Some(Host::Tcp(host)) => host,
             _ => "localhost",
         };
-        (host.into(), self.0.get_ports().first().copied().unwrap_or(5432))
+        (
+            host.into(),
+            self.0.get_ports().first().copied().unwrap_or(5432),
+        )
     }
 
     async fn connect(&self) -> Result<Client> {
@@ -112,12 +130,16 @@ impl Server {
 }
 
 async fn find(client: &Client, key: Option<&str>, id: Option<&str>) -> Result<Option<Found<Live>>> {
-    let Some(row) = client.query_opt(TENANTS, &[&key, &id]).await? else { return Ok(None) };
+    let Some(row) = client.query_opt(TENANTS, &[&key, &id]).await? else {
+        return Ok(None);
+    };
     let live = Live {
         key: row.try_get("key")?,
         role: row.try_get("rolname")?,
         database: row.try_get("datname")?,
-        verifier: row.try_get::<_, Option<_>>("rolpassword")?.unwrap_or_default(),
+        verifier: row
+            .try_get::<_, Option<_>>("rolpassword")?
+            .unwrap_or_default(),
         seal: row.try_get("seal")?,
         can_log_in: row.try_get("rolcanlogin")?,
         connection_limit: row.try_get("rolconnlimit")?,
@@ -138,15 +160,27 @@ impl External for Server {
         let client = self.connect().await?;
         // Statements that are sent together run in one transaction.
         client
-            .batch_execute(&format!("CREATE ROLE {}; {}", escape_identifier(&tenant.name), tenant.settings(key)))
+            .batch_execute(&format!(
+                "CREATE ROLE {}; {}",
+                escape_identifier(&tenant.name),
+                tenant.settings(key)
+            ))
             .await?;
-        Ok(find(&client, Some(key), None).await?.ok_or("the role has gone again")?.id)
+        Ok(find(&client, Some(key), None)
+            .await?
+            .ok_or("the role has gone again")?
+            .id)
     }
 
     async fn update(&self, id: &str, tenant: &Tenant) -> Result<()> {
         let (client, name) = (self.connect().await?, escape_identifier(&tenant.name));
-        let live = find(&client, None, Some(id)).await?.ok_or("the role has gone")?.live;
-        let rename = |what: &str, from: &String| format!("ALTER {what} {} RENAME TO {name}", escape_identifier(from));
+        let live = find(&client, None, Some(id))
+            .await?
+            .ok_or("the role has gone")?
+            .live;
+        let rename = |what: &str, from: &String| {
+            format!("ALTER {what} {} RENAME TO {name}", escape_identifier(from))
+        };
         let statements = [
             (live.role != tenant.name).then(|| rename("ROLE", &live.role)),
             Some(tenant.settings(&live.key)),
@@ -167,10 +201,19 @@ impl External for Server {
 
     async fn delete(&self, id: &str) -> Result<()> {
         let client = self.connect().await?;
-        let Some(Found { live, .. }) = find(&client, None, Some(id)).await? else { return Ok(()) };
+        let Some(Found { live, .. }) = find(&client, None, Some(id)).await? else {
+            return Ok(());
+        };
         if let Some(database) = &live.database {
-            client.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", escape_identifier(database))).await?;
+            client
+                .batch_execute(&format!(
+                    "DROP DATABASE {} WITH (FORCE)",
+                    escape_identifier(database)
+                ))
+                .await?;
         }
-        Ok(client.batch_execute(&format!("DROP ROLE {}", escape_identifier(&live.role))).await?)
+        Ok(client
+            .batch_execute(&format!("DROP ROLE {}", escape_identifier(&live.role)))
+            .await?)
     }
 }

@@ -8,7 +8,10 @@ use site::{Site, SiteStatus};
 async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
     println!("reconcile");
     if cx.phase() == Phase::Live {
-        let status = SiteStatus { observed_generation: site.metadata.generation, config_map: Some(site.name_any()) };
+        let status = SiteStatus {
+            observed_generation: site.metadata.generation,
+            config_map: Some(site.name_any()),
+        };
         cx.apply_status(&site, status).await?;
     }
     Ok(Action::Done)
@@ -33,5 +36,10 @@ async fn main() -> Result<()> {
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(reconcile))
         .layer(flow);
     let controller = Controller::<Site>::new("site-operator", lapstrake::client().await?);
-    Ok(controller.build(stack, reconcile)?.into_operator().settings(settings).run().await?)
+    Ok(controller
+        .build(stack, reconcile)?
+        .into_operator()
+        .settings(settings)
+        .run()
+        .await?)
 }

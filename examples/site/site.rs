@@ -25,7 +25,9 @@ pub(crate) struct SiteStatus {
 
 impl Site {
     pub(crate) fn config_map(&self) -> serde_json::Result<ConfigMap> {
-        from_value(json!({"metadata": {"name": self.name_any()}, "data": {"index.html": self.spec.html}}))
+        from_value(
+            json!({"metadata": {"name": self.name_any()}, "data": {"index.html": self.spec.html}}),
+        )
     }
 
     pub(crate) fn deployment(&self) -> serde_json::Result<Deployment> {

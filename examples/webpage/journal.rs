@@ -20,12 +20,18 @@ impl Journal {
         let heading = format!("pass over {} ({})", req.object().name_any(), req.triggers());
         let (log, writes) = std::sync::mpsc::channel();
         req.context().on_write(move |write, result| {
-            let outcome = result.map_or_else(|error| error.to_string(), |written| format!("{:?}", written.outcome()));
+            let outcome = result.map_or_else(
+                |error| error.to_string(),
+                |written| format!("{:?}", written.outcome()),
+            );
             _ = log.send(format!("    {write}: {outcome}"));
         });
         self.0.send_modify(|entries| entries.in_flight += 1);
         let result = next.run(req).await;
-        let outcome = result.as_ref().map_or_else(|error| error_chain(&**error), |action| format!("{action:?}"));
+        let outcome = result.as_ref().map_or_else(
+            |error| error_chain(&**error),
+            |action| format!("{action:?}"),
+        );
         self.0.send_modify(|entries| {
             entries.in_flight -= 1;
             entries.lines.push(format!("  {heading}: {outcome}"));
@@ -38,8 +44,11 @@ impl Journal {
     pub(crate) async fn print(&self) {
         const LULL: Duration = Duration::from_millis(250);
         let mut changes = self.0.subscribe();
-        while tokio::time::timeout(LULL, changes.changed()).await.is_ok() || changes.borrow().in_flight > 0 {}
-        self.0.send_modify(|entries| entries.lines.drain(..).for_each(|line| println!("{line}")));
+        while tokio::time::timeout(LULL, changes.changed()).await.is_ok()
+            || changes.borrow().in_flight > 0
+        {}
+        self.0
+            .send_modify(|entries| entries.lines.drain(..).for_each(|line| println!("{line}")));
     }
 
     /// Prints passes as they come, for ever.

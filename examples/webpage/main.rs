@@ -43,10 +43,18 @@ async fn run(args: Args) -> Result<ExitCode> {
     match args.cli {
         Some(cli) => {
             let _telemetry = lapstrake::telemetry::init()?;
-            return Ok(cli.execute(|client| Ok(operator::build(client, operator::IMAGE, None)?)).await);
+            return Ok(cli
+                .execute(|client| Ok(operator::build(client, operator::IMAGE, None)?))
+                .await);
         }
-        None if args.mermaid => write!(std::io::stdout(), "{}", operator::workflow(operator::IMAGE).0.mermaid())?,
-        None if args.settings.dry_run => bail!("--dry-run needs a cluster to try; give it after `run`"),
+        None if args.mermaid => write!(
+            std::io::stdout(),
+            "{}",
+            operator::workflow(operator::IMAGE).0.mermaid()
+        )?,
+        None if args.settings.dry_run => {
+            bail!("--dry-run needs a cluster to try; give it after `run`")
+        }
         None => demo::run(&args.files, args.stay, args.settings).await?,
     }
     Ok(ExitCode::SUCCESS)

@@ -14,7 +14,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{from_value, json};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "WebPage", namespaced, status = "WebPageStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "WebPage",
+    namespaced,
+    status = "WebPageStatus"
+)]
 #[kube(printcolumn = r#"{"name": "URL", "type": "string", "jsonPath": ".status.url"}"#)]
 pub(crate) struct WebPageSpec {
     pub(crate) html: String,
@@ -38,15 +44,27 @@ pub(crate) struct WebPageStatus {
 impl WebPage {
     fn child(&self) -> ObjectMeta {
         let labels = Some([("example.com/page".into(), self.name_any())].into());
-        ObjectMeta { name: Some(self.name_any()), labels, ..ObjectMeta::default() }
+        ObjectMeta {
+            name: Some(self.name_any()),
+            labels,
+            ..ObjectMeta::default()
+        }
     }
 
     pub(crate) fn config_map(&self) -> ConfigMap {
         let data = Some([("index.html".into(), self.spec.html.clone())].into());
-        ConfigMap { metadata: self.child(), data, ..ConfigMap::default() }
+        ConfigMap {
+            metadata: self.child(),
+            data,
+            ..ConfigMap::default()
+        }
     }
 
-    pub(crate) fn deployment(&self, html: &ConfigMap, image: &str) -> serde_json::Result<Deployment> {
+    pub(crate) fn deployment(
+        &self,
+        html: &ConfigMap,
+        image: &str,
+    ) -> serde_json::Result<Deployment> {
         let name = self.name_any();
         from_value(json!({"metadata": self.child(), "spec": {
             "replicas": self.spec.replicas,
@@ -78,10 +96,18 @@ impl WebPage {
             "selector": {"matchLabels": {"example.com/page": service.name_any()}},
             "endpoints": [{"port": "http"}],
         });
-        DynamicObject { types: None, metadata: self.child(), data: json!({"spec": spec}) }
+        DynamicObject {
+            types: None,
+            metadata: self.child(),
+            data: json!({"spec": spec}),
+        }
     }
 
     pub(crate) fn url(&self) -> String {
-        format!("http://{}.{}.svc", self.name_any(), self.namespace().unwrap_or_default())
+        format!(
+            "http://{}.{}.svc",
+            self.name_any(),
+            self.namespace().unwrap_or_default()
+        )
     }
 }

@@ -22,20 +22,40 @@ struct Branch {
 
 impl Visit for Branch {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.fields.insert(field.name(), format!("{value:?}").replace('"', ""));
+        self.fields
+            .insert(field.name(), format!("{value:?}").replace('"', ""));
     }
 }
 
 impl Branch {
     fn lines(self, name: &str) -> Vec<String> {
         let words = |names: &[&str]| {
-            names.iter().filter_map(|name| self.fields.get(name).cloned()).collect::<Vec<_>>().join(" ")
+            names
+                .iter()
+                .filter_map(|name| self.fields.get(name).cloned())
+                .collect::<Vec<_>>()
+                .join(" ")
         };
-        let (what, how) = (words(&["node", "verb", "kind", "name", "subresource"]), words(&["outcome", "effect"]));
-        let mut lines = vec![format!("{name} {what}: {how}, {:.1?}", self.began.elapsed())];
+        let (what, how) = (
+            words(&["node", "verb", "kind", "name", "subresource"]),
+            words(&["outcome", "effect"]),
+        );
+        let mut lines = vec![format!(
+            "{name} {what}: {how}, {:.1?}",
+            self.began.elapsed()
+        )];
         for (index, child) in self.children.iter().enumerate() {
-            let marks = if index + 1 == self.children.len() { ["└─ ", "   "] } else { ["├─ ", "│  "] };
-            lines.extend(child.iter().enumerate().map(|(row, line)| format!("{}{line}", marks[row.min(1)])));
+            let marks = if index + 1 == self.children.len() {
+                ["└─ ", "   "]
+            } else {
+                ["├─ ", "│  "]
+            };
+            lines.extend(
+                child
+                    .iter()
+                    .enumerate()
+                    .map(|(row, line)| format!("{}{line}", marks[row.min(1)])),
+            );
         }
         lines
     }
@@ -43,7 +63,11 @@ impl Branch {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Tree {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, cx: Context<'_, S>) {
-        let mut branch = Branch { began: Instant::now(), fields: HashMap::new(), children: Vec::new() };
+        let mut branch = Branch {
+            began: Instant::now(),
+            fields: HashMap::new(),
+            children: Vec::new(),
+        };
         attributes.record(&mut branch);
         if let Some(span) = cx.span(id) {
             span.extensions_mut().insert(branch);
@@ -60,7 +84,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Tree {
 
     fn on_close(&self, id: Id, cx: Context<'_, S>) {
         let Some(span) = cx.span(&id) else { return };
-        let Some(lines) = span.extensions_mut().remove::<Branch>().map(|branch| branch.lines(span.name())) else {
+        let Some(lines) = span
+            .extensions_mut()
+            .remove::<Branch>()
+            .map(|branch| branch.lines(span.name()))
+        else {
             return;
         };
         match span.parent() {
@@ -81,6 +109,9 @@ fn writes(lines: &[String]) -> usize {
 
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.lock().iter().try_for_each(|line| writeln!(f, "  {line}"))
+        self.0
+            .lock()
+            .iter()
+            .try_for_each(|line| writeln!(f, "  {line}"))
     }
 }

@@ -27,13 +27,27 @@ struct Echo {
 
 impl Echoes {
     pub(super) fn expect(&mut self, written: &Written, copies: usize, lists: u64, now: Instant) {
-        let Some(uid) = written.target().uid() else { return };
+        let Some(uid) = written.target().uid() else {
+            return;
+        };
         let deletion = (written.outcome() == Outcome::Deleted).then_some(None);
-        for version in written.own_versions().iter().cloned().map(Some).chain(deletion) {
+        for version in written
+            .own_versions()
+            .iter()
+            .cloned()
+            .map(Some)
+            .chain(deletion)
+        {
             if self.0.len() == LIMIT {
                 self.0.pop_front();
             }
-            self.0.push_back(Echo { uid: uid.into(), version, copies, lists, expires: now + LIFETIME });
+            self.0.push_back(Echo {
+                uid: uid.into(),
+                version,
+                copies,
+                lists,
+                expires: now + LIFETIME,
+            });
         }
     }
 
@@ -44,10 +58,16 @@ impl Echoes {
         lists: impl Fn(&Target) -> u64,
         now: Instant,
     ) -> Vec<&'a Trigger> {
-        let foreign = triggers.iter().filter(|trigger| !self.take(trigger, &lists)).collect();
+        let foreign = triggers
+            .iter()
+            .filter(|trigger| !self.take(trigger, &lists))
+            .collect();
         // A relist may have swallowed echoes.
-        let lost = triggers.iter().any(|trigger| matches!(trigger, Trigger::Relisted | Trigger::Overflow));
-        self.0.retain(|echo| !lost && echo.copies > 0 && echo.expires > now);
+        let lost = triggers
+            .iter()
+            .any(|trigger| matches!(trigger, Trigger::Relisted | Trigger::Overflow));
+        self.0
+            .retain(|echo| !lost && echo.copies > 0 && echo.expires > now);
         if self.0.is_empty() {
             self.0 = VecDeque::new();
         }
@@ -56,13 +76,18 @@ impl Echoes {
 
     fn take(&mut self, trigger: &Trigger, lists: impl Fn(&Target) -> u64) -> bool {
         let (target, version) = match trigger {
-            Trigger::Changed { target, version, .. } => (target, Some(version)),
+            Trigger::Changed {
+                target, version, ..
+            } => (target, Some(version)),
             Trigger::Deleted { target, .. } => (target, None),
             _ => return false,
         };
         let echo = self.0.iter_mut().find(|echo| {
-            Some(&*echo.uid) == target.uid() && echo.version.as_ref() == version && echo.lists == lists(target)
+            Some(&*echo.uid) == target.uid()
+                && echo.version.as_ref() == version
+                && echo.lists == lists(target)
         });
-        echo.map(|echo| echo.copies = echo.copies.saturating_sub(1)).is_some()
+        echo.map(|echo| echo.copies = echo.copies.saturating_sub(1))
+            .is_some()
     }
 }

@@ -46,28 +46,56 @@ impl Fights {
         if written.outcome() == Outcome::Unchanged || write.target().key().name().is_empty() {
             return false;
         }
-        let touched = |last: &&Round| write.live().is_none_or(|live| *live.version() != last.version);
-        let last = self.0.get(&slot(write)).filter(|last| last.request == request && now <= last.resumes + PROMPTLY);
+        let touched = |last: &&Round| {
+            write
+                .live()
+                .is_none_or(|live| *live.version() != last.version)
+        };
+        let last = self
+            .0
+            .get(&slot(write))
+            .filter(|last| last.request == request && now <= last.resumes + PROMPTLY);
         let undone = last.filter(touched).map_or(0, |last| last.undone + 1);
-        let mut round = Round { request, version: written.version().clone(), undone, resumes: now, over: None };
+        let mut round = Round {
+            request,
+            version: written.version().clone(),
+            undone,
+            resumes: now,
+            over: None,
+        };
         if let Some(excess) = undone.checked_sub(THRESHOLD) {
-            let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(excess)).min(MAX_DELAY);
+            let delay = FIRST_DELAY
+                .saturating_mul(2u32.saturating_pow(excess))
+                .min(MAX_DELAY);
             tracing::warn!(%write, undone, by = opponent(write, written), ?delay, "this write keeps being undone; backing off");
-            (round.resumes, round.over) = (now + delay, Some((write.target().clone(), primary.clone()).into()));
+            (round.resumes, round.over) = (
+                now + delay,
+                Some((write.target().clone(), primary.clone()).into()),
+            );
         }
         self.0.insert(slot(write), round);
         undone >= THRESHOLD
     }
 
     /// How long to wait, if all of `triggers` come from objects that are being fought over. A new spec never waits.
-    pub(super) fn truce(&mut self, triggers: &[&Trigger], primary: &Snapshot, now: Instant) -> Option<Duration> {
+    pub(super) fn truce(
+        &mut self,
+        triggers: &[&Trigger],
+        primary: &Snapshot,
+        now: Instant,
+    ) -> Option<Duration> {
         self.0.retain(|_, round| now <= round.resumes + PROMPTLY);
         let wait = |trigger: &&Trigger| {
-            let (Trigger::Changed { target, .. } | Trigger::Deleted { target, .. }) = trigger else { return None };
-            let is_over_it =
-                |(object, was): &(Target, Snapshot)| object.is_namesake_of(target) && was.asks_the_same_as(primary);
-            let round =
-                self.0.values().find(|round| round.resumes > now && round.over.as_deref().is_some_and(is_over_it))?;
+            let (Trigger::Changed { target, .. } | Trigger::Deleted { target, .. }) = trigger
+            else {
+                return None;
+            };
+            let is_over_it = |(object, was): &(Target, Snapshot)| {
+                object.is_namesake_of(target) && was.asks_the_same_as(primary)
+            };
+            let round = self.0.values().find(|round| {
+                round.resumes > now && round.over.as_deref().is_some_and(is_over_it)
+            })?;
             Some(round.resumes - now)
         };
         // `None` sorts first, so one other trigger ends the wait.
@@ -77,10 +105,18 @@ impl Fights {
 
 /// The manager that our write took fields from, or else the last other one to write.
 fn opponent(write: &Write, written: &Written) -> String {
-    let entries =
-        |object: Option<&Snapshot>| object.and_then(|object| object.managed_fields().ok()).unwrap_or_default();
+    let entries = |object: Option<&Snapshot>| {
+        object
+            .and_then(|object| object.managed_fields().ok())
+            .unwrap_or_default()
+    };
     let (before, after) = (entries(write.live()), entries(written.snapshot()));
-    let others = before.into_iter().filter(|entry| entry.manager != write.manager());
+    let others = before
+        .into_iter()
+        .filter(|entry| entry.manager != write.manager());
     let rank = |entry: &ManagedFields| (!after.contains(entry), entry.time.clone());
-    others.max_by_key(rank).map_or_else(|| "someone who left no field manager's name".into(), |entry| entry.manager)
+    others.max_by_key(rank).map_or_else(
+        || "someone who left no field manager's name".into(),
+        |entry| entry.manager,
+    )
 }

@@ -37,7 +37,13 @@ struct Record {
 }
 
 impl Memory {
-    pub(super) fn proves_needless(&self, write: &Write, request: u64, live: &Snapshot, lists: u64) -> bool {
+    pub(super) fn proves_needless(
+        &self,
+        write: &Write,
+        request: u64,
+        live: &Snapshot,
+        lists: u64,
+    ) -> bool {
         self.0.get(&slot(write)).is_some_and(|record| {
             record.request == request
                 && (record.version == *live.version() && record.lists == lists
@@ -45,12 +51,31 @@ impl Memory {
         })
     }
 
-    pub(super) fn record(&mut self, write: &Write, request: u64, written: &Written, lists: u64, now: Instant) {
-        let repeatable = matches!(write.body(), Body::Apply(_) | Body::Update(_) | Body::MergePatch(_));
-        match written.snapshot().filter(|_| repeatable).and_then(|after| fingerprint(write, after)) {
+    pub(super) fn record(
+        &mut self,
+        write: &Write,
+        request: u64,
+        written: &Written,
+        lists: u64,
+        now: Instant,
+    ) {
+        let repeatable = matches!(
+            write.body(),
+            Body::Apply(_) | Body::Update(_) | Body::MergePatch(_)
+        );
+        match written
+            .snapshot()
+            .filter(|_| repeatable)
+            .and_then(|after| fingerprint(write, after))
+        {
             Some(fingerprint) => {
-                let record =
-                    Record { request, version: written.version().clone(), lists, fingerprint, expires: now + LIFETIME };
+                let record = Record {
+                    request,
+                    version: written.version().clone(),
+                    lists,
+                    fingerprint,
+                    expires: now + LIFETIME,
+                };
                 self.0.insert(slot(write), record)
             }
             None => self.0.remove(&slot(write)),
@@ -64,16 +89,22 @@ impl Memory {
 
 /// Names what a write goes to, and as whom.
 pub(super) fn slot(write: &Write) -> u64 {
-    OWN_HASHER.hash_one((write.target().kind(), write.target().key(), write.is_status(), write.manager()))
+    OWN_HASHER.hash_one((
+        write.target().kind(),
+        write.target().key(),
+        write.is_status(),
+        write.manager(),
+    ))
 }
 
 /// Names what a write asks for.
 pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
     let head = (write.body().verb(), write.is_forced());
     Ok(match (write.body(), write.live()) {
-        (Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent), _) => {
-            OWN_HASHER.hash_one((head, sent))
-        }
+        (
+            Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent),
+            _,
+        ) => OWN_HASHER.hash_one((head, sent)),
         (Body::JsonPatch(edit), Some(live)) => {
             OWN_HASHER.hash_one((head, serde_json::to_vec(&*edit.changes(live)?).ok()))
         }
@@ -86,7 +117,12 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
 fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
     let mut hasher = HASHER.build_hasher();
     object.uid().hash(&mut hasher);
-    for ours in object.managed_fields().ok()?.iter().filter(|entry| entry.is_of(write.manager(), write.is_status())) {
+    for ours in object
+        .managed_fields()
+        .ok()?
+        .iter()
+        .filter(|entry| entry.is_of(write.manager(), write.is_status()))
+    {
         (&ours.operation, &ours.api_version, &ours.fields).hash(&mut hasher);
     }
     if !write.is_status() {

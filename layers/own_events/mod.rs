@@ -40,7 +40,8 @@ use echoes::Echoes;
 use fight::Fights;
 use futures::FutureExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack, Target, Watch,
+    Action, BoxError, Context, Declaration, Next, PassFuture, Request, Result, Snapshot, Stack,
+    Target, Watch,
     write::{Body, Write, WriteCall, Writer, Written},
 };
 use matcher::Chosen;
@@ -112,14 +113,28 @@ impl OwnEventsLayer {
     /// A layer whose default is [`Mode::MatchAndFilter`].
     pub fn new() -> Self {
         let declaration = Declaration::new("OwnEventsLayer")
-            .needs_above("ReadAfterWriteLayer", "a pass could read stale data and the echo that corrects it be dropped")
+            .needs_above(
+                "ReadAfterWriteLayer",
+                "a pass could read stale data and the echo that corrects it be dropped",
+            )
             .above("RateLimitLayer", "echoes would use up the limit")
             .upkeep(|controller| {
-                metrics::describe_counter!(ECHOES, "Triggers that were dropped as echoes of our own writes.");
-                metrics::describe_counter!(FIGHTS, "Writes that had been undone five times running or more.");
-                [ECHOES, FIGHTS].into_iter().for_each(|name| count(name, controller, 0));
+                metrics::describe_counter!(
+                    ECHOES,
+                    "Triggers that were dropped as echoes of our own writes."
+                );
+                metrics::describe_counter!(
+                    FIGHTS,
+                    "Writes that had been undone five times running or more."
+                );
+                [ECHOES, FIGHTS]
+                    .into_iter()
+                    .for_each(|name| count(name, controller, 0));
             });
-        Self { mode: Mode::default(), declaration }
+        Self {
+            mode: Mode::default(),
+            declaration,
+        }
     }
 
     /// Sets the mode of writes that choose none. The writes of the built-in layers always match and filter.
@@ -140,7 +155,10 @@ impl<S> Layer<S> for OwnEventsLayer {
 
     fn layer(&self, inner: S) -> OwnEvents<S> {
         self.declaration.register();
-        OwnEvents { layer: self.clone(), inner }
+        OwnEvents {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -164,7 +182,12 @@ impl<K: 'static, S: Stack<K>> Service<Request<K>> for OwnEvents<S> {
         let next = Next::take(&mut self.inner);
         self.layer.declaration.enter(req, |mut req| {
             let (cx, primary) = (req.context().clone(), req.snapshot().clone());
-            let filter = Arc::new(Filter { state: cx.object_state(), mode: self.layer.mode, primary, cx });
+            let filter = Arc::new(Filter {
+                state: cx.object_state(),
+                mode: self.layer.mode,
+                primary,
+                cx,
+            });
             if !filter.calls_for_a_pass(&req) {
                 return ready(Ok(Action::Skipped)).left_future();
             }
@@ -195,9 +218,15 @@ impl Filter {
     /// before its response or after.
     fn calls_for_a_pass<K>(&self, req: &Request<K>) -> bool {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        let foreign = state.echoes.remove_from(req.triggers(), |target| self.lists(target), now);
+        let foreign = state
+            .echoes
+            .remove_from(req.triggers(), |target| self.lists(target), now);
         if foreign.len() < req.triggers().len() {
-            count(ECHOES, self.cx.controller(), req.triggers().len() - foreign.len());
+            count(
+                ECHOES,
+                self.cx.controller(),
+                req.triggers().len() - foreign.len(),
+            );
         }
         if foreign.is_empty() {
             self.cx.mark_echo();
@@ -224,8 +253,16 @@ impl Filter {
         let matcher: Option<&Chosen> = write.option();
         let matches = mode != Mode::Force && (mode != Mode::CacheOnly || matcher.is_some());
         if let Some(live) = write.live().filter(|_| matches) {
-            let remembered = self.state.lock().memory.proves_needless(&write, request, live, lists);
-            match if remembered { None } else { matcher::difference(matcher, &write, live)? } {
+            let remembered = self
+                .state
+                .lock()
+                .memory
+                .proves_needless(&write, request, live, lists);
+            match if remembered {
+                None
+            } else {
+                matcher::difference(matcher, &write, live)?
+            } {
                 Some(field) => tracing::debug!(%write, field, "sending, since a field differs"),
                 None => return Ok(Written::skipped(live.clone())),
             }
@@ -243,10 +280,15 @@ impl Filter {
         let written = inner.send(write.clone()).await?;
         let (mut state, now) = (self.state.lock(), Instant::now());
         if mode != Mode::CacheOnly && !self.changed_what_is_asked(&write, &written) {
-            state.echoes.expect(&written, write.watches().len(), lists, now);
+            state
+                .echoes
+                .expect(&written, write.watches().len(), lists, now);
         }
         state.memory.record(&write, request, &written, lists, now);
-        if state.fights.record(&write, request, &written, &self.primary, now) {
+        if state
+            .fights
+            .record(&write, request, &written, &self.primary, now)
+        {
             count(FIGHTS, self.cx.controller(), 1);
         }
         Ok(written)
@@ -254,12 +296,18 @@ impl Filter {
 
     /// Asked of the watches, since the trigger that tells of a list is lost to us if a layer above ends that pass.
     fn lists(&self, target: &Target) -> u64 {
-        self.cx.watches(target.kind(), target.key().namespace()).iter().map(Watch::lists).sum()
+        self.cx
+            .watches(target.kind(), target.key().namespace())
+            .iter()
+            .map(Watch::lists)
+            .sum()
     }
 
     fn changed_what_is_asked(&self, write: &Write, written: &Written) -> bool {
         written.target().uid() == Some(self.primary.uid())
             && !write.is_status()
-            && written.snapshot().is_none_or(|after| !after.asks_the_same_as(&self.primary))
+            && written
+                .snapshot()
+                .is_none_or(|after| !after.asks_the_same_as(&self.primary))
     }
 }

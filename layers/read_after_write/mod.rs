@@ -24,8 +24,8 @@ use std::{
 use foldhash::HashMap;
 use kube::api::DynamicObject;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
-    Snapshot, Stack, Target, Version, Watch,
+    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase,
+    Request, Result, Snapshot, Stack, Target, Version, Watch,
     read::{Answer, Read, Reader},
     write::{Outcome, Write, Writer, Written},
 };
@@ -42,7 +42,9 @@ pub struct ReadAfterWriteLayer {
 impl ReadAfterWriteLayer {
     /// A layer whose overlay all of a controller's primaries share.
     pub fn new() -> Self {
-        Self { declaration: Declaration::new("ReadAfterWriteLayer") }
+        Self {
+            declaration: Declaration::new("ReadAfterWriteLayer"),
+        }
     }
 }
 
@@ -58,9 +60,16 @@ impl<S> Layer<S> for ReadAfterWriteLayer {
     fn layer(&self, inner: S) -> ReadAfterWrite<S> {
         let overlays = Overlays::default();
         let kept = overlays.clone();
-        let declaration = self.declaration.clone().upkeep(move |controller| kept.keep_up(controller));
+        let declaration = self
+            .declaration
+            .clone()
+            .upkeep(move |controller| kept.keep_up(controller));
         declaration.register();
-        ReadAfterWrite { declaration, overlays, inner }
+        ReadAfterWrite {
+            declaration,
+            overlays,
+            inner,
+        }
     }
 }
 
@@ -83,7 +92,8 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for ReadAfterWrite<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        self.declaration.enter(req, |req| self.overlays.clone().run(req, next))
+        self.declaration
+            .enter(req, |req| self.overlays.clone().run(req, next))
     }
 }
 
@@ -101,8 +111,12 @@ impl Overlays {
         let mut overlays = self.0.lock();
         overlays.retain(|watch, overlay| overlay.sweep_now(watch));
         let entries: usize = overlays.values().map(Overlay::size).sum();
-        metrics::describe_gauge!("lapstrake_overlay_entries", "Writes that the watches have yet to deliver.");
-        metrics::gauge!("lapstrake_overlay_entries", "controller" => controller.to_owned()).set(entries as f64);
+        metrics::describe_gauge!(
+            "lapstrake_overlay_entries",
+            "Writes that the watches have yet to deliver."
+        );
+        metrics::gauge!("lapstrake_overlay_entries", "controller" => controller.to_owned())
+            .set(entries as f64);
     }
 
     async fn run<K: Object>(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
@@ -116,8 +130,15 @@ impl Overlays {
         if !cx.object_state::<Unanswered>().0.lock().is_empty() {
             Box::pin(catch_up(&cx)).await?;
         }
-        if matches!(req.phase(), Phase::Live | Phase::Terminating) && !self.is_latest(&cx, req.snapshot()) {
-            req.advance(cx.get::<K>(cx.primary().key().name()).snapshot().await?.as_ref())?;
+        if matches!(req.phase(), Phase::Live | Phase::Terminating)
+            && !self.is_latest(&cx, req.snapshot())
+        {
+            req.advance(
+                cx.get::<K>(cx.primary().key().name())
+                    .snapshot()
+                    .await?
+                    .as_ref(),
+            )?;
             // Its departure is on its way through the watch, and ends it in the queue.
             if req.phase() == Phase::Gone {
                 return Ok(Action::Skipped);
@@ -130,12 +151,18 @@ impl Overlays {
     /// that is swept in between was swept because the cache has it.
     fn is_latest(&self, cx: &Context, primary: &Snapshot) -> bool {
         let key = primary.key();
-        let [watch] = &cx.watches(primary.target().kind(), key.namespace())[..] else { return false };
-        let is_overlaid = self.0.lock().get(watch).is_some_and(|overlay| overlay.has(key));
+        let [watch] = &cx.watches(primary.target().kind(), key.namespace())[..] else {
+            return false;
+        };
+        let is_overlaid = self
+            .0
+            .lock()
+            .get(watch)
+            .is_some_and(|overlay| overlay.has(key));
         !is_overlaid
-            && watch
-                .get(key)
-                .is_some_and(|cached| cached.version() == primary.version() && cached.uid() == primary.uid())
+            && watch.get(key).is_some_and(|cached| {
+                cached.version() == primary.version() && cached.uid() == primary.uid()
+            })
     }
 
     async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Answer> {
@@ -144,8 +171,16 @@ impl Overlays {
             let mut shown = Vec::new();
             if let Some(key) = read.key() {
                 for watch in cx.watches(read.kind(), key.namespace()) {
-                    let overlaid = self.0.lock().get(&watch).and_then(|overlay| overlay.object(&key));
-                    shown.extend(overlaid.or_else(|| watch.get(&key)).map(|object| (watch, object)));
+                    let overlaid = self
+                        .0
+                        .lock()
+                        .get(&watch)
+                        .and_then(|overlay| overlay.object(&key));
+                    shown.extend(
+                        overlaid
+                            .or_else(|| watch.get(&key))
+                            .map(|object| (watch, object)),
+                    );
                 }
             }
             let found = inner.send(read).await?;
@@ -153,11 +188,19 @@ impl Overlays {
                 self.record(watch, object.target(), object.version(), State::Gone);
             }
             for object in &found.objects {
-                self.record_object(&cx.watches(object.target().kind(), object.key().namespace()), object);
+                self.record_object(
+                    &cx.watches(object.target().kind(), object.key().namespace()),
+                    object,
+                );
             }
             return Ok(found);
         };
-        let entries = self.0.lock().get_mut(watch).map(|overlay| overlay.entries_for(watch, &read)).unwrap_or_default();
+        let entries = self
+            .0
+            .lock()
+            .get_mut(watch)
+            .map(|overlay| overlay.entries_for(watch, &read))
+            .unwrap_or_default();
         if entries.is_empty() {
             return inner.send(read).await;
         }
@@ -170,7 +213,9 @@ impl Overlays {
         let (watches, target) = (write.watches().to_vec(), write.target().clone());
         // Noted beforehand, since a time-out drops this future.
         let unanswered = (!watches.is_empty()).then(|| cx.object_state::<Unanswered>());
-        unanswered.iter().for_each(|unanswered| unanswered.0.lock().push(target.clone()));
+        unanswered
+            .iter()
+            .for_each(|unanswered| unanswered.0.lock().push(target.clone()));
         let epochs = || watches.iter().map(Watch::epoch).sum::<u64>();
         let (before, result) = (epochs(), inner.send(write).await);
         // etcd was restored meanwhile, and only the server knows on which side of that the write fell.
@@ -178,7 +223,9 @@ impl Overlays {
             Box::pin(catch_up(&cx)).await?;
             return result;
         }
-        if let Some(unanswered) = unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed)) {
+        if let Some(unanswered) =
+            unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed))
+        {
             unanswered.remove(&target);
         }
 
@@ -186,9 +233,9 @@ impl Overlays {
         match written.snapshot() {
             _ if written.outcome() == Outcome::Skipped => {}
             Some(object) => self.record_object(&watches, object),
-            None => {
-                watches.iter().for_each(|watch| self.record(watch, written.target(), written.version(), State::Gone))
-            }
+            None => watches.iter().for_each(|watch| {
+                self.record(watch, written.target(), written.version(), State::Gone)
+            }),
         }
         Ok(written)
     }
@@ -205,7 +252,11 @@ impl Overlays {
     }
 
     fn record(&self, watch: &Watch, target: &Target, version: &Version, state: State) {
-        self.0.lock().entry(watch.clone()).or_default().record(watch, target, version, state);
+        self.0
+            .lock()
+            .entry(watch.clone())
+            .or_default()
+            .record(watch, target, version, state);
     }
 }
 
@@ -224,7 +275,8 @@ impl Unanswered {
 /// Only a refusal is certain. A 5xx may come from a proxy, or after the write was stored.
 fn may_have_landed(error: &BoxError) -> bool {
     error.downcast_ref::<Error>().is_none_or(|error| {
-        error.kind() == ErrorKind::Unreachable || error.status().is_some_and(|status| status.code >= 500)
+        error.kind() == ErrorKind::Unreachable
+            || error.status().is_some_and(|status| status.code >= 500)
     })
 }
 
@@ -232,9 +284,17 @@ fn may_have_landed(error: &BoxError) -> bool {
 async fn catch_up(cx: &Context) -> Result<(), Error> {
     let unanswered = cx.object_state::<Unanswered>();
     loop {
-        let Some(target) = unanswered.0.lock().last().cloned() else { return Ok(()) };
+        let Some(target) = unanswered.0.lock().last().cloned() else {
+            return Ok(());
+        };
         let (kind, namespace) = (target.kind(), target.key().namespace().unwrap_or_default());
-        let list = || cx.list::<DynamicObject>().of_kind(kind).in_namespace(namespace).from_server().snapshots();
+        let list = || {
+            cx.list::<DynamicObject>()
+                .of_kind(kind)
+                .in_namespace(namespace)
+                .from_server()
+                .snapshots()
+        };
         let read = match target.key().name() {
             "" => list().await.map(drop),
             name => cx
@@ -247,13 +307,18 @@ async fn catch_up(cx: &Context) -> Result<(), Error> {
                 .map(drop),
         };
         // Whoever may watch may list.
-        let read = if read.as_ref().is_err_and(|error| error.kind() == ErrorKind::Forbidden) {
+        let read = if read
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::Forbidden)
+        {
             list().await.map(drop)
         } else {
             read
         };
         match read {
-            Err(error) if !matches!(error.kind(), ErrorKind::UnknownKind | ErrorKind::Forbidden) => {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::UnknownKind | ErrorKind::Forbidden) =>
+            {
                 // The retry layer is usually below this one, and will not see the failure.
                 cx.retry_after(Some(Duration::from_millis(250 << cx.attempt().min(6))));
                 return Err(error);

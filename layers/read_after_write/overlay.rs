@@ -53,17 +53,33 @@ impl Entry {
     /// The position is read first: once it has passed the version, a cache without the uid has seen it go.
     fn is_needed(&self, key: &Key, position: &Version, watch: &Watch) -> bool {
         self.is_beyond(position)
-            || self.is_tombstone() && watch.get(key).is_some_and(|cached| *cached.uid() == *self.uid)
+            || self.is_tombstone()
+                && watch
+                    .get(key)
+                    .is_some_and(|cached| *cached.uid() == *self.uid)
     }
 }
 
 impl Overlay {
     /// Takes note of what has become of `target`.
-    pub(super) fn record(&mut self, watch: &Watch, target: &Target, version: &Version, state: State) {
-        let (key, Some(uid)) = (target.key(), target.uid()) else { return };
+    pub(super) fn record(
+        &mut self,
+        watch: &Watch,
+        target: &Target,
+        version: &Version,
+        state: State,
+    ) {
+        let (key, Some(uid)) = (target.key(), target.uid()) else {
+            return;
+        };
         self.check_epoch(watch);
         let position = watch.position();
-        let mut entry = Entry { uid: uid.into(), version: version.clone(), state, made_at: position.clone() };
+        let mut entry = Entry {
+            uid: uid.into(),
+            version: version.clone(),
+            state,
+            made_at: position.clone(),
+        };
         // Responses come in any order, and a uid that is gone never returns.
         match self.entries.get(key) {
             Some(old) if old.uid == entry.uid && (old.is_tombstone() || entry.is_tombstone()) => {
@@ -91,7 +107,11 @@ impl Overlay {
     }
 
     pub(super) fn object(&self, key: &Key) -> Option<Snapshot> {
-        if let State::At(object) = &self.entries.get(key)?.state { Some(object.clone()) } else { None }
+        if let State::At(object) = &self.entries.get(key)?.state {
+            Some(object.clone())
+        } else {
+            None
+        }
     }
 
     /// The entries that could bear on `read`. Take them before asking the cache: one that is swept in between was
@@ -99,7 +119,13 @@ impl Overlay {
     pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Arc<Entry>> {
         self.check_epoch(watch);
         match read.key() {
-            Some(key) => self.entries.get(&key).cloned().map(|entry| (key, entry)).into_iter().collect(),
+            Some(key) => self
+                .entries
+                .get(&key)
+                .cloned()
+                .map(|entry| (key, entry))
+                .into_iter()
+                .collect(),
             None => self.entries.clone(),
         }
     }
@@ -110,7 +136,9 @@ impl Overlay {
         let position = watch.position();
         self.calls_since_sweep += 1;
         // Behind a lagging watch the overlay is large, and a sweep on every pass would be quadratic.
-        if position != self.swept_at && (position >= self.newest || self.calls_since_sweep * 8 >= self.entries.len()) {
+        if position != self.swept_at
+            && (position >= self.newest || self.calls_since_sweep * 8 >= self.entries.len())
+        {
             return self.sweep_now(watch);
         }
         !self.entries.is_empty()
@@ -120,7 +148,8 @@ impl Overlay {
     pub(super) fn sweep_now(&mut self, watch: &Watch) -> bool {
         self.check_epoch(watch);
         let position = watch.position();
-        self.entries.retain(|key, entry| entry.is_needed(key, &position, watch));
+        self.entries
+            .retain(|key, entry| entry.is_needed(key, &position, watch));
         // Else a burst would hold its memory for good, and each later sweep would walk its empty room.
         self.entries.shrink_to((self.entries.len() * 4).max(32));
         (self.swept_at, self.calls_since_sweep) = (position, 0);
@@ -135,7 +164,10 @@ impl Overlay {
     fn check_epoch(&mut self, watch: &Watch) {
         let epoch = watch.epoch();
         if self.epoch != epoch {
-            *self = Self { epoch, ..Self::default() };
+            *self = Self {
+                epoch,
+                ..Self::default()
+            };
         }
     }
 }
@@ -144,13 +176,21 @@ impl Overlay {
 pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, found: &mut Answer) {
     let position = &found.position;
     found.objects.retain(|cached| {
-        entries
-            .get(cached.key())
-            .is_none_or(|entry| !entry.is_beyond(position) && (!entry.is_tombstone() || *entry.uid != *cached.uid()))
+        entries.get(cached.key()).is_none_or(|entry| {
+            !entry.is_beyond(position) && (!entry.is_tombstone() || *entry.uid != *cached.uid())
+        })
     });
     let newer = entries
         .values()
         .filter(|entry| entry.is_beyond(position))
-        .filter_map(|entry| if let State::At(object) = &entry.state { Some(object) } else { None });
-    found.objects.extend(newer.filter(|object| read.selects(object)).cloned());
+        .filter_map(|entry| {
+            if let State::At(object) = &entry.state {
+                Some(object)
+            } else {
+                None
+            }
+        });
+    found
+        .objects
+        .extend(newer.filter(|object| read.selects(object)).cloned());
 }

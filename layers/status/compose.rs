@@ -24,7 +24,11 @@ impl Staged {
     }
 
     /// Takes a whole status. Of its conditions only those count that `original` lacks: the rest were copied from it.
-    pub(super) fn set_status(&mut self, mut status: Map<String, Value>, original: &Snapshot) -> Result<(), Error> {
+    pub(super) fn set_status(
+        &mut self,
+        mut status: Map<String, Value>,
+        original: &Snapshot,
+    ) -> Result<(), Error> {
         if let Some(Value::Array(conditions)) = status.remove(CONDITIONS) {
             let original: Value = original.decode()?;
             // The time tells a copy from a condition that the pass has built anew.
@@ -34,11 +38,14 @@ impl Staged {
                         .iter()
                         .all(|name| text(old, name) == text(condition, name))
                 };
-                list(original["status"].get(CONDITIONS))
-                    .iter()
-                    .any(|old| same_text(old) && old[OBSERVED_GENERATION] == condition[OBSERVED_GENERATION])
+                list(original["status"].get(CONDITIONS)).iter().any(|old| {
+                    same_text(old) && old[OBSERVED_GENERATION] == condition[OBSERVED_GENERATION]
+                })
             };
-            for condition in conditions.into_iter().filter(|condition| !copied(condition)) {
+            for condition in conditions
+                .into_iter()
+                .filter(|condition| !copied(condition))
+            {
                 self.set_condition(text(&condition, "type").to_owned(), Some(condition));
             }
         }
@@ -60,9 +67,15 @@ impl Staged {
             .filter(|entry| entry.fields.contains("f:status"))
             .map(|entry| (entry.is_of(manager, true), entry.tree()))
             .collect();
-        let owned: Vec<&Value> =
-            trees.iter().filter(|(ours, _)| *ours).filter_map(|(_, tree)| tree.get("f:status")).collect();
-        let mut ours = project(&object["status"], &owned).as_object().cloned().unwrap_or_default();
+        let owned: Vec<&Value> = trees
+            .iter()
+            .filter(|(ours, _)| *ours)
+            .filter_map(|(_, tree)| tree.get("f:status"))
+            .collect();
+        let mut ours = project(&object["status"], &owned)
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
 
         let mut status = self.fields.clone().unwrap_or_else(|| ours.clone());
         for name in [CONDITIONS, OBSERVED_GENERATION] {
@@ -70,17 +83,29 @@ impl Staged {
                 status.entry(name).or_insert(value);
             }
         }
-        status.extend(self.observed_generation.map(|generation| (OBSERVED_GENERATION.into(), generation.into())));
+        status.extend(
+            self.observed_generation
+                .map(|generation| (OBSERVED_GENERATION.into(), generation.into())),
+        );
 
         if !self.conditions.is_empty() {
             let all = list(object["status"].get(CONDITIONS));
             // Unless the schema keys the list by type, it is replaced whole, and must then hold others' conditions too.
-            let lists = trees.iter().filter_map(|(_, tree)| tree.pointer("/f:status/f:conditions")?.as_object());
+            let lists = trees
+                .iter()
+                .filter_map(|(_, tree)| tree.pointer("/f:status/f:conditions")?.as_object());
             let is_keyed = lists.flat_map(Map::keys).any(|key| key.starts_with("k:"));
-            let mut conditions = if is_keyed { list(status.get(CONDITIONS)) } else { all }.to_vec();
+            let mut conditions = if is_keyed {
+                list(status.get(CONDITIONS))
+            } else {
+                all
+            }
+            .to_vec();
             for (name, condition) in &self.conditions {
                 let is_it = |other: &Value| text(other, "type") == name;
-                let new = condition.clone().map(|new| with_transition_time(new, all.iter().find(|old| is_it(old))));
+                let new = condition
+                    .clone()
+                    .map(|new| with_transition_time(new, all.iter().find(|old| is_it(old))));
                 let place = conditions
                     .iter()
                     .position(is_it)
@@ -96,10 +121,14 @@ impl Staged {
 
 /// The time is that of the last change of `status`, whatever else changes.
 fn with_transition_time(mut new: Value, old: Option<&Value>) -> Value {
-    let kept = old.filter(|old| old["status"] == new["status"]).and_then(|old| old.get("lastTransitionTime")).cloned();
+    let kept = old
+        .filter(|old| old["status"] == new["status"])
+        .and_then(|old| old.get("lastTransitionTime"))
+        .cloned();
     if let Some(fields) = new.as_object_mut() {
-        let time =
-            kept.or_else(|| fields.remove("lastTransitionTime")).unwrap_or_else(|| json!(Time(Timestamp::now())));
+        let time = kept
+            .or_else(|| fields.remove("lastTransitionTime"))
+            .unwrap_or_else(|| json!(Time(Timestamp::now())));
         fields.insert("lastTransitionTime".into(), time);
     }
     new
@@ -107,30 +136,66 @@ fn with_transition_time(mut new: Value, old: Option<&Value>) -> Value {
 
 /// The part of `value` that any of the `managedFields` trees in `owned` covers. Null if that is nothing.
 fn project(value: &Value, owned: &[&Value]) -> Value {
-    let keys = || owned.iter().filter_map(|tree| tree.as_object()).flatten().filter(|(key, _)| *key != ".");
-    let part = |value: &Value, below: Vec<&Value>| (!below.is_empty()).then(|| project(value, &below));
+    let keys = || {
+        owned
+            .iter()
+            .filter_map(|tree| tree.as_object())
+            .flatten()
+            .filter(|(key, _)| *key != ".")
+    };
+    let part =
+        |value: &Value, below: Vec<&Value>| (!below.is_empty()).then(|| project(value, &below));
     match value {
         _ if owned.is_empty() => Value::Null,
         _ if keys().next().is_none() => value.clone(),
         Value::Object(fields) => {
-            let below = |name: &str| owned.iter().filter_map(|tree| tree.get(format!("f:{name}"))).collect();
-            fields.iter().filter_map(|(name, value)| Some((name.clone(), part(value, below(name))?))).collect()
+            let below = |name: &str| {
+                owned
+                    .iter()
+                    .filter_map(|tree| tree.get(format!("f:{name}")))
+                    .collect()
+            };
+            fields
+                .iter()
+                .filter_map(|(name, value)| Some((name.clone(), part(value, below(name))?)))
+                .collect()
         }
         Value::Array(items) => {
             // By the names of a key's fields, which a set has none of, and then by the key.
             let mut index = HashMap::<Vec<String>, HashMap<Value, Vec<&Value>>>::new();
-            for (key, below) in keys().filter_map(|(key, below)| Some((key.get(2..)?.parse::<Value>().ok()?, below))) {
-                let names = key.as_object().map(|key| key.keys().cloned().collect()).unwrap_or_default();
-                index.entry(names).or_default().entry(key).or_default().push(below);
+            for (key, below) in keys()
+                .filter_map(|(key, below)| Some((key.get(2..)?.parse::<Value>().ok()?, below)))
+            {
+                let names = key
+                    .as_object()
+                    .map(|key| key.keys().cloned().collect())
+                    .unwrap_or_default();
+                index
+                    .entry(names)
+                    .or_default()
+                    .entry(key)
+                    .or_default()
+                    .push(below);
             }
             let key_of = |item: &Value, names: &[String]| match names {
                 [] => item.clone(),
-                _ => names.iter().filter_map(|name| Some((name.clone(), item.get(name)?.clone()))).collect(),
+                _ => names
+                    .iter()
+                    .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
+                    .collect(),
             };
             let below = |item: &Value| {
-                index.iter().filter_map(|(names, keys)| keys.get(&key_of(item, names))).flatten().copied().collect()
+                index
+                    .iter()
+                    .filter_map(|(names, keys)| keys.get(&key_of(item, names)))
+                    .flatten()
+                    .copied()
+                    .collect()
             };
-            items.iter().filter_map(|item| part(item, below(item))).collect()
+            items
+                .iter()
+                .filter_map(|item| part(item, below(item)))
+                .collect()
         }
         scalar => scalar.clone(),
     }

@@ -41,8 +41,8 @@ use std::{
 };
 
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result, Stack,
-    Trigger, Version, error_chain,
+    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase,
+    Request, Result, Stack, Trigger, Version, error_chain,
     write::{Body, Write, Writer, Written},
 };
 use parking_lot::Mutex;
@@ -97,24 +97,39 @@ impl<K: Object> StatusLayer<K> {
     /// unless the pass has set it.
     #[must_use]
     pub fn ready_condition(self) -> Self {
-        Self { ready_condition: true, ..self }
+        Self {
+            ready_condition: true,
+            ..self
+        }
     }
 
     /// Leaves `status.observedGeneration` out, for a schema that lacks it.
     #[must_use]
     pub fn without_observed_generation(self) -> Self {
-        Self { observed_generation: false, ..self }
+        Self {
+            observed_generation: false,
+            ..self
+        }
     }
 
     /// Calls `hook` when the pass fails, so that it can stage a status. [`Context::attempt`] has the count.
     #[must_use]
-    pub fn on_error(self, hook: impl Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send + Sync + 'static) -> Self {
-        Self { on_error: Some(Arc::new(hook)), ..self }
+    pub fn on_error(
+        self,
+        hook: impl Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            on_error: Some(Arc::new(hook)),
+            ..self
+        }
     }
 
     async fn run(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
         let (outer, object, phase) = (req.context().clone(), req.object().clone(), req.phase());
-        outer.insert_extension(Stage { primary: req.snapshot().clone(), staged: Mutex::default() });
+        outer.insert_extension(Stage {
+            primary: req.snapshot().clone(),
+            staged: Mutex::default(),
+        });
         let trail = outer.object_state::<Mutex<Trail>>();
         trail.lock().gone = false;
         let is_echo = |trigger: &Trigger| matches!(trigger, Trigger::Changed { version, .. } if Some(version) == trail.lock().last_status.as_ref());
@@ -124,25 +139,42 @@ impl<K: Object> StatusLayer<K> {
 
         let result = next.run(req).await;
         // Where echoes are not filtered, an error whose text keeps changing would trigger itself for ever.
-        if matches!(phase, Phase::Gone | Phase::Unwatched) || trail.lock().gone || echoes_a_failure && result.is_err() {
+        if matches!(phase, Phase::Gone | Phase::Unwatched)
+            || trail.lock().gone
+            || echoes_a_failure && result.is_err()
+        {
             return result;
         }
         trail.lock().last_failed = result.is_err();
         match (self.send(&cx, &object, phase, &result).await, result) {
             (Err(error), Ok(_)) => Err(error.into()),
             (Err(error), failed) => {
-                tracing::warn!(error = error_chain(&error), "the failure is not in the status");
+                tracing::warn!(
+                    error = error_chain(&error),
+                    "the failure is not in the status"
+                );
                 failed
             }
             (Ok(()), result) => result,
         }
     }
 
-    async fn send(&self, cx: &Context, object: &K, phase: Phase, result: &Result<Action>) -> Result<(), Error> {
+    async fn send(
+        &self,
+        cx: &Context,
+        object: &K,
+        phase: Phase,
+        result: &Result<Action>,
+    ) -> Result<(), Error> {
         let stage = Stage::of(cx)?;
         let worked = !matches!(result, Ok(Action::Skipped | Action::Deferred(_)));
         if self.ready_condition && worked {
-            let is_set = stage.staged.lock().conditions.iter().any(|(name, _)| name == READY);
+            let is_set = stage
+                .staged
+                .lock()
+                .conditions
+                .iter()
+                .any(|(name, _)| name == READY);
             match result {
                 Err(error) => cx.set_condition(READY, false, "Failed", &error_chain(&**error))?,
                 Ok(_) if is_set => {}
@@ -160,7 +192,8 @@ impl<K: Object> StatusLayer<K> {
         {
             let mut staged = stage.staged.lock();
             // After a failure that the status does not show, a new generation there would read as success.
-            let shows_failures = self.ready_condition || self.on_error.is_some() && !staged.is_empty();
+            let shows_failures =
+                self.ready_condition || self.on_error.is_some() && !staged.is_empty();
             if self.observed_generation && worked && (result.is_ok() || shows_failures) {
                 staged.observed_generation = stage.primary.generation();
             } else if let Some(fields) = &mut staged.fields {
@@ -170,7 +203,12 @@ impl<K: Object> StatusLayer<K> {
                 return Ok(());
             }
         }
-        match cx.apply_status(object, json!({})).option(Final).mode(Mode::MatchAndFilter).await {
+        match cx
+            .apply_status(object, json!({}))
+            .option(Final)
+            .mode(Mode::MatchAndFilter)
+            .await
+        {
             Err(error) if error.to_string().contains("not declared in schema") => {
                 Err(error.remedy("add that field to the status in the CRD"))
             }
@@ -193,11 +231,15 @@ async fn complete(cx: Context, inner: Writer, mut write: Write) -> Result<Writte
         let stage = Stage::of(&cx)?;
         let mut pending = stage.staged.lock();
         if write.option::<Final>().is_none() {
-            pending.set_status(sent["status"].as_object().cloned().unwrap_or_default(), &stage.primary)?;
+            pending.set_status(
+                sent["status"].as_object().cloned().unwrap_or_default(),
+                &stage.primary,
+            )?;
         }
         let (staged, manager) = (pending.clone(), cx.field_manager().to_owned());
         pending.fields = None;
-        *write.body_mut() = Body::Apply(staged.compose(write.live().unwrap_or(&stage.primary), &manager)?);
+        *write.body_mut() =
+            Body::Apply(staged.compose(write.live().unwrap_or(&stage.primary), &manager)?);
         write.rebuild_with(move |live| staged.compose(live, &manager));
     }
     let written = inner.send(write).await?;
@@ -217,13 +259,19 @@ impl<K: Object> Default for StatusLayer<K> {
 
 impl<K> Clone for StatusLayer<K> {
     fn clone(&self) -> Self {
-        Self { on_error: self.on_error.clone(), declaration: self.declaration.clone(), ..*self }
+        Self {
+            on_error: self.on_error.clone(),
+            declaration: self.declaration.clone(),
+            ..*self
+        }
     }
 }
 
 impl<K> fmt::Debug for StatusLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StatusLayer").field("ready_condition", &self.ready_condition).finish_non_exhaustive()
+        f.debug_struct("StatusLayer")
+            .field("ready_condition", &self.ready_condition)
+            .finish_non_exhaustive()
     }
 }
 
@@ -232,7 +280,10 @@ impl<K, S> Layer<S> for StatusLayer<K> {
 
     fn layer(&self, inner: S) -> Status<K, S> {
         self.declaration.register();
-        Status { layer: self.clone(), inner }
+        Status {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -254,6 +305,8 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Status<K, S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        self.layer.declaration.enter(req, |req| self.layer.clone().run(req, next))
+        self.layer
+            .declaration
+            .enter(req, |req| self.layer.clone().run(req, next))
     }
 }

@@ -42,8 +42,13 @@ pub(super) struct Stage {
 impl Stage {
     pub(super) fn of(cx: &Context) -> Result<Arc<Self>, Error> {
         cx.extension().ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "stage the status of", cx.primary(), "no StatusLayer is above this call")
-                .remedy("add one to the stack, or write it with `apply_status`")
+            Error::cannot(
+                ErrorKind::Usage,
+                "stage the status of",
+                cx.primary(),
+                "no StatusLayer is above this call",
+            )
+            .remedy("add one to the stack, or write it with `apply_status`")
         })
     }
 }
@@ -51,10 +56,20 @@ impl Stage {
 impl StatusExt for Context {
     fn set_status(&self, status: impl Serialize) -> Result<(), Error> {
         let stage = Stage::of(self)?;
-        let refuse = |cause: String| Error::cannot(ErrorKind::Usage, "stage the status of", self.primary(), cause);
+        let refuse = |cause: String| {
+            Error::cannot(
+                ErrorKind::Usage,
+                "stage the status of",
+                self.primary(),
+                cause,
+            )
+        };
         let mut fields = json!({});
         // Merging into nothing leaves out the nulls.
-        json_patch::merge(&mut fields, &serde_json::to_value(status).map_err(|error| refuse(error.to_string()))?);
+        json_patch::merge(
+            &mut fields,
+            &serde_json::to_value(status).map_err(|error| refuse(error.to_string()))?,
+        );
         match fields {
             Value::Object(fields) => stage.staged.lock().set_status(fields, &stage.primary),
             _ => Err(refuse("it is not a struct or a map".into())),
@@ -69,19 +84,32 @@ impl StatusExt for Context {
         message: &str,
     ) -> Result<(), Error> {
         let stage = Stage::of(self)?;
-        let status = holds.into().map_or("Unknown", |holds| if holds { "True" } else { "False" });
+        let status = holds
+            .into()
+            .map_or("Unknown", |holds| if holds { "True" } else { "False" });
         let message = message.get(..message.floor_char_boundary(MESSAGE_BYTES));
-        let mut condition = json!({"type": name, "status": status, "reason": reason, "message": message});
+        let mut condition =
+            json!({"type": name, "status": status, "reason": reason, "message": message});
         // The conditions of most built-in kinds have no such field.
-        if let Some(generation) = stage.primary.generation().filter(|_| !self.primary().kind().is_built_in()) {
+        if let Some(generation) = stage
+            .primary
+            .generation()
+            .filter(|_| !self.primary().kind().is_built_in())
+        {
             condition["observedGeneration"] = generation.into();
         }
-        stage.staged.lock().set_condition(name.into(), Some(condition));
+        stage
+            .staged
+            .lock()
+            .set_condition(name.into(), Some(condition));
         Ok(())
     }
 
     fn remove_condition(&self, name: &str) -> Result<(), Error> {
-        Stage::of(self)?.staged.lock().set_condition(name.into(), None);
+        Stage::of(self)?
+            .staged
+            .lock()
+            .set_condition(name.into(), None);
         Ok(())
     }
 }

@@ -59,14 +59,21 @@ struct Flight(Name, Cause);
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        for causes in RECENT.lock().iter_mut().filter_map(|recent| recent.get_mut(&self.0)) {
+        for causes in RECENT
+            .lock()
+            .iter_mut()
+            .filter_map(|recent| recent.get_mut(&self.0))
+        {
             causes.retain(|cause| *cause != self.1);
         }
     }
 }
 
 pub(super) async fn note(writer: Writer, inner: write::Writer, write: Write) -> Result<Written> {
-    let flight = Flight(name(write.target()), Cause(writer.clone(), Effect::InFlight));
+    let flight = Flight(
+        name(write.target()),
+        Cause(writer.clone(), Effect::InFlight),
+    );
     remember(flight.0.clone(), Cause(writer.clone(), Effect::InFlight));
     let written = inner.send(write).await?;
     let effect = match written.outcome() {
@@ -83,17 +90,29 @@ pub(super) fn of(triggers: &[Trigger], controller: &str) -> Vec<TraceParent> {
     let (recent, mut passes) = (RECENT.lock(), Vec::new());
     for trigger in triggers {
         let (name, effect) = match trigger {
-            Trigger::Changed { target, version, .. } => (name(target), Effect::Made(version.clone())),
-            Trigger::Deleted { target, .. } => (name(target), Effect::Deleted(target.uid().map(Into::into))),
+            Trigger::Changed {
+                target, version, ..
+            } => (name(target), Effect::Made(version.clone())),
+            Trigger::Deleted { target, .. } => {
+                (name(target), Effect::Deleted(target.uid().map(Into::into)))
+            }
             _ => continue,
         };
         let with = |effect: &Effect| {
-            recent.iter().filter_map(|recent| recent.get(&name)).flatten().find(|cause| cause.1 == *effect)
+            recent
+                .iter()
+                .filter_map(|recent| recent.get(&name))
+                .flatten()
+                .find(|cause| cause.1 == *effect)
         };
-        let writer = with(&effect).or_else(|| with(&Effect::InFlight)).map(|cause| &cause.0);
+        let writer = with(&effect)
+            .or_else(|| with(&Effect::InFlight))
+            .map(|cause| &cause.0);
         passes.extend(
             writer
-                .filter(|writer| *writer.controller != *controller && !passes.contains(&writer.pass))
+                .filter(|writer| {
+                    *writer.controller != *controller && !passes.contains(&writer.pass)
+                })
                 .map(|writer| writer.pass.clone()),
         );
     }

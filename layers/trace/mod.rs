@@ -29,7 +29,8 @@ use std::task::{self, Poll};
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack, error_chain,
+    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack,
+    error_chain,
     telemetry::{TraceParent, record_failure},
 };
 use parking_lot::Mutex;
@@ -46,13 +47,19 @@ pub struct TraceLayer {
 impl TraceLayer {
     /// A layer that traces every pass.
     pub fn new() -> Self {
-        Self { export_echoes: false, declaration: Declaration::new("TraceLayer") }
+        Self {
+            export_echoes: false,
+            declaration: Declaration::new("TraceLayer"),
+        }
     }
 
     /// Also exports the passes that are skipped as echoes of our own writes.
     #[must_use]
     pub fn export_echoes(self) -> Self {
-        Self { export_echoes: true, ..self }
+        Self {
+            export_echoes: true,
+            ..self
+        }
     }
 }
 
@@ -67,7 +74,10 @@ impl<S> Layer<S> for TraceLayer {
 
     fn layer(&self, inner: S) -> Trace<S> {
         self.declaration.register();
-        Trace { layer: self.clone(), inner }
+        Trace {
+            layer: self.clone(),
+            inner,
+        }
     }
 }
 
@@ -158,12 +168,25 @@ fn open<K>(req: &Request<K>) -> Span {
 fn link<K: Object>(req: &mut Request<K>, span: &Span, parent: &TraceParent) {
     span.record("trace_id", parent.trace_id());
     let cx = req.context();
-    if let Some(failed) = last_failure(cx).0.lock().as_ref().filter(|_| cx.attempt() > 0) {
+    if let Some(failed) = last_failure(cx)
+        .0
+        .lock()
+        .as_ref()
+        .filter(|_| cx.attempt() > 0)
+    {
         failed.link_from(span, "retry");
     }
-    if let Some(named) = req.object().annotations().get("traceparent").and_then(|text| TraceParent::parse(text)) {
+    if let Some(named) = req
+        .object()
+        .annotations()
+        .get("traceparent")
+        .and_then(|text| TraceParent::parse(text))
+    {
         named.link_from(span, "annotation");
     }
-    let writer = causes::Writer { controller: cx.controller().into(), pass: parent.clone() };
+    let writer = causes::Writer {
+        controller: cx.controller().into(),
+        pass: parent.clone(),
+    };
     req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
 }

@@ -57,12 +57,19 @@ impl<K: Object> WorkflowLayer<K> {
             async move {
                 Ok(match job.read::<T>().await?.pop() {
                     Some(object) => Made::of(Arc::new(object)),
-                    None => Made::waiting(format!("{kind} {} is not there", key(job.primary()).into())),
+                    None => {
+                        Made::waiting(format!("{kind} {} is not there", key(job.primary()).into()))
+                    }
                 })
             }
             .boxed()
         });
-        self.reading(name.into(), after.nodes(), source.named_by(move |primary| [named(primary)]), work)
+        self.reading(
+            name.into(),
+            after.nodes(),
+            source.named_by(move |primary| [named(primary)]),
+            work,
+        )
     }
 
     /// Reads all the objects that `source` links to the primary: by default, those that it owns.
@@ -72,12 +79,18 @@ impl<K: Object> WorkflowLayer<K> {
         after: impl After,
         source: Source<T>,
     ) -> NodeBuilder<'_, K, Vec<T>> {
-        let work = work_fn::<K>(|job| async move { Ok(Made::of(Arc::new(job.read::<T>().await?))) }.boxed());
+        let work = work_fn::<K>(|job| {
+            async move { Ok(Made::of(Arc::new(job.read::<T>().await?))) }.boxed()
+        });
         self.reading(name.into(), after.nodes(), source, work)
     }
 
     /// Runs async code in every pass that reaches it, so it must be idempotent.
-    pub fn step<A: After, V: Send + Sync + 'static, F: Future<Output = Result<V>> + Send + 'static>(
+    pub fn step<
+        A: After,
+        V: Send + Sync + 'static,
+        F: Future<Output = Result<V>> + Send + 'static,
+    >(
         &mut self,
         name: impl Into<String>,
         after: A,
@@ -85,8 +98,8 @@ impl<K: Object> WorkflowLayer<K> {
     ) -> NodeBuilder<'_, K, V> {
         let parents = after.nodes();
         let work = work_fn::<K>(move |job| {
-            let step =
-                given(&after, &job.run.values).map(|given| step(job.run.primary.clone(), given, job.cx().clone()));
+            let step = given(&after, &job.run.values)
+                .map(|given| step(job.run.primary.clone(), given, job.cx().clone()));
             async move { Ok(Made::of(Arc::new(step?.await?))) }.boxed()
         });
         self.push(name.into(), parents, Role::Step, work)
@@ -107,7 +120,12 @@ impl<K: Object> WorkflowLayer<K> {
             desired: Box::new(move |primary, values| {
                 Ok([(String::new(), desired(primary, given(&after, values)?)?)].into())
             }),
-            gather: |found| found.into_values().next().map(|found| Arc::new(found) as Value),
+            gather: |found| {
+                found
+                    .into_values()
+                    .next()
+                    .map(|found| Arc::new(found) as Value)
+            },
             is_set: false,
         };
         self.push(name.into(), parents, Role::External, work)
@@ -140,7 +158,9 @@ impl<K: Object> WorkflowLayer<K> {
     ) -> NodeBuilder<'_, K, V> {
         let (parents, gather): (_, fn(_) -> _) = (after.nodes(), D::gather);
         let work = Objects {
-            desired: Box::new(move |primary, values| Ok(desired(primary, given(&after, values)?).into_wish())),
+            desired: Box::new(move |primary, values| {
+                Ok(desired(primary, given(&after, values)?).into_wish())
+            }),
             gather: Box::new(move |objects| gather(objects).map(|value| Arc::new(value) as Value)),
             is_set: D::IS_SET,
             once,
@@ -158,16 +178,28 @@ impl<K: Object> WorkflowLayer<K> {
         work: impl Work<K>,
     ) -> NodeBuilder<'_, K, V> {
         let builder = self.push(name, parents, Role::Read, work);
-        (builder.spec.kind, builder.spec.source) = (Some(source.kind().clone()), Some(source.into_untyped()));
+        (builder.spec.kind, builder.spec.source) =
+            (Some(source.kind().clone()), Some(source.into_untyped()));
         builder
     }
 
-    fn push<V>(&mut self, name: String, after: Vec<Id>, role: Role, work: impl Work<K>) -> NodeBuilder<'_, K, V> {
+    fn push<V>(
+        &mut self,
+        name: String,
+        after: Vec<Id>,
+        role: Role,
+        work: impl Work<K>,
+    ) -> NodeBuilder<'_, K, V> {
         let id = Id::new(self.nodes.len());
-        NodeBuilder::new(self.nodes.push_mut(Spec::new(name, id, after, role, Arc::new(work))))
+        NodeBuilder::new(
+            self.nodes
+                .push_mut(Spec::new(name, id, after, role, Arc::new(work))),
+        )
     }
 }
 
 fn given<A: After>(after: &A, values: &Values) -> Result<A::Given> {
-    after.values(values).ok_or_else(|| "a node that it comes after has given no value".into())
+    after
+        .values(values)
+        .ok_or_else(|| "a node that it comes after has given no value".into())
 }

@@ -17,7 +17,10 @@ pub struct NodeBuilder<'a, K, V> {
 
 impl<'a, K, V> NodeBuilder<'a, K, V> {
     pub(super) fn new(spec: &'a mut Spec<K>) -> Self {
-        Self { spec, value: PhantomData }
+        Self {
+            spec,
+            value: PhantomData,
+        }
     }
 
     /// Notes a fault unless the node has one of `roles`.
@@ -25,7 +28,9 @@ impl<'a, K, V> NodeBuilder<'a, K, V> {
         if roles.contains(&self.spec.role) {
             set(self.spec);
         } else {
-            self.spec.faults.push(format!("`{option}` is not for {}", self.spec.role));
+            self.spec
+                .faults
+                .push(format!("`{option}` is not for {}", self.spec.role));
         }
         self
     }
@@ -45,10 +50,15 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     ///
     /// It sees the object as the cache has it now, and each change to that brings a pass. A step or an external
     /// resource that waits is asked again every 5 s.
-    pub fn ready_when<R: Into<Readiness>>(self, check: impl Fn(&K, &V) -> R + Send + Sync + 'static) -> Self {
+    pub fn ready_when<R: Into<Readiness>>(
+        self,
+        check: impl Fn(&K, &V) -> R + Send + Sync + 'static,
+    ) -> Self {
         self.spec.is_read = true;
         self.spec.ready_when = Some(Arc::new(move |primary, value| {
-            value.downcast_ref().map_or_else(|| false.into(), |value| check(primary, value).into())
+            value
+                .downcast_ref()
+                .map_or_else(|| false.into(), |value| check(primary, value).into())
         }));
         self
     }
@@ -77,7 +87,9 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     /// Makes the node inactive while the server lacks its kind. Each primary gets a pass when that comes or goes: see
     /// [`Source::optional`](lapstrake::Source::optional).
     pub fn if_installed(self) -> Self {
-        self.only_for(&[Role::Write, Role::Read], "if_installed", |spec| spec.optional = true)
+        self.only_for(&[Role::Write, Role::Read], "if_installed", |spec| {
+            spec.optional = true
+        })
     }
 
     /// As [`if_installed`](Self::if_installed), on the schedule of [`Source::recheck`](lapstrake::Source::recheck).
@@ -88,7 +100,11 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
 
     /// Brings a pass this often while the node is wanted, or is being deleted.
     pub fn poll_every(self, period: Duration) -> Self {
-        self.spec.faults.extend(period.is_zero().then(|| "`poll_every` is 0, so passes would never pause".into()));
+        self.spec.faults.extend(
+            period
+                .is_zero()
+                .then(|| "`poll_every` is 0, so passes would never pause".into()),
+        );
         self.spec.poll = Some(period);
         self
     }
@@ -104,9 +120,13 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
 
     /// Says when the node counts as deleted, once that has been asked for, in place of "when nothing is left". `check`
     /// gets what is left. It implies [`delete_in_order`](Self::delete_in_order).
-    pub fn deleted_when<R: Into<Readiness>>(self, check: impl Fn(&K, Option<&V>) -> R + Send + Sync + 'static) -> Self {
-        self.spec.deleted_when =
-            Some(Arc::new(move |primary, left| check(primary, left.and_then(|left| left.downcast_ref())).into()));
+    pub fn deleted_when<R: Into<Readiness>>(
+        self,
+        check: impl Fn(&K, Option<&V>) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.spec.deleted_when = Some(Arc::new(move |primary, left| {
+            check(primary, left.and_then(|left| left.downcast_ref())).into()
+        }));
         self.delete_in_order()
     }
 }
@@ -115,7 +135,9 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
 impl<K, V> NodeBuilder<'_, K, V> {
     /// Says which kind its `DynamicObject`s are.
     pub fn of_kind(self, kind: &Kind) -> Self {
-        self.only_for(&[Role::Write], "of_kind", |spec| spec.kind = Some(kind.clone()))
+        self.only_for(&[Role::Write], "of_kind", |spec| {
+            spec.kind = Some(kind.clone())
+        })
     }
 
     /// Takes over an object of the desired name that has no controller.
@@ -126,17 +148,23 @@ impl<K, V> NodeBuilder<'_, K, V> {
     /// Watches these namespaces, and lets its objects be in them.
     pub fn in_namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         let names = names.into_iter().map(Into::into).collect();
-        self.only_for(&[Role::Write], "in_namespaces", |spec| spec.reach = Reach::Named(names))
+        self.only_for(&[Role::Write], "in_namespaces", |spec| {
+            spec.reach = Reach::Named(names)
+        })
     }
 
     /// Watches every namespace, and lets its objects be in any.
     pub fn in_all_namespaces(self) -> Self {
-        self.only_for(&[Role::Write], "in_all_namespaces", |spec| spec.reach = Reach::All)
+        self.only_for(&[Role::Write], "in_all_namespaces", |spec| {
+            spec.reach = Reach::All
+        })
     }
 
     /// Watches and writes in another cluster.
     pub fn in_cluster(self, cluster: &Cluster) -> Self {
-        self.only_for(&[Role::Write], "in_cluster", |spec| spec.cluster = Some(cluster.clone()))
+        self.only_for(&[Role::Write], "in_cluster", |spec| {
+            spec.cluster = Some(cluster.clone())
+        })
     }
 
     /// Names the primary in the annotation `key`, and not by an owner reference: see
@@ -145,7 +173,9 @@ impl<K, V> NodeBuilder<'_, K, V> {
     /// Where a reference cannot reach, this is done anyway, with the key `lapstrake.dev/owner`: in another cluster, and
     /// outside a namespaced primary's namespace.
     pub fn owned_by_annotation(self, key: impl Into<String>) -> Self {
-        self.only_for(&[Role::Write], "owned_by_annotation", |spec| spec.annotation = Some(key.into()))
+        self.only_for(&[Role::Write], "owned_by_annotation", |spec| {
+            spec.annotation = Some(key.into())
+        })
     }
 }
 

@@ -59,11 +59,16 @@ pub struct Computed<T, V>(Box<Computation<T>>, PhantomData<fn() -> V>);
 ///     })
 /// });
 /// ```
-pub fn compute<T: AnyObject, F>(work: impl FnOnce(Context, Option<Arc<T>>) -> F + Send + 'static) -> Computed<T, T>
+pub fn compute<T: AnyObject, F>(
+    work: impl FnOnce(Context, Option<Arc<T>>) -> F + Send + 'static,
+) -> Computed<T, T>
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    Computed(Box::new(|cx, mut live| work(cx, live.pop()).map_ok(|object| vec![object]).boxed()), PhantomData)
+    Computed(
+        Box::new(|cx, mut live| work(cx, live.pop()).map_ok(|object| vec![object]).boxed()),
+        PhantomData,
+    )
 }
 
 /// As [`compute`], for a set.

@@ -68,7 +68,11 @@ pub trait External: Send + Sync + 'static {
     type Live: PartialEq<Self::Spec> + Send + Sync + 'static;
 
     /// Finds the resource with this id or, if none is known, the one that was created with this key.
-    fn fetch(&self, key: &str, id: Option<&str>) -> impl Future<Output = Result<Option<Found<Self::Live>>>> + Send;
+    fn fetch(
+        &self,
+        key: &str,
+        id: Option<&str>,
+    ) -> impl Future<Output = Result<Option<Found<Self::Live>>>> + Send;
 
     /// Creates a resource, and gives its id.
     fn create(&self, key: &str, spec: &Self::Spec) -> impl Future<Output = Result<String>> + Send;
@@ -93,7 +97,10 @@ pub struct Found<L> {
 impl<L> Found<L> {
     /// The resource with this id, in this state.
     pub fn new(id: impl Into<String>, live: L) -> Self {
-        Self { id: id.into(), live }
+        Self {
+            id: id.into(),
+            live,
+        }
     }
 }
 
@@ -142,9 +149,19 @@ impl<K: Object, E: External> Work<K> for Externals<K, E> {
             let (cx, node) = (job.cx(), &job.node.name);
             let mut keys: BTreeSet<Key> = state::records_of(cx, node).await?.into_iter().collect();
             let known = cx.object_state::<Known>();
-            keys.extend(known.0.lock().keys().filter(|(index, _)| *index == job.index()).map(|(_, key)| key.clone()));
+            keys.extend(
+                known
+                    .0
+                    .lock()
+                    .keys()
+                    .filter(|(index, _)| *index == job.index())
+                    .map(|(_, key)| key.clone()),
+            );
             // The last chance to find a resource whose record went while we were down.
-            keys.extend((!self.is_set && cx.phase() == Phase::Terminating).then(|| state::key_of(cx, node, "")));
+            keys.extend(
+                (!self.is_set && cx.phase() == Phase::Terminating)
+                    .then(|| state::key_of(cx, node, "")),
+            );
             keys.retain(|key| job.take(&Kind::of::<ConfigMap>(), key));
             let left = for_all(keys.into_iter().map(|key| self.delete(job, key)).collect()).await?;
             if left.iter().all(Option::is_none) {
@@ -167,15 +184,28 @@ impl<K: Object, E: External> Externals<K, E> {
             all.extend(found.map(|found| (member, found)));
             waiting = waiting.or(reason);
         }
-        Made { value: (self.gather)(all), waiting, unwatched: true }
+        Made {
+            value: (self.gather)(all),
+            waiting,
+            unwatched: true,
+        }
     }
 
-    async fn converge(&self, job: Job<'_, K>, key: Key, member: &str, spec: &E::Spec) -> Result<Progress<E::Live>> {
+    async fn converge(
+        &self,
+        job: Job<'_, K>,
+        key: Key,
+        member: &str,
+        spec: &E::Spec,
+    ) -> Result<Progress<E::Live>> {
         let record = Record::read(job.cx(), key).await?;
         let (mut identity, found) = self.find(job, &record).await?;
         let known = job.cx().object_state::<Known>();
         let keep = async |identity: &Identity| {
-            known.0.lock().insert((job.index(), record.key.clone()), identity.clone());
+            known
+                .0
+                .lock()
+                .insert((job.index(), record.key.clone()), identity.clone());
             record.write(&job.node.name, member, identity).await
         };
         let mut found = match found {
@@ -190,7 +220,10 @@ impl<K: Object, E: External> Externals<K, E> {
                     tracing::warn!(record = %record.key, id, "an external resource is gone; creating it again");
                 }
                 keep(&identity).await?;
-                if job.cx().would(format_args!("create an external resource for node {:?}", job.node.name)) {
+                if job.cx().would(format_args!(
+                    "create an external resource for node {:?}",
+                    job.node.name
+                )) {
                     return Ok((None, Some("a dry run does not create it".into())));
                 }
                 tracing::info!(record = %record.key, key = identity.key, "creating an external resource");
@@ -198,13 +231,19 @@ impl<K: Object, E: External> Externals<K, E> {
                 let unseen = job.cx().object_state::<Unseen>();
                 unseen.0.lock().insert(record.key.clone(), Instant::now());
                 keep(&identity).await?;
-                let found = self.service.fetch(&identity.key, identity.id.as_deref()).await?;
+                let found = self
+                    .service
+                    .fetch(&identity.key, identity.id.as_deref())
+                    .await?;
                 found.inspect(|_| _ = unseen.0.lock().remove(&record.key))
             }
         };
         let id = identity.id.unwrap_or_default();
         if found.as_ref().is_some_and(|found| found.live != *spec) {
-            if job.cx().would(format_args!("update external resource {id} of node {:?}", job.node.name)) {
+            if job.cx().would(format_args!(
+                "update external resource {id} of node {:?}",
+                job.node.name
+            )) {
                 return Ok((found, None));
             }
             self.service.update(&id, spec).await?;
@@ -212,7 +251,9 @@ impl<K: Object, E: External> Externals<K, E> {
         }
         let waiting = match &found {
             None => Some(format!("resource {id} is not to be seen yet")),
-            Some(found) => (found.live != *spec).then(|| format!("resource {id} still differs from its spec")),
+            Some(found) => {
+                (found.live != *spec).then(|| format!("resource {id} still differs from its spec"))
+            }
         };
         Ok((found, waiting))
     }
@@ -231,7 +272,10 @@ impl<K: Object, E: External> Externals<K, E> {
             tracing::warn!(record = %key, key = identity.key, "a creation was never confirmed; if it did happen and `fetch` cannot find it by this key, the resource remains");
         }
         if let Some(found) = found
-            && !job.cx().would(format_args!("delete external resource {} of node {:?}", found.id, job.node.name))
+            && !job.cx().would(format_args!(
+                "delete external resource {} of node {:?}",
+                found.id, job.node.name
+            ))
         {
             self.service.delete(&found.id).await?;
             if let Some(left) = self.service.fetch(&identity.key, Some(&found.id)).await? {
@@ -239,22 +283,46 @@ impl<K: Object, E: External> Externals<K, E> {
             }
         }
         record.delete().await?;
-        job.cx().object_state::<Known>().0.lock().remove(&(job.index(), key));
+        job.cx()
+            .object_state::<Known>()
+            .0
+            .lock()
+            .remove(&(job.index(), key));
         Ok(None)
     }
 
     /// Looks for a resource in every way that is known: by its record, by our memory, and by its key alone.
-    async fn find(&self, job: Job<'_, K>, record: &Record<'_>) -> Result<(Identity, Option<Found<E::Live>>)> {
-        let remembered = job.cx().object_state::<Known>().0.lock().get(&(job.index(), record.key.clone())).cloned();
+    async fn find(
+        &self,
+        job: Job<'_, K>,
+        record: &Record<'_>,
+    ) -> Result<(Identity, Option<Found<E::Live>>)> {
+        let remembered = job
+            .cx()
+            .object_state::<Known>()
+            .0
+            .lock()
+            .get(&(job.index(), record.key.clone()))
+            .cloned();
         let stored = record.identity();
-        let best = stored.clone().or(remembered.clone()).unwrap_or_else(|| record.first_identity());
+        let best = stored
+            .clone()
+            .or(remembered.clone())
+            .unwrap_or_else(|| record.first_identity());
         let mut leads = vec![best.clone()];
-        for lead in remembered.into_iter().chain([Identity { id: None, ..best.clone() }]) {
+        for lead in remembered.into_iter().chain([Identity {
+            id: None,
+            ..best.clone()
+        }]) {
             leads.extend((!leads.contains(&lead)).then_some(lead));
         }
         for lead in leads {
             if let Some(found) = self.service.fetch(&lead.key, lead.id.as_deref()).await? {
-                job.cx().object_state::<Unseen>().0.lock().remove(&record.key);
+                job.cx()
+                    .object_state::<Unseen>()
+                    .0
+                    .lock()
+                    .remove(&record.key);
                 if stored.is_none_or(|stored| stored.id.is_some_and(|id| id != found.id)) {
                     tracing::warn!(record = %record.key, id = found.id, "a state object is missing or damaged, but its resource was found");
                 }

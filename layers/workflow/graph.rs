@@ -79,7 +79,13 @@ pub(super) struct Graph<K> {
 }
 
 impl<K> Spec<K> {
-    pub(super) fn new(name: String, id: Id, after: Vec<Id>, role: Role, work: Arc<dyn Work<K>>) -> Self {
+    pub(super) fn new(
+        name: String,
+        id: Id,
+        after: Vec<Id>,
+        role: Role,
+        work: Arc<dyn Work<K>>,
+    ) -> Self {
         Self {
             name,
             id,
@@ -120,12 +126,15 @@ impl<K> Spec<K> {
         match self.kind.take() {
             Some(kind) if self.role == Role::Write => {
                 let kind = self.cluster.iter().fold(kind, Kind::in_cluster);
-                let leaves_home = primary.is_namespaced() && (self.reach != Reach::Home || !kind.is_namespaced());
+                let leaves_home =
+                    primary.is_namespaced() && (self.reach != Reach::Home || !kind.is_namespaced());
                 if leaves_home || kind.cluster().is_some() {
                     self.annotation.get_or_insert_with(|| OWNER.into());
                 }
-                let source =
-                    self.annotation.iter().fold(Source::untyped(kind.clone()).managed(), Source::by_annotation);
+                let source = self.annotation.iter().fold(
+                    Source::untyped(kind.clone()).managed(),
+                    Source::by_annotation,
+                );
                 self.source = Some(match &self.reach {
                     Reach::Home => source,
                     Reach::Named(names) => source.in_namespaces(names),
@@ -133,7 +142,9 @@ impl<K> Spec<K> {
                 });
                 self.kind = Some(kind);
             }
-            None if self.role == Role::Write => self.faults.push("its objects are untyped; add `.of_kind(..)`".into()),
+            None if self.role == Role::Write => self
+                .faults
+                .push("its objects are untyped; add `.of_kind(..)`".into()),
             kind => self.kind = kind,
         }
         self.source = self.source.take().map(|source| match self.recheck.clone() {
@@ -148,11 +159,19 @@ impl<K> Spec<K> {
         for fault in &self.faults {
             declaration = declaration.require(false, format!("node {:?}: {fault}", self.name));
         }
-        let Some(source) = &self.source else { return declaration };
-        let verbs = if self.role == Role::Write { WRITE_VERBS } else { &["get", "list", "watch"] };
+        let Some(source) = &self.source else {
+            return declaration;
+        };
+        let verbs = if self.role == Role::Write {
+            WRITE_VERBS
+        } else {
+            &["get", "list", "watch"]
+        };
         let right = Right::over(source, verbs);
         if self.active_if.is_empty() {
-            declaration.uses(right).watches(self.source_name(), source.clone())
+            declaration
+                .uses(right)
+                .watches(self.source_name(), source.clone())
         } else {
             // Its kind need not be there until a primary makes it active.
             declaration.uses(right.optional())
@@ -162,28 +181,48 @@ impl<K> Spec<K> {
 
 impl<K: Object> Graph<K> {
     pub(super) fn new(mut nodes: Vec<Spec<K>>) -> Self {
-        let (primary, ids) = (Kind::of::<K>(), nodes.iter().map(|node| node.id).collect::<Vec<_>>());
+        let (primary, ids) = (
+            Kind::of::<K>(),
+            nodes.iter().map(|node| node.id).collect::<Vec<_>>(),
+        );
         let mut names = HashSet::new();
         for node in &mut nodes {
             if node.name.is_empty() {
                 node.faults.push("it has no name".into());
             }
             if !names.insert(node.name.clone()) {
-                node.faults.push("another node has that name; rename one".into());
+                node.faults
+                    .push("another node has that name; rename one".into());
             }
-            if node.after.extract_if(.., |parent| ids.get(parent.index) != Some(parent)).count() > 0 {
-                node.faults.push("it comes after a node of another workflow".into());
+            if node
+                .after
+                .extract_if(.., |parent| ids.get(parent.index) != Some(parent))
+                .count()
+                > 0
+            {
+                node.faults
+                    .push("it comes after a node of another workflow".into());
             }
             node.place(&primary);
         }
         let declaration = declare(&nodes, &primary);
-        let shape =
-            Shape::new(nodes.iter().map(|node| (node.name.clone(), node.id, node.after.iter().map(|id| id.index))));
+        let shape = Shape::new(nodes.iter().map(|node| {
+            (
+                node.name.clone(),
+                node.id,
+                node.after.iter().map(|id| id.index),
+            )
+        }));
         // What comes after an ordered node must go before it, and so cannot wait for the garbage collector.
         for (index, parents) in shape.parents.iter().enumerate() {
             nodes[index].in_order |= parents.iter().any(|&parent| nodes[parent].in_order);
         }
-        Self { keeps_state: nodes.iter().any(Spec::needs_state), shape: Arc::new(shape), declaration, nodes }
+        Self {
+            keeps_state: nodes.iter().any(Spec::needs_state),
+            shape: Arc::new(shape),
+            declaration,
+            nodes,
+        }
     }
 }
 
@@ -192,21 +231,35 @@ fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
         .below("StatusLayer", "its failures would never reach the status")
         .below("FinalizerLayer", "dependents would outlive the finalizer")
         .once("each would delete the other's dependents as unwanted; put all the nodes in one")
-        .upkeep(|_| metrics::describe_counter!(NODE_OUTCOMES, "What became of workflow nodes, in each run."));
-    let ordered: Vec<String> =
-        nodes.iter().filter(|node| node.in_order).map(|node| format!("{:?}", node.name)).collect();
+        .upkeep(|_| {
+            metrics::describe_counter!(NODE_OUTCOMES, "What became of workflow nodes, in each run.")
+        });
+    let ordered: Vec<String> = nodes
+        .iter()
+        .filter(|node| node.in_order)
+        .map(|node| format!("{:?}", node.name))
+        .collect();
     if !ordered.is_empty() {
-        let harm = format!("nothing would hold the primary while it deletes for {}", ordered.join(" and "));
+        let harm = format!(
+            "nothing would hold the primary while it deletes for {}",
+            ordered.join(" and ")
+        );
         declaration = declaration.needs_above("FinalizerLayer", harm);
     }
-    if nodes.iter().any(|node| matches!(node.role, Role::Write | Role::External)) {
+    if nodes
+        .iter()
+        .any(|node| matches!(node.role, Role::Write | Role::External))
+    {
         // Some clusters ask this of whoever sets `blockOwnerDeletion`.
-        declaration = declaration.uses(Right::untyped(primary.clone(), &["update"]).subresource("finalizers"));
+        declaration = declaration
+            .uses(Right::untyped(primary.clone(), &["update"]).subresource("finalizers"));
     }
     if nodes.iter().any(Spec::needs_state) {
         declaration = state::declare(declaration, primary);
     }
-    nodes.iter().fold(declaration, |declaration, node| node.declare(declaration))
+    nodes
+        .iter()
+        .fold(declaration, |declaration, node| node.declare(declaration))
 }
 
 impl fmt::Display for Role {

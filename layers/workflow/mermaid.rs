@@ -26,5 +26,13 @@ pub(super) fn draw<K>(nodes: &[Spec<K>]) -> String {
 /// Mermaid reads markup in a label, and takes `#34;` for the character of that number.
 fn escape(text: &str) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || " -.".contains(c);
-    text.chars().map(|c| if is_plain(c) { c.into() } else { format!("#{};", u32::from(c)) }).collect()
+    text.chars()
+        .map(|c| {
+            if is_plain(c) {
+                c.into()
+            } else {
+                format!("#{};", u32::from(c))
+            }
+        })
+        .collect()
 }

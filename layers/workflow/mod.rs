@@ -63,7 +63,8 @@ pub use external::{External, Found};
 use futures::{FutureExt, future::BoxFuture};
 use graph::{Graph, Spec};
 use lapstrake::{
-    Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result, Stack, error_chain,
+    Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
+    Stack, error_chain,
 };
 pub use node::{After, Node};
 pub use ready::Readiness;
@@ -99,7 +100,14 @@ struct Manner {
 impl<K: Object> WorkflowLayer<K> {
     /// A workflow with no nodes.
     pub fn new() -> Self {
-        Self { nodes: Vec::new(), manner: Manner { by_hand: false, tolerant: false, ready_condition: true } }
+        Self {
+            nodes: Vec::new(),
+            manner: Manner {
+                by_hand: false,
+                tolerant: false,
+                ready_condition: true,
+            },
+        }
     }
 
     /// Runs only when the handler calls [`run_workflow`](WorkflowExt::run_workflow). The layer still declares the
@@ -153,24 +161,43 @@ impl WorkflowExt for Context {
             Some(runner) => runner.0(self.clone()),
             None => {
                 let cause = "the stack has no WorkflowLayer";
-                let error = Error::cannot(ErrorKind::Usage, "run the workflow of", self.primary(), cause);
+                let error = Error::cannot(
+                    ErrorKind::Usage,
+                    "run the workflow of",
+                    self.primary(),
+                    cause,
+                );
                 std::future::ready(Err(error.remedy("add it, with `.by_hand()`").into())).boxed()
             }
         }
     }
 
     fn report(&self) -> Result<Arc<Report>, Error> {
-        self.extension::<Latest>().map(|latest| latest.0.clone()).ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "report on", self.primary(), "no workflow has run in this pass")
+        self.extension::<Latest>()
+            .map(|latest| latest.0.clone())
+            .ok_or_else(|| {
+                Error::cannot(
+                    ErrorKind::Usage,
+                    "report on",
+                    self.primary(),
+                    "no workflow has run in this pass",
+                )
                 .remedy("add a WorkflowLayer to the stack, or call `run_workflow` first")
-        })
+            })
     }
 }
 
 impl Manner {
-    async fn serve<K: Object>(self, graph: Arc<Graph<K>>, req: Request<K>, next: Next<K>) -> Result<Action> {
+    async fn serve<K: Object>(
+        self,
+        graph: Arc<Graph<K>>,
+        req: Request<K>,
+        next: Next<K>,
+    ) -> Result<Action> {
         let (cx, primary) = (req.context().clone(), req.object().clone());
-        cx.insert_extension(Runner(Box::new(move |cx| self.run(graph.clone(), primary.clone(), cx).boxed())));
+        cx.insert_extension(Runner(Box::new(move |cx| {
+            self.run(graph.clone(), primary.clone(), cx).boxed()
+        })));
         if req.phase() == Phase::Live && !self.by_hand {
             cx.run_workflow().await?;
         }
@@ -183,17 +210,33 @@ impl Manner {
         if cx.phase() != Phase::Terminating || !matches!(action, Ok(Action::Done)) {
             return action;
         }
-        Ok(if cx.run_workflow().await?.all_ready() { Action::Done } else { Action::Requeue(SAFETY_NET) })
+        Ok(if cx.run_workflow().await?.all_ready() {
+            Action::Done
+        } else {
+            Action::Requeue(SAFETY_NET)
+        })
     }
 
-    async fn run<K: Object>(self, graph: Arc<Graph<K>>, primary: Arc<K>, cx: Context) -> Result<Arc<Report>> {
+    async fn run<K: Object>(
+        self,
+        graph: Arc<Graph<K>>,
+        primary: Arc<K>,
+        cx: Context,
+    ) -> Result<Arc<Report>> {
         let ran = run::run(&graph, primary, cx.clone()).await;
-        let ran = Arc::new(ran.inspect_err(|error| self.show(&cx, false, "Failed", &error_chain(error)))?);
+        let ran = Arc::new(
+            ran.inspect_err(|error| self.show(&cx, false, "Failed", &error_chain(error)))?,
+        );
         cx.insert_extension(Latest(ran.clone()));
         let (failures, is_live) = (ran.failures(), cx.phase() == Phase::Live);
         match (&failures, ran.all_ready()) {
             (Some(_), _) => self.show(&cx, false, "Failed", &ran.to_string()),
-            (None, false) => self.show(&cx, false, if is_live { "Waiting" } else { "Terminating" }, &ran.to_string()),
+            (None, false) => self.show(
+                &cx,
+                false,
+                if is_live { "Waiting" } else { "Terminating" },
+                &ran.to_string(),
+            ),
             (None, true) if is_live => self.show(&cx, true, "Reconciled", ""),
             (None, true) => {}
         }
@@ -224,7 +267,10 @@ impl<K: Object> Default for WorkflowLayer<K> {
 
 impl<K> fmt::Debug for WorkflowLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorkflowLayer").field("nodes", &self.nodes).field("manner", &self.manner).finish()
+        f.debug_struct("WorkflowLayer")
+            .field("nodes", &self.nodes)
+            .field("manner", &self.manner)
+            .finish()
     }
 }
 
@@ -234,7 +280,11 @@ impl<K: Object, S> Layer<S> for WorkflowLayer<K> {
     fn layer(&self, inner: S) -> Workflow<K, S> {
         let graph = Arc::new(Graph::new(self.nodes.clone()));
         graph.declaration.register();
-        Workflow { graph, manner: self.manner, inner }
+        Workflow {
+            graph,
+            manner: self.manner,
+            inner,
+        }
     }
 }
 
@@ -257,6 +307,8 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Workflow<K, S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        self.graph.declaration.enter(req, |req| self.manner.serve(self.graph.clone(), req, next))
+        self.graph
+            .declaration
+            .enter(req, |req| self.manner.serve(self.graph.clone(), req, next))
     }
 }

@@ -30,13 +30,19 @@ pub struct Id {
 impl Id {
     pub(super) fn new(index: usize) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        Self { index, serial: SERIAL.fetch_add(1, Ordering::Relaxed) }
+        Self {
+            index,
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+        }
     }
 }
 
 impl<V> Node<V> {
     pub(super) fn new(id: Id) -> Self {
-        Self { id, value: PhantomData }
+        Self {
+            id,
+            value: PhantomData,
+        }
     }
 }
 

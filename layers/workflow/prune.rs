@@ -23,11 +23,19 @@ impl Written {
     }
 
     pub(super) fn uid(&self, node: usize, key: &Key) -> Option<String> {
-        self.0.lock().get(&(node, key.clone())).map(|uid| uid.to_string())
+        self.0
+            .lock()
+            .get(&(node, key.clone()))
+            .map(|uid| uid.to_string())
     }
 
     fn keys(&self, node: usize) -> Vec<Key> {
-        self.0.lock().keys().filter(|(other, _)| *other == node).map(|(_, key)| key.clone()).collect()
+        self.0
+            .lock()
+            .keys()
+            .filter(|(other, _)| *other == node)
+            .map(|(_, key)| key.clone())
+            .collect()
     }
 
     fn forget(&self, node: usize, key: &Key) {
@@ -39,7 +47,12 @@ impl Written {
 pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
     let (kind, written) = (job.kind()?, job.cx().object_state::<Written>());
     let mut unwanted = Vec::new();
-    for object in job.related().await?.into_iter().filter(|object| !job.is_wanted(kind, object.key())) {
+    for object in job
+        .related()
+        .await?
+        .into_iter()
+        .filter(|object| !job.is_wanted(kind, object.key()))
+    {
         let decoded = object.decode()?;
         // A node that an earlier version of the operator had.
         let is_stray = |node: &String| job.sweeps && !job.run.graph.shape.names.contains(node);
@@ -51,26 +64,57 @@ pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, E
             None => {}
         }
     }
-    for key in written.keys(job.index()).into_iter().filter(|key| !job.is_wanted(kind, key)) {
+    for key in written
+        .keys(job.index())
+        .into_iter()
+        .filter(|key| !job.is_wanted(kind, key))
+    {
         let uid = written.uid(job.index(), &key);
-        let found = Box::pin(job.fetch(&key)).await?.filter(|object| Some(object.uid()) == uid.as_deref());
-        let writer = found.as_ref().map(Snapshot::decode).transpose()?.and_then(|found| job.writer_of(&found).cloned());
+        let found = Box::pin(job.fetch(&key))
+            .await?
+            .filter(|object| Some(object.uid()) == uid.as_deref());
+        let writer = found
+            .as_ref()
+            .map(Snapshot::decode)
+            .transpose()?
+            .and_then(|found| job.writer_of(&found).cloned());
         match found.filter(|_| writer.is_none_or(|node| node == job.node.name)) {
             Some(object) => unwanted.push(object),
             None => written.forget(job.index(), &key),
         }
     }
-    let deletes = unwanted.into_iter().map(|object| Box::pin(delete(job, &written, object)));
-    Ok(for_all(deletes.collect()).await?.into_iter().flatten().collect())
+    let deletes = unwanted
+        .into_iter()
+        .map(|object| Box::pin(delete(job, &written, object)));
+    Ok(for_all(deletes.collect())
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
 }
 
-async fn delete<K: Object>(job: Job<'_, K>, written: &Written, object: Snapshot) -> Result<Option<Snapshot>, Error> {
+async fn delete<K: Object>(
+    job: Job<'_, K>,
+    written: &Written,
+    object: Snapshot,
+) -> Result<Option<Snapshot>, Error> {
     if object.is_terminating() {
         return Ok(Some(object));
     }
-    let in_foreground = job.primary().finalizers().iter().any(|name| name == "foregroundDeletion");
-    let policy = if in_foreground { PropagationPolicy::Foreground } else { PropagationPolicy::Background };
-    let call = job.cx().delete(&object.decode::<DynamicObject>()?).propagation(policy);
+    let in_foreground = job
+        .primary()
+        .finalizers()
+        .iter()
+        .any(|name| name == "foregroundDeletion");
+    let policy = if in_foreground {
+        PropagationPolicy::Foreground
+    } else {
+        PropagationPolicy::Background
+    };
+    let call = job
+        .cx()
+        .delete(&object.decode::<DynamicObject>()?)
+        .propagation(policy);
     // The uid says that it is ours even if it has lost its annotations. But a lost owner reference is how the garbage
     // collector orphans an object.
     let left = match job.claim(call, job.node.annotation.is_some())?.await {
@@ -87,7 +131,14 @@ async fn delete<K: Object>(job: Job<'_, K>, written: &Written, object: Snapshot)
 }
 
 pub(super) fn still_terminating(object: &Snapshot) -> String {
-    let finalizers = object.decode::<DynamicObject>().map(|object| object.finalizers().join(", ")).unwrap_or_default();
-    let held = if finalizers.is_empty() { String::new() } else { format!(", held by {finalizers}") };
+    let finalizers = object
+        .decode::<DynamicObject>()
+        .map(|object| object.finalizers().join(", "))
+        .unwrap_or_default();
+    let held = if finalizers.is_empty() {
+        String::new()
+    } else {
+        format!(", held by {finalizers}")
+    };
     format!("{} is terminating{held}", object.target())
 }

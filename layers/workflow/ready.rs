@@ -25,7 +25,11 @@ pub enum Readiness {
 
 impl From<bool> for Readiness {
     fn from(holds: bool) -> Self {
-        if holds { Self::Ready } else { Self::Waiting("its condition does not hold yet".into()) }
+        if holds {
+            Self::Ready
+        } else {
+            Self::Waiting("its condition does not hold yet".into())
+        }
     }
 }
 
@@ -50,7 +54,8 @@ pub fn rolled_out<K, W: Workload>(_: &K, workload: &W) -> Readiness {
 
 impl sealed::Sealed for Deployment {
     fn progress(object: &Value) -> Result<(), Readiness> {
-        if let Some(stalled) = find(object, "Progressing").filter(|found| found["reason"] == "ProgressDeadlineExceeded")
+        if let Some(stalled) = find(object, "Progressing")
+            .filter(|found| found["reason"] == "ProgressDeadlineExceeded")
         {
             return Err(Readiness::Failed(explain(stalled)));
         }
@@ -65,7 +70,12 @@ impl sealed::Sealed for StatefulSet {
     fn progress(object: &Value) -> Result<(), Readiness> {
         let (wanted, strategy) = (replicas(object), &object["spec"]["updateStrategy"]);
         if strategy["type"] != "OnDelete" {
-            enough(object, "updatedReplicas", wanted - number(&strategy["rollingUpdate"]["partition"]), "updated")?;
+            enough(
+                object,
+                "updatedReplicas",
+                wanted - number(&strategy["rollingUpdate"]["partition"]),
+                "updated",
+            )?;
         }
         none_left(object, wanted)?;
         enough(object, "availableReplicas", wanted, "available")
@@ -88,7 +98,9 @@ pub fn completed<K>(_: &K, job: &Job) -> Readiness {
         let holding = |name| find(job, name).filter(|found| found["status"] == "True");
         match holding("Failed") {
             Some(failed) => Err(Readiness::Failed(explain(failed))),
-            None => require(holding("Complete").is_some(), || "it has not completed".into()),
+            None => require(holding("Complete").is_some(), || {
+                "it has not completed".into()
+            }),
         }
     })
 }
@@ -114,7 +126,10 @@ pub fn bound<K>(_: &K, claim: &PersistentVolumeClaim) -> Readiness {
 pub fn has_address<K>(_: &K, service: &Service) -> Readiness {
     check(service, |service| {
         let has_ingress = !service["status"]["loadBalancer"]["ingress"][0].is_null();
-        require(service["spec"]["type"] != "LoadBalancer" || has_ingress, || "its load balancer has no address".into())
+        require(
+            service["spec"]["type"] != "LoadBalancer" || has_ingress,
+            || "its load balancer has no address".into(),
+        )
     })
 }
 
@@ -124,11 +139,18 @@ pub fn condition<K, T: AnyObject>(name: &'static str) -> impl Fn(&K, &T) -> Read
 }
 
 /// Every member of a set passes `check`.
-pub fn all<K, T: AnyObject, R: Into<Readiness>>(check: impl Fn(&K, &T) -> R) -> impl Fn(&K, &Vec<T>) -> Readiness {
+pub fn all<K, T: AnyObject, R: Into<Readiness>>(
+    check: impl Fn(&K, &T) -> R,
+) -> impl Fn(&K, &Vec<T>) -> Readiness {
     move |primary, members| {
         let mut verdict = Readiness::Ready;
         for member in members {
-            let named = |reason| format!("{}: {reason}", member.meta().name.as_deref().unwrap_or_default());
+            let named = |reason| {
+                format!(
+                    "{}: {reason}",
+                    member.meta().name.as_deref().unwrap_or_default()
+                )
+            };
             match check(primary, member).into() {
                 Readiness::Failed(reason) => return Readiness::Failed(named(reason)),
                 Readiness::Waiting(reason) if verdict == Readiness::Ready => {
@@ -141,41 +163,72 @@ pub fn all<K, T: AnyObject, R: Into<Readiness>>(check: impl Fn(&K, &T) -> R) -> 
     }
 }
 
-fn check(object: &impl AnyObject, check: impl FnOnce(&Value) -> Result<(), Readiness>) -> Readiness {
+fn check(
+    object: &impl AnyObject,
+    check: impl FnOnce(&Value) -> Result<(), Readiness>,
+) -> Readiness {
     let object = serde_json::to_value(object).map_err(|error| Readiness::Failed(error.to_string()));
-    object.and_then(|object| check(&object)).err().unwrap_or(Readiness::Ready)
+    object
+        .and_then(|object| check(&object))
+        .err()
+        .unwrap_or(Readiness::Ready)
 }
 
 fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), Readiness> {
-    if holds { Ok(()) } else { Err(Readiness::Waiting(reason())) }
+    if holds {
+        Ok(())
+    } else {
+        Err(Readiness::Waiting(reason()))
+    }
 }
 
 fn observed(object: &Value, observed: &Value) -> Result<(), Readiness> {
     let generation = number(&object["metadata"]["generation"]);
-    require(number(observed) >= generation, || format!("its controller has not seen generation {generation}"))
+    require(number(observed) >= generation, || {
+        format!("its controller has not seen generation {generation}")
+    })
 }
 
 fn holds(object: &Value, name: &str) -> Result<(), Readiness> {
-    let found = find(object, name).ok_or_else(|| Readiness::Waiting(format!("it has no {name} condition")))?;
+    let found = find(object, name)
+        .ok_or_else(|| Readiness::Waiting(format!("it has no {name} condition")))?;
     // Many kinds keep neither.
-    let generations = [&found["observedGeneration"], &object["status"]["observedGeneration"]];
-    generations.into_iter().find(|generation| !generation.is_null()).map_or(Ok(()), |seen| observed(object, seen))?;
+    let generations = [
+        &found["observedGeneration"],
+        &object["status"]["observedGeneration"],
+    ];
+    generations
+        .into_iter()
+        .find(|generation| !generation.is_null())
+        .map_or(Ok(()), |seen| observed(object, seen))?;
     require(found["status"] == "True", || explain(found))
 }
 
 fn find<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
-    object["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == name)
+    object["status"]["conditions"]
+        .as_array()?
+        .iter()
+        .find(|condition| condition["type"] == name)
 }
 
 fn explain(condition: &Value) -> String {
     let text = |field| condition[field].as_str().filter(|text| !text.is_empty());
-    let detail = text("message").or(text("reason")).map(|detail| format!(": {detail}")).unwrap_or_default();
-    format!("{} is {}{detail}", text("type").unwrap_or_default(), text("status").unwrap_or("Unknown"))
+    let detail = text("message")
+        .or(text("reason"))
+        .map(|detail| format!(": {detail}"))
+        .unwrap_or_default();
+    format!(
+        "{} is {}{detail}",
+        text("type").unwrap_or_default(),
+        text("status").unwrap_or("Unknown")
+    )
 }
 
 fn enough(object: &Value, field: &str, wanted: i64, state: &str) -> Result<(), Readiness> {
     let count = number(&object["status"][field]);
-    require(count >= wanted, || format!("{count} of {wanted} pods are {state}"))
+    require(count >= wanted, || {
+        format!("{count} of {wanted} pods are {state}")
+    })
 }
 
 fn none_left(object: &Value, wanted: i64) -> Result<(), Readiness> {

@@ -97,7 +97,11 @@ impl Report {
 
     /// Each node's name and outcome, in the order in which they were added.
     pub fn outcomes(&self) -> impl Iterator<Item = (&str, &NodeOutcome)> {
-        self.shape.names.iter().map(String::as_str).zip(&self.outcomes)
+        self.shape
+            .names
+            .iter()
+            .map(String::as_str)
+            .zip(&self.outcomes)
     }
 
     /// The failures as one error, if there are any.
@@ -106,7 +110,8 @@ impl Report {
             NodeOutcome::Failed(error) => Some((name.into(), error.clone())),
             _ => None,
         };
-        Some(Failures(self.outcomes().filter_map(failure).collect())).filter(|failures| !failures.0.is_empty())
+        Some(Failures(self.outcomes().filter_map(failure).collect()))
+            .filter(|failures| !failures.0.is_empty())
     }
 
     /// Shows it in the metrics and the inspector.
@@ -130,8 +135,14 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let unsettled = self.outcomes().filter(|(_, outcome)| !outcome.is_settled());
-        let parts: Vec<String> = unsettled.map(|(name, outcome)| format!("{name}: {outcome}")).collect();
-        if parts.is_empty() { f.write_str("all ready") } else { f.write_str(&parts.join("; ")) }
+        let parts: Vec<String> = unsettled
+            .map(|(name, outcome)| format!("{name}: {outcome}"))
+            .collect();
+        if parts.is_empty() {
+            f.write_str("all ready")
+        } else {
+            f.write_str(&parts.join("; "))
+        }
     }
 }
 
@@ -148,15 +159,19 @@ pub struct Failures(Vec<(String, Cause)>);
 
 impl fmt::Display for Failures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let describe =
-            |(name, error): &(String, Cause)| format!("node {name} failed: {}", lapstrake::error_chain(&**error));
+        let describe = |(name, error): &(String, Cause)| {
+            format!("node {name} failed: {}", lapstrake::error_chain(&**error))
+        };
         f.write_str(&self.0.iter().map(describe).collect::<Vec<_>>().join("; "))
     }
 }
 
 impl StdError for Failures {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        let errors = self.0.iter().map(|(_, error)| &**error as &(dyn StdError + 'static));
+        let errors = self
+            .0
+            .iter()
+            .map(|(_, error)| &**error as &(dyn StdError + 'static));
         errors.min_by_key(|error| (is_permanent(*error), recourse(*error)))
     }
 }

@@ -29,7 +29,11 @@ const EXTERNAL_POLL: Duration = Duration::from_secs(60);
 #[derive(Default)]
 struct Waits(Mutex<HashMap<usize, (Instant, Option<i64>)>>);
 
-pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Context) -> Result<Report, Error> {
+pub(super) async fn run<K: Object>(
+    graph: &Graph<K>,
+    primary: Arc<K>,
+    cx: Context,
+) -> Result<Report, Error> {
     let (run, phase) = (&Run::new(graph, primary, cx.clone()), cx.phase());
     if graph.keeps_state {
         state::watch(&cx)?;
@@ -37,12 +41,20 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
     let is_orphaned = phase == Phase::Terminating && Box::pin(state::is_orphaned(run)).await?;
     let mut verdicts = Vec::new();
     for node in &graph.nodes {
-        let is_ours = phase == Phase::Live || phase == Phase::Terminating && node.in_order && !is_orphaned;
-        let verdict = if is_ours { guarded(judge(run, node)).await } else { Ok(Verdict::Inactive) };
+        let is_ours =
+            phase == Phase::Live || phase == Phase::Terminating && node.in_order && !is_orphaned;
+        let verdict = if is_ours {
+            guarded(judge(run, node)).await
+        } else {
+            Ok(Verdict::Inactive)
+        };
         verdicts.push(verdict.unwrap_or_else(Verdict::Unknown));
     }
 
-    let (mut schedule, mut running) = (Schedule::new(&graph.shape, verdicts), FuturesUnordered::new());
+    let (mut schedule, mut running) = (
+        Schedule::new(&graph.shape, verdicts),
+        FuturesUnordered::new(),
+    );
     // The kinds of which some node may still want an object.
     let mut open: Option<HashSet<&Kind>> = None;
     loop {
@@ -50,14 +62,19 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
             let (Task::Apply(index) | Task::Prune(index) | Task::Remove(index)) = task;
             let node = &graph.nodes[index];
             let sweeps = !matches!(task, Task::Apply(_)) && {
-                let silent =
-                    graph.nodes.iter().filter(|node| node.role == Role::Write && !schedule.has_spoken(node.id.index));
-                let open = open.get_or_insert_with(|| silent.filter_map(|node| node.kind.as_ref()).collect());
+                let silent = graph
+                    .nodes
+                    .iter()
+                    .filter(|node| node.role == Role::Write && !schedule.has_spoken(node.id.index));
+                let open = open
+                    .get_or_insert_with(|| silent.filter_map(|node| node.kind.as_ref()).collect());
                 node.kind.as_ref().is_some_and(|kind| !open.contains(kind))
             };
             running.push(perform(Job { run, node, sweeps }, task));
         }
-        let Some((task, outcome)) = running.next().await else { break };
+        let Some((task, outcome)) = running.next().await else {
+            break;
+        };
         schedule.finish(task, outcome);
     }
 
@@ -65,12 +82,30 @@ pub(super) async fn run<K: Object>(graph: &Graph<K>, primary: Arc<K>, cx: Contex
         cx.wake_within(Duration::ZERO);
     }
     let outcomes = schedule.into_outcomes();
-    if let Some(waits) = graph.nodes.iter().any(|node| node.ready_within.is_some()).then(|| cx.object_state::<Waits>())
+    if let Some(waits) = graph
+        .nodes
+        .iter()
+        .any(|node| node.ready_within.is_some())
+        .then(|| cx.object_state::<Waits>())
     {
-        waits.0.lock().retain(|&node, _| matches!(outcomes[node], NodeOutcome::Waiting(_) | NodeOutcome::Failed(_)));
+        waits.0.lock().retain(|&node, _| {
+            matches!(
+                outcomes[node],
+                NodeOutcome::Waiting(_) | NodeOutcome::Failed(_)
+            )
+        });
     }
-    let values = run.values.iter().map(OnceLock::get).map(Option::<&_>::cloned).collect();
-    let report = Report { shape: graph.shape.clone(), outcomes, values };
+    let values = run
+        .values
+        .iter()
+        .map(OnceLock::get)
+        .map(Option::<&_>::cloned)
+        .collect();
+    let report = Report {
+        shape: graph.shape.clone(),
+        outcomes,
+        values,
+    };
     report.publish(&cx);
     // In a dry run, the records that would have gone are still there.
     if phase == Phase::Terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
@@ -95,7 +130,11 @@ async fn judge<K>(run: &Run<'_, K>, node: &Spec<K>) -> Result<Verdict> {
         }
     }
     let is_wanted = cx.phase() == Phase::Live && node.only_if.iter().all(|holds| holds(primary));
-    Ok(if is_wanted { Verdict::Wanted } else { Verdict::Unwanted })
+    Ok(if is_wanted {
+        Verdict::Wanted
+    } else {
+        Verdict::Unwanted
+    })
 }
 
 async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) {
@@ -117,11 +156,16 @@ async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) 
             "error.type" = Empty
         ),
     };
-    let outcome = guarded(work).instrument(span.clone()).await.unwrap_or_else(|failed| failed);
+    let outcome = guarded(work)
+        .instrument(span.clone())
+        .await
+        .unwrap_or_else(|failed| failed);
     span.record("outcome", outcome.word());
     match &outcome {
         NodeOutcome::Failed(error) => record_failure(&span, &**error),
-        NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => _ = span.record("reason", reason),
+        NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => {
+            _ = span.record("reason", reason)
+        }
         _ => {}
     }
     (task, outcome)
@@ -129,10 +173,17 @@ async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) 
 
 async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
     let (node, cx) = (job.node, job.cx());
-    if let Some(period) = node.poll.or((node.role == Role::External).then_some(EXTERNAL_POLL)) {
+    if let Some(period) = node
+        .poll
+        .or((node.role == Role::External).then_some(EXTERNAL_POLL))
+    {
         cx.wake_within(period);
     }
-    let Made { value, waiting, unwatched } = node.work.apply(job).await?;
+    let Made {
+        value,
+        waiting,
+        unwatched,
+    } = node.work.apply(job).await?;
     let value = value.map(|value| job.run.values[job.index()].get_or_init(|| value));
     let readiness = match (waiting, &node.ready_when, value) {
         (Some(reason), ..) => Readiness::Waiting(reason),
@@ -145,7 +196,10 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
         Readiness::Failed(reason) => return Err(reason.into()),
     };
     if let Some(limit) = node.ready_within {
-        let (waits, fresh) = (cx.object_state::<Waits>(), (Instant::now(), job.primary().meta().generation));
+        let (waits, fresh) = (
+            cx.object_state::<Waits>(),
+            (Instant::now(), job.primary().meta().generation),
+        );
         let mut waits = waits.0.lock();
         let (since, _) = waits
             .entry(job.index())
@@ -176,13 +230,19 @@ async fn remove<K: Object>(job: Job<'_, K>, whole: bool) -> Result<NodeOutcome> 
 }
 
 fn look_again<K>(job: Job<'_, K>, unwatched: bool) {
-    if let Some(delay) = job.node.poll.or((unwatched || job.node.source.is_none()).then_some(RECHECK)) {
+    if let Some(delay) = job
+        .node
+        .poll
+        .or((unwatched || job.node.source.is_none()).then_some(RECHECK))
+    {
         job.cx().wake_within(delay);
     }
 }
 
 /// Turns an error or a panic into the outcome of one node.
-fn guarded<T>(work: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T, NodeOutcome>> {
+fn guarded<T>(
+    work: impl Future<Output = Result<T>>,
+) -> impl Future<Output = Result<T, NodeOutcome>> {
     AssertUnwindSafe(work).catch_unwind().map(|result| {
         result
             .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))

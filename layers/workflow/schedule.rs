@@ -18,13 +18,17 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn new(nodes: impl Iterator<Item = (String, Id, impl Iterator<Item = usize>)>) -> Self {
+    pub(super) fn new(
+        nodes: impl Iterator<Item = (String, Id, impl Iterator<Item = usize>)>,
+    ) -> Self {
         let mut shape = Self::default();
         for (index, (name, id, parents)) in nodes.enumerate() {
             let mut parents: Vec<usize> = parents.collect();
             parents.sort_unstable();
             parents.dedup();
-            parents.iter().for_each(|&parent| shape.children[parent].push(index));
+            parents
+                .iter()
+                .for_each(|&parent| shape.children[parent].push(index));
             shape.names.push(name);
             shape.ids.push(id);
             shape.parents.push(parents);
@@ -74,7 +78,15 @@ pub(super) struct Schedule<'a> {
 impl<'a> Schedule<'a> {
     pub(super) fn new(shape: &'a Shape, verdicts: Vec<Verdict>) -> Self {
         let (fates, outcomes, awaited, due) = Default::default();
-        let mut schedule = Self { shape, fates, outcomes, awaited, due, running: 0, deleting: false };
+        let mut schedule = Self {
+            shape,
+            fates,
+            outcomes,
+            awaited,
+            due,
+            running: 0,
+            deleting: false,
+        };
         let mut doomed = Vec::<bool>::new();
         for (index, verdict) in verdicts.into_iter().enumerate() {
             let parents = &shape.parents[index];
@@ -88,8 +100,14 @@ impl<'a> Schedule<'a> {
             doomed.push(is_doomed);
             schedule.fates.push(fate);
             schedule.outcomes.push(outcome);
-            schedule.awaited.push(if fate == Fate::Apply { parents.len() } else { shape.children[index].len() });
-            schedule.due.extend((fate == Fate::Apply && parents.is_empty()).then_some(Task::Apply(index)));
+            schedule.awaited.push(if fate == Fate::Apply {
+                parents.len()
+            } else {
+                shape.children[index].len()
+            });
+            schedule
+                .due
+                .extend((fate == Fate::Apply && parents.is_empty()).then_some(Task::Apply(index)));
         }
         schedule
     }
@@ -99,9 +117,17 @@ impl<'a> Schedule<'a> {
         if self.due.is_empty() && self.running == 0 && !self.deleting {
             self.deleting = true;
             let nodes = 0..self.fates.len();
-            let applied: Vec<Task> = nodes.clone().filter(|&node| self.was_applied(node)).map(Task::Prune).collect();
+            let applied: Vec<Task> = nodes
+                .clone()
+                .filter(|&node| self.was_applied(node))
+                .map(Task::Prune)
+                .collect();
             self.due.extend(applied);
-            self.release(nodes.filter(|&node| self.shape.children[node].is_empty()).collect());
+            self.release(
+                nodes
+                    .filter(|&node| self.shape.children[node].is_empty())
+                    .collect(),
+            );
         }
         self.due.pop_front().inspect(|_| self.running += 1)
     }
@@ -111,9 +137,13 @@ impl<'a> Schedule<'a> {
         let (Task::Apply(node) | Task::Prune(node) | Task::Remove(node)) = task;
         match (task, &outcome) {
             (Task::Apply(_), NodeOutcome::Ready) => {
-                for &child in self.shape.children[node].iter().filter(|&&child| self.fates[child] == Fate::Apply) {
+                for &child in self.shape.children[node]
+                    .iter()
+                    .filter(|&&child| self.fates[child] == Fate::Apply)
+                {
                     self.awaited[child] -= 1;
-                    self.due.extend((self.awaited[child] == 0).then_some(Task::Apply(child)));
+                    self.due
+                        .extend((self.awaited[child] == 0).then_some(Task::Apply(child)));
                 }
             }
             (Task::Remove(_), NodeOutcome::Deleted) => {
@@ -140,7 +170,10 @@ impl<'a> Schedule<'a> {
     /// Notes that `node` is gone, and gives the parents whose last child it was.
     fn freed_by(&mut self, node: usize) -> Vec<usize> {
         let mut freed = Vec::new();
-        for &parent in self.shape.parents[node].iter().filter(|&&parent| self.fates[parent] != Fate::Apply) {
+        for &parent in self.shape.parents[node]
+            .iter()
+            .filter(|&&parent| self.fates[parent] != Fate::Apply)
+        {
             self.awaited[parent] -= 1;
             freed.extend((self.awaited[parent] == 0).then_some(parent));
         }
@@ -148,7 +181,10 @@ impl<'a> Schedule<'a> {
     }
 
     fn was_applied(&self, node: usize) -> bool {
-        matches!(self.outcomes[node], Some(NodeOutcome::Ready | NodeOutcome::Waiting(_)))
+        matches!(
+            self.outcomes[node],
+            Some(NodeOutcome::Ready | NodeOutcome::Waiting(_))
+        )
     }
 
     /// Whether this run knows all that `node` wants.
@@ -158,7 +194,8 @@ impl<'a> Schedule<'a> {
 
     /// One for each node. One that was never reached is blocked by a neighbour.
     pub(super) fn into_outcomes(self) -> Vec<NodeOutcome> {
-        let holds_up_applying = |&&parent: &&usize| !matches!(self.outcomes[parent], Some(NodeOutcome::Ready));
+        let holds_up_applying =
+            |&&parent: &&usize| !matches!(self.outcomes[parent], Some(NodeOutcome::Ready));
         let holds_up_removing = |&&child: &&usize| match self.fates[child] {
             Fate::Leave => self.awaited[child] > 0,
             _ => !matches!(self.outcomes[child], Some(NodeOutcome::Deleted)),
@@ -169,7 +206,10 @@ impl<'a> Schedule<'a> {
                     Fate::Apply => self.shape.parents[node].iter().find(holds_up_applying),
                     _ => self.shape.children[node].iter().find(holds_up_removing),
                 };
-                NodeOutcome::Blocked(by.map(|&by| self.shape.names[by].clone()).unwrap_or_default())
+                NodeOutcome::Blocked(
+                    by.map(|&by| self.shape.names[by].clone())
+                        .unwrap_or_default(),
+                )
             })
         };
         self.outcomes.iter().enumerate().map(outcome).collect()
@@ -194,7 +234,10 @@ mod tests {
 
     /// All the nodes that `edges` lead to from `node`.
     fn reachable(edges: &[Vec<usize>], node: usize) -> HashSet<usize> {
-        edges[node].iter().flat_map(|&next| reachable(edges, next).into_iter().chain([next])).collect()
+        edges[node]
+            .iter()
+            .flat_map(|&next| reachable(edges, next).into_iter().chain([next]))
+            .collect()
     }
 
     proptest! {

@@ -41,7 +41,9 @@ pub(super) fn work_fn<K>(
 ) -> impl Work<K> {
     struct WorkFn<F>(F);
 
-    impl<K, F: for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<Made>> + Send + Sync + 'static> Work<K> for WorkFn<F> {
+    impl<K, F: for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<Made>> + Send + Sync + 'static>
+        Work<K> for WorkFn<F>
+    {
         fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<Made>> {
             self.0(job)
         }
@@ -61,11 +63,17 @@ pub(super) struct Made {
 
 impl Made {
     pub(super) fn of(value: Value) -> Self {
-        Self { value: Some(value), ..Self::default() }
+        Self {
+            value: Some(value),
+            ..Self::default()
+        }
     }
 
     pub(super) fn waiting(reason: String) -> Self {
-        Self { waiting: Some(reason), ..Self::default() }
+        Self {
+            waiting: Some(reason),
+            ..Self::default()
+        }
     }
 }
 
@@ -85,15 +93,32 @@ pub(super) struct Run<'a, K> {
 impl<'a, K> Run<'a, K> {
     pub(super) fn new(graph: &'a Graph<K>, primary: Arc<K>, cx: Context) -> Self {
         let values = graph.nodes.iter().map(|_| OnceLock::new()).collect();
-        Self { graph, cx, primary, values, witness: OnceCell::new(), taken: Mutex::default(), seen: Mutex::default() }
+        Self {
+            graph,
+            cx,
+            primary,
+            values,
+            witness: OnceCell::new(),
+            taken: Mutex::default(),
+            seen: Mutex::default(),
+        }
     }
 
     /// Whether a later node has changed what an earlier one read. No trigger would tell: that change is our own.
     pub(super) async fn has_stale_reads(&self) -> Result<bool, Error> {
         let seen = std::mem::take(&mut *self.seen.lock());
         for (source, then) in seen {
-            let now = self.cx.list::<DynamicObject>().related_by(source).snapshots().await?;
-            if !now.iter().map(Snapshot::version).eq(then.iter().map(Snapshot::version)) {
+            let now = self
+                .cx
+                .list::<DynamicObject>()
+                .related_by(source)
+                .snapshots()
+                .await?;
+            if !now
+                .iter()
+                .map(Snapshot::version)
+                .eq(then.iter().map(Snapshot::version))
+            {
                 return Ok(true);
             }
         }
@@ -124,23 +149,41 @@ impl<'a, K> Job<'a, K> {
 
     /// Reads what the node's source links to the primary.
     pub(super) async fn read<T: AnyObject>(self) -> Result<Vec<T>, Error> {
-        let objects = self.cx().list::<T>().related_by(self.node.source_name()).snapshots().await?;
-        self.run.seen.lock().push((self.node.source_name(), objects.clone()));
+        let objects = self
+            .cx()
+            .list::<T>()
+            .related_by(self.node.source_name())
+            .snapshots()
+            .await?;
+        self.run
+            .seen
+            .lock()
+            .push((self.node.source_name(), objects.clone()));
         objects.iter().map(Snapshot::decode).collect()
     }
 
     /// Fails if another node wants the object too.
     pub(super) fn want(self, kind: &Kind, key: &Key) -> Result<(), Error> {
-        let first = *self.run.taken.lock().entry((kind.clone(), key.clone())).or_insert(self.index());
+        let first = *self
+            .run
+            .taken
+            .lock()
+            .entry((kind.clone(), key.clone()))
+            .or_insert(self.index());
         if first == self.index() {
             return Ok(());
         }
         let cause = format!("node {:?} wants it too", self.run.graph.nodes[first].name);
-        Err(self.refuse(format!("{kind} {key}"), cause).remedy("give each an object of its own"))
+        Err(self
+            .refuse(format!("{kind} {key}"), cause)
+            .remedy("give each an object of its own"))
     }
 
     pub(super) fn is_wanted(self, kind: &Kind, key: &Key) -> bool {
-        self.run.taken.lock().contains_key(&(kind.clone(), key.clone()))
+        self.run
+            .taken
+            .lock()
+            .contains_key(&(kind.clone(), key.clone()))
     }
 
     /// Whether this node is the one to delete an object: nobody wants it, and nobody else is deleting it.
@@ -152,7 +195,12 @@ impl<'a, K> Job<'a, K> {
     }
 
     pub(super) fn refuse(self, object: impl fmt::Display, cause: impl fmt::Display) -> Error {
-        Error::cannot(ErrorKind::Usage, "write", format!("{object} for node {:?}", self.node.name), cause)
+        Error::cannot(
+            ErrorKind::Usage,
+            "write",
+            format!("{object} for node {:?}", self.node.name),
+            cause,
+        )
     }
 }
 
@@ -165,10 +213,20 @@ impl<K> Clone for Job<'_, K> {
 impl<K> Copy for Job<'_, K> {}
 
 /// Runs the work on all the members of a set to its end, and gives their results in order, or the first failure.
-pub(super) async fn for_all<T, E>(mut members: Vec<impl Future<Output = Result<T, E>>>) -> Result<Vec<T>, E> {
+pub(super) async fn for_all<T, E>(
+    mut members: Vec<impl Future<Output = Result<T, E>>>,
+) -> Result<Vec<T>, E> {
     if members.len() < 2 {
         // Most nodes have one object, and nothing to prune.
-        return OptionFuture::from(members.pop()).await.into_iter().collect();
+        return OptionFuture::from(members.pop())
+            .await
+            .into_iter()
+            .collect();
     }
-    stream::iter(members).buffered(SET_CONCURRENCY).collect::<Vec<_>>().await.into_iter().collect()
+    stream::iter(members)
+        .buffered(SET_CONCURRENCY)
+        .collect::<Vec<_>>()
+        .await
+        .into_iter()
+        .collect()
 }

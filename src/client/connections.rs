@@ -36,8 +36,11 @@ const SUSPICION: Duration = Duration::from_secs(1);
 const STREAMS_PER_CONNECTION: usize = 90;
 
 pub(super) type Response = http::Response<UnsyncBoxBody<Bytes, BoxError>>;
-type Connector =
-    BoxCloneSyncService<http::Uri, <HttpsConnector<HttpConnector> as Service<http::Uri>>::Response, BoxError>;
+type Connector = BoxCloneSyncService<
+    http::Uri,
+    <HttpsConnector<HttpConnector> as Service<http::Uri>>::Response,
+    BoxError,
+>;
 
 /// The first request opens it, and the rest wait for that one handshake. Each stream holds a clone of the `Arc`.
 type Connection = Arc<OnceCell<Result<Protocol, String>>>;
@@ -60,25 +63,45 @@ impl Connections {
         tcp.set_nodelay(true);
         // Shared among the addresses of the name, so that a dead one leaves time for the next.
         tcp.set_connect_timeout(Some(CONNECT_LIMIT / 2));
-        let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+        let mut tls = HttpsConnectorBuilder::new()
+            .with_tls_config(config.rustls_client_config()?)
+            .https_or_http();
         if let Some(name) = config.tls_server_name.clone() {
             tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
         }
-        let connector = Connector::new(Timeout::new(tls.enable_all_versions().wrap_connector(tcp), CONNECT_LIMIT));
-        Ok(Self { connector, open: Mutex::default() })
+        let connector = Connector::new(Timeout::new(
+            tls.enable_all_versions().wrap_connector(tcp),
+            CONNECT_LIMIT,
+        ));
+        Ok(Self {
+            connector,
+            open: Mutex::default(),
+        })
     }
 
     pub(super) async fn send(self: Arc<Self>, request: http::Request<Body>) -> Result<Response> {
-        let limit = if request.method() == http::Method::GET { READ_LIMIT } else { WRITE_LIMIT };
+        let limit = if request.method() == http::Method::GET {
+            READ_LIMIT
+        } else {
+            WRITE_LIMIT
+        };
         let connection = self.with_room();
-        let mut wait = Wait { connections: &self, on: Some(&connection), since: Instant::now() };
+        let mut wait = Wait {
+            connections: &self,
+            on: Some(&connection),
+            since: Instant::now(),
+        };
         let answer = async {
             let server = request.uri();
-            match connection.get_or_init(|| Box::pin(self.connect(server.clone()))).await {
+            match connection
+                .get_or_init(|| Box::pin(self.connect(server.clone())))
+                .await
+            {
                 Ok(Protocol::Http2(link)) => link.send(request, connection.clone()).await,
-                Ok(Protocol::Http1(pool)) => {
-                    Ok(pool.request(request).await?.map(|body| body.map_err(BoxError::from).boxed_unsync()))
-                }
+                Ok(Protocol::Http1(pool)) => Ok(pool
+                    .request(request)
+                    .await?
+                    .map(|body| body.map_err(BoxError::from).boxed_unsync())),
                 Err(cause) => Err(cause.as_str().into()),
             }
         };
@@ -93,19 +116,31 @@ impl Connections {
             Some(Ok(Protocol::Http2(link))) => link.takes_requests(),
             opened => opened.is_none_or(Result::is_ok),
         });
-        match open.iter().find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION) {
+        match open
+            .iter()
+            .find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
+        {
             Some(connection) => connection.clone(),
             None => open.push_mut(Connection::default()).clone(),
         }
     }
 
     async fn connect(&self, server: http::Uri) -> Result<Protocol, String> {
-        let stream = self.connector.clone().oneshot(server).await.map_err(|error| error_chain(&*error))?;
+        let stream = self
+            .connector
+            .clone()
+            .oneshot(server)
+            .await
+            .map_err(|error| error_chain(&*error))?;
         if stream.connected().is_negotiated_h2() {
-            return Http2::open(TokioIo::new(stream)).await.map(Protocol::Http2).map_err(|error| error_chain(&error));
+            return Http2::open(TokioIo::new(stream))
+                .await
+                .map(Protocol::Http2)
+                .map_err(|error| error_chain(&error));
         }
-        let pool =
-            legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(self.connector.clone());
+        let pool = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .build(self.connector.clone());
         Ok(Protocol::Http1(pool.into()))
     }
 }
@@ -121,7 +156,10 @@ struct Wait<'a> {
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
         if let Some(suspect) = self.on.filter(|_| self.since.elapsed() >= SUSPICION) {
-            self.connections.open.lock().retain(|connection| !Arc::ptr_eq(connection, suspect));
+            self.connections
+                .open
+                .lock()
+                .retain(|connection| !Arc::ptr_eq(connection, suspect));
         }
     }
 }

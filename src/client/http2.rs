@@ -50,7 +50,9 @@ struct Pulse {
 
 impl Http2 {
     /// The connection lasts until it fails, or until this and every response's body have been dropped.
-    pub(super) async fn open(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self, h2::Error> {
+    pub(super) async fn open(
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> Result<Self, h2::Error> {
         let mut settings = h2::client::Builder::new();
         settings
             .initial_window_size(STREAM_WINDOW)
@@ -67,12 +69,21 @@ impl Http2 {
                 () = until_silent(pings, &watched) => watched.stopped.store(true, Ordering::Relaxed),
             }
         });
-        Ok(Self { sender, pulse, pace })
+        Ok(Self {
+            sender,
+            pulse,
+            pace,
+        })
     }
 
     /// False once it has broken, or the server has said that it is going away.
     pub(super) fn takes_requests(&self) -> bool {
-        matches!(self.sender.clone().poll_ready(&mut task::Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
+        matches!(
+            self.sender
+                .clone()
+                .poll_ready(&mut task::Context::from_waker(Waker::noop())),
+            Poll::Ready(Ok(()))
+        )
     }
 
     /// The response's body keeps `hold`.
@@ -86,22 +97,34 @@ impl Http2 {
         // A list comes in many parts, and should not wait between them.
         let _flight = (head.method != http::Method::GET).then(|| self.pace.begin());
         if !body.is_empty() {
-            head.headers.insert(http::header::CONTENT_LENGTH, body.len().into());
+            head.headers
+                .insert(http::header::CONTENT_LENGTH, body.len().into());
         }
-        let (answer, mut upload) =
-            self.sender.clone().send_request(http::Request::from_parts(head, ()), body.is_empty())?;
+        let (answer, mut upload) = self
+            .sender
+            .clone()
+            .send_request(http::Request::from_parts(head, ()), body.is_empty())?;
         if !body.is_empty() {
             // A server that has refused the request by its head takes no body, and its answer says why.
             _ = upload.send_data(body, true);
         }
         drop(upload);
         let response = answer.await.map_err(|error| self.pulse.explain(error))?;
-        Ok(response.map(|stream| Download { stream, pulse: self.pulse.clone(), _hold: hold }.boxed_unsync()))
+        Ok(response.map(|stream| {
+            Download {
+                stream,
+                pulse: self.pulse.clone(),
+                _hold: hold,
+            }
+            .boxed_unsync()
+        }))
     }
 }
 
 async fn until_silent(pings: Option<PingPong>, pulse: &Pulse) {
-    let Some(mut pings) = pings else { return pending().await };
+    let Some(mut pings) = pings else {
+        return pending().await;
+    };
     loop {
         sleep(PING_INTERVAL).await;
         pulse.heard.store(false, Ordering::Relaxed);
@@ -134,7 +157,10 @@ impl<H: Unpin> http_body::Body for Download<H> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
         Poll::Ready(match ready!(self.stream.poll_data(task)) {
             Some(Ok(data)) => {
                 self.pulse.heard.store(true, Ordering::Relaxed);
@@ -142,7 +168,11 @@ impl<H: Unpin> http_body::Body for Download<H> {
                 Some(Ok(Frame::data(data)))
             }
             // How a server ends a stream whose whole answer it has sent before reading the whole request.
-            Some(Err(error)) if error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR) => None,
+            Some(Err(error))
+                if error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR) =>
+            {
+                None
+            }
             Some(Err(error)) => Some(Err(self.pulse.explain(error))),
             None => None,
         })

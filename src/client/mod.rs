@@ -38,8 +38,10 @@ pub async fn client() -> Result<Client, Error> {
 
 pub(crate) async fn infer_config() -> Result<Config, Error> {
     Config::infer().await.map_err(|error| {
-        let cause =
-            error.source().and_then(|source| source.downcast_ref()).map_or_else(|| error_chain(&error), describe);
+        let cause = error
+            .source()
+            .and_then(|source| source.downcast_ref())
+            .map_or_else(|| error_chain(&error), describe);
         Error::cannot(
             ErrorKind::Config,
             "find",
@@ -53,8 +55,10 @@ pub(crate) async fn infer_config() -> Result<Config, Error> {
 /// Reads the current context of a kubeconfig file, for [`client_for`].
 pub async fn read_kubeconfig(path: impl AsRef<Path>) -> Result<Config, Error> {
     let path = path.as_ref();
-    let read =
-        async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await };
+    let read = async {
+        Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+            .await
+    };
     read.await.map_err(|error| {
         Error::cannot(ErrorKind::Config, "use", path.display(), describe(&error))
             .remedy("give the path of a valid kubeconfig")
@@ -73,10 +77,14 @@ fn describe(error: &KubeconfigError) -> String {
     match error {
         // The parser's own message quotes the lines around the fault, which may hold a token.
         KubeconfigError::Parse(error) => {
-            let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+            let place = error
+                .location()
+                .map(|at| format!(" at line {}, column {}", at.line(), at.column()));
             format!("the kubeconfig is malformed{}", place.unwrap_or_default())
         }
-        KubeconfigError::ReadConfig(error, path) => format!("the kubeconfig {} is unreadable: {error}", path.display()),
+        KubeconfigError::ReadConfig(error, path) => {
+            format!("the kubeconfig {} is unreadable: {error}", path.display())
+        }
         other => format!("the kubeconfig is incomplete: {}", error_chain(other)),
     }
 }
@@ -85,23 +93,37 @@ fn describe(error: &KubeconfigError) -> String {
 pub fn client_for(config: Config) -> Result<Client, Error> {
     choose_cryptography();
     let url = config.cluster_url.clone();
-    let client = if config.proxy_url.is_some() { through_proxy(config) } else { renewing(config) };
+    let client = if config.proxy_url.is_some() {
+        through_proxy(config)
+    } else {
+        renewing(config)
+    };
     client.map_err(|error| {
-        Error::cannot(ErrorKind::Config, "make a client for", url, error_chain(&*error))
-            .remedy("check the certificates, credentials and proxy in the kubeconfig")
+        Error::cannot(
+            ErrorKind::Config,
+            "make a client for",
+            url,
+            error_chain(&*error),
+        )
+        .remedy("check the certificates, credentials and proxy in the kubeconfig")
     })
 }
 
 /// rustls panics if a program's crates enable two providers and nobody picks one. This picks kube's default, unless
 /// the program has picked already.
-#[allow(deprecated, reason = "kube's default provider, so that a build needs no second one")]
+#[allow(
+    deprecated,
+    reason = "kube's default provider, so that a build needs no second one"
+)]
 pub(crate) fn choose_cryptography() {
     _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 fn through_proxy(mut config: Config) -> Result<Client> {
     config.default_retry = false;
-    Ok(ClientBuilder::try_from(config)?.with_layer(&TimeoutLayer::new(READ_LIMIT)).build())
+    Ok(ClientBuilder::try_from(config)?
+        .with_layer(&TimeoutLayer::new(READ_LIMIT))
+        .build())
 }
 
 /// kube reads a token file once a minute, and a certificate never again.
@@ -123,7 +145,10 @@ fn renewing(config: Config) -> Result<Client> {
             if response.status() == http::StatusCode::UNAUTHORIZED && is_due() {
                 match tokio::task::spawn_blocking(move || direct(&config)).await? {
                     Ok(renewed) => current.lock().0 = renewed,
-                    Err(error) => tracing::warn!(error = error_chain(&*error), "cannot read the credentials again"),
+                    Err(error) => tracing::warn!(
+                        error = error_chain(&*error),
+                        "cannot read the credentials again"
+                    ),
                 }
             }
             Ok::<_, BoxError>(response)

@@ -69,13 +69,23 @@ pub(super) struct Paced<T> {
 
 impl<T> Paced<T> {
     pub(super) fn new(io: T, pace: Arc<Pace>) -> Self {
-        Self { io, pace, timer: Box::pin(sleep(Duration::ZERO)), has_read: false, is_paused: false }
+        Self {
+            io,
+            pace,
+            timer: Box::pin(sleep(Duration::ZERO)),
+            has_read: false,
+            is_paused: false,
+        }
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Paced<T> {
     /// A pause begins only once all that had come is read, so it never slows a large answer.
-    fn poll_read(self: Pin<&mut Self>, task: &mut task::Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        task: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         loop {
             if this.is_paused {
@@ -83,11 +93,14 @@ impl<T: AsyncRead + Unpin> AsyncRead for Paced<T> {
                 this.is_paused = false;
             }
             let read = Pin::new(&mut this.io).poll_read(task, buffer);
-            let is_drained = std::mem::replace(&mut this.has_read, read.is_ready()) && read.is_pending();
-            let Some(pause) = is_drained.then(|| this.pace.pause()).flatten() else { return read };
+            let is_drained =
+                std::mem::replace(&mut this.has_read, read.is_ready()) && read.is_pending();
+            let Some(pause) = is_drained.then(|| this.pace.pause()).flatten() else {
+                return read;
+            };
             // Takes our waker back from the socket.
-            if let read @ Poll::Ready(_) =
-                Pin::new(&mut this.io).poll_read(&mut task::Context::from_waker(task::Waker::noop()), buffer)
+            if let read @ Poll::Ready(_) = Pin::new(&mut this.io)
+                .poll_read(&mut task::Context::from_waker(task::Waker::noop()), buffer)
             {
                 this.has_read = true;
                 return read;
@@ -99,7 +112,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for Paced<T> {
 }
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for Paced<T> {
-    fn poll_write(mut self: Pin<&mut Self>, task: &mut task::Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut task::Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io).poll_write(task, bytes)
     }
 
@@ -119,7 +136,10 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Paced<T> {
         Pin::new(&mut self.io).poll_flush(task)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(
+        mut self: Pin<&mut Self>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_shutdown(task)
     }
 }
@@ -141,7 +161,10 @@ mod tests {
         let mut ours = Paced::new(ours, pace.clone());
         theirs.write_all(&[1, 2]).await.unwrap();
         let began = Instant::now();
-        assert_eq!((ours.read_u16().await.unwrap(), began.elapsed()), (0x0102, Duration::ZERO));
+        assert_eq!(
+            (ours.read_u16().await.unwrap(), began.elapsed()),
+            (0x0102, Duration::ZERO)
+        );
         let (read, sent) = tokio::join!(biased; ours.read_u8(), async {
             sleep(SHORTEST).await;
             theirs.write_u8(3).await.map(|()| Instant::now())
@@ -152,9 +175,19 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn reading_pauses_only_while_writes_wait_and_for_a_bounded_share_of_their_time() {
-        for (in_flight, latency, expected) in [(0, 30, 0), (1, 30, 0), (2, 2, 0), (2, 30, 9), (16, 30_000, 49)] {
+        for (in_flight, latency, expected) in [
+            (0, 30, 0),
+            (1, 30, 0),
+            (2, 2, 0),
+            (2, 30, 9),
+            (16, 30_000, 49),
+        ] {
             let delay = delay(in_flight, Duration::from_millis(latency)).await;
-            assert_eq!(delay, Duration::from_millis(expected), "{in_flight} at {latency} ms");
+            assert_eq!(
+                delay,
+                Duration::from_millis(expected),
+                "{in_flight} at {latency} ms"
+            );
         }
     }
 }

@@ -23,7 +23,8 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, error_chain, object::Received, telemetry, watch::Scope,
+    Error, ErrorKind, Key, Kind, Recourse, Snapshot, Version, error_chain, object::Received,
+    telemetry, watch::Scope,
 };
 pub(crate) use call::Call;
 
@@ -90,7 +91,12 @@ struct Page<'a> {
 impl Cluster {
     /// The cluster that `client` reaches. `name` is for health and logs.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
-        Self(Arc::new(Inner { name: name.into(), client, discovered: Mutex::default(), refusal: Mutex::default() }))
+        Self(Arc::new(Inner {
+            name: name.into(),
+            client,
+            discovered: Mutex::default(),
+            refusal: Mutex::default(),
+        }))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -114,16 +120,22 @@ impl Cluster {
             cluster.refusal.lock().take();
             return Ok(response);
         }
-        let asked =
-            response.headers().get(http::header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let body = within_limit(response.into_body().collect_bytes()).await.unwrap_or_default();
+        let asked = response
+            .headers()
+            .get(http::header::RETRY_AFTER)
+            .and_then(|value| value.to_str().ok()?.parse().ok());
+        let body = within_limit(response.into_body().collect_bytes())
+            .await
+            .unwrap_or_default();
         // An unknown group, and a proxy, answer in plain text.
         let mut status = serde_json::from_slice(&body)
             .unwrap_or_else(|_| Status::failure(String::from_utf8_lossy(&body).trim(), ""));
         if let Some(seconds) = asked {
             let none = || serde_json::from_str("{}").ok();
-            status.details =
-                status.details.or_else(none).map(|details| StatusDetails { retry_after_seconds: seconds, ..details });
+            status.details = status.details.or_else(none).map(|details| StatusDetails {
+                retry_after_seconds: seconds,
+                ..details
+            });
         }
         let error = call.refused(status.with_code(code.as_u16()));
         if code == http::StatusCode::UNAUTHORIZED {
@@ -145,7 +157,9 @@ impl Cluster {
     pub(crate) async fn send(&self, call: &mut Call<'_>) -> Result<Reply, Error> {
         let response = self.open(call).await?;
         let created = response.status() == http::StatusCode::CREATED;
-        let body = within_limit(response.into_body().collect_bytes()).await.map_err(|cause| call.unreachable(cause))?;
+        let body = within_limit(response.into_body().collect_bytes())
+            .await
+            .map_err(|cause| call.unreachable(cause))?;
         let text = String::from_utf8(body.into()).map_err(|error| call.unreachable(error))?;
         Ok(Reply { created, text })
     }
@@ -153,7 +167,9 @@ impl Cluster {
     pub(crate) async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Snapshot>, Error> {
         let mut call = Call::object("get", kind, key);
         match self.send(&mut call).await {
-            Ok(reply) => Snapshot::parse(kind, &reply.text).map(Some).map_err(|error| call.unreachable(error)),
+            Ok(reply) => Snapshot::parse(kind, &reply.text)
+                .map(Some)
+                .map_err(|error| call.unreachable(error)),
             Err(error) if error.kind() == ErrorKind::Gone => Ok(None),
             Err(error) => Err(error),
         }
@@ -170,7 +186,11 @@ impl Cluster {
     ) -> Result<Version, Error> {
         let (mut token, mut failures): (Option<String>, _) = (None, 0);
         loop {
-            let mut call = if paged { scope.call("list").param("limit", PAGE_SIZE) } else { scope.call("list") };
+            let mut call = if paged {
+                scope.call("list").param("limit", PAGE_SIZE)
+            } else {
+                scope.call("list")
+            };
             if let Some(token) = &token {
                 call = call.param("continue", token);
             }
@@ -183,19 +203,29 @@ impl Cluster {
                         && error.code() != Some(410) =>
                 {
                     failures += 1;
-                    sleep(error.retry_after() + Duration::from_millis(fastrand::u64(50..100) << failures)).await;
+                    sleep(
+                        error.retry_after()
+                            + Duration::from_millis(fastrand::u64(50..100) << failures),
+                    )
+                    .await;
                     continue;
                 }
                 reply => reply?,
             };
             failures = 0;
-            let page: Page<'_> = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+            let page: Page<'_> =
+                serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
             for item in page.items.unwrap_or_default() {
                 each(Snapshot::new(&scope.kind, &item).map_err(|error| call.unreachable(error))?);
             }
             token = page.metadata.continue_.filter(|token| !token.is_empty());
             if token.is_none() {
-                return Ok(page.metadata.resource_version.unwrap_or_default().as_str().into());
+                return Ok(page
+                    .metadata
+                    .resource_version
+                    .unwrap_or_default()
+                    .as_str()
+                    .into());
             }
         }
     }
@@ -212,20 +242,35 @@ impl Cluster {
     }
 
     /// Fails with `UnknownKind` if the kind is not served. Every client may ask this.
-    pub(crate) async fn discover_afresh(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
+    pub(crate) async fn discover_afresh(
+        &self,
+        api_version: &str,
+        name: &str,
+    ) -> Result<Kind, Error> {
         let unknown = Kind::new(api_version, name, "");
         let mut call = Call::discovery(&unknown);
         let reply = self.send(&mut call).await?;
-        let served: APIResourceList = serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
-        let resource = served.resources.iter().find(|resource| resource.kind == name && !resource.name.contains('/'));
-        let resource = resource.ok_or_else(|| call.refused(Status::failure("", "NotFound").with_code(404)))?;
+        let served: APIResourceList =
+            serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+        let resource = served
+            .resources
+            .iter()
+            .find(|resource| resource.kind == name && !resource.name.contains('/'));
+        let resource =
+            resource.ok_or_else(|| call.refused(Status::failure("", "NotFound").with_code(404)))?;
         let kind = Kind::new(api_version, name, &resource.name);
-        Ok(if resource.namespaced { kind } else { kind.cluster_scoped() })
+        Ok(if resource.namespaced {
+            kind
+        } else {
+            kind.cluster_scoped()
+        })
     }
 }
 
 /// Not an `async fn`, whose future would hold `io` twice.
-fn within_limit<T>(io: impl Future<Output = kube::Result<T>>) -> impl Future<Output = Result<T, String>> {
+fn within_limit<T>(
+    io: impl Future<Output = kube::Result<T>>,
+) -> impl Future<Output = Result<T, String>> {
     timeout(REQUEST_LIMIT, io).map(|ended| match ended {
         Ok(Err(kube::Error::Service(error))) => Err(error_chain(&*error)),
         Ok(result) => result.map_err(|error| error_chain(&error)),

@@ -52,7 +52,13 @@ impl Context {
         let (for_reads, for_writes) = (pass.clone(), pass.clone());
         let reader = Reader::new(move |read| read::perform(for_reads.clone(), read).err_into());
         let writer = Writer::new(move |write| write::perform(for_writes.clone(), write).err_into());
-        Self { latest: pass.object.clone(), pass, phase, reader, writer }
+        Self {
+            latest: pass.object.clone(),
+            pass,
+            phase,
+            reader,
+            writer,
+        }
     }
 
     /// The name of the controller.
@@ -83,8 +89,13 @@ impl Context {
     /// The value of type `T` that was given to [`Controller::state`](crate::Controller::state).
     pub fn state<T: Any + Send + Sync>(&self) -> Result<Arc<T>, Error> {
         self.pass.controller.state.get().ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "find state of type", type_name::<T>(), "the controller has none")
-                .remedy("pass a value of exactly that type to `Controller::state`")
+            Error::cannot(
+                ErrorKind::Usage,
+                "find state of type",
+                type_name::<T>(),
+                "the controller has none",
+            )
+            .remedy("pass a value of exactly that type to `Controller::state`")
         })
     }
 
@@ -151,28 +162,51 @@ impl Context {
     /// If so, work that the next pass would redo can be left to it: once this has answered `true`, that pass is
     /// not skipped as an echo.
     pub fn is_another_pass_due(&self) -> bool {
-        let Pass { controller, object: primary, ledger, .. } = &*self.pass;
-        let pending = controller.queue.with(|queue, _| queue.pending(primary.uid()).to_vec());
-        let due = pending.iter().any(|trigger| !ledger.lock().explains(trigger));
+        let Pass {
+            controller,
+            object: primary,
+            ledger,
+            ..
+        } = &*self.pass;
+        let pending = controller
+            .queue
+            .with(|queue, _| queue.pending(primary.uid()).to_vec());
+        let due = pending
+            .iter()
+            .any(|trigger| !ledger.lock().explains(trigger));
         if due {
-            controller.queue.update(|queue, now| queue.trigger(primary.key(), Trigger::External, Lane::Fresh, now));
+            controller.queue.update(|queue, now| {
+                queue.trigger(primary.key(), Trigger::External, Lane::Fresh, now)
+            });
         }
         due
     }
 
     /// Tells `observer` how each later write of this pass ends, also one that a layer skips or refuses.
-    pub fn on_write(&self, observer: impl Fn(&Write, Result<&Written, &Error>) + Send + Sync + 'static) {
+    pub fn on_write(
+        &self,
+        observer: impl Fn(&Write, Result<&Written, &Error>) + Send + Sync + 'static,
+    ) {
         self.pass.wishes.lock().observers.push(Arc::new(observer));
     }
 
     /// The namespace for an object of `kind`: none if that is cluster-scoped, else the given one or the primary's.
-    pub(crate) fn namespace_for<'a>(&'a self, kind: &Kind, given: Option<&'a str>) -> Result<Option<&'a str>, Error> {
+    pub(crate) fn namespace_for<'a>(
+        &'a self,
+        kind: &Kind,
+        given: Option<&'a str>,
+    ) -> Result<Option<&'a str>, Error> {
         if !kind.is_namespaced() {
             return Ok(None);
         }
-        let namespace = given.filter(|given| !given.is_empty()).or(self.primary().key().namespace());
+        let namespace = given
+            .filter(|given| !given.is_empty())
+            .or(self.primary().key().namespace());
         namespace.map(Some).ok_or_else(|| {
-            let cause = format!("it has no namespace, and {} has none to lend it", self.primary());
+            let cause = format!(
+                "it has no namespace, and {} has none to lend it",
+                self.primary()
+            );
             Error::cannot(ErrorKind::Usage, "address a", kind, cause).remedy("give it a namespace")
         })
     }
@@ -180,6 +214,8 @@ impl Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context").field("primary", self.primary()).finish_non_exhaustive()
+        f.debug_struct("Context")
+            .field("primary", self.primary())
+            .finish_non_exhaustive()
     }
 }

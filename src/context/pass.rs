@@ -65,7 +65,9 @@ impl Pass {
             return Ok(());
         }
         let mut wishes = self.wishes.lock();
-        let entered = layer.check(&wishes.entered).and_then(|()| self.controller.meet(layer));
+        let entered = layer
+            .check(&wishes.entered)
+            .and_then(|()| self.controller.meet(layer));
         entered.inspect_err(|error| _ = self.controller.refusal.set(error.to_string()))?;
         wishes.entered.push(layer.clone());
         Ok(())
@@ -75,11 +77,17 @@ impl Pass {
     pub(crate) fn ensure_running(&self, write: &Write) -> Result<(), Error> {
         if self.wishes.lock().ended {
             return Err(write
-                .error(ErrorKind::PassEnded, format!("the pass over {} has ended", self.object.target()))
+                .error(
+                    ErrorKind::PassEnded,
+                    format!("the pass over {} has ended", self.object.target()),
+                )
                 .remedy("await every write before the handler returns"));
         }
         if !self.permit.is_valid() {
-            return Err(write.error(ErrorKind::NotLeader, "this replica's hold on the Lease has run out"));
+            return Err(write.error(
+                ErrorKind::NotLeader,
+                "this replica's hold on the Lease has run out",
+            ));
         }
         Ok(())
     }
@@ -87,13 +95,19 @@ impl Pass {
     /// Call it before a request for objects that `watches` cover, and call what it gives with those that come back.
     /// This primary is then woken if a relist hides what became of them.
     pub(crate) fn witness(&self, watches: Vec<Watch>) -> impl Fn(&Snapshot) + use<> {
-        let (queue, key) = (Arc::downgrade(&self.controller.queue), self.object.key().clone());
+        let (queue, key) = (
+            Arc::downgrade(&self.controller.queue),
+            self.object.key().clone(),
+        );
         let wake: Waker = Arc::new(move || {
             if let Some(queue) = queue.upgrade() {
                 queue.update(|queue, now| queue.trigger(&key, Trigger::Relisted, Lane::Fresh, now));
             }
         });
-        let before: Vec<(u64, Watch)> = watches.into_iter().map(|watch| (watch.lists(), watch)).collect();
+        let before: Vec<(u64, Watch)> = watches
+            .into_iter()
+            .map(|watch| (watch.lists(), watch))
+            .collect();
         move |object| {
             for (lists, watch) in &before {
                 watch.await_event(object, *lists, &wake);
@@ -107,7 +121,13 @@ impl Pass {
 
     /// Also drops observers and extensions, which may hold a context and so this pass.
     pub(crate) fn end(&self) -> Wishes {
-        let wishes = std::mem::replace(&mut *self.wishes.lock(), Wishes { ended: true, ..Wishes::default() });
+        let wishes = std::mem::replace(
+            &mut *self.wishes.lock(),
+            Wishes {
+                ended: true,
+                ..Wishes::default()
+            },
+        );
         self.extensions.clear();
         wishes
     }

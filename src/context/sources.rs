@@ -14,8 +14,15 @@ impl Context {
     /// Sources are told apart by `name`, so this can be called in every pass: if one of that name is running, it is
     /// shared. It stops when every primary that added it has removed it or is gone.
     pub fn add_source<S: AnyObject>(&self, name: &str, source: Source<S>) -> Result<(), Error> {
-        let claim = self.pass.controller.sources.claim(name, source.route, self.field_manager())?;
-        self.object_state::<Claims>().0.lock().insert(name.into(), claim);
+        let claim = self
+            .pass
+            .controller
+            .sources
+            .claim(name, source.route, self.field_manager())?;
+        self.object_state::<Claims>()
+            .0
+            .lock()
+            .insert(name.into(), claim);
         Ok(())
     }
 
@@ -26,11 +33,18 @@ impl Context {
 
     /// Whether the server serves a kind that is watched as [optional](Source::optional).
     pub async fn is_installed(&self, kind: &Kind) -> Result<bool, Error> {
-        let watch =
-            self.watches(kind, self.primary().key().namespace()).pop().or_else(|| self.watches(kind, None).pop());
+        let watch = self
+            .watches(kind, self.primary().key().namespace())
+            .pop()
+            .or_else(|| self.watches(kind, None).pop());
         let watch = watch.ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "tell whether the server has", kind, "no watch covers it")
-                .remedy("watch it with an optional `Source`")
+            Error::cannot(
+                ErrorKind::Usage,
+                "tell whether the server has",
+                kind,
+                "no watch covers it",
+            )
+            .remedy("watch it with an optional `Source`")
         })?;
         watch.until_current().await?;
         Ok(!watch.contact().absent)
@@ -38,6 +52,10 @@ impl Context {
 
     /// The controller's watches that cover `kind` in `namespace`, or anywhere if that is `None`.
     pub fn watches(&self, kind: &Kind, namespace: Option<&str>) -> Vec<Watch> {
-        self.pass.controller.sources.view().covering(kind, namespace)
+        self.pass
+            .controller
+            .sources
+            .view()
+            .covering(kind, namespace)
     }
 }

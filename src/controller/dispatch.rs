@@ -27,14 +27,31 @@ pub(super) struct Shift {
 pub(super) async fn run<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
     // The caller is usually on the main thread, which is no worker: each pass would cross threads three times.
     let ended = AbortOnDropHandle::new(tokio::spawn(work(shift, stack))).await;
-    ended.unwrap_or_else(|error| error.try_into_panic().map_or(Ok(()), |payload| resume_unwind(payload)))
+    ended.unwrap_or_else(|error| {
+        error
+            .try_into_panic()
+            .map_or(Ok(()), |payload| resume_unwind(payload))
+    })
 }
 
 async fn work<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
-    let Shift { shared, stop, drain_limit, .. } = &shift;
+    let Shift {
+        shared,
+        stop,
+        drain_limit,
+        ..
+    } = &shift;
     let mut passes = JoinSet::new();
-    let result = stop.run_until_cancelled(dispatch(&shift, stack, &mut passes)).await.unwrap_or(Ok(()));
-    if timeout(*drain_limit, async { while passes.join_next().await.is_some() {} }).await.is_err() {
+    let result = stop
+        .run_until_cancelled(dispatch(&shift, stack, &mut passes))
+        .await
+        .unwrap_or(Ok(()));
+    if timeout(*drain_limit, async {
+        while passes.join_next().await.is_some() {}
+    })
+    .await
+    .is_err()
+    {
         tracing::warn!(
             controller = shared.name,
             passes = passes.len(),
@@ -45,7 +62,11 @@ async fn work<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error
     result
 }
 
-async fn dispatch<K: Object>(shift: &Shift, mut stack: impl Stack<K>, passes: &mut JoinSet<()>) -> Result<(), Error> {
+async fn dispatch<K: Object>(
+    shift: &Shift,
+    mut stack: impl Stack<K>,
+    passes: &mut JoinSet<()>,
+) -> Result<(), Error> {
     let shared = &shift.shared;
     // Since when the stack has been asked for readiness that no pass has used.
     let mut asking: Option<Instant> = None;
@@ -53,7 +74,9 @@ async fn dispatch<K: Object>(shift: &Shift, mut stack: impl Stack<K>, passes: &m
         if let Some(refusal) = shared.refusal.get() {
             return Err(Error::new(ErrorKind::Config, refusal));
         }
-        let (wake_at, can_start) = shared.queue.with(|queue, now| (queue.advance(now), queue.can_start()));
+        let (wake_at, can_start) = shared
+            .queue
+            .with(|queue, now| (queue.advance(now), queue.can_start()));
         let can_start = can_start && shift.permit.is_valid() && !shift.stop.is_cancelled();
         if can_start {
             asking.get_or_insert_with(Instant::now);
@@ -62,7 +85,9 @@ async fn dispatch<K: Object>(shift: &Shift, mut stack: impl Stack<K>, passes: &m
             stack = stack.clone();
         }
         // With passes in flight, they are what the stack waits for, and they speak for themselves.
-        let stuck_at = asking.filter(|_| passes.is_empty()).map(|since| since + SLOW);
+        let stuck_at = asking
+            .filter(|_| passes.is_empty())
+            .map(|since| since + SLOW);
         tokio::select! {
             biased;
             Some(ended) = passes.join_next() => if let Err(error) = ended {

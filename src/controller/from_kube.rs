@@ -8,7 +8,8 @@ use kube::runtime::controller::Action as KubeAction;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    Action, Context, Controller, Error, ErrorKind, Handler, Object, Pipeline, Result, Stack, declaration, error_chain,
+    Action, Context, Controller, Error, ErrorKind, Handler, Object, Pipeline, Result, Stack,
+    declaration, error_chain,
 };
 
 impl<K: Object> Controller<K> {
@@ -55,7 +56,9 @@ impl<K: Object> Controller<K> {
             );
             async move {
                 match pass.await {
-                    Ok(action) => Result::<_>::Ok(delay_of(&action)?.map_or(Action::Done, Action::Requeue)),
+                    Ok(action) => {
+                        Result::<_>::Ok(delay_of(&action)?.map_or(Action::Done, Action::Requeue))
+                    }
                     Err(error) => {
                         cx.retry_after(delay_of(&error_policy(object, &error, context))?);
                         // As text, since kube does not ask its errors to be `Sync`.
@@ -64,7 +67,8 @@ impl<K: Object> Controller<K> {
                 }
             }
         };
-        let (service, layers) = declaration::checked(|| stack.service(Handler::new(handler).while_it_exists()))?;
+        let (service, layers) =
+            declaration::checked(|| stack.service(Handler::new(handler).while_it_exists()))?;
         self.finish(service, Some(layers))
     }
 }
@@ -77,14 +81,29 @@ fn delay_of(action: &KubeAction) -> Result<Option<Duration>, Error> {
     let shown = format!("{action:?}");
     let text = shown.split(['(', ')']).nth(1).unwrap_or_default();
     // Past a century, where a signed duration may overflow, the seconds are enough.
-    let seconds =
-        || text.strip_suffix('s')?.split('.').next()?.parse().ok().filter(|seconds| *seconds > u64::from(u32::MAX));
-    let exact = text.parse::<SignedDuration>().ok().and_then(|delay| delay.try_into().ok());
-    let delay =
-        exact.filter(|delay| KubeAction::requeue(*delay) == *action).or_else(|| seconds().map(Duration::from_secs));
+    let seconds = || {
+        text.strip_suffix('s')?
+            .split('.')
+            .next()?
+            .parse()
+            .ok()
+            .filter(|seconds| *seconds > u64::from(u32::MAX))
+    };
+    let exact = text
+        .parse::<SignedDuration>()
+        .ok()
+        .and_then(|delay| delay.try_into().ok());
+    let delay = exact
+        .filter(|delay| KubeAction::requeue(*delay) == *action)
+        .or_else(|| seconds().map(Duration::from_secs));
     delay.map(Some).ok_or_else(|| {
-        Error::cannot(ErrorKind::Usage, "read", &shown, "this version of kube shows its delay in another way")
-            .remedy("update lapstrake, or make the reconciler a handler")
+        Error::cannot(
+            ErrorKind::Usage,
+            "read",
+            &shown,
+            "this version of kube shows its delay in another way",
+        )
+        .remedy("update lapstrake, or make the reconciler a handler")
     })
 }
 
@@ -95,7 +114,17 @@ mod tests {
     #[test]
     fn a_delay_of_any_size_is_read_back() {
         let read = |delay| delay_of(&KubeAction::requeue(delay)).unwrap();
-        for delay in [0, 1, 1_001, 1_000_001, 1_500_000_000, 3_600_000_000_007, u64::MAX].map(Duration::from_nanos) {
+        for delay in [
+            0,
+            1,
+            1_001,
+            1_000_001,
+            1_500_000_000,
+            3_600_000_000_007,
+            u64::MAX,
+        ]
+        .map(Duration::from_nanos)
+        {
             assert_eq!(read(delay), Some(delay));
         }
         assert_eq!(read(Duration::MAX), Some(Duration::from_secs(u64::MAX)));

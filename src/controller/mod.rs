@@ -12,8 +12,9 @@ use kube::Client;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    AnyObject, Context, Declaration, Error, ErrorKind, Handler, HandlerFuture, Key, Kind, Namespaces, Notifier, Object,
-    Poller, Right, Source, Stack, declaration, queue::Settings, source::Link, write::check_manager,
+    AnyObject, Context, Declaration, Error, ErrorKind, Handler, HandlerFuture, Key, Kind,
+    Namespaces, Notifier, Object, Poller, Right, Source, Stack, declaration, queue::Settings,
+    source::Link, write::check_manager,
 };
 pub use pipeline::Pipeline;
 use pipeline::Plan;
@@ -55,19 +56,30 @@ impl<K: Object> Controller<K> {
             polls: Vec::new(),
             notifiers: Vec::new(),
             streams: Vec::new(),
-            queue: Settings { concurrency: 16, debounce: Duration::ZERO, max_interval, all_events: false },
+            queue: Settings {
+                concurrency: 16,
+                debounce: Duration::ZERO,
+                max_interval,
+                all_events: false,
+            },
             state: Arc::default(),
             rights: Vec::new(),
             layers: None,
         };
-        Self { primary: Source::new(), plan }
+        Self {
+            primary: Source::new(),
+            plan,
+        }
     }
 
     /// Watches the primaries through `source`, with its selectors, filter, transform and indexes.
     ///
     /// A primary that leaves a selector is not taken for deleted: see [`Phase::Unwatched`](crate::Phase::Unwatched).
     pub fn primaries(self, source: Source<K>) -> Self {
-        Self { primary: source, ..self }
+        Self {
+            primary: source,
+            ..self
+        }
     }
 
     /// Watches and caches `S`, and declares the rights to create, patch and delete it. A change to one triggers the
@@ -75,7 +87,9 @@ impl<K: Object> Controller<K> {
     pub fn owns<S: Object>(self) -> Self {
         // Some clusters ask this of whoever sets `blockOwnerDeletion`.
         let to_own = Right::of::<K>(&["update"]).subresource("finalizers");
-        self.watches(Source::<S>::new()).uses(Right::of::<S>(&["create", "patch", "delete"])).uses(to_own)
+        self.watches(Source::<S>::new())
+            .uses(Right::of::<S>(&["create", "patch", "delete"]))
+            .uses(to_own)
     }
 
     /// Declares a right that the handler needs, for the manifests. Watches and layers declare their own.
@@ -93,7 +107,11 @@ impl<K: Object> Controller<K> {
     /// Watches objects that primaries name, such as a Secret in the spec. A change to one triggers all that name it.
     ///
     /// `names` gives names in the primary's namespace, or [`Key`]s. This replaces the source's own mapping.
-    pub fn refers_to<S: AnyObject, I>(self, source: Source<S>, names: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
+    pub fn refers_to<S: AnyObject, I>(
+        self,
+        source: Source<S>,
+        names: impl Fn(&K) -> I + Send + Sync + 'static,
+    ) -> Self
     where
         I: IntoIterator<Item: Into<Key>>,
     {
@@ -185,14 +203,29 @@ impl<K: Object> Controller<K> {
         self.finish(service, None)
     }
 
-    fn finish(self, service: impl Stack<K>, layers: Option<Vec<Declaration>>) -> Result<Pipeline, Error> {
-        let Self { mut primary, mut plan } = self;
+    fn finish(
+        self,
+        service: impl Stack<K>,
+        layers: Option<Vec<Declaration>>,
+    ) -> Result<Pipeline, Error> {
+        let Self {
+            mut primary,
+            mut plan,
+        } = self;
         primary.route.link = Link::Primary;
         check_manager(plan.manager())?;
-        let declared =
-            layers.iter().flatten().flat_map(Declaration::routes).map(|(name, route)| route.clone().named(name));
-        let routes = [primary.route].into_iter().chain(std::mem::take(&mut plan.routes)).chain(declared);
-        plan.routes = routes.map(|route| route.bind(&plan.kind, plan.manager())).collect::<Result<_, _>>()?;
+        let declared = layers
+            .iter()
+            .flatten()
+            .flat_map(Declaration::routes)
+            .map(|(name, route)| route.clone().named(name));
+        let routes = [primary.route]
+            .into_iter()
+            .chain(std::mem::take(&mut plan.routes))
+            .chain(declared);
+        plan.routes = routes
+            .map(|route| route.bind(&plan.kind, plan.manager()))
+            .collect::<Result<_, _>>()?;
         plan.layers = layers;
         check(&plan)?;
         Ok(Pipeline::new(plan.into(), service))
@@ -205,20 +238,36 @@ fn check(plan: &Plan) -> Result<(), Error> {
         Err(Error::cannot(ErrorKind::Config, "build controller", &plan.name, cause).remedy(remedy))
     };
     if plan.queue.concurrency == 0 {
-        return refuse("with a concurrency of 0 no pass would run", "give 1 or more");
+        return refuse(
+            "with a concurrency of 0 no pass would run",
+            "give 1 or more",
+        );
     }
     if plan.queue.max_interval.is_zero() {
-        return refuse("with a maximum interval of 0 passes would never pause", "give a longer one");
+        return refuse(
+            "with a maximum interval of 0 passes would never pause",
+            "give a longer one",
+        );
     }
     let (mut indexes, mut polled) = (HashSet::new(), HashSet::new());
     for route in &plan.routes {
-        if let Some((name, _)) = route.indexes.iter().find(|(name, _)| !indexes.insert((&route.scope.kind, name))) {
-            return refuse(&format!("{} has two indexes called {name:?}", route.scope.kind), "rename one");
+        if let Some((name, _)) = route
+            .indexes
+            .iter()
+            .find(|(name, _)| !indexes.insert((&route.scope.kind, name)))
+        {
+            return refuse(
+                &format!("{} has two indexes called {name:?}", route.scope.kind),
+                "rename one",
+            );
         }
     }
     for poll in &plan.polls {
         if poll.period.is_zero() {
-            return refuse(&format!("poller {:?} has a period of 0", poll.name), "give a longer one");
+            return refuse(
+                &format!("poller {:?} has a period of 0", poll.name),
+                "give a longer one",
+            );
         }
         if !polled.insert(poll.value_type) {
             return refuse(

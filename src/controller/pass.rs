@@ -40,7 +40,9 @@ impl Drop for Turn {
         // Contexts that outlive the pass must not write beside the next.
         self.pass.take().map(|pass| pass.end());
         if let Some(started) = self.started.take() {
-            self.shared.queue.update(|queue, now| queue.finish(started, self.ending, now));
+            self.shared
+                .queue
+                .update(|queue, now| queue.finish(started, self.ending, now));
         }
     }
 }
@@ -56,11 +58,25 @@ pub(super) fn begin<K: Object>(
     stack: &mut impl Stack<K>,
 ) -> Option<BoxFuture<'static, ()>> {
     let shared = &shift.shared;
-    let ending = Ending { result: Ok(Action::Deferred(Duration::ZERO)), wake_at: None };
-    let mut turn = Turn { shared: shared.clone(), started: Some(started.clone()), pass: None, ending };
-    let Some(phase) = started.phase else { return Some(inquire(turn, started).boxed()) };
+    let ending = Ending {
+        result: Ok(Action::Deferred(Duration::ZERO)),
+        wake_at: None,
+    };
+    let mut turn = Turn {
+        shared: shared.clone(),
+        started: Some(started.clone()),
+        pass: None,
+        ending,
+    };
+    let Some(phase) = started.phase else {
+        return Some(inquire(turn, started).boxed());
+    };
 
-    if shared.dry_run.as_ref().is_some_and(|rehearsal| !rehearsal.admit(started.object.uid())) {
+    if shared
+        .dry_run
+        .as_ref()
+        .is_some_and(|rehearsal| !rehearsal.admit(started.object.uid()))
+    {
         turn.ending.result = Ok(Action::Skipped);
         return None;
     }
@@ -70,7 +86,14 @@ pub(super) fn begin<K: Object>(
     }
     shared.queue_wait.record(started.waited);
 
-    let pass = turn.pass.insert(Arc::new(Pass::new(shared.clone(), shift.permit.clone(), &started))).clone();
+    let pass = turn
+        .pass
+        .insert(Arc::new(Pass::new(
+            shared.clone(),
+            shift.permit.clone(),
+            &started,
+        )))
+        .clone();
     let cx = Context::new(pass.clone(), phase);
     let recording = shared.is_inspected.then(|| Recording::begin(&cx, &started));
     let call = || {
@@ -82,12 +105,20 @@ pub(super) fn begin<K: Object>(
         Err(payload) => ready(Err(Error::from_panic(&*payload).into())).boxed(),
         Ok(Err(error)) => {
             let version = started.object.version();
-            if std::mem::replace(&mut *started.state.get_or_default::<SetAside>().0.lock(), version.clone()) != *version
+            if std::mem::replace(
+                &mut *started.state.get_or_default::<SetAside>().0.lock(),
+                version.clone(),
+            ) != *version
             {
                 tracing::warn!(controller = shared.name, %error, "set aside until it is mended");
             }
-            shared.dry_run.iter().for_each(|rehearsal| rehearsal.fail(started.object.target(), &error));
-            shared.queue.update(|queue, now| queue.set_aside(&started.object, now));
+            shared
+                .dry_run
+                .iter()
+                .for_each(|rehearsal| rehearsal.fail(started.object.target(), &error));
+            shared
+                .queue
+                .update(|queue, now| queue.set_aside(&started.object, now));
             turn.ending.result = Ok(Action::Skipped);
             return None;
         }
@@ -105,7 +136,9 @@ async fn inquire(mut turn: Turn, started: Started) {
     match found {
         Ok(found) => {
             let live = found.filter(|live| live.uid() == started.object.uid());
-            turn.shared.queue.with(|queue, _| queue.explain(&started.object, live));
+            turn.shared
+                .queue
+                .with(|queue, _| queue.explain(&started.object, live));
         }
         Err(error) => {
             tracing::warn!(controller = turn.shared.name, %error, "cannot tell whether it was deleted or left the selector");
@@ -114,7 +147,12 @@ async fn inquire(mut turn: Turn, started: Started) {
     }
 }
 
-async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture, recording: Option<Recording>) {
+async fn complete(
+    mut turn: Turn,
+    pass: Arc<Pass>,
+    future: PassFuture,
+    recording: Option<Recording>,
+) {
     let (controller, object) = (&*pass.controller.name, pass.object.target());
     let watchdog = async {
         let (began, mut limit) = (Instant::now(), SLOW);
@@ -133,13 +171,21 @@ async fn complete(mut turn: Turn, pass: Arc<Pass>, future: PassFuture, recording
     // Set first, since what follows runs users' `Drop` and `Display`, which may panic.
     turn.ending.result = Err(Retry::Undecided);
     let wishes = pass.end();
-    turn.ending = Ending { result: result.as_ref().copied().map_err(|_| wishes.retry), wake_at: wishes.wake_at };
+    turn.ending = Ending {
+        result: result.as_ref().copied().map_err(|_| wishes.retry),
+        wake_at: wishes.wake_at,
+    };
     if let (Some(rehearsal), Ok(Action::Deferred(_))) = (&pass.controller.dry_run, &result) {
         rehearsal.defer(pass.object.uid());
     }
-    recording.into_iter().for_each(|recording| recording.end(&result, wishes.is_echo));
+    recording
+        .into_iter()
+        .for_each(|recording| recording.end(&result, wishes.is_echo));
     if let Err(error) = &result {
-        pass.controller.dry_run.iter().for_each(|rehearsal| rehearsal.fail(object, &**error));
+        pass.controller
+            .dry_run
+            .iter()
+            .for_each(|rehearsal| rehearsal.fail(object, &**error));
         let error = (!wishes.failure_reported).then(|| error_chain(&**error));
         if wishes.retry == Retry::Undecided {
             tracing::warn!(controller, %object, error, "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}");

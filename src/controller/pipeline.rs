@@ -16,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::dispatch::{self, Shift};
 use crate::{
-    Cluster, Declaration, Error, ErrorKind, Key, Kind, Namespaces, Notifier, Object, Operator, Right, Settings, Stack,
-    Trigger,
+    Cluster, Declaration, Error, ErrorKind, Key, Kind, Namespaces, Notifier, Object, Operator,
+    Right, Settings, Stack, Trigger,
     dry_run::Rehearsal,
     events::Publisher,
     operator::Permit,
@@ -100,7 +100,10 @@ impl Shared {
         let mut claims = self.claims.lock();
         for (name, route) in layer.routes() {
             if !claims.contains_key(name) {
-                claims.insert(name.clone(), self.sources.claim(name, route.clone(), &self.manager)?);
+                claims.insert(
+                    name.clone(),
+                    self.sources.claim(name, route.clone(), &self.manager)?,
+                );
             }
         }
         Ok(())
@@ -110,7 +113,10 @@ impl Shared {
 impl Pipeline {
     pub(super) fn new<K: Object>(plan: Arc<Plan>, stack: impl Stack<K>) -> Self {
         #[cfg(feature = "testkit")]
-        let erased = Arc::new(Mutex::new(Erased::new(tower::ServiceExt::map_err(stack.clone(), Into::into))));
+        let erased = Arc::new(Mutex::new(Erased::new(tower::ServiceExt::map_err(
+            stack.clone(),
+            Into::into,
+        ))));
         let stack = Mutex::new(stack);
         Self {
             plan,
@@ -145,14 +151,33 @@ impl Pipeline {
             .remedy("give the `ServiceBuilder` to `build`")
         })?;
         // With `get`, by which a write that meets a conflict finds out why.
-        let watched = self.plan.routes.iter().map(|route| Right::along(route, &["get", "list", "watch"]));
-        Ok(watched.chain(layers.iter().flat_map(Declaration::rights).chain(&self.plan.rights).cloned()).collect())
+        let watched = self
+            .plan
+            .routes
+            .iter()
+            .map(|route| Right::along(route, &["get", "list", "watch"]));
+        Ok(watched
+            .chain(
+                layers
+                    .iter()
+                    .flat_map(Declaration::rights)
+                    .chain(&self.plan.rights)
+                    .cloned(),
+            )
+            .collect())
     }
 
     /// The same pipeline with one more layer on top, if its primaries are `K`s.
     #[cfg(feature = "testkit")]
-    pub(crate) fn below<K: Object>(&self, layer: impl tower::Layer<Erased<K>, Service: Stack<K>>) -> Option<Self> {
-        let stack = self.stack.downcast_ref::<Mutex<Erased<K>>>()?.lock().clone();
+    pub(crate) fn below<K: Object>(
+        &self,
+        layer: impl tower::Layer<Erased<K>, Service: Stack<K>>,
+    ) -> Option<Self> {
+        let stack = self
+            .stack
+            .downcast_ref::<Mutex<Erased<K>>>()?
+            .lock()
+            .clone();
         Some(Self::new(self.plan.clone(), layer.layer(stack)))
     }
 
@@ -170,22 +195,38 @@ impl Pipeline {
     pub(crate) fn start(&self, registry: &Arc<Registry>, settings: &Settings) -> Arc<Shared> {
         let plan = &self.plan;
         let concurrency = settings.concurrency.unwrap_or(plan.queue.concurrency);
-        let queue = Arc::new(SharedQueue::new(queue::Settings { concurrency, ..plan.queue }));
-        plan.notifiers.iter().for_each(|notifier| notifier.attach(&queue));
+        let queue = Arc::new(SharedQueue::new(queue::Settings {
+            concurrency,
+            ..plan.queue
+        }));
+        plan.notifiers
+            .iter()
+            .for_each(|notifier| notifier.attach(&queue));
         let narrow = |mut route: Route| {
             if matches!(route.link, Link::Primary) {
-                route.scope.labels = route.scope.labels.and(&settings.selector.clone().unwrap_or_default());
+                route.scope.labels = route
+                    .scope
+                    .labels
+                    .and(&settings.selector.clone().unwrap_or_default());
                 route.scope.shard = settings.shard;
             }
             Arc::new(route)
         };
         let routes = plan.routes.iter().cloned().map(narrow).collect();
-        let namespaces = settings.named_namespaces().unwrap_or_else(|| plan.namespaces.clone());
+        let namespaces = settings
+            .named_namespaces()
+            .unwrap_or_else(|| plan.namespaces.clone());
         Arc::new(Shared {
             name: plan.name.clone(),
             manager: plan.manager().into(),
             cluster: Cluster::new("", plan.client.clone()),
-            sources: Sources::start(plan.kind.clone(), routes, namespaces, registry.clone(), queue.clone()),
+            sources: Sources::start(
+                plan.kind.clone(),
+                routes,
+                namespaces,
+                registry.clone(),
+                queue.clone(),
+            ),
             polls: plan.polls.iter().cloned().map(PollState::new).collect(),
             queue,
             state: plan.state.clone(),
@@ -209,18 +250,32 @@ impl Pipeline {
         stop: CancellationToken,
         drain_limit: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (plan, passes) =
-            (self.plan.clone(), (self.dispatch)(Shift { shared: shared.clone(), permit, stop, drain_limit }));
+        let (plan, passes) = (
+            self.plan.clone(),
+            (self.dispatch)(Shift {
+                shared: shared.clone(),
+                permit,
+                stop,
+                drain_limit,
+            }),
+        );
         async move {
             let polls = join_all(shared.polls.iter().map(|state| state.run(&shared.queue)));
             // Reading a stream may take its messages from the operator that is really running.
-            let streams = join_all(plan.streams.iter().filter(|_| shared.dry_run.is_none()).map(async |stream| {
-                let mut stream = stream.lock().await;
-                while let Some(key) = stream.next().await {
-                    shared.queue.update(|queue, now| queue.trigger(&key, Trigger::External, Lane::Fresh, now));
-                    tokio::task::coop::consume_budget().await;
-                }
-            }));
+            let streams = join_all(
+                plan.streams
+                    .iter()
+                    .filter(|_| shared.dry_run.is_none())
+                    .map(async |stream| {
+                        let mut stream = stream.lock().await;
+                        while let Some(key) = stream.next().await {
+                            shared.queue.update(|queue, now| {
+                                queue.trigger(&key, Trigger::External, Lane::Fresh, now)
+                            });
+                            tokio::task::coop::consume_budget().await;
+                        }
+                    }),
+            );
             let sources = async {
                 tokio::join!(polls, streams);
                 std::future::pending().await
@@ -240,6 +295,8 @@ impl Pipeline {
 
 impl fmt::Debug for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pipeline").field("name", &self.plan.name).finish_non_exhaustive()
+        f.debug_struct("Pipeline")
+            .field("name", &self.plan.name)
+            .finish_non_exhaustive()
     }
 }

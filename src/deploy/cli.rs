@@ -110,16 +110,31 @@ impl Command {
     async fn execute(self, build: impl FnOnce(Client) -> Result<Operator>) -> Result<ExitCode> {
         let print = |text: String| writeln!(io::stdout(), "{}", text.trim_end());
         match self {
-            Self::Run { access, settings } => build(access.client().await?)?.settings(settings).run().await?,
+            Self::Run { access, settings } => {
+                build(access.client().await?)?
+                    .settings(settings)
+                    .run()
+                    .await?
+            }
             Self::Manifests { install, settings } => {
-                print(build(offline(&install.own_namespace))?.settings(settings).manifests(&install)?)?;
+                print(
+                    build(offline(&install.own_namespace))?
+                        .settings(settings)
+                        .manifests(&install)?,
+                )?;
                 if !cfg!(feature = "admin") {
-                    writeln!(io::stderr(), "note: there are no probes, since lapstrake's `admin` feature is off")?;
+                    writeln!(
+                        io::stderr(),
+                        "note: there are no probes, since lapstrake's `admin` feature is off"
+                    )?;
                 }
             }
             Self::Crds => print(build(offline("default"))?.crds()?)?,
             Self::Check { access, settings } => {
-                let found = build(access.client().await?)?.settings(settings).check().await?;
+                let found = build(access.client().await?)?
+                    .settings(settings)
+                    .check()
+                    .await?;
                 print(found.to_string())?;
                 if !found.passes() {
                     return Ok(ExitCode::FAILURE);
@@ -137,21 +152,32 @@ impl Access {
             None => infer_config().await?,
         };
         client_for(match self.account {
-            Some(account) => impersonating(config, account.namespace().unwrap_or_default(), account.name()),
+            Some(account) => impersonating(
+                config,
+                account.namespace().unwrap_or_default(),
+                account.name(),
+            ),
             None => config,
         })
     }
 }
 
 fn account(text: &str) -> Result<Key, &'static str> {
-    let parts = text.trim().split_once('/').filter(|(namespace, name)| is_label(namespace) && is_subdomain(name));
+    let parts = text
+        .trim()
+        .split_once('/')
+        .filter(|(namespace, name)| is_label(namespace) && is_subdomain(name));
     parts
         .map(|(namespace, name)| Key::new(Some(namespace), name))
         .ok_or("write a namespace and a name, as in default/hello")
 }
 
 fn offline(namespace: &str) -> Client {
-    let refuse =
-        |_| ready(Err::<http::Response<Body>, _>(Error::new(ErrorKind::Usage, "this command uses no cluster")));
+    let refuse = |_| {
+        ready(Err::<http::Response<Body>, _>(Error::new(
+            ErrorKind::Usage,
+            "this command uses no cluster",
+        )))
+    };
     Client::new(tower::service_fn(refuse), namespace)
 }

@@ -48,7 +48,9 @@ pub struct Install {
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write a name, `=` and a value")
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("write a name, `=` and a value")
 }
 
 impl Install {
@@ -70,38 +72,69 @@ impl Install {
             Err(Error::cannot(ErrorKind::Config, "make", "manifests", cause).remedy(remedy))
         };
         let as_a_label = "use up to 63 lower-case letters, digits and inner hyphens";
-        let is_variable =
-            |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'=');
+        let is_variable = |name: &str| {
+            !name.is_empty()
+                && name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_graphic() && byte != b'=')
+        };
         match self {
-            _ if !self.env.iter().all(|(name, _)| is_variable(name)) => {
-                refuse("a variable has a name that none can have", "use printable ASCII, with no space")
+            _ if !self.env.iter().all(|(name, _)| is_variable(name)) => refuse(
+                "a variable has a name that none can have",
+                "use printable ASCII, with no space",
+            ),
+            _ if self.image.is_empty() || self.image.trim() != self.image => refuse(
+                &format!("no pod can have the image {:?}", self.image),
+                "give one, with no space around it",
+            ),
+            _ if !is_label(&self.own_namespace) => refuse(
+                &format!("no namespace can be called {:?}", self.own_namespace),
+                as_a_label,
+            ),
+            _ if !is_label(name) => refuse(
+                &format!("no container can be called {name:?}"),
+                &format!("give --name, and {as_a_label}"),
+            ),
+            _ if settings.dry_run => refuse(
+                "a dry run would end at once, again and again",
+                "leave --dry-run out",
+            ),
+            _ if settings
+                .admin_address
+                .is_some_and(|address| address.port() == 0) =>
+            {
+                refuse(
+                    "a probe cannot find port 0",
+                    "give the admin server a fixed one",
+                )
             }
-            _ if self.image.is_empty() || self.image.trim() != self.image => {
-                refuse(&format!("no pod can have the image {:?}", self.image), "give one, with no space around it")
+            _ if settings.shard.is_some() => {
+                refuse("--shard names just one", "give --shards with their number")
             }
-            _ if !is_label(&self.own_namespace) => {
-                refuse(&format!("no namespace can be called {:?}", self.own_namespace), as_a_label)
-            }
-            _ if !is_label(name) => {
-                refuse(&format!("no container can be called {name:?}"), &format!("give --name, and {as_a_label}"))
-            }
-            _ if settings.dry_run => refuse("a dry run would end at once, again and again", "leave --dry-run out"),
-            _ if settings.admin_address.is_some_and(|address| address.port() == 0) => {
-                refuse("a probe cannot find port 0", "give the admin server a fixed one")
-            }
-            _ if settings.shard.is_some() => refuse("--shard names just one", "give --shards with their number"),
-            Self { replicas: 0, .. } | Self { shards: Some(0), .. } => {
-                refuse("with 0 pods nothing would run", "give 1 or more")
-            }
-            Self { shards: Some(_), replicas: 2.., .. } => refuse("each shard has one replica", "leave --replicas out"),
-            Self { shards: Some(_), olm: Some(_), .. } => refuse("OLM runs only Deployments", "leave --shards out"),
-            Self { shards: Some(_), .. } if name.len() > STATEFUL_NAME_BYTES => refuse(
+            Self { replicas: 0, .. }
+            | Self {
+                shards: Some(0), ..
+            } => refuse("with 0 pods nothing would run", "give 1 or more"),
+            Self {
+                shards: Some(_),
+                replicas: 2..,
+                ..
+            } => refuse("each shard has one replica", "leave --replicas out"),
+            Self {
+                shards: Some(_),
+                olm: Some(_),
+                ..
+            } => refuse("OLM runs only Deployments", "leave --shards out"),
+            Self {
+                shards: Some(_), ..
+            } if name.len() > STATEFUL_NAME_BYTES => refuse(
                 &format!("a StatefulSet called {name:?} could make no pod"),
                 "give a --name of up to 52 characters",
             ),
-            Self { olm: Some(_), .. } if settings.named_namespaces().is_some() => {
-                refuse("under OLM the OperatorGroup chooses the namespaces", "leave --namespace out")
-            }
+            Self { olm: Some(_), .. } if settings.named_namespaces().is_some() => refuse(
+                "under OLM the OperatorGroup chooses the namespaces",
+                "leave --namespace out",
+            ),
             _ => settings.check(),
         }
     }
@@ -120,8 +153,13 @@ impl Operator {
     /// The YAML of the CRDs that were given to [`crd`](Self::crd).
     pub fn crds(&self) -> Result<String, Error> {
         if self.crds.is_empty() {
-            return Err(Error::cannot(ErrorKind::Config, "print the CRDs of", &self.name, "it has none")
-                .remedy("give each to `Operator::crd`"));
+            return Err(Error::cannot(
+                ErrorKind::Config,
+                "print the CRDs of",
+                &self.name,
+                "it has none",
+            )
+            .remedy("give each to `Operator::crd`"));
         }
         yaml(&self.crds)
     }
@@ -135,26 +173,35 @@ impl Operator {
         let mut settings = self.settings.clone();
         settings.leader_elect |= install.replicas > 1 || install.shards.is_some();
         install.check(name, &settings)?;
-        let plan = Plan { operator: self, install, name, needs: Needs::of(self, &settings, install.shards)?, settings };
+        let plan = Plan {
+            operator: self,
+            install,
+            name,
+            needs: Needs::of(self, &settings, install.shards)?,
+            settings,
+        };
         if let Some(version) = &install.olm {
             return yaml(&[plan.cluster_service_version(version)?]);
         }
         let home = &*install.own_namespace;
-        let account =
-            json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name, name, Some(home))});
+        let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name, name, Some(home))});
         let grants = plan
             .needs
             .rules(home)
             .into_iter()
             .flat_map(|(namespace, rules)| grant(name, home, namespace.as_deref(), &rules));
         let crds = self.crds.iter().map(|crd| json!(crd));
-        yaml(&Vec::from_iter(crds.chain([account]).chain(grants).chain([plan.workload()])))
+        yaml(&Vec::from_iter(
+            crds.chain([account]).chain(grants).chain([plan.workload()]),
+        ))
     }
 }
 
 fn metadata(name: &str, app: &str, namespace: Option<&str>) -> Value {
     let mut metadata = json!({"name": name, "labels": labels(app)});
-    namespace.into_iter().for_each(|namespace| metadata["namespace"] = namespace.into());
+    namespace
+        .into_iter()
+        .for_each(|namespace| metadata["namespace"] = namespace.into());
     metadata
 }
 
@@ -166,8 +213,14 @@ fn labels(app: &str) -> Value {
 fn grant(account: &str, home: &str, namespace: Option<&str>, rules: &Rules) -> [Value; 2] {
     // With its namespace, so that it replaces neither another install's nor one of Kubernetes' own, such as `view`.
     let name = format!("{home}:{account}");
-    let (kind, metadata) =
-        (if namespace.is_some() { "Role" } else { "ClusterRole" }, metadata(&name, account, namespace));
+    let (kind, metadata) = (
+        if namespace.is_some() {
+            "Role"
+        } else {
+            "ClusterRole"
+        },
+        metadata(&name, account, namespace),
+    );
     let version = format!("{RBAC}/v1");
     [
         json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": rules.to_json()}),

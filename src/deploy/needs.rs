@@ -35,29 +35,55 @@ pub(super) struct Resource {
 
 impl Needs {
     /// With `shards`, those of all the shards together.
-    pub(super) fn of(operator: &Operator, settings: &Settings, shards: Option<u16>) -> Result<Self, Error> {
+    pub(super) fn of(
+        operator: &Operator,
+        settings: &Settings,
+        shards: Option<u16>,
+    ) -> Result<Self, Error> {
         let mut needs = Vec::new();
         for pipeline in operator.controllers() {
-            let choice = settings.named_namespaces().as_ref().unwrap_or(pipeline.namespaces()).choice();
+            let choice = settings
+                .named_namespaces()
+                .as_ref()
+                .unwrap_or(pipeline.namespaces())
+                .choice();
             let mut rights = pipeline.rights()?;
             rights.extend(status_right(operator, pipeline));
-            rights.extend(matches!(choice, Choice::Labelled(_)).then(|| Right::of::<Namespace>(&["list", "watch"])));
+            rights.extend(
+                matches!(choice, Choice::Labelled(_))
+                    .then(|| Right::of::<Namespace>(&["list", "watch"])),
+            );
             let watched = match choice {
                 // A set that starts empty is filled later, with any.
                 Choice::Only(names) if !names.is_empty() => Some(Vec::from_iter(names)),
                 _ => None,
             };
-            for mut right in rights.into_iter().filter(|right| right.kind.cluster().is_none()) {
+            for mut right in rights
+                .into_iter()
+                .filter(|right| right.kind.cluster().is_none())
+            {
                 if matches!(right.reach, Reach::Events) && !pipeline.kind().is_namespaced() {
                     right = right.in_namespaces(["default"]);
                 }
-                needs.push(Need { right, watched: watched.clone() });
+                needs.push(Need {
+                    right,
+                    watched: watched.clone(),
+                });
             }
         }
         if settings.leader_elect {
-            needs.extend(lease_rights(&operator.name, settings, shards)?.map(|right| Need { right, watched: None }));
+            needs.extend(
+                lease_rights(&operator.name, settings, shards)?.map(|right| Need {
+                    right,
+                    watched: None,
+                }),
+            );
         }
-        if let Some(name) = needs.iter().flat_map(|need| need.places("default")).flatten().find(|name| !is_label(name))
+        if let Some(name) = needs
+            .iter()
+            .flat_map(|need| need.places("default"))
+            .flatten()
+            .find(|name| !is_label(name))
         {
             return Err(Error::cannot(
                 ErrorKind::Config,
@@ -74,20 +100,36 @@ impl Needs {
     pub(super) fn rules(&self, home: &str) -> BTreeMap<Option<String>, Rules> {
         let mut all = BTreeMap::<Option<String>, Rules>::new();
         for need in &self.0 {
-            need.places(home).into_iter().for_each(|place| all.entry(place).or_default().add(&need.right));
+            need.places(home)
+                .into_iter()
+                .for_each(|place| all.entry(place).or_default().add(&need.right));
         }
         // What a wider rule grants needs no second one.
         let wide: BTreeSet<(Option<String>, Resource, &str)> = (all.iter())
-            .flat_map(|(place, rules)| rules.0.iter().map(move |(resource, verbs)| (place, resource, verbs)))
-            .flat_map(|(place, resource, verbs)| verbs.iter().map(|verb| (place.clone(), resource.clone(), *verb)))
+            .flat_map(|(place, rules)| {
+                rules
+                    .0
+                    .iter()
+                    .map(move |(resource, verbs)| (place, resource, verbs))
+            })
+            .flat_map(|(place, resource, verbs)| {
+                verbs
+                    .iter()
+                    .map(|verb| (place.clone(), resource.clone(), *verb))
+            })
             .collect();
         for (place, rules) in &mut all {
             rules.0.retain(|resource, verbs| {
-                let unnamed = Resource { names: BTreeSet::new(), ..resource.clone() };
+                let unnamed = Resource {
+                    names: BTreeSet::new(),
+                    ..resource.clone()
+                };
                 let wider = [(&None, resource), (&None, &unnamed), (place, &unnamed)];
                 let wider = wider.iter().filter(|other| **other != (place, resource));
                 verbs.retain(|verb| {
-                    !wider.clone().any(|&(place, other)| wide.contains(&(place.clone(), other.clone(), *verb)))
+                    !wider.clone().any(|&(place, other)| {
+                        wide.contains(&(place.clone(), other.clone(), *verb))
+                    })
                 });
                 !verbs.is_empty()
             });
@@ -100,7 +142,10 @@ impl Needs {
     pub(super) fn kinds(&self) -> Vec<(&Kind, bool)> {
         let mut kinds = BTreeMap::new();
         for Right { kind, optional, .. } in self.0.iter().map(|need| &need.right) {
-            kinds.entry((kind.api_version(), kind.name())).or_insert((kind, true)).1 &= optional;
+            kinds
+                .entry((kind.api_version(), kind.name()))
+                .or_insert((kind, true))
+                .1 &= optional;
         }
         kinds.into_values().collect()
     }
@@ -122,8 +167,12 @@ impl Need {
 /// Whoever brings the CRD of its primaries writes their status.
 fn status_right(operator: &Operator, pipeline: &Pipeline) -> Option<Right> {
     let versions = &operator.crd_of(pipeline.kind())?.spec.versions;
-    let has_status =
-        versions.iter().any(|version| version.subresources.as_ref().is_some_and(|all| all.status.is_some()));
+    let has_status = versions.iter().any(|version| {
+        version
+            .subresources
+            .as_ref()
+            .is_some_and(|all| all.status.is_some())
+    });
     has_status.then(|| Right::untyped(pipeline.kind().clone(), &["patch"]).subresource("status"))
 }
 
@@ -133,10 +182,15 @@ fn lease_rights(
     shards: Option<u16>,
 ) -> Result<impl Iterator<Item = Right>, Error> {
     let shards: Vec<Option<Shard>> = match shards.map(u32::from) {
-        Some(count) => (0..count).map(|index| Some(Shard { index, count })).collect(),
+        Some(count) => (0..count)
+            .map(|index| Some(Shard { index, count }))
+            .collect(),
         None => vec![settings.shard],
     };
-    let names: Vec<String> = shards.iter().map(|shard| settings.lease_name(operator, *shard)).collect();
+    let names: Vec<String> = shards
+        .iter()
+        .map(|shard| settings.lease_name(operator, *shard))
+        .collect();
     if let Some(name) = names.iter().find(|name| !is_subdomain(name)) {
         return Err(Error::cannot(
             ErrorKind::Config,
@@ -146,27 +200,58 @@ fn lease_rights(
         )
         .remedy("give a --lease-name of lower-case letters, digits and inner hyphens"));
     }
-    let on_any = Right::of::<Lease>(if shards.contains(&None) { &["create"] } else { &["create", "list"] });
+    let on_any = Right::of::<Lease>(if shards.contains(&None) {
+        &["create"]
+    } else {
+        &["create", "list"]
+    });
     let place = |right: Right| match &settings.lease_namespace {
         Some(namespace) => right.in_namespaces([namespace]),
         None => right.in_own_namespace(),
     };
-    Ok([on_any, Right::of::<Lease>(&["get", "update"]).named(names)].into_iter().map(place))
+    Ok(
+        [on_any, Right::of::<Lease>(&["get", "update"]).named(names)]
+            .into_iter()
+            .map(place),
+    )
 }
 
 impl Rules {
-    pub(super) fn add(&mut self, Right { kind, subresource, verbs, names, .. }: &Right) {
+    pub(super) fn add(
+        &mut self,
+        Right {
+            kind,
+            subresource,
+            verbs,
+            names,
+            ..
+        }: &Right,
+    ) {
         // RBAC would take a rule with no names to be for every name, and refuse one with no verbs.
         if verbs.is_empty() || names.as_ref().is_some_and(BTreeSet::is_empty) {
             return;
         }
-        let plural = subresource.map_or_else(|| kind.plural().into(), |part| format!("{}/{part}", kind.plural()));
-        let resource = Resource { group: kind.group().into(), plural, names: names.clone().unwrap_or_default() };
+        let plural = subresource.map_or_else(
+            || kind.plural().into(),
+            |part| format!("{}/{part}", kind.plural()),
+        );
+        let resource = Resource {
+            group: kind.group().into(),
+            plural,
+            names: names.clone().unwrap_or_default(),
+        };
         self.0.entry(resource).or_default().extend(verbs);
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let rule = |(Resource { group, plural, names }, verbs): (&Resource, _)| {
+        let rule = |(
+            Resource {
+                group,
+                plural,
+                names,
+            },
+            verbs,
+        ): (&Resource, _)| {
             let mut rule = json!({"apiGroups": [group], "resources": [plural], "verbs": verbs});
             if !names.is_empty() {
                 rule["resourceNames"] = json!(names);

@@ -11,7 +11,11 @@ const OPTIONAL_KINDS: &str = "lapstrake.dev/optional-kinds";
 impl Plan<'_> {
     pub(super) fn cluster_service_version(&self, version: &str) -> Result<Value, Error> {
         // A version's build metadata comes after a `+`, which no name can hold.
-        let name = format!("{}.v{}", self.name, version.replace('+', "-").to_lowercase());
+        let name = format!(
+            "{}.v{}",
+            self.name,
+            version.replace('+', "-").to_lowercase()
+        );
         if version.parse::<semver::Version>().is_err() || !is_subdomain(&name) {
             return Err(Error::cannot(
                 ErrorKind::Config,
@@ -24,26 +28,37 @@ impl Plan<'_> {
         // OLM grants the first in the operator's namespace and in those of its group, and the second everywhere.
         let (mut in_group, mut everywhere) = (Rules::default(), Rules::default());
         for right in self.needs.0.iter().map(|need| &need.right) {
-            let is_in_group = right.kind.is_namespaced() && !matches!(right.reach, Reach::Named(_) | Reach::All);
-            if is_in_group { &mut in_group } else { &mut everywhere }.add(right);
+            let is_in_group =
+                right.kind.is_namespaced() && !matches!(right.reach, Reach::Named(_) | Reach::All);
+            if is_in_group {
+                &mut in_group
+            } else {
+                &mut everywhere
+            }
+            .add(right);
         }
         let permissions = |rules: Rules| {
             Value::from_iter(
-                (!rules.0.is_empty()).then(|| json!({"serviceAccountName": self.name, "rules": rules.to_json()})),
+                (!rules.0.is_empty())
+                    .then(|| json!({"serviceAccountName": self.name, "rules": rules.to_json()})),
             )
         };
 
         let (mut required, mut native, mut optional) = (Vec::new(), Vec::new(), Vec::new());
-        for (kind, is_optional) in
-            self.needs.kinds().into_iter().filter(|(kind, _)| self.operator.crd_of(kind).is_none())
+        for (kind, is_optional) in self
+            .needs
+            .kinds()
+            .into_iter()
+            .filter(|(kind, _)| self.operator.crd_of(kind).is_none())
         {
             let version = kind.api_version().rsplit('/').next();
             match kind {
                 _ if is_optional => optional.push(full_name(kind)),
-                _ if kind.is_built_in() => {
-                    native.push(json!({"group": kind.group(), "version": version, "kind": kind.name()}))
-                }
-                _ => required.push(json!({"name": full_name(kind), "version": version, "kind": kind.name()})),
+                _ if kind.is_built_in() => native
+                    .push(json!({"group": kind.group(), "version": version, "kind": kind.name()})),
+                _ => required.push(
+                    json!({"name": full_name(kind), "version": version, "kind": kind.name()}),
+                ),
             }
         }
         let owned = self.operator.crds.iter().flat_map(|crd| {
@@ -51,7 +66,12 @@ impl Plan<'_> {
             served
                 .map(|version| json!({"name": crd.metadata.name, "version": version.name, "kind": crd.spec.names.kind}))
         });
-        let modes = ["OwnNamespace", "SingleNamespace", "MultiNamespace", "AllNamespaces"];
+        let modes = [
+            "OwnNamespace",
+            "SingleNamespace",
+            "MultiNamespace",
+            "AllNamespaces",
+        ];
         Ok(json!({
             "apiVersion": "operators.coreos.com/v1alpha1",
             "kind": "ClusterServiceVersion",
@@ -73,5 +93,7 @@ impl Plan<'_> {
 }
 
 fn full_name(kind: &Kind) -> String {
-    format!("{}.{}", kind.plural(), kind.group()).trim_end_matches('.').into()
+    format!("{}.{}", kind.plural(), kind.group())
+        .trim_end_matches('.')
+        .into()
 }

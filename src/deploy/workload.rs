@@ -12,7 +12,11 @@ const EXIT_SECONDS: u64 = 10;
 
 impl Plan<'_> {
     pub(super) fn workload(&self) -> Value {
-        let kind = if self.install.shards.is_some() { "StatefulSet" } else { "Deployment" };
+        let kind = if self.install.shards.is_some() {
+            "StatefulSet"
+        } else {
+            "Deployment"
+        };
         let metadata = metadata(self.name, self.name, Some(&self.install.own_namespace));
         json!({"apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": self.workload_spec()})
     }
@@ -30,7 +34,8 @@ impl Plan<'_> {
             }},
         });
         if self.install.shards.is_some() {
-            (spec["serviceName"], spec["podManagementPolicy"]) = (self.name.into(), "Parallel".into());
+            (spec["serviceName"], spec["podManagementPolicy"]) =
+                (self.name.into(), "Parallel".into());
         } else if !self.settings.leader_elect {
             // A rolling update would run two at once.
             spec["strategy"] = json!({"type": "Recreate"});
@@ -44,7 +49,10 @@ impl Plan<'_> {
             settings.admin_address.get_or_insert(ADMIN);
         }
         let flags = settings.flags().into_iter().map(|flag| literal(&flag));
-        let shard = self.install.shards.map(|count| format!("--shard=$(SHARD)/{count}"));
+        let shard = self
+            .install
+            .shards
+            .map(|count| format!("--shard=$(SHARD)/{count}"));
         let mut container = json!({
             "name": self.name,
             "image": self.install.image,
@@ -55,21 +63,35 @@ impl Plan<'_> {
             },
         });
         let from_pod = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let mut env =
-            Vec::from_iter(self.install.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)})));
+        let mut env = Vec::from_iter(
+            self.install
+                .env
+                .iter()
+                .map(|(name, value)| json!({"name": name, "value": literal(value)})),
+        );
         if self.install.shards.is_some() {
-            env.push(from_pod("SHARD", "metadata.labels['apps.kubernetes.io/pod-index']"));
+            env.push(from_pod(
+                "SHARD",
+                "metadata.labels['apps.kubernetes.io/pod-index']",
+            ));
         } else if self.install.olm.is_some() {
-            env.push(from_pod("LAPSTRAKE_NAMESPACE", "metadata.annotations['olm.targetNamespaces']"));
+            env.push(from_pod(
+                "LAPSTRAKE_NAMESPACE",
+                "metadata.annotations['olm.targetNamespaces']",
+            ));
         }
         if !env.is_empty() {
             container["env"] = env.into();
         }
         // The kubelet cannot reach a port on loopback.
-        if let Some(address) = settings.admin_address.filter(|address| !address.ip().is_loopback()) {
+        if let Some(address) = settings
+            .admin_address
+            .filter(|address| !address.ip().is_loopback())
+        {
             let probe = |path: &str| json!({"httpGet": {"path": path, "port": "admin"}, "timeoutSeconds": 5});
             container["ports"] = json!([{"name": "admin", "containerPort": address.port()}]);
-            (container["livenessProbe"], container["readinessProbe"]) = (probe("/healthz"), probe("/readyz"));
+            (container["livenessProbe"], container["readinessProbe"]) =
+                (probe("/healthz"), probe("/readyz"));
         }
         container
     }

@@ -70,7 +70,14 @@ impl Context {
     pub fn would(&self, deed: impl fmt::Display) -> bool {
         let rehearsal = self.pass.controller.dry_run.as_ref();
         rehearsal
-            .inspect(|rehearsal| rehearsal.find(self.primary(), Sort::Other, format!("would {deed}"), Vec::new()))
+            .inspect(|rehearsal| {
+                rehearsal.find(
+                    self.primary(),
+                    Sort::Other,
+                    format!("would {deed}"),
+                    Vec::new(),
+                )
+            })
             .is_some()
     }
 }
@@ -78,7 +85,12 @@ impl Context {
 impl Rehearsal {
     /// Notes the primaries that there are now. Later ones are left out, so that the run ends.
     pub(crate) fn begin(&self, queue: &SharedQueue) {
-        *self.pending.lock() = queue.with(|queue, _| queue.primaries().map(|object| object.uid().into()).collect());
+        *self.pending.lock() = queue.with(|queue, _| {
+            queue
+                .primaries()
+                .map(|object| object.uid().into())
+                .collect()
+        });
     }
 
     /// Whether this is the primary's first pass.
@@ -91,8 +103,12 @@ impl Rehearsal {
     pub(crate) async fn until_over(&self, queue: &SharedQueue) {
         let mut progress = (0, Instant::now());
         loop {
-            let (is_at_rest, is_over) =
-                queue.with(|queue, _| (queue.is_at_rest(), !self.pending.lock().iter().any(|uid| queue.knows(uid))));
+            let (is_at_rest, is_over) = queue.with(|queue, _| {
+                (
+                    queue.is_at_rest(),
+                    !self.pending.lock().iter().any(|uid| queue.knows(uid)),
+                )
+            });
             let passes = self.found.lock().passes;
             if passes > progress.0 {
                 progress = (passes, Instant::now());
@@ -130,18 +146,31 @@ impl Rehearsal {
         if sort == Sort::Change && lines.is_empty() {
             return false;
         }
-        let place =
-            target.kind().cluster().map(|cluster| format!(" in cluster {}", cluster.name())).unwrap_or_default();
+        let place = target
+            .kind()
+            .cluster()
+            .map(|cluster| format!(" in cluster {}", cluster.name()))
+            .unwrap_or_default();
         self.find(primary, sort, format!("{target}{place}"), lines);
         true
     }
 
     pub(crate) fn fail(&self, primary: &Target, error: &(dyn StdError + 'static)) {
-        self.find(primary, Sort::Failure, format!("the pass failed: {}", brief(error)), Vec::new());
+        self.find(
+            primary,
+            Sort::Failure,
+            format!("the pass failed: {}", brief(error)),
+            Vec::new(),
+        );
     }
 
     fn find(&self, primary: &Target, sort: Sort, heading: String, lines: Vec<String>) {
-        self.found.lock().findings.push(Finding { primary: primary.to_string(), sort, heading, lines });
+        self.found.lock().findings.push(Finding {
+            primary: primary.to_string(),
+            sort,
+            heading,
+            lines,
+        });
     }
 }
 
@@ -169,7 +198,10 @@ impl DryRun {
     }
 
     fn count(&self, sort: Sort) -> usize {
-        self.findings.iter().filter(|finding| finding.sort == sort).count()
+        self.findings
+            .iter()
+            .filter(|finding| finding.sort == sort)
+            .count()
     }
 }
 
@@ -178,8 +210,17 @@ impl fmt::Display for DryRun {
         // Names and error texts must not drive the terminal.
         let plain = |text: &str| text.replace(char::is_control, " ");
         for findings in self.findings.chunk_by(|a, b| a.primary == b.primary) {
-            findings.iter().take(1).try_for_each(|first| writeln!(f, "{}", plain(&first.primary)))?;
-            for Finding { sort, heading, lines, .. } in findings {
+            findings
+                .iter()
+                .take(1)
+                .try_for_each(|first| writeln!(f, "{}", plain(&first.primary)))?;
+            for Finding {
+                sort,
+                heading,
+                lines,
+                ..
+            } in findings
+            {
                 let mark = match sort {
                     Sort::Create => "+ create",
                     Sort::Change => "~ change",
@@ -188,19 +229,34 @@ impl fmt::Display for DryRun {
                     Sort::Failure => "!",
                 };
                 writeln!(f, "  {mark} {}", plain(heading))?;
-                lines.iter().try_for_each(|line| writeln!(f, "      {}", plain(line)))?;
+                lines
+                    .iter()
+                    .try_for_each(|line| writeln!(f, "      {}", plain(line)))?;
             }
             writeln!(f)?;
         }
-        let [create, change, delete, other, failed] =
-            [Sort::Create, Sort::Change, Sort::Delete, Sort::Other, Sort::Failure].map(|sort| self.count(sort));
-        let primaries = if self.passes == 1 { "primary" } else { "primaries" };
+        let [create, change, delete, other, failed] = [
+            Sort::Create,
+            Sort::Change,
+            Sort::Delete,
+            Sort::Other,
+            Sort::Failure,
+        ]
+        .map(|sort| self.count(sort));
+        let primaries = if self.passes == 1 {
+            "primary"
+        } else {
+            "primaries"
+        };
         write!(
             f,
             "Dry run over {} {primaries}: {create} to create, {change} to change, {delete} to delete, ",
             self.passes
         )?;
-        write!(f, "{other} outside the cluster, {failed} failed. Nothing was written.")?;
+        write!(
+            f,
+            "{other} outside the cluster, {failed} failed. Nothing was written."
+        )?;
         if self.missed > 0 {
             write!(f, " {} had no pass.", self.missed)?;
         }

@@ -64,8 +64,18 @@ impl Progress {
     /// the places of the earlier parts that it depends on.
     ///
     /// The page has colours for `ready`, `waiting`, `deleting`, `blocked` and `failed`.
-    pub fn new(name: impl Into<String>, outcome: &'static str, detail: Option<String>, after: Vec<usize>) -> Self {
-        Self { name: name.into(), outcome, detail: detail.map(|detail| cut(detail, DETAIL_BYTES)), after }
+    pub fn new(
+        name: impl Into<String>,
+        outcome: &'static str,
+        detail: Option<String>,
+        after: Vec<usize>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            outcome,
+            detail: detail.map(|detail| cut(detail, DETAIL_BYTES)),
+            after,
+        }
     }
 }
 
@@ -91,7 +101,12 @@ impl Recording {
             began: Timestamp::now().as_millisecond(),
             queued_seconds: started.waited.as_secs_f64(),
             attempt: started.attempt,
-            triggers: started.triggers.iter().take(LINES).map(ToString::to_string).collect(),
+            triggers: started
+                .triggers
+                .iter()
+                .take(LINES)
+                .map(ToString::to_string)
+                .collect(),
             more_triggers: started.triggers.len().saturating_sub(LINES),
             ..PassRecord::default()
         }));
@@ -103,11 +118,18 @@ impl Recording {
                 _ if record.writes.len() == LINES => record.more_writes += 1,
                 outcome => {
                     let outcome = outcome.map_or(ending(result), Outcome::word);
-                    record.writes.push(WriteRecord { write: write.to_string(), outcome });
+                    record.writes.push(WriteRecord {
+                        write: write.to_string(),
+                        outcome,
+                    });
                 }
             }
         });
-        Self { history: cx.object_state(), record, began: Instant::now() }
+        Self {
+            history: cx.object_state(),
+            record,
+            began: Instant::now(),
+        }
     }
 
     pub(crate) fn end(self, result: &Result<Action>, is_echo: bool) {

@@ -47,7 +47,11 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
             json!({"source": source.source, "state": state, "error": source.error})
         };
         // Those at fault first, since there may be one for each of thousands of namespaces.
-        let mut own: Vec<_> = health.sources.iter().filter(|source| source.controller == controller).collect();
+        let mut own: Vec<_> = health
+            .sources
+            .iter()
+            .filter(|source| source.controller == controller)
+            .collect();
         own.sort_by_key(|source| source.state == SourceState::Healthy);
         own.into_iter().take(ROWS).map(source).collect()
     };
@@ -59,7 +63,9 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
             "waiting": count(State::Waiting), "running": count(State::Running), "queued": count(State::Queued),
         });
         rows.retain(|row| search.is_empty() || row.key().to_string().contains(search));
-        let (found, order) = (rows.len(), |a: &Row, b: &Row| (a.state, a.key()).cmp(&(b.state, b.key())));
+        let (found, order) = (rows.len(), |a: &Row, b: &Row| {
+            (a.state, a.key()).cmp(&(b.state, b.key()))
+        });
         if found > ROWS {
             rows.select_nth_unstable_by(ROWS, order);
             rows.truncate(ROWS);
@@ -75,13 +81,21 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
             "objects": rows.iter().map(Row::summary).collect::<Value>(),
         })
     };
-    let (ready, controllers): (_, Value) = (health.is_ready(), run.controllers.iter().map(controller).collect());
+    let (ready, controllers): (_, Value) = (
+        health.is_ready(),
+        run.controllers.iter().map(controller).collect(),
+    );
     json!({"operator": run.name, "ready": ready, "leading": health.leading, "controllers": controllers})
 }
 
 pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
-    let shared = run.controllers.iter().find(|shared| shared.name == controller)?;
-    let row = rows(shared, |other| other == key).into_iter().min_by_key(|row| row.state)?;
+    let shared = run
+        .controllers
+        .iter()
+        .find(|shared| shared.name == controller)?;
+    let row = rows(shared, |other| other == key)
+        .into_iter()
+        .min_by_key(|row| row.state)?;
     let (mut view, object) = (row.summary(), &row.standing.object);
     let next = row.standing.next.map(|(at, purpose)| {
         let why = match purpose {
@@ -104,20 +118,37 @@ pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
 
 fn rows(shared: &Shared, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
     let classify = |(standing, running_since): (Standing, Option<Instant>)| {
-        let mut row = Row { state: State::Settled, standing, running_since };
+        let mut row = Row {
+            state: State::Settled,
+            standing,
+            running_since,
+        };
         row.state = match &row.standing {
-            Standing { set_aside: true, .. } => State::Undecodable,
+            Standing {
+                set_aside: true, ..
+            } => State::Undecodable,
             Standing { failures: 1.., .. } => State::Failing,
             _ if running_since.is_some() => State::Running,
-            Standing { triggers: 1.., next: None, .. } => State::Queued,
+            Standing {
+                triggers: 1..,
+                next: None,
+                ..
+            } => State::Queued,
             Standing { triggers: 1.., .. } => State::Waiting,
             Standing { object, .. } if object.is_terminating() => State::Waiting,
-            _ if row.history(|history| history.graph.iter().any(|part| part.detail.is_some())) => State::Waiting,
+            _ if row.history(|history| history.graph.iter().any(|part| part.detail.is_some())) => {
+                State::Waiting
+            }
             _ => State::Settled,
         };
         row
     };
-    shared.queue.with(|queue, now| queue.standings(filter, now)).into_iter().map(classify).collect()
+    shared
+        .queue
+        .with(|queue, now| queue.standings(filter, now))
+        .into_iter()
+        .map(classify)
+        .collect()
 }
 
 impl Row {
@@ -126,29 +157,51 @@ impl Row {
     }
 
     fn history<T: Default>(&self, look: impl FnOnce(&History) -> T) -> T {
-        self.standing.state.get::<Mutex<History>>().map(|history| look(&history.lock())).unwrap_or_default()
+        self.standing
+            .state
+            .get::<Mutex<History>>()
+            .map(|history| look(&history.lock()))
+            .unwrap_or_default()
     }
 
     fn summary(&self) -> Value {
         let held_up = |history: &History| {
             // A part that is blocked only passes on what holds up another.
-            let causes = history.graph.iter().filter(|part| part.outcome != "blocked");
-            causes.filter_map(|part| Some(format!("{}: {}", part.name, part.detail.as_ref()?))).next()
+            let causes = history
+                .graph
+                .iter()
+                .filter(|part| part.outcome != "blocked");
+            causes
+                .filter_map(|part| Some(format!("{}: {}", part.name, part.detail.as_ref()?)))
+                .next()
         };
         let (state, why) = match self.state {
             // The decoder's own words quote the object.
-            State::Undecodable => ("undecodable", Some("it does not fit its Rust type; the log says where".into())),
-            State::Failing => {
-                ("failing", self.history(|history| history.passes.iter().find_map(|pass| pass.error.clone())))
+            State::Undecodable => (
+                "undecodable",
+                Some("it does not fit its Rust type; the log says where".into()),
+            ),
+            State::Failing => (
+                "failing",
+                self.history(|history| history.passes.iter().find_map(|pass| pass.error.clone())),
+            ),
+            State::Running => (
+                "running",
+                self.running_since
+                    .map(|since| format!("for {:.1?}", since.elapsed())),
+            ),
+            State::Waiting if self.standing.triggers > 0 => {
+                ("waiting", Some("its next pass is held back".into()))
             }
-            State::Running => ("running", self.running_since.map(|since| format!("for {:.1?}", since.elapsed()))),
-            State::Waiting if self.standing.triggers > 0 => ("waiting", Some("its next pass is held back".into())),
-            State::Waiting => {
-                ("waiting", self.history(held_up).or(Some("it is terminating, and finalizers hold it".into())))
-            }
+            State::Waiting => (
+                "waiting",
+                self.history(held_up)
+                    .or(Some("it is terminating, and finalizers hold it".into())),
+            ),
             State::Queued => ("queued", None),
             State::Settled
-                if self.history(|history| history.passes.front().map(|pass| pass.outcome)) == Some("skipped") =>
+                if self.history(|history| history.passes.front().map(|pass| pass.outcome))
+                    == Some("skipped") =>
             {
                 ("settled", Some("a layer skipped its last pass".into()))
             }

@@ -69,19 +69,30 @@ impl ManagedFields {
 impl Snapshot {
     /// Who has written which of its fields.
     pub fn managed_fields(&self) -> Result<Vec<ManagedFields>, Error> {
-        let Some((form, blanks)) = self.text().managed_fields() else { return Ok(Vec::new()) };
+        let Some((form, blanks)) = self.text().managed_fields() else {
+            return Ok(Vec::new());
+        };
         form.entries(blanks).ok_or_else(|| {
-            Error::cannot(ErrorKind::Decode, "decode", self.target(), "its `managedFields` are malformed")
+            Error::cannot(
+                ErrorKind::Decode,
+                "decode",
+                self.target(),
+                "its `managedFields` are malformed",
+            )
         })
     }
 
     pub(crate) fn managed_fields_json(&self) -> String {
-        self.text().managed_fields().map_or_else(|| "[]".into(), |(form, blanks)| fill(&form.json, blanks))
+        self.text()
+            .managed_fields()
+            .map_or_else(|| "[]".into(), |(form, blanks)| fill(&form.json, blanks))
     }
 
     /// Whether an entry may be for another verb than apply.
     pub(crate) fn may_have_been_updated(&self) -> bool {
-        self.text().managed_fields().is_some_and(|(form, _)| form.has_updates)
+        self.text()
+            .managed_fields()
+            .is_some_and(|(form, _)| form.has_updates)
     }
 }
 
@@ -102,12 +113,20 @@ impl Form {
         let mut starts = Vec::new();
         if memchr::memchr(MARK_BYTE, json.as_bytes()).is_none() {
             for before in &*BEFORE_BLANKS {
-                starts.extend(before.find_iter(json.as_bytes()).map(|at| at + before.needle().len()).take(MAX_BLANKS));
+                starts.extend(
+                    before
+                        .find_iter(json.as_bytes())
+                        .map(|at| at + before.needle().len())
+                        .take(MAX_BLANKS),
+                );
             }
             starts.sort_unstable();
         }
         let (mut form, mut values, mut done) = (String::with_capacity(json.len()), Vec::new(), 0);
-        for (start, mark) in starts.into_iter().zip((FIRST_MARK..).filter_map(char::from_u32)) {
+        for (start, mark) in starts
+            .into_iter()
+            .zip((FIRST_MARK..).filter_map(char::from_u32))
+        {
             let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b':');
             let end = start + json[start..].bytes().take_while(is_plain).count();
             form.push_str(&json[done..start]);
@@ -131,7 +150,14 @@ impl Form {
             time: fill(&entry.time, blanks),
             fields: fill(&entry.fields, blanks),
         };
-        Some(self.entries.get_or_init(|| serde_json::from_str(&self.json).ok()).as_ref()?.iter().map(filled).collect())
+        Some(
+            self.entries
+                .get_or_init(|| serde_json::from_str(&self.json).ok())
+                .as_ref()?
+                .iter()
+                .map(filled)
+                .collect(),
+        )
     }
 }
 
@@ -144,7 +170,12 @@ impl PartialEq for Form {
 impl Forms {
     fn share(&mut self, json: String) -> Arc<Form> {
         let hash = self.0.hasher().hash_one(&json);
-        if let Some(form) = self.0.get(&hash).and_then(Weak::upgrade).filter(|form| *form.json == json) {
+        if let Some(form) = self
+            .0
+            .get(&hash)
+            .and_then(Weak::upgrade)
+            .filter(|form| *form.json == json)
+        {
             return form;
         }
         if self.0.len() == self.0.capacity() {
@@ -153,8 +184,11 @@ impl Forms {
             self.0.shrink_to(self.0.len() * 2);
             self.0.reserve(self.0.len());
         }
-        let form =
-            Arc::new(Form { has_updates: json.contains(r#""Update""#), json: json.into(), entries: OnceLock::new() });
+        let form = Arc::new(Form {
+            has_updates: json.contains(r#""Update""#),
+            json: json.into(),
+            entries: OnceLock::new(),
+        });
         self.0.insert(hash, Arc::downgrade(&form));
         form
     }
@@ -167,9 +201,15 @@ fn fill(text: &str, blanks: &str) -> String {
     }
     let (mut filled, mut done) = (String::with_capacity(text.len() + blanks.len()), 0);
     for at in memchr::memchr_iter(MARK_BYTE, text.as_bytes()) {
-        let Some(mark) = text[at..].chars().next() else { break };
+        let Some(mark) = text[at..].chars().next() else {
+            break;
+        };
         filled.push_str(&text[done..at]);
-        filled.extend(blanks.split(',').nth((u32::from(mark) - FIRST_MARK) as usize));
+        filled.extend(
+            blanks
+                .split(',')
+                .nth((u32::from(mark) - FIRST_MARK) as usize),
+        );
         done = at + mark.len_utf8();
     }
     filled.push_str(&text[done..]);
@@ -196,9 +236,15 @@ mod tests {
 
     #[test]
     fn objects_that_differ_in_times_and_owners_share_one_form() {
-        let [a, b] = [("2026-01-01T00:00:00Z", "0-a"), ("2027-02-02T11:11:11Z", "1-b")]
-            .map(|(time, uid)| snapshot(&json!([entry("shared", time, uid)])));
-        assert!(Arc::ptr_eq(a.text().managed_fields().unwrap().0, b.text().managed_fields().unwrap().0));
+        let [a, b] = [
+            ("2026-01-01T00:00:00Z", "0-a"),
+            ("2027-02-02T11:11:11Z", "1-b"),
+        ]
+        .map(|(time, uid)| snapshot(&json!([entry("shared", time, uid)])));
+        assert!(Arc::ptr_eq(
+            a.text().managed_fields().unwrap().0,
+            b.text().managed_fields().unwrap().0
+        ));
     }
 
     #[test]

@@ -45,7 +45,11 @@ impl Kind {
     }
 
     /// A namespaced kind that has no Rust type.
-    pub fn new(api_version: impl Into<String>, name: impl Into<String>, plural: impl Into<String>) -> Self {
+    pub fn new(
+        api_version: impl Into<String>,
+        name: impl Into<String>,
+        plural: impl Into<String>,
+    ) -> Self {
         Self(Arc::new(Names {
             api_version: api_version.into().into(),
             name: name.into().into(),
@@ -141,7 +145,10 @@ impl Kind {
             "storage",
         ];
         let group = self.group();
-        !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|group| GROUPS.contains(&group))
+        !group.contains('.')
+            || group
+                .strip_suffix(".k8s.io")
+                .is_some_and(|group| GROUPS.contains(&group))
     }
 
     /// Whether this is the kind called `name` in the group of `api_version`, at whatever version.

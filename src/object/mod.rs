@@ -32,7 +32,14 @@ pub trait AnyObject:
 
 #[diagnostic::do_not_recommend]
 impl<K> AnyObject for K where
-    K: Resource<Scope: 'static> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+    K: Resource<Scope: 'static>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static
 {
 }
 
@@ -47,7 +54,9 @@ pub trait Object: AnyObject + Resource<DynamicType = ()> {}
 impl<K: AnyObject + Resource<DynamicType = ()>> Object for K {}
 
 /// A `K`, or an `Arc` of one, so that `&object` names either in a write.
-#[diagnostic::on_unimplemented(message = "`{Self}` is neither a Kubernetes object nor an `Arc` of one")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is neither a Kubernetes object nor an `Arc` of one"
+)]
 pub trait AsObject<K: AnyObject>: sealed::Sealed<K> {
     /// The object.
     fn as_object(&self) -> &K;

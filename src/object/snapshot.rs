@@ -63,8 +63,12 @@ impl Snapshot {
 
     pub(crate) fn new(kind: &Kind, received: &Received<'_>) -> serde_json::Result<Self> {
         let [mut name, mut namespace, mut uid, mut version]: [Word<'_>; 4] = Default::default();
-        let (mut generation, mut terminating, mut in_grace, mut finalizers, mut owners) = Default::default();
-        let metadata = received.metadata.as_ref().ok_or_else(|| serde_json::Error::missing_field("metadata"))?;
+        let (mut generation, mut terminating, mut in_grace, mut finalizers, mut owners) =
+            Default::default();
+        let metadata = received
+            .metadata
+            .as_ref()
+            .ok_or_else(|| serde_json::Error::missing_field("metadata"))?;
         for &(field, json) in metadata.iter().filter(|(_, json)| *json != "null") {
             match field.trim_matches('"') {
                 "name" => name = from_str(json)?,
@@ -79,11 +83,22 @@ impl Snapshot {
                 _ => {}
             }
         }
-        let key = Key::new(Some(&*namespace.0).filter(|namespace| !namespace.is_empty()), &name.0);
+        let key = Key::new(
+            Some(&*namespace.0).filter(|namespace| !namespace.is_empty()),
+            &name.0,
+        );
         // Some extension servers give no uid; the key is then all the identity that there is.
-        let uid: Arc<str> = if uid.0.is_empty() { key.to_string().into() } else { uid.0.into() };
+        let uid: Arc<str> = if uid.0.is_empty() {
+            key.to_string().into()
+        } else {
+            uid.0.into()
+        };
         Ok(Self(Arc::new(Inner {
-            target: Target { kind: kind.clone(), key, uid: Some(uid.clone()) },
+            target: Target {
+                kind: kind.clone(),
+                key,
+                uid: Some(uid.clone()),
+            },
             uid,
             version: Version::from(&*version.0),
             generation,
@@ -139,17 +154,30 @@ impl Snapshot {
         let json = self.0.text.object();
         if json.is_empty() {
             let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
-            return Err(Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("make it smaller"));
+            return Err(
+                Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
+                    .remedy("make it smaller"),
+            );
         }
         from_str(json).map_err(|plain| {
             if plain.to_string().starts_with("recursion limit exceeded") {
                 let cause = "it is nested deeper than the limit of 127 levels";
-                return Error::cannot(ErrorKind::Decode, "decode", self.target(), cause).remedy("flatten it");
+                return Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
+                    .remedy("flatten it");
             }
             // Tracking the path slows decoding, so only a failure pays for it.
-            let traced = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(json));
-            let path = traced.err().map(|error| error.path().to_string()).unwrap_or_default();
-            let detail = if self.0.target.kind.is_secret() { String::new() } else { format!(" ({plain})") };
+            let traced = serde_path_to_error::deserialize::<_, T>(
+                &mut serde_json::Deserializer::from_str(json),
+            );
+            let path = traced
+                .err()
+                .map(|error| error.path().to_string())
+                .unwrap_or_default();
+            let detail = if self.0.target.kind.is_secret() {
+                String::new()
+            } else {
+                format!(" ({plain})")
+            };
             let cause = format!("`{path}` does not fit the Rust type{detail}");
             Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
                 .remedy("mend the object, or make the type accept all that the schema does")
@@ -170,7 +198,12 @@ impl Snapshot {
 
     /// Of an object that is too large to keep, only the version tells one state from another.
     fn hash_part(&self, part: &str, hasher: &mut impl Hasher) {
-        if part.is_empty() { self.version().as_str() } else { part }.hash(hasher);
+        if part.is_empty() {
+            self.version().as_str()
+        } else {
+            part
+        }
+        .hash(hasher);
     }
 
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
@@ -187,8 +220,14 @@ impl Snapshot {
 
     /// The same object as a watch keeps it that drops some of it: as `json`, or else as it is.
     pub(crate) fn reduced(&self, json: Option<String>) -> Self {
-        let mut inner = Inner { whole: false, ..(*self.0).clone() };
-        if let Some(received) = json.as_deref().and_then(|json| from_str::<Received<'_>>(json).ok()) {
+        let mut inner = Inner {
+            whole: false,
+            ..(*self.0).clone()
+        };
+        if let Some(received) = json
+            .as_deref()
+            .and_then(|json| from_str::<Received<'_>>(json).ok())
+        {
             inner.text = received.text(self.target().kind());
         }
         Self(Arc::new(inner))
@@ -216,7 +255,9 @@ impl Snapshot {
         // A Namespace is also held by finalizers in its spec.
         let held_by_spec = || {
             self.0.target.kind.is("v1", "Namespace")
-                && self.decode::<Value>().is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
+                && self
+                    .decode::<Value>()
+                    .is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
         };
         self.0.terminating && self.0.finalizers == 0 && !self.0.in_grace && !held_by_spec()
     }

@@ -14,7 +14,10 @@ pub struct Key {
 impl Key {
     /// The key of `name` in `namespace`, which is `None` for a cluster-scoped object.
     pub fn new(namespace: Option<&str>, name: &str) -> Self {
-        Self { namespace: namespace.map(SmolStr::new), name: name.into() }
+        Self {
+            namespace: namespace.map(SmolStr::new),
+            name: name.into(),
+        }
     }
 
     /// The namespace, unless the object is cluster-scoped.
@@ -109,7 +112,9 @@ pub(crate) fn is_label(name: &str) -> bool {
 pub(crate) fn is_subdomain(name: &str) -> bool {
     let is_word = |word: &str| {
         !word.is_empty()
-            && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && word
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
             && word.trim_matches('-') == word
     };
     name.len() <= 253 && name.split('.').all(is_word)

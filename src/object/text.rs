@@ -41,7 +41,11 @@ impl<'a, 'de: 'a> Visitor<'de> for Splitter<'a> {
         let (mut members, mut metadata) = (Vec::with_capacity(12), None);
         while let Some(name) = map.next_key::<&RawValue>()? {
             match name.get() {
-                r#""metadata""# => metadata = map.next_value::<Option<Received<'a>>>()?.map(|inner| inner.members),
+                r#""metadata""# => {
+                    metadata = map
+                        .next_value::<Option<Received<'a>>>()?
+                        .map(|inner| inner.members)
+                }
                 name => members.push((name, map.next_value::<&RawValue>()?.get())),
             }
         }
@@ -68,7 +72,11 @@ pub(super) struct Text {
 impl Received<'_> {
     /// Decodes all but its metadata.
     pub(crate) fn decode<T: serde::de::DeserializeOwned>(&self) -> serde_json::Result<T> {
-        let members: Vec<String> = self.members.iter().map(|(name, value)| format!("{name}:{value}")).collect();
+        let members: Vec<String> = self
+            .members
+            .iter()
+            .map(|(name, value)| format!("{name}:{value}"))
+            .collect();
         serde_json::from_str(&format!("{{{}}}", members.join(",")))
     }
 
@@ -79,16 +87,31 @@ impl Received<'_> {
         let identity = if self.members.iter().any(|(name, _)| *name == r#""kind""#) {
             String::new()
         } else {
-            format!(r#""kind":{},"apiVersion":{},"#, Value::from(kind.name()), Value::from(kind.api_version()))
+            format!(
+                r#""kind":{},"apiVersion":{},"#,
+                Value::from(kind.name()),
+                Value::from(kind.api_version())
+            )
         };
-        let size: usize = self.members.iter().chain(metadata).map(|(name, value)| name.len() + value.len() + 2).sum();
+        let size: usize = self
+            .members
+            .iter()
+            .chain(metadata)
+            .map(|(name, value)| name.len() + value.len() + 2)
+            .sum();
         if size > MAX_BYTES {
             return Text::default();
         }
 
-        let managed = metadata.iter().rfind(|(name, _)| *name == r#""managedFields""#).map_or("", |(_, json)| json);
+        let managed = metadata
+            .iter()
+            .rfind(|(name, _)| *name == r#""managedFields""#)
+            .map_or("", |(_, json)| json);
         let (form, blanks) = managed.starts_with('[').then(|| Form::of(managed)).unzip();
-        let (mut all, mut text) = (String::with_capacity(identity.len() + size - managed.len() + 256), Text::default());
+        let (mut all, mut text) = (
+            String::with_capacity(identity.len() + size - managed.len() + 256),
+            Text::default(),
+        );
         let end = |all: &String| all.len() as u32;
         let (mut status, mut version) = (None, None);
         all.extend(["{", &identity]);
@@ -117,19 +140,35 @@ impl Received<'_> {
             all.pop();
         }
         text.version_start = end(&all);
-        all.extend(version.into_iter().flat_map(|version| [r#""resourceVersion":"#, version]).chain(["}"]));
+        all.extend(
+            version
+                .into_iter()
+                .flat_map(|version| [r#""resourceVersion":"#, version])
+                .chain(["}"]),
+        );
         text.metadata_end = end(&all);
-        all.extend(status.into_iter().flat_map(|status| [r#","status":"#, status]).chain(["}"]));
+        all.extend(
+            status
+                .into_iter()
+                .flat_map(|status| [r#","status":"#, status])
+                .chain(["}"]),
+        );
         text.object_end = end(&all);
         all.extend(blanks.into_iter().flatten().flat_map(|value| [value, ","]));
         // A copy, since shrinking in place would leave a sliver of the heap beside each cached object.
-        Text { all: all.as_str().into(), form, ..text }
+        Text {
+            all: all.as_str().into(),
+            form,
+            ..text
+        }
     }
 }
 
 impl Text {
     fn slice(&self, Range { start, end }: Range<u32>) -> &str {
-        self.all.get(start as usize..end as usize).unwrap_or_default()
+        self.all
+            .get(start as usize..end as usize)
+            .unwrap_or_default()
     }
 
     pub(super) fn object(&self) -> &str {
@@ -160,7 +199,9 @@ impl Text {
     }
 
     pub(super) fn managed_fields(&self) -> Option<(&Arc<Form>, &str)> {
-        self.form.as_ref().zip(self.all.get(self.object_end as usize..))
+        self.form
+            .as_ref()
+            .zip(self.all.get(self.object_end as usize..))
     }
 }
 
@@ -171,8 +212,13 @@ mod tests {
 
     use super::*;
 
-    fn members(names: &'static [&'static str]) -> impl Strategy<Value = Vec<(&'static str, Value)>> {
-        let values = prop::collection::vec(".{0,4}".prop_map(|text| json!({"metadata": text})), names.len());
+    fn members(
+        names: &'static [&'static str],
+    ) -> impl Strategy<Value = Vec<(&'static str, Value)>> {
+        let values = prop::collection::vec(
+            ".{0,4}".prop_map(|text| json!({"metadata": text})),
+            names.len(),
+        );
         (subsequence(names, 0..=names.len()), values)
             .prop_map(|(names, values)| names.into_iter().zip(values).collect())
     }

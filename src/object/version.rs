@@ -24,7 +24,9 @@ impl Version {
 
     /// Whether it is a number, and so has an order.
     pub fn is_ordered(&self) -> bool {
-        !self.0.is_empty() && !self.0.starts_with('0') && self.0.bytes().all(|byte| byte.is_ascii_digit())
+        !self.0.is_empty()
+            && !self.0.starts_with('0')
+            && self.0.bytes().all(|byte| byte.is_ascii_digit())
     }
 }
 

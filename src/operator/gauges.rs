@@ -15,20 +15,47 @@ type Readings = HashMap<(&'static str, Vec<Label>), f64>;
 
 pub(super) fn describe() {
     describe_gauge!("lapstrake_leader", "1 while this replica may run passes.");
-    describe_gauge!("lapstrake_primaries", "Primaries that the controller knows.");
-    describe_gauge!("lapstrake_failing_primaries", "Primaries whose last pass failed.");
-    describe_gauge!("lapstrake_undecodable_objects", "Primaries that are set aside because they do not decode.");
-    describe_gauge!("lapstrake_queue_depth", "Primaries that are due for a pass.");
+    describe_gauge!(
+        "lapstrake_primaries",
+        "Primaries that the controller knows."
+    );
+    describe_gauge!(
+        "lapstrake_failing_primaries",
+        "Primaries whose last pass failed."
+    );
+    describe_gauge!(
+        "lapstrake_undecodable_objects",
+        "Primaries that are set aside because they do not decode."
+    );
+    describe_gauge!(
+        "lapstrake_queue_depth",
+        "Primaries that are due for a pass."
+    );
     describe_gauge!("lapstrake_passes_in_flight", "Passes that are running.");
-    describe_gauge!("lapstrake_oldest_pass_age_seconds", "How long the oldest running pass has run.");
-    describe_gauge!("lapstrake_cache_objects", "Objects in the caches of a kind.");
-    describe_gauge!("lapstrake_watches_down", "Watches of a kind that are unsynced or failing.");
+    describe_gauge!(
+        "lapstrake_oldest_pass_age_seconds",
+        "How long the oldest running pass has run."
+    );
+    describe_gauge!(
+        "lapstrake_cache_objects",
+        "Objects in the caches of a kind."
+    );
+    describe_gauge!(
+        "lapstrake_watches_down",
+        "Watches of a kind that are unsynced or failing."
+    );
     describe_gauge!(
         "lapstrake_watch_silence_seconds",
         "The longest that a watch of a kind has heard nothing from the server."
     );
-    describe_histogram!("lapstrake_queue_wait_seconds", "How long a pass's oldest trigger waited for it.");
-    describe_counter!("lapstrake_watch_restarts_total", "Watches that ended with an error and were started again.");
+    describe_histogram!(
+        "lapstrake_queue_wait_seconds",
+        "How long a pass's oldest trigger waited for it."
+    );
+    describe_counter!(
+        "lapstrake_watch_restarts_total",
+        "Watches that ended with an error and were started again."
+    );
     describe_counter!(
         "lapstrake_api_requests_total",
         "Requests to the API server. The code is none if no answer came."
@@ -36,30 +63,58 @@ pub(super) fn describe() {
 }
 
 impl Gauges {
-    pub(super) fn measure(&self, operator: &str, is_leading: bool, controllers: &[std::sync::Arc<Shared>]) {
+    pub(super) fn measure(
+        &self,
+        operator: &str,
+        is_leading: bool,
+        controllers: &[std::sync::Arc<Shared>],
+    ) {
         let mut last = self.0.lock();
         let mut readings = Readings::new();
-        readings.insert(("lapstrake_leader", vec![Label::new("operator", operator.to_owned())]), f64::from(is_leading));
-        controllers.iter().for_each(|controller| read(controller, &mut readings));
+        readings.insert(
+            (
+                "lapstrake_leader",
+                vec![Label::new("operator", operator.to_owned())],
+            ),
+            f64::from(is_leading),
+        );
+        controllers
+            .iter()
+            .for_each(|controller| read(controller, &mut readings));
         last.retain(|key, _| !readings.contains_key(key));
         clear(&last);
-        readings.iter().for_each(|((name, labels), value)| gauge!(*name, labels.clone()).set(*value));
+        readings
+            .iter()
+            .for_each(|((name, labels), value)| gauge!(*name, labels.clone()).set(*value));
         *last = readings;
     }
 }
 
 fn read(controller: &Shared, readings: &mut Readings) {
-    controller.layers.lock().iter().for_each(|layer| layer.keep_up(&controller.name));
+    controller
+        .layers
+        .lock()
+        .iter()
+        .for_each(|layer| layer.keep_up(&controller.name));
     let label = Label::new("controller", controller.name.clone());
-    let Census { primaries, failing, undecodable, due, running, oldest_pass } =
-        controller.queue.with(|queue, now| queue.census(now));
+    let Census {
+        primaries,
+        failing,
+        undecodable,
+        due,
+        running,
+        oldest_pass,
+    } = controller.queue.with(|queue, now| queue.census(now));
     let counts = [
         ("lapstrake_primaries", primaries as f64),
         ("lapstrake_failing_primaries", failing as f64),
         ("lapstrake_undecodable_objects", undecodable as f64),
         ("lapstrake_queue_depth", due as f64),
         ("lapstrake_passes_in_flight", running as f64),
-        ("lapstrake_oldest_pass_age_seconds", oldest_pass.as_secs_f64()),
+        (
+            "lapstrake_oldest_pass_age_seconds",
+            oldest_pass.as_secs_f64(),
+        ),
     ];
     readings.extend(counts.map(|(name, value)| ((name, vec![label.clone()]), value)));
 
@@ -71,13 +126,21 @@ fn read(controller: &Shared, readings: &mut Readings) {
         *readings.entry(key("lapstrake_cache_objects")).or_default() += watch.size() as f64;
         *readings.entry(key("lapstrake_watches_down")).or_default() +=
             f64::from(!contact.synced || contact.failure.is_some());
-        let longest = readings.entry(key("lapstrake_watch_silence_seconds")).or_default();
-        *longest = longest.max(if contact.absent { 0.0 } else { watch.silence().as_secs_f64() });
+        let longest = readings
+            .entry(key("lapstrake_watch_silence_seconds"))
+            .or_default();
+        *longest = longest.max(if contact.absent {
+            0.0
+        } else {
+            watch.silence().as_secs_f64()
+        });
     }
 }
 
 fn clear(readings: &Readings) {
-    readings.keys().for_each(|(name, labels)| gauge!(*name, labels.clone()).set(0));
+    readings
+        .keys()
+        .for_each(|(name, labels)| gauge!(*name, labels.clone()).set(0));
 }
 
 impl Drop for Gauges {

@@ -53,17 +53,32 @@ impl Health {
 
     /// The sources that are unsynced, forbidden or out of contact.
     pub fn faults(&self) -> impl Iterator<Item = &SourceHealth> {
-        self.sources.iter().filter(|source| !matches!(source.state, SourceState::Healthy | SourceState::NotInstalled))
+        self.sources.iter().filter(|source| {
+            !matches!(
+                source.state,
+                SourceState::Healthy | SourceState::NotInstalled
+            )
+        })
     }
 }
 
 impl SourceHealth {
-    pub(super) fn new(controller: &str, source: String, failure: Option<&Error>, otherwise: SourceState) -> Self {
+    pub(super) fn new(
+        controller: &str,
+        source: String,
+        failure: Option<&Error>,
+        otherwise: SourceState,
+    ) -> Self {
         let state = failure.map_or(otherwise, |error| match error.kind() {
             ErrorKind::Forbidden => SourceState::Forbidden,
             _ => SourceState::OutOfContact,
         });
-        Self { controller: controller.into(), source, state, error: failure.map(ToString::to_string) }
+        Self {
+            controller: controller.into(),
+            source,
+            state,
+            error: failure.map(ToString::to_string),
+        }
     }
 
     pub(super) fn all_of(controller: &Shared) -> Vec<Self> {
@@ -75,10 +90,17 @@ impl SourceHealth {
                 (true, true) => SourceState::NotInstalled,
                 (true, false) => SourceState::Healthy,
             };
-            sources.push(Self::new(&controller.name, watch.scope().to_string(), contact.failure.as_deref(), state));
+            sources.push(Self::new(
+                &controller.name,
+                watch.scope().to_string(),
+                contact.failure.as_deref(),
+                state,
+            ));
         }
         for state in &controller.polls {
-            let failure = state.failure().map(|message| Error::new(ErrorKind::Poll, message));
+            let failure = state
+                .failure()
+                .map(|message| Error::new(ErrorKind::Poll, message));
             sources.push(Self::new(
                 &controller.name,
                 format!("poller {}", state.poll.name),
@@ -87,7 +109,12 @@ impl SourceHealth {
             ));
         }
         if let Some(refusal) = controller.cluster.refusal() {
-            sources.push(Self::new(&controller.name, "its client".into(), Some(&refusal), SourceState::Healthy));
+            sources.push(Self::new(
+                &controller.name,
+                "its client".into(),
+                Some(&refusal),
+                SourceState::Healthy,
+            ));
         }
         sources.sort_by(|a, b| a.source.cmp(&b.source));
         sources
@@ -102,7 +129,13 @@ impl fmt::Display for Health {
             (true, true, true) => "ready",
             (true, true, false) => "ready, standing by",
         })?;
-        for SourceHealth { controller, source, state, error } in self.faults() {
+        for SourceHealth {
+            controller,
+            source,
+            state,
+            error,
+        } in self.faults()
+        {
             let state = match state {
                 SourceState::Unsynced => "unsynced",
                 SourceState::Forbidden => "forbidden",

@@ -88,7 +88,9 @@ impl Operator {
     }
 
     pub(crate) fn crd_of(&self, kind: &Kind) -> Option<&CustomResourceDefinition> {
-        self.crds.iter().find(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
+        self.crds
+            .iter()
+            .find(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
     }
 
     /// Its controllers, in the order in which they were added.
@@ -115,15 +117,18 @@ impl Operator {
     /// It fails if start-up does, or if a stack's `poll_ready` does. It never exits the process. With
     /// [`Settings::dry_run`] it makes a [`dry_run`](Self::dry_run), prints that to standard output, and returns.
     pub async fn run(&self) -> Result<(), Error> {
-        let signal =
-            signal::signal().map_err(|error| Error::cannot(ErrorKind::Config, "listen for", "signals", error))?;
+        let signal = signal::signal()
+            .map_err(|error| Error::cannot(ErrorKind::Config, "listen for", "signals", error))?;
         self.run_until(signal).await
     }
 
     /// As [`run`](Self::run), but stops when `shutdown` completes, and leaves signals alone.
     ///
     /// Dropping the future stops it as a crash would: passes are cancelled, and the Lease is left to run out.
-    pub fn run_until<F: Future<Output = ()>>(&self, shutdown: F) -> impl Future<Output = Result<(), Error>> + use<F> {
+    pub fn run_until<F: Future<Output = ()>>(
+        &self,
+        shutdown: F,
+    ) -> impl Future<Output = Result<(), Error>> + use<F> {
         run::run(self.clone(), shutdown).and_then(async |found| {
             let printed = found.map_or(Ok(()), |found| writeln!(std::io::stdout(), "{found}"));
             printed.map_err(|error| Error::cannot(ErrorKind::Config, "print", "the dry run", error))
@@ -134,9 +139,18 @@ impl Operator {
     ///
     /// It takes no Lease, serves nothing and publishes no Event, so it can run beside the real operator.
     pub async fn dry_run(&self) -> Result<DryRun, Error> {
-        let settings = Settings { dry_run: true, ..self.settings.clone() };
-        let twin = Self { settings, current: Arc::default(), ..self.clone() };
-        Ok(run::run(twin, std::future::pending()).await?.unwrap_or_default())
+        let settings = Settings {
+            dry_run: true,
+            ..self.settings.clone()
+        };
+        let twin = Self {
+            settings,
+            current: Arc::default(),
+            ..self.clone()
+        };
+        Ok(run::run(twin, std::future::pending())
+            .await?
+            .unwrap_or_default())
     }
 
     fn validate(&self) -> Result<(), Error> {
@@ -144,11 +158,21 @@ impl Operator {
             Err(Error::cannot(ErrorKind::Config, "run operator", &self.name, cause).remedy(remedy))
         };
         let mut names = HashSet::new();
-        if let Some(twin) = self.pipelines.iter().find(|pipeline| !names.insert(pipeline.name())) {
-            return refuse(&format!("two of its controllers are called {:?}", twin.name()), "rename one");
+        if let Some(twin) = self
+            .pipelines
+            .iter()
+            .find(|pipeline| !names.insert(pipeline.name()))
+        {
+            return refuse(
+                &format!("two of its controllers are called {:?}", twin.name()),
+                "rename one",
+            );
         }
         if names.is_empty() {
-            return refuse("it has no controller", "add one with `Operator::controller`");
+            return refuse(
+                "it has no controller",
+                "add one with `Operator::controller`",
+            );
         }
         self.settings.check()
     }

@@ -46,29 +46,52 @@ pub(crate) struct Run {
 }
 
 /// Gives what it found, if it is a dry run.
-pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = ()>) -> Result<Option<DryRun>, Error> {
+pub(super) async fn run(
+    mut operator: Operator,
+    shutdown: impl Future<Output = ()>,
+) -> Result<Option<DryRun>, Error> {
     operator.validate()?;
     if operator.settings.dry_run {
         // It may well have the settings of an operator that is running, and must cover every primary.
         let settings = &mut operator.settings;
-        (settings.leader_elect, settings.tolerant, settings.admin_address, settings.inspector) =
-            (false, false, None, None);
+        (
+            settings.leader_elect,
+            settings.tolerant,
+            settings.admin_address,
+            settings.inspector,
+        ) = (false, false, None, None);
     }
     if operator.settings.admin_address.is_some() {
         prometheus::install();
     }
     gauges::describe();
-    let (settings, cluster) = (&operator.settings, Cluster::new("", operator.client.clone()));
-    let mut election =
-        settings.leader_elect.then(|| Election::new(cluster.clone(), &operator.name, settings)).transpose()?;
+    let (settings, cluster) = (
+        &operator.settings,
+        Cluster::new("", operator.client.clone()),
+    );
+    let mut election = settings
+        .leader_elect
+        .then(|| Election::new(cluster.clone(), &operator.name, settings))
+        .transpose()?;
     let run = {
         let mut current = operator.current.lock();
         if current.strong_count() > 0 {
-            return Err(Error::cannot(ErrorKind::Usage, "run operator", &operator.name, "it is running already"));
+            return Err(Error::cannot(
+                ErrorKind::Usage,
+                "run operator",
+                &operator.name,
+                "it is running already",
+            ));
         }
         let registry = Arc::new(Registry::new(cluster));
-        let controllers = operator.pipelines.iter().map(|pipeline| pipeline.start(&registry, settings)).collect();
-        let lease = election.as_ref().map(|election| (election.key.clone(), election.standing.subscribe()));
+        let controllers = operator
+            .pipelines
+            .iter()
+            .map(|pipeline| pipeline.start(&registry, settings))
+            .collect();
+        let lease = election
+            .as_ref()
+            .map(|election| (election.key.clone(), election.standing.subscribe()));
         let run = Arc::new(Run {
             name: operator.name.clone(),
             registry,
@@ -83,13 +106,22 @@ pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = (
     let serve = |site, address: Option<SocketAddr>| {
         OptionFuture::from(address.map(|address| admin::serve(site, address, operator.clone())))
     };
-    let _admin = serve(Site::Admin, settings.admin_address).await.transpose()?;
-    let inspector = serve(Site::Inspector, settings.inspector).await.transpose()?;
-    inspector.iter().for_each(|server| _ = run.inspector.set(server.address));
+    let _admin = serve(Site::Admin, settings.admin_address)
+        .await
+        .transpose()?;
+    let inspector = serve(Site::Inspector, settings.inspector)
+        .await
+        .transpose()?;
+    inspector
+        .iter()
+        .for_each(|server| _ = run.inspector.set(server.address));
 
     let stop = CancellationToken::new();
     let work = async {
-        let Some(started) = stop.run_until_cancelled(run.start_up(settings, election.as_ref())).await else {
+        let Some(started) = stop
+            .run_until_cancelled(run.start_up(settings, election.as_ref()))
+            .await
+        else {
             let cause = "it was stopped before the caches were whole";
             return if settings.dry_run {
                 Err(Error::cannot(ErrorKind::Usage, "make", "a dry run", cause))
@@ -102,7 +134,9 @@ pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = (
             return run.rehearse(&operator, &stop).await;
         }
         tracing::info!(operator = operator.name, "running");
-        let Some(election) = &mut election else { return run.lead(&operator, Permit::default(), &stop).await };
+        let Some(election) = &mut election else {
+            return run.lead(&operator, Permit::default(), &stop).await;
+        };
         let standing = election.standing.subscribe();
         // The Lease is renewed for as long as passes drain.
         let result = tokio::select! {
@@ -125,15 +159,22 @@ pub(super) async fn run(mut operator: Operator, shutdown: impl Future<Output = (
         never = run.keep_up(), if !settings.dry_run => match never {},
         _ = join_all(run.controllers.iter().map(|controller| controller.sources.clone().maintain())) => {}
     }
-    Ok(settings
-        .dry_run
-        .then(|| DryRun::of(run.controllers.iter().filter_map(|controller| controller.dry_run.as_ref()))))
+    Ok(settings.dry_run.then(|| {
+        DryRun::of(
+            run.controllers
+                .iter()
+                .filter_map(|controller| controller.dry_run.as_ref()),
+        )
+    }))
 }
 
 impl Run {
     pub(crate) fn health(&self) -> Health {
-        let mut sources: Vec<SourceHealth> =
-            self.controllers.iter().flat_map(|controller| SourceHealth::all_of(controller)).collect();
+        let mut sources: Vec<SourceHealth> = self
+            .controllers
+            .iter()
+            .flat_map(|controller| SourceHealth::all_of(controller))
+            .collect();
         if let Some((key, standing)) = &self.lease {
             let failure = standing.borrow().failure.clone();
             sources.push(SourceHealth::new(
@@ -143,16 +184,28 @@ impl Run {
                 SourceState::Healthy,
             ));
         }
-        Health { running: true, leading: self.is_leading(), sources }
+        Health {
+            running: true,
+            leading: self.is_leading(),
+            sources,
+        }
     }
 
     fn is_leading(&self) -> bool {
-        let holds = |standing: &Standing| standing.term.as_ref().is_some_and(|term| Instant::now() < term.until);
-        self.lease.as_ref().is_none_or(|(_, standing)| holds(&standing.borrow()))
+        let holds = |standing: &Standing| {
+            standing
+                .term
+                .as_ref()
+                .is_some_and(|term| Instant::now() < term.until)
+        };
+        self.lease
+            .as_ref()
+            .is_none_or(|(_, standing)| holds(&standing.borrow()))
     }
 
     pub(super) fn measure(&self) {
-        self.gauges.measure(&self.name, self.is_leading(), &self.controllers);
+        self.gauges
+            .measure(&self.name, self.is_leading(), &self.controllers);
     }
 
     async fn keep_up(&self) -> Infallible {
@@ -165,8 +218,11 @@ impl Run {
 
     /// Leads until every primary has had its pass.
     async fn rehearse(&self, operator: &Operator, stop: &CancellationToken) -> Result<(), Error> {
-        let rehearsals =
-            || self.controllers.iter().filter_map(|shared| Some((shared.dry_run.as_ref()?, &*shared.queue)));
+        let rehearsals = || {
+            self.controllers
+                .iter()
+                .filter_map(|shared| Some((shared.dry_run.as_ref()?, &*shared.queue)))
+        };
         rehearsals().for_each(|(rehearsal, queue)| rehearsal.begin(queue));
         let end = async {
             join_all(rehearsals().map(|(rehearsal, queue)| rehearsal.until_over(queue))).await;
@@ -180,8 +236,15 @@ impl Run {
     }
 
     /// Waits for the rights on the Lease and, unless tolerant, for every cache.
-    async fn start_up(&self, settings: &Settings, election: Option<&Election>) -> Result<(), Error> {
-        let mut patience = Patience { settings, failing_since: None };
+    async fn start_up(
+        &self,
+        settings: &Settings,
+        election: Option<&Election>,
+    ) -> Result<(), Error> {
+        let mut patience = Patience {
+            settings,
+            failing_since: None,
+        };
         if let Some(election) = election {
             while let Err(error) = election.check_rights().await {
                 patience.bear(&error)?;
@@ -201,16 +264,32 @@ impl Run {
         patience.failing_since = None;
         loop {
             // A namespace selector that has just been answered brings more watches.
-            self.controllers.iter().for_each(|controller| controller.sources.align());
-            let views: Vec<_> = self.controllers.iter().map(|controller| controller.sources.view()).collect();
-            let waiting: Vec<_> =
-                views.iter().flat_map(|view| view.all()).filter(|watch| !watch.contact().synced).collect();
-            let Some(first) = waiting.first() else { return Ok(()) };
-            let failures: Vec<_> =
-                waiting.iter().filter_map(|watch| Some((*watch, watch.contact().failure?))).collect();
+            self.controllers
+                .iter()
+                .for_each(|controller| controller.sources.align());
+            let views: Vec<_> = self
+                .controllers
+                .iter()
+                .map(|controller| controller.sources.view())
+                .collect();
+            let waiting: Vec<_> = views
+                .iter()
+                .flat_map(|view| view.all())
+                .filter(|watch| !watch.contact().synced)
+                .collect();
+            let Some(first) = waiting.first() else {
+                return Ok(());
+            };
+            let failures: Vec<_> = waiting
+                .iter()
+                .filter_map(|watch| Some((*watch, watch.contact().failure?)))
+                .collect();
             patience.failing_since.take_if(|_| failures.is_empty());
             for (watch, error) in failures {
-                if borne.insert(watch.clone(), error.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &error)) {
+                if borne
+                    .insert(watch.clone(), error.clone())
+                    .is_none_or(|last| !Arc::ptr_eq(&last, &error))
+                {
                     patience.bear(&error)?;
                 }
             }
@@ -242,7 +321,9 @@ impl Run {
             };
             // The old leader's last writes may not have reached our caches.
             self.registry.catch_up();
-            self.controllers.iter().for_each(|controller| controller.sources.align());
+            self.controllers
+                .iter()
+                .for_each(|controller| controller.sources.align());
             tokio::select! {
                 biased;
                 () = permit.lost() => tracing::warn!("the Lease was not renewed in time; running passes are cancelled"),
@@ -252,12 +333,28 @@ impl Run {
     }
 
     /// Runs every controller until `stop`, or until one fails and the rest have drained.
-    async fn lead(&self, operator: &Operator, permit: Permit, stop: &CancellationToken) -> Result<(), Error> {
+    async fn lead(
+        &self,
+        operator: &Operator,
+        permit: Permit,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
         let start = |(pipeline, controller): (&crate::Pipeline, &Arc<Shared>)| {
-            pipeline.lead(controller.clone(), permit.clone(), stop.clone(), operator.settings.drain_limit).boxed()
+            pipeline
+                .lead(
+                    controller.clone(),
+                    permit.clone(),
+                    stop.clone(),
+                    operator.settings.drain_limit,
+                )
+                .boxed()
         };
-        let mut controllers: FuturesUnordered<_> =
-            operator.pipelines.iter().zip(&self.controllers).map(start).collect();
+        let mut controllers: FuturesUnordered<_> = operator
+            .pipelines
+            .iter()
+            .zip(&self.controllers)
+            .map(start)
+            .collect();
         let mut outcome = Ok(());
         while let Some(result) = controllers.next().await {
             stop.cancel();
@@ -285,7 +382,12 @@ impl Patience<'_> {
             tracing::warn!(%error, "starting up, and trying again");
             Instant::now()
         });
-        let has_run_out = since.elapsed() >= self.settings.startup_limit && !busy && !self.settings.tolerant;
-        if has_run_out { Err(error.duplicate()) } else { Ok(()) }
+        let has_run_out =
+            since.elapsed() >= self.settings.startup_limit && !busy && !self.settings.tolerant;
+        if has_run_out {
+            Err(error.duplicate())
+        } else {
+            Ok(())
+        }
     }
 }

@@ -26,7 +26,12 @@ use crate::{Error, ErrorKind, LabelSelector, Namespaces, Shard};
 #[non_exhaustive]
 pub struct Settings {
     /// Watch only this namespace; repeat it, or put commas between several
-    #[arg(long = "namespace", env = "LAPSTRAKE_NAMESPACE", value_name = "NAME", value_delimiter = ',')]
+    #[arg(
+        long = "namespace",
+        env = "LAPSTRAKE_NAMESPACE",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
     pub namespaces: Vec<String>,
     /// Reconcile only the primaries that this label selector selects
     #[arg(long, env = "LAPSTRAKE_SELECTOR")]
@@ -102,14 +107,22 @@ impl Default for Settings {
 impl Settings {
     /// The namespaces that were named, if any were.
     pub(crate) fn named_namespaces(&self) -> Option<Namespaces> {
-        let names: Vec<&str> = self.namespaces.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect();
+        let names: Vec<&str> = self
+            .namespaces
+            .iter()
+            .map(|name| name.trim())
+            .filter(|name| !name.is_empty())
+            .collect();
         (!names.is_empty()).then(|| names.into())
     }
 
     /// The name of the Lease of `shard`.
     pub(crate) fn lease_name(&self, operator: &str, shard: Option<Shard>) -> String {
         let family = self.lease_name.as_deref().unwrap_or(operator);
-        shard.map_or_else(|| family.into(), |shard| format!("{family}-{}-of-{}", shard.index, shard.count))
+        shard.map_or_else(
+            || family.into(),
+            |shard| format!("{family}-{}-of-{}", shard.index, shard.count),
+        )
     }
 
     /// The flags that give these settings.
@@ -129,8 +142,14 @@ impl Settings {
             value.map(|value| format!("--{name}={value}"))
         }
         let switch = |name: &str, is_on: bool| is_on.then(|| format!("--{name}"));
-        let time =
-            |name, time: Duration| value(name, SignedDuration::try_from(time).ok().map(|time| format!("{time:#}")));
+        let time = |name, time: Duration| {
+            value(
+                name,
+                SignedDuration::try_from(time)
+                    .ok()
+                    .map(|time| format!("{time:#}")),
+            )
+        };
         [
             value("namespace", Some(self.namespaces.join(","))),
             value("selector", self.selector.as_ref()),
@@ -153,38 +172,63 @@ impl Settings {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         let refuse = |cause: String, remedy| {
-            Err(Error::cannot(ErrorKind::Config, "run with", "these settings", cause).remedy(remedy))
+            Err(
+                Error::cannot(ErrorKind::Config, "run with", "these settings", cause)
+                    .remedy(remedy),
+            )
         };
-        let Self { lease_duration: lease, renew_deadline: deadline, retry_period: period, .. } = *self;
-        self.named_namespaces().map_or(Ok(()), |namespaces| namespaces.check())?;
+        let Self {
+            lease_duration: lease,
+            renew_deadline: deadline,
+            retry_period: period,
+            ..
+        } = *self;
+        self.named_namespaces()
+            .map_or(Ok(()), |namespaces| namespaces.check())?;
         if self.concurrency == Some(0) {
-            return refuse("with a concurrency of 0 no pass would run".into(), "give 1 or more");
+            return refuse(
+                "with a concurrency of 0 no pass would run".into(),
+                "give 1 or more",
+            );
         }
         if !self.leader_elect {
             return Ok(());
         }
         if lease.subsec_nanos() != 0 || i32::try_from(lease.as_secs()).is_err() {
-            return refuse(format!("a Lease cannot hold a duration of {lease:?}"), "give whole seconds");
+            return refuse(
+                format!("a Lease cannot hold a duration of {lease:?}"),
+                "give whole seconds",
+            );
         }
         // client-go notices a renewal only to the second.
         if lease < deadline.saturating_add(Duration::from_secs(1)) {
             let cause = format!(
                 "with a lease duration of {lease:?} and a renew deadline of {deadline:?}, two could lead at once"
             );
-            return refuse(cause, "make the duration at least a second longer than the deadline");
+            return refuse(
+                cause,
+                "make the duration at least a second longer than the deadline",
+            );
         }
         if period.is_zero() || deadline < period.saturating_mul(2) {
             let cause = format!(
                 "with a retry period of {period:?} and a renew deadline of {deadline:?}, a leader could not keep its Lease"
             );
-            return refuse(cause, "make the period more than 0 and at most half the deadline");
+            return refuse(
+                cause,
+                "make the period more than 0 and at most half the deadline",
+            );
         }
         Ok(())
     }
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.trim().parse::<SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
+    let parsed = text
+        .trim()
+        .parse::<SignedDuration>()
+        .ok()
+        .and_then(|duration| duration.try_into().ok());
     parsed.ok_or("write a time with its unit, as in 500ms, 15s or 1m30s")
 }
 
@@ -199,7 +243,11 @@ fn local_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn address_on(usual: &str, text: &str) -> Result<SocketAddr, &'static str> {
-    let host = if text.trim().starts_with(':') { usual } else { "" };
+    let host = if text.trim().starts_with(':') {
+        usual
+    } else {
+        ""
+    };
     format!("{host}{}", text.trim())
         .parse()
         .map_err(|_| "write an IP address and a port, as in 0.0.0.0:8081 or 127.0.0.1:8081")
@@ -217,8 +265,14 @@ mod tests {
             --dry-run --tolerant --startup-limit 1.5s --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
             --lease-duration 1m --renew-deadline 9s --retry-period 5ms";
         let settings = Settings::parse_from(line.split_whitespace());
-        assert_eq!(settings.flags().len(), Settings::command().get_arguments().count());
-        assert_eq!(Settings::parse_from(["op".into()].into_iter().chain(settings.flags())), settings);
+        assert_eq!(
+            settings.flags().len(),
+            Settings::command().get_arguments().count()
+        );
+        assert_eq!(
+            Settings::parse_from(["op".into()].into_iter().chain(settings.flags())),
+            settings
+        );
         assert_eq!(Settings::default().flags(), [""; 0]);
     }
 }

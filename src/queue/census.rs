@@ -19,9 +19,18 @@ pub(crate) struct Census {
 
 impl Queue {
     pub(crate) fn census(&self, now: Instant) -> Census {
-        let oldest_pass = self.running.values().map(|(since, _)| now - *since).max().unwrap_or_default();
-        let mut census =
-            Census { primaries: self.entries.len(), running: self.running.len(), oldest_pass, ..Census::default() };
+        let oldest_pass = self
+            .running
+            .values()
+            .map(|(since, _)| now - *since)
+            .max()
+            .unwrap_or_default();
+        let mut census = Census {
+            primaries: self.entries.len(),
+            running: self.running.len(),
+            oldest_pass,
+            ..Census::default()
+        };
         for entry in self.entries.values() {
             census.failing += usize::from(entry.is_failing());
             census.undecodable += usize::from(entry.set_aside);
@@ -37,7 +46,9 @@ impl Queue {
     /// Also those that a deferral or the debounce holds back.
     #[cfg(feature = "testkit")]
     pub(crate) fn has_triggers(&self) -> bool {
-        self.entries.values().any(|entry| !entry.triggers.is_empty())
+        self.entries
+            .values()
+            .any(|entry| !entry.triggers.is_empty())
     }
 
     pub(crate) fn is_at_rest(&self) -> bool {
@@ -51,9 +62,19 @@ impl Queue {
         filter: impl Fn(&crate::Key) -> bool,
         now: Instant,
     ) -> Vec<(super::Standing, Option<Instant>)> {
-        let entries = self.entries.values().filter(|entry| filter(entry.object.key()));
+        let entries = self
+            .entries
+            .values()
+            .filter(|entry| filter(entry.object.key()));
         entries
-            .map(|entry| (entry.standing(now), self.running.get(entry.object.key()).map(|(since, _)| *since)))
+            .map(|entry| {
+                (
+                    entry.standing(now),
+                    self.running
+                        .get(entry.object.key())
+                        .map(|(since, _)| *since),
+                )
+            })
             .collect()
     }
 }

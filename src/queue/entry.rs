@@ -64,7 +64,10 @@ pub(crate) enum Purpose {
 }
 
 /// How a primary stands in the queue.
-#[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only the inspector looks"))]
+#[cfg_attr(
+    not(feature = "admin"),
+    expect(dead_code, reason = "only the inspector looks")
+)]
 pub(crate) struct Standing {
     pub(crate) object: Snapshot,
     pub(crate) state: Arc<Slots>,
@@ -95,10 +98,19 @@ impl Entry {
         }
     }
 
-    pub(super) fn trigger(&mut self, trigger: Trigger, lane: Lane, settings: &Settings, now: Instant) {
+    pub(super) fn trigger(
+        &mut self,
+        trigger: Trigger,
+        lane: Lane,
+        settings: &Settings,
+        now: Instant,
+    ) {
         if lane == Lane::Fresh && !settings.debounce.is_zero() {
             let latest = after(now, settings.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS));
-            self.debounce = Some((after(now, settings.debounce), self.debounce.map_or(latest, |(_, latest)| latest)));
+            self.debounce = Some((
+                after(now, settings.debounce),
+                self.debounce.map_or(latest, |(_, latest)| latest),
+            ));
         }
         self.triggers.insert(trigger);
         self.queued_at.get_or_insert(now);
@@ -106,9 +118,12 @@ impl Entry {
     }
 
     pub(super) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
-        (self.object, self.departure, self.lane) = (last.clone(), Some((departure, now)), Lane::Fresh);
+        (self.object, self.departure, self.lane) =
+            (last.clone(), Some((departure, now)), Lane::Fresh);
         (self.timer, self.failures, self.retry_at) = (None, 0, None);
-        self.triggers.insert(Trigger::Deleted { target: last.target().clone() });
+        self.triggers.insert(Trigger::Deleted {
+            target: last.target().clone(),
+        });
         self.queued_at.get_or_insert(now);
     }
 
@@ -149,7 +164,10 @@ impl Entry {
             triggers: mem::take(&mut self.triggers),
             state: self.state.clone(),
             attempt: self.failures,
-            waited: self.queued_at.take().map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
+            waited: self
+                .queued_at
+                .take()
+                .map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
             lane: mem::replace(&mut self.lane, Lane::Backlog),
             counts: self.failures == 0 || self.retry_at.is_some_and(|at| at <= now),
         }
@@ -163,16 +181,26 @@ impl Entry {
         self.failures > 0
     }
 
-    #[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only the inspector looks"))]
+    #[cfg_attr(
+        not(feature = "admin"),
+        expect(dead_code, reason = "only the inspector looks")
+    )]
     pub(super) fn standing(&self, now: Instant) -> Standing {
-        let held = self.next_pass(now).filter(|at| *at > now).map(|at| (at, Purpose::Held));
+        let held = self
+            .next_pass(now)
+            .filter(|at| *at > now)
+            .map(|at| (at, Purpose::Held));
         Standing {
             object: self.object.clone(),
             state: self.state.clone(),
             failures: self.failures,
             set_aside: self.set_aside,
             triggers: self.triggers.len(),
-            next: if self.triggers.is_empty() { self.timer.map(|timer| (timer.at, timer.purpose)) } else { held },
+            next: if self.triggers.is_empty() {
+                self.timer.map(|timer| (timer.at, timer.purpose))
+            } else {
+                held
+            },
         }
     }
 
@@ -181,7 +209,13 @@ impl Entry {
     }
 
     /// Applies the table in the docs of [`Action`]. `interval` is the maximum interval, jittered.
-    pub(super) fn finish(&mut self, pass: Started, ending: Ending, interval: Duration, now: Instant) {
+    pub(super) fn finish(
+        &mut self,
+        pass: Started,
+        ending: Ending,
+        interval: Duration,
+        now: Instant,
+    ) {
         match ending.result {
             Ok(action @ (Action::Done | Action::Requeue(_))) => {
                 (self.timer, self.fired, self.failures, self.retry_at) = (None, None, 0, None);
@@ -228,7 +262,11 @@ impl Entry {
     fn wake_within(&mut self, period: Duration, purpose: Purpose, now: Instant) {
         let at = after(now, period);
         if self.timer.is_none_or(|timer| at < timer.at) {
-            self.timer = Some(Timer { at, period, purpose });
+            self.timer = Some(Timer {
+                at,
+                period,
+                purpose,
+            });
         }
     }
 }

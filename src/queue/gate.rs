@@ -11,11 +11,15 @@ pub(crate) struct Gate {
 
 impl Gate {
     pub(crate) fn closed() -> Self {
-        Self { closed: true, ..Self::default() }
+        Self {
+            closed: true,
+            ..Self::default()
+        }
     }
 
     /// Leaves `closed` aside, which stops the queue as a whole and so costs nobody their turn.
     pub(super) fn holds(&self, key: &Key) -> bool {
-        key.namespace().is_some_and(|namespace| self.closed_in.contains(namespace))
+        key.namespace()
+            .is_some_and(|namespace| self.closed_in.contains(namespace))
     }
 }

@@ -125,18 +125,28 @@ impl Queue {
     /// ends the old one.
     pub(crate) fn observe(&mut self, object: &Snapshot, now: Instant) -> bool {
         let (key, uid) = (object.key(), object.shared_uid());
-        if let Some(old) = self.current.get(key).filter(|old| *old != uid).and_then(|old| self.entries.get(old)) {
+        if let Some(old) = self
+            .current
+            .get(key)
+            .filter(|old| *old != uid)
+            .and_then(|old| self.entries.get(old))
+        {
             self.depart(&old.object.clone(), Departure::Deleted, now);
         }
         let is_new = self.current.insert(key.clone(), uid.clone()).is_none();
-        let entry = self.entries.entry(uid.clone()).or_insert_with(|| Entry::new(object.clone()));
+        let entry = self
+            .entries
+            .entry(uid.clone())
+            .or_insert_with(|| Entry::new(object.clone()));
         (entry.object, entry.departure) = (object.clone(), None);
         is_new || entry.set_aside
     }
 
     /// Says that `object` does not decode, so that any later state of it gets a pass.
     pub(crate) fn set_aside(&mut self, object: &Snapshot, now: Instant) {
-        let Some(entry) = self.entries.get_mut(object.uid()) else { return };
+        let Some(entry) = self.entries.get_mut(object.uid()) else {
+            return;
+        };
         entry.set_aside = true;
         if entry.object.version() != object.version() {
             self.trigger(object.key(), Trigger::Relisted, Lane::Fresh, now);
@@ -151,7 +161,9 @@ impl Queue {
             return;
         }
         self.current.remove(last.key());
-        if !self.settings.all_events && (departure == Departure::Deleted || last.finalizer_count() == 0) {
+        if !self.settings.all_events
+            && (departure == Departure::Deleted || last.finalizer_count() == 0)
+        {
             return self.forget(uid);
         }
         if let Some(entry) = self.entries.get_mut(uid) {
@@ -162,25 +174,41 @@ impl Queue {
 
     /// Settles a departure that was [`Departure::Unknown`]: `live` is the object, if it still exists.
     pub(crate) fn explain(&mut self, last: &Snapshot, live: Option<Snapshot>) {
-        let is_unknown = |entry: &&mut Entry| matches!(entry.departure, Some((Departure::Unknown, _)));
-        let Some(entry) = self.entries.get_mut(last.uid()).filter(is_unknown) else { return };
+        let is_unknown =
+            |entry: &&mut Entry| matches!(entry.departure, Some((Departure::Unknown, _)));
+        let Some(entry) = self.entries.get_mut(last.uid()).filter(is_unknown) else {
+            return;
+        };
         if live.is_none() && !self.settings.all_events {
             return self.forget(last.shared_uid());
         }
-        let departure = if live.is_some() { Departure::Unwatched } else { Departure::Deleted };
+        let departure = if live.is_some() {
+            Departure::Unwatched
+        } else {
+            Departure::Deleted
+        };
         entry.departure = entry.departure.map(|(_, at)| (departure, at));
         entry.object = live.unwrap_or_else(|| last.clone());
     }
 
     /// Drops the last passes that have waited longer than `age`, which on a standby would pile up for ever.
     pub(crate) fn forget_departed(&mut self, age: Duration, now: Instant) {
-        let old = self.entries.iter().filter(|(_, entry)| entry.departure.is_some_and(|(_, at)| now - at > age));
-        old.map(|(uid, _)| uid.clone()).collect::<Vec<_>>().iter().for_each(|uid| self.forget(uid));
+        let old = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.departure.is_some_and(|(_, at)| now - at > age));
+        old.map(|(uid, _)| uid.clone())
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|uid| self.forget(uid));
     }
 
     fn forget(&mut self, uid: &Uid) {
         self.place(uid, Place::Nowhere);
-        if let Some((_, waiting)) = self.entries.remove(uid).and_then(|entry| self.running.get_mut(entry.object.key()))
+        if let Some((_, waiting)) = self
+            .entries
+            .remove(uid)
+            .and_then(|entry| self.running.get_mut(entry.object.key()))
         {
             waiting.retain(|other| other != uid);
         }
@@ -190,7 +218,10 @@ impl Queue {
 
     /// The latest state of every primary that has not departed.
     pub(crate) fn primaries(&self) -> impl Iterator<Item = &Snapshot> {
-        self.entries.values().filter(|entry| entry.departure.is_none()).map(|entry| &entry.object)
+        self.entries
+            .values()
+            .filter(|entry| entry.departure.is_none())
+            .map(|entry| &entry.object)
     }
 
     pub(crate) fn set_gate(&mut self, gate: Gate, now: Instant) {
@@ -198,7 +229,10 @@ impl Queue {
         if old.closed_in == self.gate.closed_in {
             return;
         }
-        let keyed = self.entries.iter().map(|(uid, entry)| (entry.object.key(), uid));
+        let keyed = self
+            .entries
+            .iter()
+            .map(|(uid, entry)| (entry.object.key(), uid));
         let affected: BTreeSet<(Key, Uid)> = keyed
             .filter(|(key, _)| old.holds(key) != self.gate.holds(key))
             .map(|(key, uid)| (key.clone(), uid.clone()))
@@ -208,7 +242,9 @@ impl Queue {
 
     /// Asks for a pass. With no primary at `key` there is nothing to do: one that appears later gets its own.
     pub(crate) fn trigger(&mut self, key: &Key, trigger: Trigger, lane: Lane, now: Instant) {
-        let Some(uid) = self.current.get(key).cloned() else { return };
+        let Some(uid) = self.current.get(key).cloned() else {
+            return;
+        };
         if let Some(entry) = self.entries.get_mut(&uid) {
             entry.trigger(trigger, lane, &self.settings, now);
             self.schedule(&uid, now);
@@ -226,8 +262,14 @@ impl Queue {
 
     /// Gives a pass to each primary whose retry is still far off, behind fresh changes.
     pub(crate) fn hasten_retries(&mut self, now: Instant) {
-        let waiting = self.entries.values().filter(|entry| entry.retries_after(now + NEAR_RETRY));
-        for key in waiting.map(|entry| entry.object.key().clone()).collect::<BTreeSet<_>>() {
+        let waiting = self
+            .entries
+            .values()
+            .filter(|entry| entry.retries_after(now + NEAR_RETRY));
+        for key in waiting
+            .map(|entry| entry.object.key().clone())
+            .collect::<BTreeSet<_>>()
+        {
             self.trigger(&key, Trigger::Relisted, Lane::Backlog, now);
         }
     }
@@ -261,31 +303,56 @@ impl Queue {
         if !self.can_start() {
             return None;
         }
-        let backlog = self.due.range((Lane::Backlog, 0)..).next().filter(|_| self.fresh_streak + 1 >= BACKLOG_SHARE);
+        let backlog = self
+            .due
+            .range((Lane::Backlog, 0)..)
+            .next()
+            .filter(|_| self.fresh_streak + 1 >= BACKLOG_SHARE);
         let (&(lane, _), uid) = backlog.or(self.due.first_key_value())?;
         let uid = uid.clone();
-        self.fresh_streak = if lane == Lane::Fresh { (self.fresh_streak + 1).min(BACKLOG_SHARE) } else { 0 };
+        self.fresh_streak = if lane == Lane::Fresh {
+            (self.fresh_streak + 1).min(BACKLOG_SHARE)
+        } else {
+            0
+        };
         // A departed uid and its successor can both be due.
-        if self.running.contains_key(self.entries.get(&uid)?.object.key()) {
+        if self
+            .running
+            .contains_key(self.entries.get(&uid)?.object.key())
+        {
             self.schedule(&uid, now);
             return None;
         }
         self.place(&uid, Place::Nowhere);
         let pass = self.entries.get_mut(&uid)?.start(now);
-        self.running.insert(pass.object.key().clone(), (now, vec![uid]));
+        self.running
+            .insert(pass.object.key().clone(), (now, vec![uid]));
         Some(pass)
     }
 
     pub(crate) fn finish(&mut self, pass: Started, ending: Ending, now: Instant) {
-        let waiting = self.running.remove(pass.object.key()).map(|(_, waiting)| waiting).unwrap_or_default();
+        let waiting = self
+            .running
+            .remove(pass.object.key())
+            .map(|(_, waiting)| waiting)
+            .unwrap_or_default();
         // An object can leave a watch and come back under its uid; that entry is not the one that this pass began on.
-        if let Some(entry) = self.entries.get_mut(pass.object.uid()).filter(|entry| entry.began(&pass)) {
+        if let Some(entry) = self
+            .entries
+            .get_mut(pass.object.uid())
+            .filter(|entry| entry.began(&pass))
+        {
             // Up to a tenth early, so that objects listed together drift apart.
-            let interval = self.settings.max_interval - self.settings.max_interval.mul_f64(self.jitter.f64() / 10.0);
-            let (uid, was_last) =
-                (pass.object.shared_uid().clone(), matches!(pass.phase, Some(Phase::Gone | Phase::Unwatched)));
-            let is_over = matches!(ending.result, Ok(Action::Done | Action::Skipped) | Err(Retry::Never))
-                && ending.wake_at.is_none();
+            let interval = self.settings.max_interval
+                - self.settings.max_interval.mul_f64(self.jitter.f64() / 10.0);
+            let (uid, was_last) = (
+                pass.object.shared_uid().clone(),
+                matches!(pass.phase, Some(Phase::Gone | Phase::Unwatched)),
+            );
+            let is_over = matches!(
+                ending.result,
+                Ok(Action::Done | Action::Skipped) | Err(Retry::Never)
+            ) && ending.wake_at.is_none();
             entry.finish(pass, ending, interval, now);
             if was_last && is_over && entry.departure.is_some() && entry.triggers.is_empty() {
                 self.forget(&uid);
@@ -298,7 +365,9 @@ impl Queue {
 
     /// Puts an entry where its state says that it belongs.
     fn schedule(&mut self, uid: &Uid, now: Instant) {
-        let Some(entry) = self.entries.get_mut(uid) else { return };
+        let Some(entry) = self.entries.get_mut(uid) else {
+            return;
+        };
         if let Some((_, waiting)) = self.running.get_mut(entry.object.key()) {
             if !waiting.contains(uid) {
                 waiting.push(uid.clone());
@@ -323,7 +392,9 @@ impl Queue {
     }
 
     fn place(&mut self, uid: &Uid, place: Place) {
-        let Some(entry) = self.entries.get_mut(uid) else { return };
+        let Some(entry) = self.entries.get_mut(uid) else {
+            return;
+        };
         match std::mem::replace(&mut entry.place, place) {
             Place::Nowhere => {}
             Place::Asleep(at) => _ = self.asleep.remove(&(at, uid.clone())),

@@ -11,7 +11,10 @@ pub(crate) struct SharedQueue {
 
 impl SharedQueue {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self { queue: Mutex::new(Queue::new(settings, fastrand::u64(..))), changed: Notify::new() }
+        Self {
+            queue: Mutex::new(Queue::new(settings, fastrand::u64(..))),
+            changed: Notify::new(),
+        }
     }
 
     /// Changes the queue, and tells the dispatcher if it has anything to do about that.

@@ -11,7 +11,12 @@ use crate::{Kind, Version};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
-const SETTINGS: Settings = Settings { concurrency: 2, debounce: Duration::ZERO, max_interval: HOUR, all_events: false };
+const SETTINGS: Settings = Settings {
+    concurrency: 2,
+    debounce: Duration::ZERO,
+    max_interval: HOUR,
+    all_events: false,
+};
 
 fn object(name: &str, uid: &str, generation: u64) -> Snapshot {
     let json = json!({"metadata": {"name": name, "uid": uid, "generation": generation, "resourceVersion": "1"}});
@@ -19,7 +24,10 @@ fn object(name: &str, uid: &str, generation: u64) -> Snapshot {
 }
 
 fn change(version: u64) -> Trigger {
-    Trigger::Changed { target: object("child", "c", 1).target().clone(), version: version.to_string().as_str().into() }
+    Trigger::Changed {
+        target: object("child", "c", 1).target().clone(),
+        version: version.to_string().as_str().into(),
+    }
 }
 
 /// A queue and its clock.
@@ -30,7 +38,10 @@ struct Bench {
 
 impl Bench {
     fn new(settings: Settings) -> Self {
-        Self { queue: Queue::new(settings, 0), now: Instant::now() }
+        Self {
+            queue: Queue::new(settings, 0),
+            now: Instant::now(),
+        }
     }
 
     /// One object, called `a`, with its first pass due.
@@ -42,11 +53,13 @@ impl Bench {
 
     fn put(&mut self, name: &str, uid: &str, generation: u64, lane: Lane) {
         self.queue.observe(&object(name, uid, generation), self.now);
-        self.queue.trigger(&Key::new(None, name), Trigger::Relisted, lane, self.now);
+        self.queue
+            .trigger(&Key::new(None, name), Trigger::Relisted, lane, self.now);
     }
 
     fn poke(&mut self, trigger: Trigger) {
-        self.queue.trigger(&Key::new(None, "a"), trigger, Lane::Fresh, self.now);
+        self.queue
+            .trigger(&Key::new(None, "a"), trigger, Lane::Fresh, self.now);
     }
 
     fn start(&mut self) -> Option<Started> {
@@ -55,7 +68,14 @@ impl Bench {
     }
 
     fn finish(&mut self, pass: Started, result: Result<Action, Retry>) {
-        self.queue.finish(pass, Ending { result, wake_at: None }, self.now);
+        self.queue.finish(
+            pass,
+            Ending {
+                result,
+                wake_at: None,
+            },
+            self.now,
+        );
     }
 
     /// Runs the pass that is due, and gives its attempt.
@@ -75,9 +95,18 @@ impl Bench {
 fn a_burst_of_primaries_leaves_no_large_table_behind() {
     let mut bench = Bench::with_one(SETTINGS);
     let names: Vec<_> = (0..1000).map(|index| format!("burst-{index}")).collect();
-    names.iter().for_each(|name| bench.put(name, name, 1, Lane::Fresh));
-    names.iter().for_each(|name| bench.queue.depart(&object(name, name, 1), Departure::Deleted, bench.now));
-    let room = [bench.queue.entries.capacity(), bench.queue.current.capacity()];
+    names
+        .iter()
+        .for_each(|name| bench.put(name, name, 1, Lane::Fresh));
+    names.iter().for_each(|name| {
+        bench
+            .queue
+            .depart(&object(name, name, 1), Departure::Deleted, bench.now)
+    });
+    let room = [
+        bench.queue.entries.capacity(),
+        bench.queue.current.capacity(),
+    ];
     assert!(room.iter().all(|room| *room < 64), "{room:?}");
     assert_eq!(bench.start().unwrap().object.uid(), "1");
 }
@@ -112,7 +141,10 @@ fn a_deferred_pass_gets_its_triggers_back_and_is_not_brought_forward() {
     bench.poke(change(2));
     assert!(bench.start().is_none());
     bench.now += 5 * SECOND;
-    assert_eq!(*bench.start().unwrap().triggers, [Trigger::Relisted, change(2)]);
+    assert_eq!(
+        *bench.start().unwrap().triggers,
+        [Trigger::Relisted, change(2)]
+    );
 }
 
 #[test]
@@ -137,10 +169,22 @@ fn only_first_failures_and_retries_count() {
 
 #[test]
 fn the_earliest_wake_wins_whatever_the_result_and_is_no_retry() {
-    for result in [Ok(Action::Done), Ok(Action::Requeue(Duration::MAX)), Ok(Action::Skipped), Err(Retry::After(HOUR))] {
+    for result in [
+        Ok(Action::Done),
+        Ok(Action::Requeue(Duration::MAX)),
+        Ok(Action::Skipped),
+        Err(Retry::After(HOUR)),
+    ] {
         let mut bench = Bench::with_one(SETTINGS);
         let pass = bench.start().unwrap();
-        bench.queue.finish(pass, Ending { result, wake_at: Some(bench.now + SECOND) }, bench.now);
+        bench.queue.finish(
+            pass,
+            Ending {
+                result,
+                wake_at: Some(bench.now + SECOND),
+            },
+            bench.now,
+        );
         assert_eq!(bench.next_wake(), SECOND);
         bench.now += SECOND;
         assert_eq!(bench.start().unwrap().counts, result.is_ok());
@@ -152,12 +196,18 @@ fn triggers_are_bounded() {
     let mut bench = Bench::with_one(SETTINGS);
     (0..1000).for_each(|version| bench.poke(change(version)));
     let triggers = bench.start().unwrap().triggers;
-    assert_eq!((triggers.len(), triggers.last()), (65, Some(&Trigger::Overflow)));
+    assert_eq!(
+        (triggers.len(), triggers.last()),
+        (65, Some(&Trigger::Overflow))
+    );
 }
 
 #[test]
 fn debounce_waits_for_quiet_but_not_for_ever() {
-    let mut bench = Bench::with_one(Settings { debounce: 2 * SECOND, ..SETTINGS });
+    let mut bench = Bench::with_one(Settings {
+        debounce: 2 * SECOND,
+        ..SETTINGS
+    });
     assert_eq!(bench.next_wake(), 2 * SECOND);
     for version in 1..20 {
         bench.now += SECOND;
@@ -179,11 +229,21 @@ fn fresh_changes_go_first_and_the_backlog_still_drains() {
     for _ in 0..400 {
         let pass = bench.start().unwrap();
         let name = pass.object.key().name().to_owned();
-        bench.finish(pass, Ok(if name == "busy" { Action::Requeue(Duration::ZERO) } else { Action::Done }));
+        bench.finish(
+            pass,
+            Ok(if name == "busy" {
+                Action::Requeue(Duration::ZERO)
+            } else {
+                Action::Done
+            }),
+        );
         order.push(name);
     }
     assert_eq!(order[0], "old-99");
-    assert_eq!(order.iter().filter(|name| name.starts_with("old")).count(), 100);
+    assert_eq!(
+        order.iter().filter(|name| name.starts_with("old")).count(),
+        100
+    );
 }
 
 #[derive(Clone, Debug)]
@@ -238,33 +298,67 @@ impl Model {
         match step {
             Step::Create(name) => {
                 self.forget(name);
-                self.uids.insert(name.to_string(), format!("uid-{}", self.count));
-                bench.queue.observe(&object(&name.to_string(), &format!("uid-{}", self.count), 1), bench.now);
+                self.uids
+                    .insert(name.to_string(), format!("uid-{}", self.count));
+                bench.queue.observe(
+                    &object(&name.to_string(), &format!("uid-{}", self.count), 1),
+                    bench.now,
+                );
                 self.step(bench, Step::Trigger(name, Lane::Fresh));
             }
             Step::Delete(name) => {
                 if let Some(uid) = self.uids.get(&name.to_string()) {
-                    bench.queue.depart(&object(&name.to_string(), uid, 1), Departure::Deleted, bench.now);
+                    bench.queue.depart(
+                        &object(&name.to_string(), uid, 1),
+                        Departure::Deleted,
+                        bench.now,
+                    );
                 }
                 self.forget(name);
             }
             Step::Trigger(name, lane) => {
                 if let Some(uid) = self.uids.get(&name.to_string()) {
-                    self.owed.entry(uid.clone()).or_default().insert(self.count.to_string().as_str().into());
+                    self.owed
+                        .entry(uid.clone())
+                        .or_default()
+                        .insert(self.count.to_string().as_str().into());
                 }
-                bench.queue.trigger(&Key::new(None, &name.to_string()), change(self.count), lane, bench.now);
+                bench.queue.trigger(
+                    &Key::new(None, &name.to_string()),
+                    change(self.count),
+                    lane,
+                    bench.now,
+                );
             }
             Step::Start => {
                 let Some(pass) = bench.start() else { return };
-                assert!(self.running.iter().all(|other| other.object.key() != pass.object.key()), "two passes at once");
+                assert!(
+                    self.running
+                        .iter()
+                        .all(|other| other.object.key() != pass.object.key()),
+                    "two passes at once"
+                );
                 assert!(self.running.len() < SETTINGS.concurrency);
-                let is_current = self.uids.get(pass.object.key().name()).is_some_and(|uid| uid == pass.object.uid());
-                assert_eq!(pass.phase, Some(if is_current { Phase::Live } else { Phase::Gone }));
+                let is_current = self
+                    .uids
+                    .get(pass.object.key().name())
+                    .is_some_and(|uid| uid == pass.object.uid());
+                assert_eq!(
+                    pass.phase,
+                    Some(if is_current { Phase::Live } else { Phase::Gone })
+                );
                 assert!(is_current || self.all_events, "a pass over a deleted uid");
                 self.owed_a_last_pass.remove(pass.object.uid());
                 assert!(!pass.triggers.is_empty());
-                let first_uid = pass.state.get::<String>().unwrap_or_else(|| pass.object.uid().to_owned().into());
-                assert_eq!(*first_uid, pass.object.uid(), "state passed from one uid to another");
+                let first_uid = pass
+                    .state
+                    .get::<String>()
+                    .unwrap_or_else(|| pass.object.uid().to_owned().into());
+                assert_eq!(
+                    *first_uid,
+                    pass.object.uid(),
+                    "state passed from one uid to another"
+                );
                 pass.state.insert(pass.object.uid().to_owned());
                 self.states.push(Arc::downgrade(&pass.state));
                 self.running.push(pass);
@@ -272,8 +366,16 @@ impl Model {
             Step::Finish(which, result) if !self.running.is_empty() => {
                 let pass = self.running.remove(which % self.running.len());
                 let uid = pass.object.uid().to_owned();
-                if let Some(owed) = self.owed.get_mut(&uid).filter(|_| !matches!(result, Ok(Action::Deferred(_)))) {
-                    owed.retain(|version| !pass.triggers.contains(&change(version.as_str().parse().unwrap())));
+                if let Some(owed) = self
+                    .owed
+                    .get_mut(&uid)
+                    .filter(|_| !matches!(result, Ok(Action::Deferred(_))))
+                {
+                    owed.retain(|version| {
+                        !pass
+                            .triggers
+                            .contains(&change(version.as_str().parse().unwrap()))
+                    });
                     match result {
                         Ok(Action::Done) => _ = self.owed_a_pass.remove(&uid),
                         Ok(Action::Requeue(_)) | Err(Retry::After(_) | Retry::Undecided) => {

@@ -16,14 +16,22 @@ impl Context {
     ///
     /// An object that does not decode is an error, never `None`.
     pub fn get<K: AnyObject>(&self, name: impl Into<String>) -> GetCall<K> {
-        GetCall { common: Common::new::<K>(self), name: name.into(), object: PhantomData }
+        GetCall {
+            common: Common::new::<K>(self),
+            name: name.into(),
+            object: PhantomData,
+        }
     }
 
     /// Reads the cached objects of a kind, in order of key. Await it, after any options.
     ///
     /// An object that does not decode is named in the log and left out.
     pub fn list<K: AnyObject>(&self) -> ListCall<K> {
-        ListCall { common: Common::new::<K>(self), selection: Selection::All, object: PhantomData }
+        ListCall {
+            common: Common::new::<K>(self),
+            selection: Selection::All,
+            object: PhantomData,
+        }
     }
 
     /// Asks each of `watches` through the read service, and keeps the newest state of each object.
@@ -36,9 +44,22 @@ impl Context {
     ) -> Result<Vec<Snapshot>, Error> {
         let mut objects = Vec::new();
         for watch in watches {
-            let read = Read { kind: kind.clone(), namespace: namespace.map(Into::into), query: query.clone(), watch };
-            let found = self.reader.send(read).await.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
-            if objects.is_empty() { objects = found.objects } else { objects.extend(found.objects) }
+            let read = Read {
+                kind: kind.clone(),
+                namespace: namespace.map(Into::into),
+                query: query.clone(),
+                watch,
+            };
+            let found = self
+                .reader
+                .send(read)
+                .await
+                .map_err(|error| Error::unbox(error, format!("read {kind}")))?;
+            if objects.is_empty() {
+                objects = found.objects
+            } else {
+                objects.extend(found.objects)
+            }
         }
         Ok(newest(objects))
     }
@@ -49,7 +70,10 @@ fn newest(mut objects: Vec<Snapshot>) -> Vec<Snapshot> {
     objects.sort_by(|a, b| a.key().cmp(b.key()));
     objects.dedup_by(|next, kept| {
         let is_same = next.key() == kept.key();
-        if is_same && (next.version() > kept.version() || next.version() == kept.version() && next.is_whole()) {
+        if is_same
+            && (next.version() > kept.version()
+                || next.version() == kept.version() && next.is_whole())
+        {
             *kept = next.clone();
         }
         is_same
@@ -130,8 +154,13 @@ impl<K: AnyObject> GetCall<K> {
     /// Reads without decoding.
     pub async fn snapshot(self) -> Result<Option<Snapshot>, Error> {
         let Self { common, name, .. } = self;
-        let namespace = common.cx.namespace_for(&common.kind()?, common.namespace.as_deref())?;
-        Ok(common.find(namespace, Query::Name(name.into())).await?.pop())
+        let namespace = common
+            .cx
+            .namespace_for(&common.kind()?, common.namespace.as_deref())?;
+        Ok(common
+            .find(namespace, Query::Name(name.into()))
+            .await?
+            .pop())
     }
 }
 
@@ -142,34 +171,62 @@ impl<K: AnyObject> ListCall<K> {
     ///
     /// Here one that does not decode is an error: leaving it out would pass for its deletion.
     pub fn owned(self) -> Self {
-        Self { selection: Selection::Owned, ..self }
+        Self {
+            selection: Selection::Owned,
+            ..self
+        }
     }
 
     /// Only the objects that a source links to the primary: by owner, by mapping, or because the primary refers to
     /// them. One that does not decode is an error.
     pub fn related(self) -> Self {
-        Self { selection: Selection::Related, ..self }
+        Self {
+            selection: Selection::Related,
+            ..self
+        }
     }
 
     /// As [`related`](Self::related), through the one source that a layer or a pass has added as `name`.
     pub fn related_by(self, name: impl Into<String>) -> Self {
-        Self { selection: Selection::RelatedBy(name.into()), ..self }
+        Self {
+            selection: Selection::RelatedBy(name.into()),
+            ..self
+        }
     }
 
     /// Only the objects that the index called `name` files under `value`.
     pub fn index(self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        Self { selection: Selection::Index { name: name.into(), value: value.into() }, ..self }
+        Self {
+            selection: Selection::Index {
+                name: name.into(),
+                value: value.into(),
+            },
+            ..self
+        }
     }
 
     /// Reads without decoding.
     pub async fn snapshots(self) -> Result<Vec<Snapshot>, Error> {
-        let Self { mut common, selection, .. } = self;
+        let Self {
+            mut common,
+            selection,
+            ..
+        } = self;
         let view = common.cx.pass.controller.sources.view();
         if let Selection::RelatedBy(name) = &selection {
-            let route = view.routes.iter().find(|route| route.name.as_ref() == Some(name)).ok_or_else(|| {
-                Error::cannot(ErrorKind::Usage, "read from", format!("source {name:?}"), "none has that name")
+            let route = view
+                .routes
+                .iter()
+                .find(|route| route.name.as_ref() == Some(name))
+                .ok_or_else(|| {
+                    Error::cannot(
+                        ErrorKind::Usage,
+                        "read from",
+                        format!("source {name:?}"),
+                        "none has that name",
+                    )
                     .remedy("add it with `Declaration::watches` or `Context::add_source`")
-            })?;
+                })?;
             (common.kind, common.route) = (Some(route.scope.kind.clone()), Some(route.clone()));
         }
         let kind = &common.kind()?;
@@ -178,12 +235,23 @@ impl<K: AnyObject> ListCall<K> {
             Selection::All => common.find(common.namespace(kind), Query::All).await,
             Selection::Owned => common.linked(kind, &Link::Owner).await,
             Selection::Index { name, value } => {
-                let index = routes.find_map(|route| route.indexes.iter().find(|(other, _)| *other == name));
+                let index =
+                    routes.find_map(|route| route.indexes.iter().find(|(other, _)| *other == name));
                 let (_, index) = index.ok_or_else(|| {
-                    Error::cannot(ErrorKind::Usage, "list", kind, format!("it has no index called {name:?}"))
-                        .remedy("add one with `Source::index`")
+                    Error::cannot(
+                        ErrorKind::Usage,
+                        "list",
+                        kind,
+                        format!("it has no index called {name:?}"),
+                    )
+                    .remedy("add one with `Source::index`")
                 })?;
-                common.find(common.namespace(kind), Query::Index(index.clone(), value.into())).await
+                common
+                    .find(
+                        common.namespace(kind),
+                        Query::Index(index.clone(), value.into()),
+                    )
+                    .await
             }
             Selection::Related if routes.clone().next().is_some() => {
                 let mut objects = Vec::new();
@@ -193,7 +261,15 @@ impl<K: AnyObject> ListCall<K> {
                 Ok(newest(objects))
             }
             Selection::Related | Selection::RelatedBy(_) => {
-                common.linked(kind, common.route.as_ref().map_or(&Link::Owner, |route| &route.link)).await
+                common
+                    .linked(
+                        kind,
+                        common
+                            .route
+                            .as_ref()
+                            .map_or(&Link::Owner, |route| &route.link),
+                    )
+                    .await
             }
         }
     }
@@ -202,13 +278,26 @@ impl<K: AnyObject> ListCall<K> {
 impl Common {
     fn new<K: AnyObject>(cx: &Context) -> Self {
         let (kind, metadata_only) = (Kind::if_typed::<K>(), K::metadata_api());
-        Self { cx: cx.clone(), kind, cluster: None, namespace: None, from_server: false, metadata_only, route: None }
+        Self {
+            cx: cx.clone(),
+            kind,
+            cluster: None,
+            namespace: None,
+            from_server: false,
+            metadata_only,
+            route: None,
+        }
     }
 
     fn kind(&self) -> Result<Kind, Error> {
         let kind = self.kind.clone().ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "read", "an untyped object", "its kind is not known")
-                .remedy("add `.of_kind(..)`")
+            Error::cannot(
+                ErrorKind::Usage,
+                "read",
+                "an untyped object",
+                "its kind is not known",
+            )
+            .remedy("add `.of_kind(..)`")
         })?;
         Ok(self.cluster.iter().fold(kind, Kind::in_cluster))
     }
@@ -222,16 +311,29 @@ impl Common {
         let (primary, namespace) = (&self.cx.latest, self.namespace(kind));
         match link {
             Link::Owner => {
-                let namespace = namespace.or(primary.key().namespace()).filter(|_| kind.is_namespaced());
-                self.find(namespace, Query::Index(BY_OWNER.clone(), primary.uid().into())).await
+                let namespace = namespace
+                    .or(primary.key().namespace())
+                    .filter(|_| kind.is_namespaced());
+                self.find(
+                    namespace,
+                    Query::Index(BY_OWNER.clone(), primary.uid().into()),
+                )
+                .await
             }
             Link::Mapped(_, Some(index)) => {
-                self.find(namespace, Query::Index(index.clone(), primary.key().to_smolstr())).await
+                self.find(
+                    namespace,
+                    Query::Index(index.clone(), primary.key().to_smolstr()),
+                )
+                .await
             }
             Link::Referred(names, _) => {
                 let mut objects = Vec::new();
                 for key in names(primary) {
-                    objects.extend(self.find(key.namespace(), Query::Name(key.name().into())).await?);
+                    objects.extend(
+                        self.find(key.namespace(), Query::Name(key.name().into()))
+                            .await?,
+                    );
                 }
                 Ok(newest(objects))
             }
@@ -250,17 +352,36 @@ impl Common {
             None => self.metadata_only || !watch.scope().metadata_only,
         });
         if watches.is_empty() {
-            let place = namespace.map(|namespace| format!(" in namespace {namespace}")).unwrap_or_default();
-            return Err(Error::cannot(ErrorKind::Usage, "read", kind, format!("no watch holds it whole{place}"))
-                .remedy("watch it with `Controller::owns` or `watches`, or add `.from_server()`"));
+            let place = namespace
+                .map(|namespace| format!(" in namespace {namespace}"))
+                .unwrap_or_default();
+            return Err(Error::cannot(
+                ErrorKind::Usage,
+                "read",
+                kind,
+                format!("no watch holds it whole{place}"),
+            )
+            .remedy("watch it with `Controller::owns` or `watches`, or add `.from_server()`"));
         }
         // A namespace that has never been listed, and cannot be, must not hold up a read of all the others.
         let is_barred = |watch: &Watch| {
-            watch.scope().namespace.is_some() && !watch.contact().synced && watch.contact().failure.is_some()
+            watch.scope().namespace.is_some()
+                && !watch.contact().synced
+                && watch.contact().failure.is_some()
         };
-        let are_named = self.route.as_ref().is_some_and(|route| route.namespaces.is_some());
+        let are_named = self
+            .route
+            .as_ref()
+            .is_some_and(|route| route.namespaces.is_some());
         watches.retain(|watch| namespace.is_some() || are_named || !is_barred(watch));
-        self.cx.read_through(watches.into_iter().map(Some).collect::<Vec<_>>(), kind, namespace, &query).await
+        self.cx
+            .read_through(
+                watches.into_iter().map(Some).collect::<Vec<_>>(),
+                kind,
+                namespace,
+                &query,
+            )
+            .await
     }
 }
 
@@ -269,7 +390,14 @@ impl<K: AnyObject> IntoFuture for GetCall<K> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        async move { self.snapshot().await?.as_ref().map(Snapshot::decode).transpose() }.boxed()
+        async move {
+            self.snapshot()
+                .await?
+                .as_ref()
+                .map(Snapshot::decode)
+                .transpose()
+        }
+        .boxed()
     }
 }
 
@@ -279,8 +407,10 @@ impl<K: AnyObject> IntoFuture for ListCall<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let all_or_nothing =
-                matches!(self.selection, Selection::Owned | Selection::Related | Selection::RelatedBy(_));
+            let all_or_nothing = matches!(
+                self.selection,
+                Selection::Owned | Selection::Related | Selection::RelatedBy(_)
+            );
             let mut objects = Vec::new();
             for snapshot in self.snapshots().await? {
                 match snapshot.decode() {

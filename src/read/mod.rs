@@ -77,7 +77,9 @@ impl Read {
 
 /// The base of the read service.
 pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error> {
-    let Some(watch) = &read.watch else { return Box::pin(ask_server(&pass, &read)).await };
+    let Some(watch) = &read.watch else {
+        return Box::pin(ask_server(&pass, &read)).await;
+    };
     watch.until_current().await?;
     Ok(watch.find(read.namespace.as_deref(), &read.query))
 }
@@ -85,11 +87,18 @@ pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error
 async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
     let namespace = read.namespace.as_deref();
     let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
-    let watches = pass.controller.sources.view().covering(&read.kind, namespace);
+    let watches = pass
+        .controller
+        .sources
+        .view()
+        .covering(&read.kind, namespace);
     let witness = pass.witness(watches.clone());
     let position = match read.key() {
         Some(key) => {
-            let seen: Vec<_> = watches.iter().filter_map(|watch| Some((watch, watch.last_seen(&key)?))).collect();
+            let seen: Vec<_> = watches
+                .iter()
+                .filter_map(|watch| Some((watch, watch.last_seen(&key)?)))
+                .collect();
             objects.extend(cluster.get(&read.kind, &key).await?);
             for (watch, object) in seen.iter().filter(|_| objects.is_empty()) {
                 watch.await_deletion(object.target());
@@ -97,9 +106,14 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
             Version::default()
         }
         None => {
-            let scope = Scope { namespace: namespace.map(Into::into), ..Scope::all(read.kind.clone()) };
+            let scope = Scope {
+                namespace: namespace.map(Into::into),
+                ..Scope::all(read.kind.clone())
+            };
             cluster
-                .list(&scope, true, |object| objects.extend(Some(object).filter(|object| read.selects(object))))
+                .list(&scope, true, |object| {
+                    objects.extend(Some(object).filter(|object| read.selects(object)))
+                })
                 .await?
         }
     };

@@ -27,11 +27,18 @@ impl FieldSelector {
         }
         let object: Value = object.decode().unwrap_or_default();
         self.0.iter().all(|term| {
-            let same = match term.path.split('.').fold(&object, |value, name| &value[name]) {
+            let same = match term
+                .path
+                .split('.')
+                .fold(&object, |value, name| &value[name])
+            {
                 // A zero value is not stored.
                 Value::Null => matches!(&*term.value, "" | "false" | "0"),
                 Value::String(text) => escape(text) == term.value,
-                other => term.value.parse::<Value>().is_ok_and(|value| value == *other),
+                other => term
+                    .value
+                    .parse::<Value>()
+                    .is_ok_and(|value| value == *other),
             };
             same == term.equal
         })
@@ -40,7 +47,9 @@ impl FieldSelector {
 
 /// `text` as the value of a term.
 pub(crate) fn escape(text: &str) -> String {
-    text.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
+    text.replace('\\', r"\\")
+        .replace(',', r"\,")
+        .replace('=', r"\=")
 }
 
 impl FromStr for FieldSelector {
@@ -55,21 +64,54 @@ impl FromStr for FieldSelector {
         });
         let parse = |term: &str| {
             let (path, value) = term.split_once('=')?;
-            let (path, equal) = path.strip_suffix('!').map_or((path, true), |path| (path, false));
-            let (path, value) = (path.trim(), value.strip_prefix('=').filter(|_| equal).unwrap_or(value).trim());
-            let valid = !path.is_empty() && path.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-            valid.then(|| Term { path: path.into(), equal, value: value.into() })
+            let (path, equal) = path
+                .strip_suffix('!')
+                .map_or((path, true), |path| (path, false));
+            let (path, value) = (
+                path.trim(),
+                value
+                    .strip_prefix('=')
+                    .filter(|_| equal)
+                    .unwrap_or(value)
+                    .trim(),
+            );
+            let valid = !path.is_empty()
+                && path
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            valid.then(|| Term {
+                path: path.into(),
+                equal,
+                value: value.into(),
+            })
         };
-        terms.filter(|term| !term.trim().is_empty()).map(parse).collect::<Option<_>>().map(Self).ok_or_else(|| {
-            Error::cannot(ErrorKind::Config, "read the field selector", format!("{text:?}"), "it is malformed")
+        terms
+            .filter(|term| !term.trim().is_empty())
+            .map(parse)
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or_else(|| {
+                Error::cannot(
+                    ErrorKind::Config,
+                    "read the field selector",
+                    format!("{text:?}"),
+                    "it is malformed",
+                )
                 .remedy("write terms such as `field=value` or `field!=value`, with commas between")
-        })
+            })
     }
 }
 
 impl fmt::Display for FieldSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let term = |term: &Term| format!("{}{}{}", term.path, if term.equal { "=" } else { "!=" }, term.value);
+        let term = |term: &Term| {
+            format!(
+                "{}{}{}",
+                term.path,
+                if term.equal { "=" } else { "!=" },
+                term.value
+            )
+        };
         f.write_str(&self.0.iter().map(term).collect::<Vec<_>>().join(","))
     }
 }

@@ -65,10 +65,19 @@ fn expression(term: &str) -> Option<Expression> {
     if let Some(rest) = term.strip_prefix('!') {
         return Some(Expression::DoesNotExist(key(rest)?));
     }
-    let (name, rest) = term.split_at(term.find(|c: char| "=!".contains(c) || c.is_whitespace()).unwrap_or(term.len()));
+    let (name, rest) = term.split_at(
+        term.find(|c: char| "=!".contains(c) || c.is_whitespace())
+            .unwrap_or(term.len()),
+    );
     let (name, rest) = (key(name)?, rest.trim());
-    let set =
-        |text: &str| text.trim().strip_prefix('(')?.strip_suffix(')')?.split(',').map(value).collect::<Option<_>>();
+    let set = |text: &str| {
+        text.trim()
+            .strip_prefix('(')?
+            .strip_suffix(')')?
+            .split(',')
+            .map(value)
+            .collect::<Option<_>>()
+    };
     Some(if rest.is_empty() {
         Expression::Exists(name)
     } else if let Some(rest) = rest.strip_prefix("!=") {
@@ -84,7 +93,9 @@ fn expression(term: &str) -> Option<Expression> {
 
 fn key(text: &str) -> Option<String> {
     let text = text.trim();
-    let (prefix, name) = text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) = text
+        .split_once('/')
+        .map_or((None, text), |(prefix, name)| (Some(prefix), name));
     let valid = prefix.is_none_or(crate::object::is_subdomain)
         && value(name).is_some_and(|value| !value.is_empty() && value == name);
     valid.then(|| text.into())
@@ -93,7 +104,9 @@ fn key(text: &str) -> Option<String> {
 fn value(text: &str) -> Option<String> {
     let text = text.trim();
     let valid = text.len() <= 63
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         && text.trim_matches(['-', '_', '.']) == text;
     valid.then(|| text.into())
 }
@@ -116,8 +129,13 @@ mod tests {
 
     #[test]
     fn every_form_of_term_is_read_with_or_without_spaces() {
-        let selector: LabelSelector = " a = 1,b==2 ,c!=, x.io/d in (1, 2),e notin(3),f,! g".parse().unwrap();
-        assert_eq!(selector.to_string(), "a=1,b=2,c!=,x.io/d in (1,2),e notin (3),f,!g");
+        let selector: LabelSelector = " a = 1,b==2 ,c!=, x.io/d in (1, 2),e notin(3),f,! g"
+            .parse()
+            .unwrap();
+        assert_eq!(
+            selector.to_string(),
+            "a=1,b=2,c!=,x.io/d in (1,2),e notin (3),f,!g"
+        );
         assert!(" ".parse::<LabelSelector>().unwrap().selects_all());
     }
 

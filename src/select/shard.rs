@@ -40,12 +40,22 @@ impl FromStr for Shard {
     fn from_str(text: &str) -> Result<Self, Error> {
         let parse = || {
             let (index, count) = text.split_once('/')?;
-            Some(Self { index: index.trim().parse().ok()?, count: count.trim().parse().ok()? })
+            Some(Self {
+                index: index.trim().parse().ok()?,
+                count: count.trim().parse().ok()?,
+            })
         };
-        parse().filter(|shard| shard.index < shard.count).ok_or_else(|| {
-            Error::cannot(ErrorKind::Config, "read the shard", format!("{text:?}"), "it is not i/n with i below n")
+        parse()
+            .filter(|shard| shard.index < shard.count)
+            .ok_or_else(|| {
+                Error::cannot(
+                    ErrorKind::Config,
+                    "read the shard",
+                    format!("{text:?}"),
+                    "it is not i/n with i below n",
+                )
                 .remedy("count from 0: three shards are 0/3, 1/3 and 2/3")
-        })
+            })
     }
 }
 
@@ -62,10 +72,18 @@ mod tests {
     #[test]
     fn ranges_cover_the_hashes_once() {
         let [low, high]: [Shard; 2] = ["0/2", "1/2"].map(|text| text.parse().unwrap());
-        assert_eq!(low.selector(), "shardRange(object.metadata.uid, '0x0000000000000000', '0x8000000000000000')");
-        assert_eq!(high.selector(), "shardRange(object.metadata.uid, '0x8000000000000000', '0x10000000000000000')");
+        assert_eq!(
+            low.selector(),
+            "shardRange(object.metadata.uid, '0x0000000000000000', '0x8000000000000000')"
+        );
+        assert_eq!(
+            high.selector(),
+            "shardRange(object.metadata.uid, '0x8000000000000000', '0x10000000000000000')"
+        );
         // FNV-1a of "a" is 0xaf63dc4c8601ec8c, which is in the 176th of 256 parts.
-        let holders: Vec<u32> = (0..256).filter(|&index| Shard { index, count: 256 }.holds("a")).collect();
+        let holders: Vec<u32> = (0..256)
+            .filter(|&index| Shard { index, count: 256 }.holds("a"))
+            .collect();
         assert_eq!(holders, [0xaf]);
     }
 }

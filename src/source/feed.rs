@@ -23,21 +23,30 @@ pub(super) struct Feed {
 impl Feed {
     /// What is not in a watch with a selector may only have left it.
     fn departure(&self) -> Departure {
-        if self.scope.has_selector() { Departure::Unknown } else { Departure::Deleted }
+        if self.scope.has_selector() {
+            Departure::Unknown
+        } else {
+            Departure::Deleted
+        }
     }
 }
 
 impl Subscriber for Feed {
     fn listed(&self, objects: &[Snapshot]) {
-        let Some(sources) = self.sources.upgrade() else { return };
+        let Some(sources) = self.sources.upgrade() else {
+            return;
+        };
         let routes = self.routes.read().clone();
-        let is_primary = routes.iter().any(|route| matches!(route.link, Link::Primary));
+        let is_primary = routes
+            .iter()
+            .any(|route| matches!(route.link, Link::Primary));
         sources.queue.update(|queue, now| {
             if is_primary {
                 // This watch may be taking over from one of another width.
                 let listed: HashSet<&str> = objects.iter().map(Snapshot::uid).collect();
                 let is_within = |known: &&Snapshot| {
-                    self.scope.namespace.is_none() || self.scope.namespace.as_deref() == known.key().namespace()
+                    self.scope.namespace.is_none()
+                        || self.scope.namespace.as_deref() == known.key().namespace()
                 };
                 let missing: Vec<Snapshot> = queue
                     .primaries()
@@ -45,7 +54,9 @@ impl Subscriber for Feed {
                     .filter(|known| !listed.contains(known.uid()))
                     .cloned()
                     .collect();
-                missing.iter().for_each(|last| queue.depart(last, self.departure(), now));
+                missing
+                    .iter()
+                    .for_each(|last| queue.depart(last, self.departure(), now));
                 for object in objects {
                     queue.observe(object, now);
                     queue.trigger(object.key(), Trigger::Relisted, Lane::Backlog, now);
@@ -54,23 +65,32 @@ impl Subscriber for Feed {
         });
         let keys: Vec<Key> = routes
             .iter()
-            .flat_map(|route| objects.iter().flat_map(|object| primaries_of(&sources, route, object)))
+            .flat_map(|route| {
+                objects
+                    .iter()
+                    .flat_map(|object| primaries_of(&sources, route, object))
+            })
             .collect();
-        sources
-            .queue
-            .update(|queue, now| keys.iter().for_each(|key| queue.trigger(key, Trigger::Relisted, Lane::Backlog, now)));
+        sources.queue.update(|queue, now| {
+            keys.iter()
+                .for_each(|key| queue.trigger(key, Trigger::Relisted, Lane::Backlog, now))
+        });
     }
 
     fn changed(&self, change: &Change, event: Option<&Snapshot>) {
-        let Some(sources) = self.sources.upgrade() else { return };
+        let Some(sources) = self.sources.upgrade() else {
+            return;
+        };
         let (mut keys, mut as_primary) = (Vec::new(), None);
         for route in self.routes.read().iter() {
             match route.link {
                 Link::Primary => as_primary = Some(route.admits(change)),
                 Link::Namespaces => sources.changed.notify_one(),
                 _ => {
-                    let [old, new] = [&change.old, &change.new]
-                        .map(|side| side.as_ref().map(|object| primaries_of(&sources, route, object)));
+                    let [old, new] = [&change.old, &change.new].map(|side| {
+                        side.as_ref()
+                            .map(|object| primaries_of(&sources, route, object))
+                    });
                     if old != new || route.admits(change) {
                         keys.extend(old.into_iter().chain(new).flatten());
                     }
@@ -79,10 +99,13 @@ impl Subscriber for Feed {
         }
         let trigger = match (event, &change.new) {
             (None, _) => Trigger::Relisted,
-            (Some(object), None) => Trigger::Deleted { target: object.target().clone() },
-            (Some(object), Some(_)) => {
-                Trigger::Changed { target: object.target().clone(), version: object.version().clone() }
-            }
+            (Some(object), None) => Trigger::Deleted {
+                target: object.target().clone(),
+            },
+            (Some(object), Some(_)) => Trigger::Changed {
+                target: object.target().clone(),
+                version: object.version().clone(),
+            },
         };
         // All under one lock. A pass that started between two copies of a trigger would be followed by another.
         sources.queue.update(|queue, now| {
@@ -93,13 +116,16 @@ impl Subscriber for Feed {
                 (Some(_), None, Some(last)) => queue.depart(last, self.departure(), now),
                 _ => {}
             }
-            keys.iter().for_each(|key| queue.trigger(key, trigger.clone(), Lane::Fresh, now));
+            keys.iter()
+                .for_each(|key| queue.trigger(key, trigger.clone(), Lane::Fresh, now));
         });
     }
 
     fn doubt_everything(&self) {
         if let Some(sources) = self.sources.upgrade() {
-            sources.queue.update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
+            sources
+                .queue
+                .update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
         }
     }
 
@@ -123,8 +149,13 @@ fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key>
         Link::Owner => {
             let primary = &sources.primary;
             let namespace = object.key().namespace().filter(|_| primary.is_namespaced());
-            let owners = object.owners().iter().filter(|owner| primary.is(&owner.api_version, &owner.kind));
-            owners.map(|owner| Key::new(namespace, &owner.name)).collect()
+            let owners = object
+                .owners()
+                .iter()
+                .filter(|owner| primary.is(&owner.api_version, &owner.kind));
+            owners
+                .map(|owner| Key::new(namespace, &owner.name))
+                .collect()
         }
         Link::Mapped(mapper, _) => mapper(object),
         Link::Referred(_, index) => {

@@ -23,7 +23,9 @@ pub(super) type Passes = dyn Fn(&Snapshot, &Snapshot) -> bool + Send + Sync;
 impl<K: AnyObject> Filter<K> {
     /// Passes a change from `old` to `new` if `passes(old, new)`. One that does not decode passes too.
     pub fn new(passes: impl Fn(&K, &K) -> bool + Send + Sync + 'static) -> Self {
-        Self::of(move |old, new| guarded(new, "filter", || Ok(passes(&old.decode()?, &new.decode()?))).unwrap_or(true))
+        Self::of(move |old, new| {
+            guarded(new, "filter", || Ok(passes(&old.decode()?, &new.decode()?))).unwrap_or(true)
+        })
     }
 
     /// Passes a new generation or, for a kind that keeps none, a change outside metadata and status.
@@ -54,7 +56,10 @@ impl<K: AnyObject> Filter<K> {
     }
 
     fn of(passes: impl Fn(&Snapshot, &Snapshot) -> bool + Send + Sync + 'static) -> Self {
-        Self { passes: Arc::new(passes), object: PhantomData }
+        Self {
+            passes: Arc::new(passes),
+            object: PhantomData,
+        }
     }
 }
 

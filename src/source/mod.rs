@@ -68,8 +68,14 @@ impl Source<DynamicObject> {
 
 impl<K: AnyObject> Source<K> {
     fn of(kind: Kind) -> Self {
-        let scope = Scope { metadata_only: K::metadata_api(), ..Scope::all(kind) };
-        Self { route: Route::new(scope, Link::Owner), object: PhantomData }
+        let scope = Scope {
+            metadata_only: K::metadata_api(),
+            ..Scope::all(kind)
+        };
+        Self {
+            route: Route::new(scope, Link::Owner),
+            object: PhantomData,
+        }
     }
 
     /// The kind that it watches.
@@ -79,7 +85,10 @@ impl<K: AnyObject> Source<K> {
 
     /// The same source without its Rust type, so that a layer can keep sources of several kinds together.
     pub fn into_untyped(self) -> Source<DynamicObject> {
-        Source { route: self.route, object: PhantomData }
+        Source {
+            route: self.route,
+            object: PhantomData,
+        }
     }
 
     /// Watches only the objects whose [`MANAGED_BY`] label is the controller's field manager.
@@ -90,7 +99,9 @@ impl<K: AnyObject> Source<K> {
 
     /// Watches only the objects that a [`LabelSelector`] selects. The cache knows nothing of the rest.
     pub fn labels(self, selector: &str) -> Self {
-        self.parsed(selector.parse(), |scope, labels: LabelSelector| scope.labels = labels.and(&scope.labels))
+        self.parsed(selector.parse(), |scope, labels: LabelSelector| {
+            scope.labels = labels.and(&scope.labels)
+        })
     }
 
     /// Watches only the objects that a field selector, such as `type=kubernetes.io/tls`, selects.
@@ -128,15 +139,22 @@ impl<K: AnyObject> Source<K> {
     ///
     /// The server's discovery is asked, which takes no rights: every 15 s for 10 minutes, and then every minute.
     pub fn optional(mut self) -> Self {
-        static STANDARD: LazyLock<Arc<Recheck>> =
-            LazyLock::new(|| Arc::new(|missing| Duration::from_secs(if missing.as_secs() < 600 { 15 } else { 60 })));
-        self.route.scope.recheck.get_or_insert_with(|| Function(STANDARD.clone()));
+        static STANDARD: LazyLock<Arc<Recheck>> = LazyLock::new(|| {
+            Arc::new(|missing| Duration::from_secs(if missing.as_secs() < 600 { 15 } else { 60 }))
+        });
+        self.route
+            .scope
+            .recheck
+            .get_or_insert_with(|| Function(STANDARD.clone()));
         self
     }
 
     /// As [`optional`](Self::optional), where `schedule` is given how long the kind has been missing, and says how
     /// long to wait before asking again.
-    pub fn recheck(mut self, schedule: impl Fn(Duration) -> Duration + Send + Sync + 'static) -> Self {
+    pub fn recheck(
+        mut self,
+        schedule: impl Fn(Duration) -> Duration + Send + Sync + 'static,
+    ) -> Self {
         self.route.scope.recheck = Some(Function(Arc::new(schedule)));
         self
     }
@@ -159,10 +177,12 @@ impl<K: AnyObject> Source<K> {
                 transform(&mut object);
                 let meta = object.meta_mut();
                 (meta.name, meta.namespace, meta.uid) = (before.name, before.namespace, before.uid);
-                (meta.resource_version, meta.deletion_timestamp) = (before.resource_version, before.deletion_timestamp);
+                (meta.resource_version, meta.deletion_timestamp) =
+                    (before.resource_version, before.deletion_timestamp);
                 meta.finalizers = before.finalizers;
-                serde_json::to_string(&object)
-                    .map_err(|error| Error::cannot(ErrorKind::Usage, "encode", whole.target(), error))
+                serde_json::to_string(&object).map_err(|error| {
+                    Error::cannot(ErrorKind::Usage, "encode", whole.target(), error)
+                })
             });
             whole.reduced(trimmed)
         };
@@ -171,7 +191,11 @@ impl<K: AnyObject> Source<K> {
     }
 
     /// Files each object under the values that `values` gives, for [`ListCall::index`](crate::read::ListCall::index).
-    pub fn index<I>(mut self, name: impl Into<String>, values: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
+    pub fn index<I>(
+        mut self,
+        name: impl Into<String>,
+        values: impl Fn(&K) -> I + Send + Sync + 'static,
+    ) -> Self
     where
         I: IntoIterator<Item: Into<String>>,
     {
@@ -181,23 +205,42 @@ impl<K: AnyObject> Source<K> {
     }
 
     /// Triggers the primaries that `primaries` names. A bare name is looked for in the object's namespace.
-    pub fn map<I: IntoIterator<Item: Into<Key>>>(self, primaries: impl Fn(&K) -> I + Send + Sync + 'static) -> Self {
+    pub fn map<I: IntoIterator<Item: Into<Key>>>(
+        self,
+        primaries: impl Fn(&K) -> I + Send + Sync + 'static,
+    ) -> Self {
         self.mapped(mapper(primaries))
     }
 
     /// Triggers the primary that the annotation `key` names, as `name` or `namespace/name`.
     pub fn by_annotation(self, key: impl Into<String>) -> Self {
-        let (key, parse) = (key.into(), |text: &String| match text.trim().split_once('/') {
-            Some((namespace, name)) => Key::new(Some(namespace), name),
-            None => text.trim().into(),
+        let (key, parse) = (key.into(), |text: &String| {
+            match text.trim().split_once('/') {
+                Some((namespace, name)) => Key::new(Some(namespace), name),
+                None => text.trim().into(),
+            }
         });
-        self.mapped(Arc::new(move |object| object.annotations().get(&key).map(parse).into_iter().collect()))
+        self.mapped(Arc::new(move |object| {
+            object
+                .annotations()
+                .get(&key)
+                .map(parse)
+                .into_iter()
+                .collect()
+        }))
     }
 
     /// Triggers the primary that the label `key` names, in the object's namespace.
     pub fn by_label(self, key: impl Into<String>) -> Self {
         let key = key.into();
-        self.mapped(Arc::new(move |object| object.labels().remove(&key).map(Key::from).into_iter().collect()))
+        self.mapped(Arc::new(move |object| {
+            object
+                .labels()
+                .remove(&key)
+                .map(Key::from)
+                .into_iter()
+                .collect()
+        }))
     }
 
     /// Triggers the primaries that name the object. `names` gives names in the primary's namespace, or [`Key`]s.
@@ -214,8 +257,13 @@ impl<K: AnyObject> Source<K> {
     /// bare name, each primary has the one in its own namespace.
     pub fn one(self, key: impl Into<Key>) -> Self {
         let key = key.into();
-        let mut source = self.fields(&format!("metadata.name={}", crate::select::escape(key.name())));
-        source.route.namespaces = key.namespace().map(|namespace| vec![Some(namespace.into())]);
+        let mut source = self.fields(&format!(
+            "metadata.name={}",
+            crate::select::escape(key.name())
+        ));
+        source.route.namespaces = key
+            .namespace()
+            .map(|namespace| vec![Some(namespace.into())]);
         source.referred(Arc::new(move |_| vec![key.clone()]))
     }
 
@@ -242,7 +290,13 @@ fn each<K: AnyObject, I: IntoIterator<Item: Into<T>>, T>(
     role: &str,
     function: &impl Fn(&K) -> I,
 ) -> Vec<T> {
-    guarded(object, role, || Ok(function(&object.decode()?).into_iter().map(Into::into).collect())).unwrap_or_default()
+    guarded(object, role, || {
+        Ok(function(&object.decode()?)
+            .into_iter()
+            .map(Into::into)
+            .collect())
+    })
+    .unwrap_or_default()
 }
 
 impl<K: Object> Default for Source<K> {
@@ -253,7 +307,10 @@ impl<K: Object> Default for Source<K> {
 
 impl<K> Clone for Source<K> {
     fn clone(&self) -> Self {
-        Self { route: self.route.clone(), object: PhantomData }
+        Self {
+            route: self.route.clone(),
+            object: PhantomData,
+        }
     }
 }
 

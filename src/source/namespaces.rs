@@ -51,24 +51,43 @@ impl Namespaces {
 
     /// Refuses bad names, and an empty set that nobody could add to.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if matches!(&*self.0.borrow(), Choice::Only(names) if names.is_empty()) && self.0.sender_count() == 1 {
-            return Err(Error::cannot(ErrorKind::Config, "watch", "anything", "the set of namespaces is empty")
-                .remedy("name one, or give no set to watch them all"));
+        if matches!(&*self.0.borrow(), Choice::Only(names) if names.is_empty())
+            && self.0.sender_count() == 1
+        {
+            return Err(Error::cannot(
+                ErrorKind::Config,
+                "watch",
+                "anything",
+                "the set of namespaces is empty",
+            )
+            .remedy("name one, or give no set to watch them all"));
         }
         self.check_names()
     }
 
     fn check_names(&self) -> Result<(), Error> {
-        let Choice::Only(names) = &*self.0.borrow() else { return Ok(()) };
-        names.iter().find(|name| !is_label(name)).map_or(Ok(()), |name| {
-            Err(Error::cannot(ErrorKind::Config, "watch namespace", format!("{name:?}"), "none can have that name")
+        let Choice::Only(names) = &*self.0.borrow() else {
+            return Ok(());
+        };
+        names
+            .iter()
+            .find(|name| !is_label(name))
+            .map_or(Ok(()), |name| {
+                Err(Error::cannot(
+                    ErrorKind::Config,
+                    "watch namespace",
+                    format!("{name:?}"),
+                    "none can have that name",
+                )
                 .remedy("use up to 63 lower-case letters, digits and inner hyphens"))
-        })
+            })
     }
 }
 
 impl<I: IntoIterator<Item: Into<String>>> From<I> for Namespaces {
     fn from(names: I) -> Self {
-        Self(watch::Sender::new(Choice::Only(names.into_iter().map(Into::into).collect())))
+        Self(watch::Sender::new(Choice::Only(
+            names.into_iter().map(Into::into).collect(),
+        )))
     }
 }

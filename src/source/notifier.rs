@@ -30,14 +30,16 @@ impl Notifier {
 
     /// Asks for a pass over the primary at `key`, if there is one.
     pub fn notify(&self, key: &Key) {
-        self.queues()
-            .iter()
-            .for_each(|queue| queue.update(|queue, now| queue.trigger(key, Trigger::External, Lane::Fresh, now)));
+        self.queues().iter().for_each(|queue| {
+            queue.update(|queue, now| queue.trigger(key, Trigger::External, Lane::Fresh, now))
+        });
     }
 
     /// Asks for a pass over every primary. Fresh changes go first.
     pub fn notify_all(&self) {
-        self.queues().iter().for_each(|queue| queue.update(|queue, now| queue.trigger_all(&Trigger::External, now)));
+        self.queues().iter().for_each(|queue| {
+            queue.update(|queue, now| queue.trigger_all(&Trigger::External, now))
+        });
     }
 
     pub(crate) fn attach(&self, queue: &Arc<SharedQueue>) {

@@ -61,16 +61,25 @@ pub(crate) struct Poll {
 
 impl<K: Object, T: PartialEq + Send + Sync + 'static> Poller<K, T> {
     /// One fetch gives the values of all primaries. A primary that it leaves out has none.
-    pub fn all<F, E>(name: impl Into<String>, period: Duration, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    pub fn all<F, E>(
+        name: impl Into<String>,
+        period: Duration,
+        fetch: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<HashMap<Key, T>, E>> + Send + 'static,
         E: Into<BoxError>,
     {
         Self::of(name.into(), period, false, move |_| {
             let erase = |values: HashMap<Key, T>| {
-                values.into_iter().map(|(key, value)| (key, Arc::new(value) as Value)).collect()
+                values
+                    .into_iter()
+                    .map(|(key, value)| (key, Arc::new(value) as Value))
+                    .collect()
             };
-            fetch().map(move |result| result.map(erase).map_err(Into::into)).boxed()
+            fetch()
+                .map(move |result| result.map(erase).map_err(Into::into))
+                .boxed()
         })
     }
 
@@ -85,9 +94,15 @@ impl<K: Object, T: PartialEq + Send + Sync + 'static> Poller<K, T> {
         E: Into<BoxError>,
     {
         Self::of(name.into(), period, true, move |primary| {
-            let fetching = primary.map(|primary| primary.decode().map(|object| (primary.key().clone(), fetch(object))));
+            let fetching = primary.map(|primary| {
+                primary
+                    .decode()
+                    .map(|object| (primary.key().clone(), fetch(object)))
+            });
             Box::pin(async move {
-                let Some((key, fetching)) = fetching.transpose()? else { return Ok(HashMap::new()) };
+                let Some((key, fetching)) = fetching.transpose()? else {
+                    return Ok(HashMap::new());
+                };
                 Ok(fetching
                     .await
                     .map_err(Into::into)?
@@ -106,7 +121,14 @@ impl<K: Object, T: PartialEq + Send + Sync + 'static> Poller<K, T> {
     ) -> Self {
         let same = |a: &Value, b: &Value| a.downcast_ref::<T>() == b.downcast_ref::<T>();
         Self {
-            poll: Poll { name, period, value_type: TypeId::of::<T>(), for_each, fetch: Arc::new(fetch), same },
+            poll: Poll {
+                name,
+                period,
+                value_type: TypeId::of::<T>(),
+                for_each,
+                fetch: Arc::new(fetch),
+                same,
+            },
             types: PhantomData,
         }
     }
@@ -138,7 +160,10 @@ struct Cell {
 
 impl PollState {
     pub(crate) fn new(poll: Poll) -> Self {
-        Self { poll, cache: watch::Sender::default() }
+        Self {
+            poll,
+            cache: watch::Sender::default(),
+        }
     }
 
     pub(crate) fn failure(&self) -> Option<String> {
@@ -147,12 +172,24 @@ impl PollState {
 
     /// Polls for one term of leadership. What was fetched in an earlier one is forgotten.
     pub(crate) async fn run(&self, queue: &SharedQueue) -> Infallible {
-        self.cache.send_modify(|cache| *cache = Cache { clock: cache.clock, ..Cache::default() });
-        let first = if self.poll.for_each { after(Instant::now(), self.poll.period) } else { Instant::now() };
+        self.cache.send_modify(|cache| {
+            *cache = Cache {
+                clock: cache.clock,
+                ..Cache::default()
+            }
+        });
+        let first = if self.poll.for_each {
+            after(Instant::now(), self.poll.period)
+        } else {
+            Instant::now()
+        };
         let mut ticks = interval_at(first, self.poll.period);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (room, mut in_flight, mut fetches) =
-            (Semaphore::new(CONCURRENT_FETCHES), HashSet::new(), FuturesUnordered::new());
+        let (room, mut in_flight, mut fetches) = (
+            Semaphore::new(CONCURRENT_FETCHES),
+            HashSet::new(),
+            FuturesUnordered::new(),
+        );
         loop {
             tokio::select! {
                 Some(done) = fetches.next() => { in_flight.remove(&done); }
@@ -176,35 +213,54 @@ impl PollState {
         if !self.poll.for_each {
             return vec![None];
         }
-        let primaries: HashMap<Key, Snapshot> =
-            queue.with(|queue, _| queue.primaries().map(|object| (object.key().clone(), object.clone())).collect());
+        let primaries: HashMap<Key, Snapshot> = queue.with(|queue, _| {
+            queue
+                .primaries()
+                .map(|object| (object.key().clone(), object.clone()))
+                .collect()
+        });
         self.cache.send_modify(|cache| {
             cache.cells.retain(|key, _| primaries.contains_key(key));
             table::trim(&mut cache.cells);
-            cache.failures.retain(|key, _| key.as_ref().is_some_and(|key| primaries.contains_key(key)));
+            cache
+                .failures
+                .retain(|key, _| key.as_ref().is_some_and(|key| primaries.contains_key(key)));
         });
         primaries.into_values().map(Some).collect()
     }
 
     async fn fetch(&self, primary: Option<Snapshot>, queue: &SharedQueue) -> Result<(), Error> {
-        let (subject, uid) =
-            primary.as_ref().map(|primary| (primary.key().clone(), primary.shared_uid().clone())).unzip();
+        let (subject, uid) = primary
+            .as_ref()
+            .map(|primary| (primary.key().clone(), primary.shared_uid().clone()))
+            .unzip();
         let began = self.tick();
-        let fetching =
-            AssertUnwindSafe(async { timeout(self.poll.period.max(LEAST_LIMIT), (self.poll.fetch)(primary)).await? });
-        let mut values =
-            fetching.catch_unwind().await.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into())).map_err(
-                |error| {
-                    let object = format!(
-                        "{}{}",
-                        self.poll.name,
-                        subject.as_ref().map(|key| format!(" for {key}")).unwrap_or_default()
-                    );
-                    let error = Error::cannot(ErrorKind::Poll, "poll", object, error_chain(&*error));
-                    self.cache.send_modify(|cache| _ = cache.failures.insert(subject.clone(), error.to_string()));
-                    error
-                },
-            )?;
+        let fetching = AssertUnwindSafe(async {
+            timeout(
+                self.poll.period.max(LEAST_LIMIT),
+                (self.poll.fetch)(primary),
+            )
+            .await?
+        });
+        let mut values = fetching
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+            .map_err(|error| {
+                let object = format!(
+                    "{}{}",
+                    self.poll.name,
+                    subject
+                        .as_ref()
+                        .map(|key| format!(" for {key}"))
+                        .unwrap_or_default()
+                );
+                let error = Error::cannot(ErrorKind::Poll, "poll", object, error_chain(&*error));
+                self.cache.send_modify(|cache| {
+                    _ = cache.failures.insert(subject.clone(), error.to_string())
+                });
+                error
+            })?;
 
         let mut changed = Vec::new();
         self.cache.send_modify(|cache| {
@@ -214,7 +270,10 @@ impl PollState {
             };
             // A fetch that began before our own write may not show it.
             for key in keys {
-                let (value, old) = (values.remove(&key), cache.cells.get(&key).filter(|cell| cell.uid == uid));
+                let (value, old) = (
+                    values.remove(&key),
+                    cache.cells.get(&key).filter(|cell| cell.uid == uid),
+                );
                 if cache.cells.get(&key).is_some_and(|cell| cell.as_of > began) {
                     continue;
                 }
@@ -225,7 +284,14 @@ impl PollState {
                 // No pass has seen anything before the first answer.
                 changed.extend((differs && (old.is_some() || cache.whole)).then(|| key.clone()));
                 if value.is_some() || subject.is_some() {
-                    cache.cells.insert(key, Cell { value, as_of: began, uid: uid.clone() });
+                    cache.cells.insert(
+                        key,
+                        Cell {
+                            value,
+                            as_of: began,
+                            uid: uid.clone(),
+                        },
+                    );
                 } else {
                     cache.cells.remove(&key);
                     table::trim(&mut cache.cells);
@@ -235,14 +301,17 @@ impl PollState {
             cache.whole = subject.is_none();
         });
         queue.update(|queue, now| {
-            changed.iter().for_each(|key| queue.trigger(key, Trigger::External, Lane::Fresh, now))
+            changed
+                .iter()
+                .for_each(|key| queue.trigger(key, Trigger::External, Lane::Fresh, now))
         });
         Ok(())
     }
 
     fn tick(&self) -> u64 {
         let mut now = 0;
-        self.cache.send_modify(|cache| (cache.clock, now) = (cache.clock + 1, cache.clock + 1));
+        self.cache
+            .send_modify(|cache| (cache.clock, now) = (cache.clock + 1, cache.clock + 1));
         now
     }
 }
@@ -254,13 +323,23 @@ impl Context {
         let is_ours = |cell: &Cell| cell.uid.as_deref().is_none_or(|uid| uid == primary.uid());
         if !state.poll.for_each {
             let mut cache = state.cache.subscribe();
-            let answered =
-                cache.wait_for(|cache| cache.whole || !cache.failures.is_empty()).await.is_ok_and(|cache| cache.whole);
+            let answered = cache
+                .wait_for(|cache| cache.whole || !cache.failures.is_empty())
+                .await
+                .is_ok_and(|cache| cache.whole);
             if let Some(failure) = state.failure().filter(|_| !answered) {
                 return Err(Error::new(ErrorKind::Poll, failure));
             }
-        } else if !state.cache.borrow().cells.get(primary.key()).is_some_and(is_ours) {
-            state.fetch(Some(primary.clone()), &self.pass.controller.queue).await?;
+        } else if !state
+            .cache
+            .borrow()
+            .cells
+            .get(primary.key())
+            .is_some_and(is_ours)
+        {
+            state
+                .fetch(Some(primary.clone()), &self.pass.controller.queue)
+                .await?;
         }
         let value = state
             .cache
@@ -277,21 +356,39 @@ impl Context {
     pub fn set_polled<T: Send + Sync + 'static>(&self, value: Option<T>) -> Result<(), Error> {
         let (state, primary) = (self.poll_state::<T>()?, &self.pass.object);
         let uid = state.poll.for_each.then(|| primary.shared_uid().clone());
-        let cell = Cell { value: value.map(|value| Arc::new(value) as Value), as_of: state.tick(), uid };
-        state.cache.send_modify(|cache| _ = cache.cells.insert(primary.key().clone(), cell));
+        let cell = Cell {
+            value: value.map(|value| Arc::new(value) as Value),
+            as_of: state.tick(),
+            uid,
+        };
+        state
+            .cache
+            .send_modify(|cache| _ = cache.cells.insert(primary.key().clone(), cell));
         Ok(())
     }
 
     fn poll_state<T: 'static>(&self) -> Result<&PollState, Error> {
-        self.pass.controller.polls.iter().find(|state| state.poll.value_type == TypeId::of::<T>()).ok_or_else(|| {
-            Error::cannot(ErrorKind::Usage, "find a poller of", type_name::<T>(), "the controller has none")
+        self.pass
+            .controller
+            .polls
+            .iter()
+            .find(|state| state.poll.value_type == TypeId::of::<T>())
+            .ok_or_else(|| {
+                Error::cannot(
+                    ErrorKind::Usage,
+                    "find a poller of",
+                    type_name::<T>(),
+                    "the controller has none",
+                )
                 .remedy("add one with `Controller::polls`")
-        })
+            })
     }
 }
 
 impl<K, T> fmt::Debug for Poller<K, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Poller").field("name", &self.poll.name).finish_non_exhaustive()
+        f.debug_struct("Poller")
+            .field("name", &self.poll.name)
+            .finish_non_exhaustive()
     }
 }

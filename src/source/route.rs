@@ -53,7 +53,10 @@ impl Route {
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
-        Self { name: Some(name.into()), ..self }
+        Self {
+            name: Some(name.into()),
+            ..self
+        }
     }
 
     /// Whether `watch` is one of those that this route could have started.
@@ -61,7 +64,10 @@ impl Route {
         let scope = watch.scope();
         scope.is_in_all_but_namespace(&self.scope)
             && (!scope.kind.is_namespaced()
-                || self.namespaces.as_ref().is_none_or(|own| own.contains(&scope.namespace)))
+                || self
+                    .namespaces
+                    .as_ref()
+                    .is_none_or(|own| own.contains(&scope.namespace)))
     }
 
     /// Fits the route to the controller that it is to serve.
@@ -70,17 +76,23 @@ impl Route {
         if let Some(fault) = self.fault.take() {
             return Err(Error::new(ErrorKind::Config, fault));
         }
-        if matches!(self.link, Link::Primary) && (self.scope.kind.cluster().is_some() || self.namespaces.is_some()) {
-            return Err(refuse("primaries have no cluster or namespaces but the controller's")
-                .remedy("set those on the controller"));
-        }
-        if matches!(self.link, Link::Owner) && self.scope.kind.cluster().is_some() {
+        if matches!(self.link, Link::Primary)
+            && (self.scope.kind.cluster().is_some() || self.namespaces.is_some())
+        {
             return Err(
-                refuse("owner references do not reach another cluster").remedy("map by annotation, label or closure")
+                refuse("primaries have no cluster or namespaces but the controller's")
+                    .remedy("set those on the controller"),
             );
         }
+        if matches!(self.link, Link::Owner) && self.scope.kind.cluster().is_some() {
+            return Err(refuse("owner references do not reach another cluster")
+                .remedy("map by annotation, label or closure"));
+        }
         if let Some(names) = &self.namespaces {
-            names.iter().flatten().try_for_each(|name| Namespaces::from([name]).check())?;
+            names
+                .iter()
+                .flatten()
+                .try_for_each(|name| Namespaces::from([name]).check())?;
         }
         if self.managed {
             let managed = LabelSelector::equal(MANAGED_BY, manager).ok_or_else(|| {
@@ -114,8 +126,14 @@ impl Route {
 pub(crate) fn placed(mapper: Arc<Mapper>, kind: &Kind) -> Arc<Mapper> {
     let is_namespaced = kind.is_namespaced();
     Arc::new(move |object| {
-        let place =
-            |key: Key| Key::new(key.namespace().or(object.key().namespace()).filter(|_| is_namespaced), key.name());
+        let place = |key: Key| {
+            Key::new(
+                key.namespace()
+                    .or(object.key().namespace())
+                    .filter(|_| is_namespaced),
+                key.name(),
+            )
+        };
         mapper(object).into_iter().map(place).collect()
     })
 }

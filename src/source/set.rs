@@ -58,7 +58,16 @@ impl Sources {
         queue: Arc<SharedQueue>,
     ) -> Arc<Self> {
         let (changed, state, view) = Default::default();
-        let sources = Arc::new(Self { primary, queue, changed, registry, namespaces, fixed: routes, state, view });
+        let sources = Arc::new(Self {
+            primary,
+            queue,
+            changed,
+            registry,
+            namespaces,
+            fixed: routes,
+            state,
+            view,
+        });
         sources.align();
         sources
     }
@@ -80,14 +89,21 @@ impl Sources {
     }
 
     /// Starts `route` under `name`, unless a source of that name is running.
-    pub(crate) fn claim(self: &Arc<Self>, name: &str, route: Route, manager: &str) -> Result<Arc<Claim>, Error> {
+    pub(crate) fn claim(
+        self: &Arc<Self>,
+        name: &str,
+        route: Route,
+        manager: &str,
+    ) -> Result<Arc<Claim>, Error> {
         let mut state = self.state.lock();
         if let Some(claim) = state.added.get(name).and_then(|(_, claim)| claim.upgrade()) {
             return Ok(claim);
         }
         let route = route.named(name).bind(&self.primary, manager)?;
         let claim = Arc::new(Claim(Arc::downgrade(self)));
-        state.added.insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
+        state
+            .added
+            .insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
         self.align_locked(&mut state);
         Ok(claim)
     }
@@ -100,13 +116,26 @@ impl Sources {
         state.added.retain(|_, (_, claim)| claim.strong_count() > 0);
         let namespaces = self.resolve_namespaces(state);
         let added = state.added.values().map(|(route, _)| route);
-        let routes: Vec<Arc<Route>> = self.fixed.iter().chain(added).chain(&state.namespace_route).cloned().collect();
+        let routes: Vec<Arc<Route>> = self
+            .fixed
+            .iter()
+            .chain(added)
+            .chain(&state.namespace_route)
+            .cloned()
+            .collect();
         let mut wanted = HashMap::<Scope, Vec<Arc<Route>>>::new();
         for route in &routes {
             let places = route.namespaces.as_ref().unwrap_or(&namespaces);
-            for namespace in if route.scope.kind.is_namespaced() { places.as_slice() } else { &[None] } {
+            for namespace in if route.scope.kind.is_namespaced() {
+                places.as_slice()
+            } else {
+                &[None]
+            } {
                 wanted
-                    .entry(Scope { namespace: namespace.clone(), ..route.scope.clone() })
+                    .entry(Scope {
+                        namespace: namespace.clone(),
+                        ..route.scope.clone()
+                    })
                     .or_default()
                     .push(route.clone());
             }
@@ -114,7 +143,13 @@ impl Sources {
 
         let is_bound = |(scope, routes): (&Scope, &Vec<Arc<Route>>)| {
             let same = |binding: &Binding| {
-                binding.feed.routes.read().iter().map(Arc::as_ptr).eq(routes.iter().map(Arc::as_ptr))
+                binding
+                    .feed
+                    .routes
+                    .read()
+                    .iter()
+                    .map(Arc::as_ptr)
+                    .eq(routes.iter().map(Arc::as_ptr))
             };
             state.bindings.get(scope).is_some_and(same)
         };
@@ -135,13 +170,23 @@ impl Sources {
                 _ => vec![None],
             };
         };
-        let scope = Scope { labels, metadata_only: true, ..Scope::all(Kind::of::<Namespace>()) };
-        let watch =
-            state.bindings.get(&scope).map(|binding| &binding.running.watch).filter(|watch| watch.contact().synced);
+        let scope = Scope {
+            labels,
+            metadata_only: true,
+            ..Scope::all(Kind::of::<Namespace>())
+        };
+        let watch = state
+            .bindings
+            .get(&scope)
+            .map(|binding| &binding.running.watch)
+            .filter(|watch| watch.contact().synced);
         let names = match watch {
-            Some(watch) => {
-                watch.find(None, &Query::All).objects.iter().map(|object| Some(object.key().name().into())).collect()
-            }
+            Some(watch) => watch
+                .find(None, &Query::All)
+                .objects
+                .iter()
+                .map(|object| Some(object.key().name().into()))
+                .collect(),
             // Until the new selector has an answer, the old namespaces stay.
             None => self
                 .view()
@@ -151,7 +196,11 @@ impl Sources {
                 .filter(|_| self.primary.is_namespaced())
                 .collect(),
         };
-        if state.namespace_route.as_ref().is_none_or(|route| route.scope != scope) {
+        if state
+            .namespace_route
+            .as_ref()
+            .is_none_or(|route| route.scope != scope)
+        {
             state.namespace_route = Some(Arc::new(Route::new(scope, Link::Namespaces)));
         }
         names
@@ -165,36 +214,63 @@ impl Sources {
         namespaces: &[Option<String>],
     ) {
         // No pass may start on a half-changed set of watches.
-        self.queue.update(|queue, now| queue.set_gate(Gate::closed(), now));
+        self.queue
+            .update(|queue, now| queue.set_gate(Gate::closed(), now));
         // The old watches go first: two that overlapped could tell the queue of one object out of order.
-        let retired: Vec<Binding> =
-            state.bindings.extract_if(|scope, _| !wanted.contains_key(scope)).map(|(_, binding)| binding).collect();
-        for Binding { running, feed, indexes } in &retired {
+        let retired: Vec<Binding> = state
+            .bindings
+            .extract_if(|scope, _| !wanted.contains_key(scope))
+            .map(|(_, binding)| binding)
+            .collect();
+        for Binding {
+            running,
+            feed,
+            indexes,
+        } in &retired
+        {
             running.watch.leave(&**feed);
             running.watch.reindex(indexes, &[]);
         }
         let covered: HashSet<Option<&str>> = namespaces.iter().map(Option::as_deref).collect();
         if self.primary.is_namespaced() && !covered.contains(&None) {
             self.queue.update(|queue, now| {
-                let left: Vec<Snapshot> =
-                    queue.primaries().filter(|object| !covered.contains(&object.key().namespace())).cloned().collect();
-                left.iter().for_each(|last| queue.depart(last, Departure::Unwatched, now));
+                let left: Vec<Snapshot> = queue
+                    .primaries()
+                    .filter(|object| !covered.contains(&object.key().namespace()))
+                    .cloned()
+                    .collect();
+                left.iter()
+                    .for_each(|last| queue.depart(last, Departure::Unwatched, now));
             });
         }
 
-        let mut view = View { routes, ..View::default() };
+        let mut view = View {
+            routes,
+            ..View::default()
+        };
         let mut joining = Vec::new();
         // In a fixed order, so that a simulated run can be repeated.
         let mut wanted = Vec::from_iter(wanted);
         wanted.sort_by_cached_key(|(scope, _)| scope.to_string());
         for (scope, routes) in wanted {
             let binding = state.bindings.entry(scope.clone()).or_insert_with(|| {
-                let feed =
-                    Arc::new(Feed { sources: Arc::downgrade(self), scope: scope.clone(), routes: RwLock::default() });
-                Binding { running: self.registry.acquire(&scope), feed, indexes: Vec::new() }
+                let feed = Arc::new(Feed {
+                    sources: Arc::downgrade(self),
+                    scope: scope.clone(),
+                    routes: RwLock::default(),
+                });
+                Binding {
+                    running: self.registry.acquire(&scope),
+                    feed,
+                    indexes: Vec::new(),
+                }
             });
-            let (watch, is_primary) =
-                (&binding.running.watch, routes.iter().any(|route| matches!(route.link, Link::Primary)));
+            let (watch, is_primary) = (
+                &binding.running.watch,
+                routes
+                    .iter()
+                    .any(|route| matches!(route.link, Link::Primary)),
+            );
             let indexes = indexes(&routes, if is_primary { &view.routes } else { &[] });
             watch.reindex(&binding.indexes, &indexes);
             binding.indexes = indexes;
@@ -211,18 +287,21 @@ impl Sources {
                 .push(watch.clone());
         }
         *self.view.write() = Arc::new(view);
-        joining.into_iter().for_each(|(watch, feed): (Watch, _)| watch.join(feed));
+        joining
+            .into_iter()
+            .for_each(|(watch, feed): (Watch, _)| watch.join(feed));
         // A secondary that went while its watch was being replaced is in no list.
         if retired.iter().any(|binding| {
-            binding
-                .feed
-                .routes
-                .read()
-                .iter()
-                .any(|route| matches!(route.link, Link::Owner | Link::Mapped(..) | Link::Referred(..)))
+            binding.feed.routes.read().iter().any(|route| {
+                matches!(
+                    route.link,
+                    Link::Owner | Link::Mapped(..) | Link::Referred(..)
+                )
+            })
         }) && !self.primary.is_namespaced()
         {
-            self.queue.update(|queue, now| queue.trigger_all(&crate::Trigger::Relisted, now));
+            self.queue
+                .update(|queue, now| queue.trigger_all(&crate::Trigger::Relisted, now));
         }
     }
 
@@ -233,11 +312,25 @@ impl Sources {
         for (scope, binding) in &state.bindings {
             let contact = binding.running.watch.contact();
             let is_fixed = |route: &&Arc<Route>| {
-                matches!(route.link, Link::Namespaces) || self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
+                matches!(route.link, Link::Namespaces)
+                    || self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
             };
-            for route in binding.feed.routes.read().iter().filter(is_fixed).filter(|_| !contact.is_current()) {
-                match scope.namespace.as_ref().filter(|_| route.namespaces.is_none()) {
-                    Some(namespace) if self.primary.is_namespaced() => _ = gate.closed_in.insert(namespace.clone()),
+            for route in binding
+                .feed
+                .routes
+                .read()
+                .iter()
+                .filter(is_fixed)
+                .filter(|_| !contact.is_current())
+            {
+                match scope
+                    .namespace
+                    .as_ref()
+                    .filter(|_| route.namespaces.is_none())
+                {
+                    Some(namespace) if self.primary.is_namespaced() => {
+                        _ = gate.closed_in.insert(namespace.clone())
+                    }
                     // A cluster-scoped primary uses every namespace, and one that is forbidden must not hold it up.
                     Some(_) if contact.failure.is_some() && !contact.lost => {}
                     _ => gate.closed = true,
@@ -250,12 +343,24 @@ impl Sources {
 
 /// The indexes of a watch that serves `routes`. One that holds primaries also files them by what they refer to.
 fn indexes(routes: &[Arc<Route>], referring: &[Arc<Route>]) -> Vec<Index> {
-    let named = routes.iter().flat_map(|route| &route.indexes).map(|(_, index)| index);
-    let mapped =
-        routes.iter().filter_map(|route| if let Link::Mapped(_, index) = &route.link { index.as_ref() } else { None });
-    let referred = referring
+    let named = routes
         .iter()
-        .filter_map(|route| if let Link::Referred(_, index) = &route.link { Some(index) } else { None });
+        .flat_map(|route| &route.indexes)
+        .map(|(_, index)| index);
+    let mapped = routes.iter().filter_map(|route| {
+        if let Link::Mapped(_, index) = &route.link {
+            index.as_ref()
+        } else {
+            None
+        }
+    });
+    let referred = referring.iter().filter_map(|route| {
+        if let Link::Referred(_, index) = &route.link {
+            Some(index)
+        } else {
+            None
+        }
+    });
     named.chain(mapped).chain(referred).cloned().collect()
 }
 

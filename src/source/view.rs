@@ -18,7 +18,9 @@ pub(crate) struct View {
 impl View {
     /// The watches that hold objects of `kind` in `namespace`, or anywhere if that is `None`.
     pub(crate) fn covering(&self, kind: &Kind, namespace: Option<&str>) -> Vec<Watch> {
-        let Some(watches) = self.watches.get(kind) else { return Vec::new() };
+        let Some(watches) = self.watches.get(kind) else {
+            return Vec::new();
+        };
         match namespace {
             None => watches.values().flatten().cloned().collect(),
             Some(namespace) => [None, Some(namespace.into())]

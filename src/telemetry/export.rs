@@ -38,7 +38,8 @@ impl<P: SpanProcessor> SpanProcessor for Conventions<P> {
         if field(&span, "export") == Some(&Value::Bool(false)) {
             return;
         }
-        if let Some(error) = field(&span, "error").filter(|_| field(&span, "error.type").is_some()) {
+        if let Some(error) = field(&span, "error").filter(|_| field(&span, "error.type").is_some())
+        {
             span.status = Status::error(error.to_string());
         }
         if text(&span, "target").starts_with("lapstrake::") {
@@ -61,11 +62,17 @@ impl<P: SpanProcessor> SpanProcessor for Conventions<P> {
 }
 
 fn field<'a>(span: &'a SpanData, name: &str) -> Option<&'a Value> {
-    span.attributes.iter().rev().find(|pair| pair.key.as_str() == name).map(|pair| &pair.value)
+    span.attributes
+        .iter()
+        .rev()
+        .find(|pair| pair.key.as_str() == name)
+        .map(|pair| &pair.value)
 }
 
 fn text(span: &SpanData, name: &str) -> String {
-    field(span, name).map(ToString::to_string).unwrap_or_default()
+    field(span, name)
+        .map(ToString::to_string)
+        .unwrap_or_default()
 }
 
 fn translate(span: &mut SpanData) {
@@ -73,13 +80,20 @@ fn translate(span: &mut SpanData) {
     span.name = match &*span.name {
         "pass" => format!("pass {kind}").into(),
         "node" => format!("node {}", text(span, "node")).into(),
-        "write" if field(span, "subresource").is_some() => format!("{} {kind}/status", text(span, "verb")).into(),
+        "write" if field(span, "subresource").is_some() => {
+            format!("{} {kind}/status", text(span, "verb")).into()
+        }
         "write" => format!("{} {kind}", text(span, "verb")).into(),
         _ => span.name.clone(),
     };
     // A custom resource may have the name of a built-in kind.
-    let is_conventional = CONVENTIONAL.contains(&&*kind) && !text(span, "api_version").contains('.');
-    let word = if kind == "HorizontalPodAutoscaler" { "hpa".into() } else { kind.to_lowercase() };
+    let is_conventional =
+        CONVENTIONAL.contains(&&*kind) && !text(span, "api_version").contains('.');
+    let word = if kind == "HorizontalPodAutoscaler" {
+        "hpa".into()
+    } else {
+        kind.to_lowercase()
+    };
     let mut attributes = Vec::with_capacity(span.attributes.len() + 2);
     for KeyValue { key, value, .. } in span.attributes.drain(..) {
         if is_conventional && matches!(key.as_str(), "name" | "uid") {

@@ -19,7 +19,11 @@ impl<'w> FormatFields<'w> for QuickFields {
         if writer.has_ansi_escapes() {
             return DefaultFields::new().format_fields(writer, fields);
         }
-        let mut visitor = Visitor { writer, is_first: true, result: Ok(()) };
+        let mut visitor = Visitor {
+            writer,
+            is_first: true,
+            result: Ok(()),
+        };
         fields.record(&mut visitor);
         visitor.result
     }
@@ -33,13 +37,20 @@ struct Visitor<'w> {
 
 impl Visitor<'_> {
     fn quickly(&mut self, field: &Field, value: impl FnOnce(&mut Writer<'_>) -> fmt::Result) {
-        let gap = if std::mem::take(&mut self.is_first) { "" } else { " " };
-        let name = [gap, field.name(), "="].into_iter().try_for_each(|part| self.writer.write_str(part));
+        let gap = if std::mem::take(&mut self.is_first) {
+            ""
+        } else {
+            " "
+        };
+        let name = [gap, field.name(), "="]
+            .into_iter()
+            .try_for_each(|part| self.writer.write_str(part));
         self.result = self.result.and(name).and(value(&mut self.writer));
     }
 
     fn as_usual(&mut self, record: impl FnOnce(&mut DefaultVisitor<'_>)) {
-        let mut visitor = DefaultVisitor::new(self.writer.by_ref(), std::mem::take(&mut self.is_first));
+        let mut visitor =
+            DefaultVisitor::new(self.writer.by_ref(), std::mem::take(&mut self.is_first));
         record(&mut visitor);
         self.result = self.result.and(visitor.finish());
     }
@@ -52,8 +63,16 @@ fn is_ordinary(field: &Field) -> bool {
 
 impl Visit for Visitor<'_> {
     fn record_str(&mut self, field: &Field, text: &str) {
-        if is_ordinary(field) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-./_".contains(&byte)) {
-            self.quickly(field, |writer| ["\"", text, "\""].into_iter().try_for_each(|part| writer.write_str(part)));
+        if is_ordinary(field)
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-./_".contains(&byte))
+        {
+            self.quickly(field, |writer| {
+                ["\"", text, "\""]
+                    .into_iter()
+                    .try_for_each(|part| writer.write_str(part))
+            });
         } else {
             self.as_usual(|visitor| visitor.record_str(field, text));
         }
@@ -82,10 +101,20 @@ mod tests {
 
     fn logged(fields: impl for<'w> FormatFields<'w> + Send + Sync + 'static) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let log = tracing_subscriber::fmt().without_time().with_ansi(false).fmt_fields(fields);
-        let _log = log.with_writer(Arc::new(file.reopen().unwrap())).set_default();
-        let span =
-            tracing::info_span!("pass", name = "a-1", odd = "a\"\n\u{1b}[0m", n = 1.5, late = tracing::field::Empty);
+        let log = tracing_subscriber::fmt()
+            .without_time()
+            .with_ansi(false)
+            .fmt_fields(fields);
+        let _log = log
+            .with_writer(Arc::new(file.reopen().unwrap()))
+            .set_default();
+        let span = tracing::info_span!(
+            "pass",
+            name = "a-1",
+            odd = "a\"\n\u{1b}[0m",
+            n = 1.5,
+            late = tracing::field::Empty
+        );
         span.record("late", "yes");
         span.in_scope(|| tracing::info!(r#type = "x", "a.b" = 1, shown = %"a b", "one \u{1b}[31m"));
         std::fs::read_to_string(file.path()).unwrap()

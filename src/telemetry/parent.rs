@@ -28,8 +28,13 @@ impl TraceParent {
 
 /// Names the current span in a request's headers.
 pub(crate) fn propagate(headers: &mut http::HeaderMap) {
-    let header = backend::of(&Span::current()).and_then(|context| backend::header(&context).try_into().ok());
-    headers.extend(header.map(|header: http::HeaderValue| (http::HeaderName::from_static("traceparent"), header)));
+    let header =
+        backend::of(&Span::current()).and_then(|context| backend::header(&context).try_into().ok());
+    headers.extend(
+        header.map(|header: http::HeaderValue| {
+            (http::HeaderName::from_static("traceparent"), header)
+        }),
+    );
 }
 
 #[cfg(feature = "otel")]
@@ -52,11 +57,19 @@ mod backend {
 
     pub(super) fn parse(text: &str) -> Option<Context> {
         let headers = HashMap::from([("traceparent".to_owned(), text.to_owned())]);
-        valid(&TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &headers))
+        valid(
+            &TraceContextPropagator::new()
+                .extract_with_context(&opentelemetry::Context::new(), &headers),
+        )
     }
 
     pub(super) fn header(context: &Context) -> String {
-        format!("00-{}-{}-{:02x}", context.trace_id(), context.span_id(), context.trace_flags())
+        format!(
+            "00-{}-{}-{:02x}",
+            context.trace_id(),
+            context.span_id(),
+            context.trace_flags()
+        )
     }
 
     pub(super) fn trace_id(context: &Context) -> String {

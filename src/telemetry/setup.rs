@@ -28,7 +28,10 @@ pub fn init() -> Result<Guard, Error> {
     let (export, guard) = layer()?;
     // Beside a layer that has no filter, even an absent one, every span is made and none can be left out.
     let installed = match guard.0 {
-        Some(_) => tracing_subscriber::registry().with(export).with(logs()?).try_init(),
+        Some(_) => tracing_subscriber::registry()
+            .with(export)
+            .with(logs()?)
+            .try_init(),
         None => tracing_subscriber::registry().with(logs()?).try_init(),
     };
     installed.map_err(|error| {
@@ -45,8 +48,12 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
     let filter = filter
         .parse(variable("RUST_LOG").unwrap_or_default())
-        .map_err(|error| refuse("RUST_LOG", error).remedy("write levels and targets, as in `info,lapstrake=debug`"))?;
-    let passes = filter_fn(|span| span.is_span() && span.name() == "pass").with_max_level_hint(LevelFilter::INFO);
+        .map_err(|error| {
+            refuse("RUST_LOG", error)
+                .remedy("write levels and targets, as in `info,lapstrake=debug`")
+        })?;
+    let passes = filter_fn(|span| span.is_span() && span.name() == "pass")
+        .with_max_level_hint(LevelFilter::INFO);
     // A span is formatted whether or not anything is logged in it, and these two sorts are most of them.
     let is_detailed = filter.max_level_hint() > Some(LevelFilter::INFO);
     let is_detail = |span: &tracing::Metadata<'_>| {
@@ -54,17 +61,29 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
     };
     let details = filter_fn(move |span| is_detailed || !is_detail(span));
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-    let log = match variable("LAPSTRAKE_LOG_FORMAT").map(|format| format.to_lowercase()).as_deref() {
+    let log = match variable("LAPSTRAKE_LOG_FORMAT")
+        .map(|format| format.to_lowercase())
+        .as_deref()
+    {
         None | Some("text") => {
             let is_coloured = std::io::stderr().is_terminal() && variable("NO_COLOR").is_none();
             log.with_ansi(is_coloured).fmt_fields(QuickFields).boxed()
         }
-        Some("json") => log.json().flatten_event(true).with_current_span(false).boxed(),
+        Some("json") => log
+            .json()
+            .flatten_event(true)
+            .with_current_span(false)
+            .boxed(),
         Some(other) => {
-            return Err(refuse("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}")).remedy("set `text` or `json`"));
+            return Err(refuse("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}"))
+                .remedy("set `text` or `json`"));
         }
     };
-    Ok(log.with_filter(filter.and(details.with_max_level_hint(LevelFilter::TRACE)).or(passes)))
+    Ok(log.with_filter(
+        filter
+            .and(details.with_max_level_hint(LevelFilter::TRACE))
+            .or(passes),
+    ))
 }
 
 /// Exports spans at `info` and above over OTLP, as the standard `OTEL_*` variables say. With no endpoint set it does
@@ -83,30 +102,43 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<(impl Layer<S>, Guard), Error> {
     let guard = Guard(start()?);
     let export = guard.0.as_ref().map(|(provider, _)| {
-        let scope = InstrumentationScope::builder("lapstrake").with_version(env!("CARGO_PKG_VERSION")).build();
+        let scope = InstrumentationScope::builder("lapstrake")
+            .with_version(env!("CARGO_PKG_VERSION"))
+            .build();
         let export = tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope));
-        export.with_location(false).with_threads(false).with_tracked_inactivity(false).with_filter(LevelFilter::INFO)
+        export
+            .with_location(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_filter(LevelFilter::INFO)
     });
     Ok((export, guard))
 }
 
 fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
-    let is = |name, value: &str| variable(name).is_some_and(|text| text.eq_ignore_ascii_case(value));
+    let is =
+        |name, value: &str| variable(name).is_some_and(|text| text.eq_ignore_ascii_case(value));
     let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
-    let Some((name, endpoint)) = otlp_variable("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
+    let Some((name, endpoint)) = otlp_variable("ENDPOINT").filter(|_| !is_off) else {
+        return Ok(None);
+    };
     // The value is not quoted, since a URL may hold a password.
     let url = endpoint.parse::<http::Uri>().ok().filter(|url| {
-        let has_bad_port = url.authority().is_some_and(|at| at.port().is_none() && !at.as_str().ends_with(at.host()));
+        let has_bad_port = url
+            .authority()
+            .is_some_and(|at| at.port().is_none() && !at.as_str().ends_with(at.host()));
         matches!(url.scheme_str(), Some("http" | "https"))
             && url.host().is_some_and(|host| !host.is_empty())
             && !has_bad_port
     });
-    let url =
-        url.ok_or_else(|| refuse(&name, "it is not an HTTP URL").remedy("write one such as http://collector:4318"))?;
+    let url = url.ok_or_else(|| {
+        refuse(&name, "it is not an HTTP URL").remedy("write one such as http://collector:4318")
+    })?;
     let is_grpc = match otlp_variable("PROTOCOL") {
         Some((_, protocol)) if protocol == "grpc" => true,
         Some((name, protocol)) if protocol != "http/protobuf" => {
-            return Err(refuse(&name, format!("it is {protocol:?}")).remedy("set `grpc` or `http/protobuf`"));
+            return Err(refuse(&name, format!("it is {protocol:?}"))
+                .remedy("set `grpc` or `http/protobuf`"));
         }
         _ => false,
     };
@@ -117,12 +149,19 @@ fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
     };
     // gRPC needs a runtime. On the program's own, a flush that blocks its only thread would wait for itself.
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder.worker_threads(1).thread_name("otlp").enable_all().build().map_err(|error| fail(&error))?;
+    let runtime = builder
+        .worker_threads(1)
+        .thread_name("otlp")
+        .enable_all()
+        .build()
+        .map_err(|error| fail(&error))?;
     let exporter = {
         let _entered = runtime.enter();
         let grpc = || SpanExporter::builder().with_tonic();
         match (is_grpc, url.scheme_str()) {
-            (true, Some("https")) => grpc().with_tls_config(ClientTlsConfig::new().with_native_roots()).build(),
+            (true, Some("https")) => grpc()
+                .with_tls_config(ClientTlsConfig::new().with_native_roots())
+                .build(),
             (true, _) => grpc().build(),
             (false, _) => SpanExporter::builder().with_http().build(),
         }
@@ -130,7 +169,12 @@ fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
     match exporter {
         Ok(exporter) => {
             let processor = Conventions(BatchSpanProcessor::builder(exporter).build());
-            Ok(Some((SdkTracerProvider::builder().with_span_processor(processor).build(), runtime)))
+            Ok(Some((
+                SdkTracerProvider::builder()
+                    .with_span_processor(processor)
+                    .build(),
+                runtime,
+            )))
         }
         Err(error) => {
             runtime.shutdown_background();
@@ -140,13 +184,18 @@ fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
 }
 
 fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    env::var(name)
+        .ok()
+        .map(|text| text.trim().to_owned())
+        .filter(|text| !text.is_empty())
 }
 
 /// The name and value of the setting for traces, or else of the general one.
 fn otlp_variable(setting: &str) -> Option<(String, String)> {
     let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{setting}"));
-    names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
+    names
+        .into_iter()
+        .find_map(|name| variable(&name).map(|value| (name, value)))
 }
 
 fn refuse(name: &str, cause: impl std::fmt::Display) -> Error {
@@ -155,7 +204,9 @@ fn refuse(name: &str, cause: impl std::fmt::Display) -> Error {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let Some((provider, runtime)) = self.0.take() else { return };
+        let Some((provider, runtime)) = self.0.take() else {
+            return;
+        };
         if let Err(error) = provider.shutdown() {
             tracing::warn!(%error, "the last spans may not have reached the collector");
         }

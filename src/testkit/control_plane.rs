@@ -47,10 +47,16 @@ impl ControlPlane {
     pub async fn start(flags: &[&str]) -> Result<Self, Error> {
         let mut tries = 1;
         loop {
-            let binaries =
-                tokio::task::spawn_blocking(Binaries::locate).await.map_err(failed("find the programs"))??;
+            let binaries = tokio::task::spawn_blocking(Binaries::locate)
+                .await
+                .map_err(failed("find the programs"))??;
             match Self::launch(binaries, flags).await {
-                Err(error) if tries < START_TRIES && error.to_string().contains("address already in use") => tries += 1,
+                Err(error)
+                    if tries < START_TRIES
+                        && error.to_string().contains("address already in use") =>
+                {
+                    tries += 1
+                }
                 result => return result.map_err(failed("start the control plane")),
             }
         }
@@ -59,18 +65,32 @@ impl ControlPlane {
     async fn launch(binaries: Binaries, flags: &[&str]) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lapstrake-").tempdir()?;
         let kubeconfig = folder.path().join("kubeconfig");
-        let plane = Self { processes: Mutex::default(), arguments: Mutex::default(), binaries, kubeconfig, folder };
+        let plane = Self {
+            processes: Mutex::default(),
+            arguments: Mutex::default(),
+            binaries,
+            kubeconfig,
+            folder,
+        };
         let file = |name: &str| plane.folder.path().join(name).display().to_string();
         let [store, peer, api] = free_ports()?;
 
         let key = rcgen::KeyPair::generate()?;
-        fs::write(file("tls.crt"), rcgen::CertificateParams::new(["127.0.0.1".into()])?.self_signed(&key)?.pem())?;
+        fs::write(
+            file("tls.crt"),
+            rcgen::CertificateParams::new(["127.0.0.1".into()])?
+                .self_signed(&key)?
+                .pem(),
+        )?;
         fs::write(file("private.key"), key.serialize_pem())?;
         fs::write(file("public.key"), key.public_key_pem())?;
         let mut token = [0; 16];
         getrandom::fill(&mut token)?;
         let token = hex::encode(token);
-        fs::write(file("tokens.csv"), format!("{token},admin,admin,system:masters\n"))?;
+        fs::write(
+            file("tokens.csv"),
+            format!("{token},admin,admin,system:masters\n"),
+        )?;
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
             "clusters": [{"name": "test", "cluster": {"server": format!("https://127.0.0.1:{api}"), "certificate-authority": file("tls.crt")}}],
@@ -79,7 +99,10 @@ impl ControlPlane {
         });
         fs::write(&plane.kubeconfig, config.to_string())?;
 
-        let (store, peer) = (format!("http://127.0.0.1:{store}"), format!("http://127.0.0.1:{peer}"));
+        let (store, peer) = (
+            format!("http://127.0.0.1:{store}"),
+            format!("http://127.0.0.1:{peer}"),
+        );
         plane.spawn(
             "etcd",
             [
@@ -111,8 +134,12 @@ impl ControlPlane {
             // It would hold every Pod up for an account that only the controller manager makes.
             "--disable-admission-plugins=ServiceAccount",
         ];
-        plane
-            .spawn("kube-apiserver", standard.into_iter().chain(fixed.iter().chain(flags).map(ToString::to_string)))?;
+        plane.spawn(
+            "kube-apiserver",
+            standard
+                .into_iter()
+                .chain(fixed.iter().chain(flags).map(ToString::to_string)),
+        )?;
         plane.until_ready().await?;
         Ok(plane)
     }
@@ -122,35 +149,63 @@ impl ControlPlane {
         let check = || async {
             for (_, process) in self.processes.lock().iter_mut() {
                 if let Some(status) = process.exit_status()? {
-                    return Ok(Err(format!("a server ended with {status}:\n{}", process.last_words())));
+                    return Ok(Err(format!(
+                        "a server ended with {status}:\n{}",
+                        process.last_words()
+                    )));
                 }
             }
-            client.request_text(http::Request::get("/readyz").body(Vec::new())?).await?;
+            client
+                .request_text(http::Request::get("/readyz").body(Vec::new())?)
+                .await?;
             Api::<Namespace>::all(client.clone()).get("default").await?;
             Ok::<_, crate::BoxError>(Ok(()))
         };
         Ok(within(START_LIMIT, "kube-apiserver to be ready", check).await??)
     }
 
-    fn spawn(&self, program: &'static str, args: impl IntoIterator<Item = String>) -> Result<(), Error> {
-        self.arguments.lock().insert(program, args.into_iter().collect());
+    fn spawn(
+        &self,
+        program: &'static str,
+        args: impl IntoIterator<Item = String>,
+    ) -> Result<(), Error> {
+        self.arguments
+            .lock()
+            .insert(program, args.into_iter().collect());
         self.ensure_running(program)
     }
 
     fn ensure_running(&self, program: &'static str) -> Result<(), Error> {
         let mut processes = self.processes.lock();
         if processes.iter().all(|(name, _)| *name != program) {
-            let args = self.arguments.lock().get(program).cloned().unwrap_or_default();
+            let args = self
+                .arguments
+                .lock()
+                .get(program)
+                .cloned()
+                .unwrap_or_default();
             let process = Process::spawn(&self.binaries.path(program)?, args, self.folder.path());
-            processes.push((program, process.map_err(failed(format!("start {program}")))?));
+            processes.push((
+                program,
+                process.map_err(failed(format!("start {program}")))?,
+            ));
         }
         Ok(())
     }
 
     async fn end(&self, program: &'static str, signal: &'static str) -> Result<(), Error> {
-        let running = self.processes.lock().extract_if(.., |(name, _)| *name == program).next();
-        let ended = tokio::task::spawn_blocking(move || running.map_or(Ok(()), |(_, process)| process.end(signal)));
-        ended.await.map_err(failed(format!("end {program}")))?.map_err(failed(format!("end {program}")))
+        let running = self
+            .processes
+            .lock()
+            .extract_if(.., |(name, _)| *name == program)
+            .next();
+        let ended = tokio::task::spawn_blocking(move || {
+            running.map_or(Ok(()), |(_, process)| process.end(signal))
+        });
+        ended
+            .await
+            .map_err(failed(format!("end {program}")))?
+            .map_err(failed(format!("end {program}")))
     }
 
     /// Kills kube-apiserver. Like the three calls that follow, it is for a control plane of your own.
@@ -160,8 +215,12 @@ impl ControlPlane {
 
     /// Starts what has been stopped, at its old address, and waits until it is ready.
     pub async fn resume(&self) -> Result<(), Error> {
-        ["etcd", "kube-apiserver"].into_iter().try_for_each(|program| self.ensure_running(program))?;
-        self.until_ready().await.map_err(failed("start the control plane again"))
+        ["etcd", "kube-apiserver"]
+            .into_iter()
+            .try_for_each(|program| self.ensure_running(program))?;
+        self.until_ready()
+            .await
+            .map_err(failed("start the control plane again"))
     }
 
     /// Stops both servers, copies etcd's data, and resumes.
@@ -180,9 +239,15 @@ impl ControlPlane {
         self.kill_api_server().await?;
         self.end("etcd", "TERM").await?;
         _ = fs::remove_dir_all(&to);
-        let copied = std::process::Command::new("cp").arg("-Rp").args([from, to]).output().map_err(failed("run cp"))?;
+        let copied = std::process::Command::new("cp")
+            .arg("-Rp")
+            .args([from, to])
+            .output()
+            .map_err(failed("run cp"))?;
         if !copied.status.success() {
-            return Err(failed("copy etcd's data")(String::from_utf8_lossy(&copied.stderr).into_owned()));
+            return Err(failed("copy etcd's data")(
+                String::from_utf8_lossy(&copied.stderr).into_owned(),
+            ));
         }
         self.resume().await
     }
@@ -192,10 +257,19 @@ impl ControlPlane {
     ///
     /// It acts on every namespace, so use a control plane of your own. Install CRDs first: it looks for new ones
     /// only every 30 s. Kubernetes' test release lacks the program; conda-forge's has it.
-    pub fn start_controller_manager(&self, controllers: &[&str], flags: &[&str]) -> Result<(), Error> {
-        let chosen =
-            [format!("--kubeconfig={}", self.kubeconfig.display()), format!("--controllers={}", controllers.join(","))];
-        let rest = ["--leader-elect=false", "--secure-port=0"].iter().chain(flags).map(ToString::to_string);
+    pub fn start_controller_manager(
+        &self,
+        controllers: &[&str],
+        flags: &[&str],
+    ) -> Result<(), Error> {
+        let chosen = [
+            format!("--kubeconfig={}", self.kubeconfig.display()),
+            format!("--controllers={}", controllers.join(",")),
+        ];
+        let rest = ["--leader-elect=false", "--secure-port=0"]
+            .iter()
+            .chain(flags)
+            .map(ToString::to_string);
         self.spawn("kube-controller-manager", chosen.into_iter().chain(rest))
     }
 
@@ -227,5 +301,9 @@ fn free_ports() -> std::io::Result<[u16; 3]> {
     // All three are held at once, so that they differ.
     let bind = || TcpListener::bind("127.0.0.1:0");
     let [a, b, c] = [bind()?, bind()?, bind()?];
-    Ok([a.local_addr()?.port(), b.local_addr()?.port(), c.local_addr()?.port()])
+    Ok([
+        a.local_addr()?.port(),
+        b.local_addr()?.port(),
+        c.local_addr()?.port(),
+    ])
 }

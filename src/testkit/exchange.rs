@@ -25,7 +25,11 @@ pub struct Exchange {
 
 impl Exchange {
     pub(super) fn new(request: &Parts, body: &[u8]) -> Self {
-        let decode = |segment| percent_encoding::percent_decode_str(segment).decode_utf8_lossy().into_owned();
+        let decode = |segment| {
+            percent_encoding::percent_decode_str(segment)
+                .decode_utf8_lossy()
+                .into_owned()
+        };
         let segments: Vec<&str> = request.uri.path().split('/').collect();
         let below_version = match segments.as_slice() {
             ["", "api", _, rest @ ..] | ["", "apis", _, _, rest @ ..] => rest,
@@ -58,7 +62,15 @@ impl Exchange {
             _ => "get",
         };
         let body = serde_json::from_slice(body).unwrap_or_default();
-        Self { verb, resource, namespace: decode(namespace), name: decode(name), query: query.into(), body, code: None }
+        Self {
+            verb,
+            resource,
+            namespace: decode(namespace),
+            name: decode(name),
+            query: query.into(),
+            body,
+            code: None,
+        }
     }
 
     /// Whether it has this verb and this resource.

@@ -54,14 +54,21 @@ pub use trial::{Trial, Tried};
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Runs `check` until it gives `Ok`. After 60 s it fails, saying `what` it waited for and showing the last `Err`.
-pub async fn eventually<T, E: fmt::Debug, F>(what: &str, check: impl FnMut() -> F) -> Result<T, Error>
+pub async fn eventually<T, E: fmt::Debug, F>(
+    what: &str,
+    check: impl FnMut() -> F,
+) -> Result<T, Error>
 where
     F: Future<Output = Result<T, E>>,
 {
     within(DEADLINE, what, check).await
 }
 
-async fn within<T, E: fmt::Debug, F>(deadline: Duration, what: &str, mut check: impl FnMut() -> F) -> Result<T, Error>
+async fn within<T, E: fmt::Debug, F>(
+    deadline: Duration,
+    what: &str,
+    mut check: impl FnMut() -> F,
+) -> Result<T, Error>
 where
     F: Future<Output = Result<T, E>>,
 {
@@ -84,5 +91,10 @@ where
 
 /// Words a failure of the kit's own plumbing.
 fn failed<E: Into<crate::BoxError>>(doing: impl fmt::Display) -> impl FnOnce(E) -> Error {
-    move |error| Error::new(ErrorKind::Testkit, format!("cannot {doing}: {}", crate::error_chain(&*error.into())))
+    move |error| {
+        Error::new(
+            ErrorKind::Testkit,
+            format!("cannot {doing}: {}", crate::error_chain(&*error.into())),
+        )
+    }
 }

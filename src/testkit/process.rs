@@ -38,7 +38,9 @@ impl Process {
         args: impl IntoIterator<Item: AsRef<OsStr>>,
         scratch: &Path,
     ) -> io::Result<Self> {
-        let log = scratch.join(program.file_name().unwrap_or_default()).with_extension("log");
+        let log = scratch
+            .join(program.file_name().unwrap_or_default())
+            .with_extension("log");
         let output = File::create(&log)?;
         let supervisor = Command::new("sh")
             .args(["-c", SUPERVISOR])
@@ -56,7 +58,9 @@ impl Process {
     /// Ends the program with `signal`, and leaves the folder.
     pub(super) fn end(mut self, signal: &str) -> io::Result<()> {
         let mut lifeline = self.supervisor.stdin.take();
-        lifeline.iter_mut().try_for_each(|lifeline| writeln!(lifeline, "{signal}"))?;
+        lifeline
+            .iter_mut()
+            .try_for_each(|lifeline| writeln!(lifeline, "{signal}"))?;
         self.supervisor.wait().map(drop)
     }
 

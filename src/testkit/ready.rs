@@ -2,9 +2,14 @@ use serde_json::{Value, json};
 
 /// The status that a healthy cluster would give `object`, if it is a kind of workload.
 pub(super) fn status(object: &Value) -> Option<Value> {
-    let now = json!(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(k8s_openapi::jiff::Timestamp::now()));
+    let now = json!(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(
+        k8s_openapi::jiff::Timestamp::now()
+    ));
     let conditions = |types: &[&str]| -> Value {
-        types.iter().map(|name| json!({"type": name, "status": "True", "lastTransitionTime": now})).collect()
+        types
+            .iter()
+            .map(|name| json!({"type": name, "status": "True", "lastTransitionTime": now}))
+            .collect()
     };
     let (generation, spec) = (&object["metadata"]["generation"], &object["spec"]);
     let replicas = spec["replicas"].as_i64().unwrap_or(1);
@@ -38,7 +43,10 @@ pub(super) fn status(object: &Value) -> Option<Value> {
                 "conditions": conditions(&["SuccessCriteriaMet", "Complete"]),
             });
         }
-        "Pod" => status = json!({"phase": "Running", "conditions": conditions(&["ContainersReady", "Ready"])}),
+        "Pod" => {
+            status =
+                json!({"phase": "Running", "conditions": conditions(&["ContainersReady", "Ready"])})
+        }
         "PersistentVolumeClaim" => status = json!({"phase": "Bound"}),
         _ => return None,
     }

@@ -37,7 +37,12 @@ pub(super) fn install(bin: &Path) -> Result<(), Error> {
             "darwin-arm64",
             "43d7c10b74100d20044df7c73be03e26f8243a9cb7c1d3035e581ee7bb0c7ffcaf759b9e182186b5bb2f47d1608835414ca443181a02d9ecb6c9cf04b43e3809",
         ),
-        _ => return Err(Error::new(ErrorKind::Testkit, format!("Kubernetes has no test release for {OS} on {ARCH}"))),
+        _ => {
+            return Err(Error::new(
+                ErrorKind::Testkit,
+                format!("Kubernetes has no test release for {OS} on {ARCH}"),
+            ));
+        }
     };
     let url = format!(
         "https://github.com/kubernetes-sigs/controller-tools/releases/download/{NAME}/{NAME}-{platform}.tar.gz"
@@ -47,8 +52,16 @@ pub(super) fn install(bin: &Path) -> Result<(), Error> {
 
 fn fetch(url: &str, sha512: &str, bin: &Path) -> Result<()> {
     crate::client::choose_cryptography();
-    let mut response = ureq::get(url).config().timeout_global(Some(TIME_LIMIT)).build().call()?;
-    let archive = response.body_mut().with_config().limit(SIZE_LIMIT).read_to_vec()?;
+    let mut response = ureq::get(url)
+        .config()
+        .timeout_global(Some(TIME_LIMIT))
+        .build()
+        .call()?;
+    let archive = response
+        .body_mut()
+        .with_config()
+        .limit(SIZE_LIMIT)
+        .read_to_vec()?;
     let actual = hex::encode(Sha512::digest(&archive));
     if actual != sha512 {
         return Err(format!("its SHA-512 is {actual}, and should be {sha512}").into());
@@ -57,8 +70,10 @@ fn fetch(url: &str, sha512: &str, bin: &Path) -> Result<()> {
     for entry in tar::Archive::new(GzDecoder::new(&*archive)).entries()? {
         let mut entry = entry?;
         // By base name, so that no path in the archive decides where a file goes.
-        let program =
-            REQUIRED.into_iter().chain(["kubectl"]).find(|name| entry.path().is_ok_and(|path| path.ends_with(name)));
+        let program = REQUIRED
+            .into_iter()
+            .chain(["kubectl"])
+            .find(|name| entry.path().is_ok_and(|path| path.ends_with(name)));
         if let Some(program) = program.filter(|_| entry.header().entry_type().is_file()) {
             entry.unpack(bin.join(program))?;
         }
@@ -77,12 +92,20 @@ mod tests {
     use super::*;
 
     fn archive() -> Vec<u8> {
-        let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+        let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(
+            Vec::new(),
+            flate2::Compression::fast(),
+        ));
         for name in ["etcd", "kube-apiserver", "kubectl", "README"] {
             let mut header = tar::Header::new_gnu();
             header.set_size(name.len() as u64);
             header.set_mode(0o755);
-            tar.append_data(&mut header, format!("controller-tools/envtest/{name}"), name.as_bytes()).unwrap();
+            tar.append_data(
+                &mut header,
+                format!("controller-tools/envtest/{name}"),
+                name.as_bytes(),
+            )
+            .unwrap();
         }
         tar.into_inner().unwrap().finish().unwrap()
     }
@@ -92,8 +115,15 @@ mod tests {
         let url = format!("http://{}/release.tar.gz", listener.local_addr().unwrap());
         std::thread::spawn(move || {
             let (mut stream, _) = listener.accept().unwrap();
-            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
-            write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+            BufReader::new(&stream)
+                .lines()
+                .find(|line| line.as_ref().unwrap().is_empty());
+            write!(
+                stream,
+                "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            )
+            .unwrap();
             stream.write_all(&body).unwrap();
         });
         url

@@ -11,9 +11,15 @@ impl Sandbox {
     /// Events and the Lease do not.
     pub async fn assert_settled(&self, operator: &Operator) -> Result<(), Error> {
         let refuse = |cause: String| {
-            Error::new(ErrorKind::Testkit, format!("operator {} has not settled: {cause}", operator.name))
+            Error::new(
+                ErrorKind::Testkit,
+                format!("operator {} has not settled: {cause}", operator.name),
+            )
         };
-        let run = eventually("the operator to run", || async { operator.current().ok_or("it is not running") }).await?;
+        let run = eventually("the operator to run", || async {
+            operator.current().ok_or("it is not running")
+        })
+        .await?;
         let round = || async {
             let before = self.traffic().requests().len();
             // A list is the one way to know that no event is still on its way.
@@ -25,11 +31,21 @@ impl Sandbox {
             }
         };
         let before = eventually("the operator to stop writing", round).await??;
-        if !self.traffic().requests().iter().skip(before).any(|request| request.verb == "list") {
-            return Err(refuse("its requests cannot be seen".into()).remedy("give it `Sandbox::client`"));
+        if !self
+            .traffic()
+            .requests()
+            .iter()
+            .skip(before)
+            .any(|request| request.verb == "list")
+        {
+            return Err(
+                refuse("its requests cannot be seen".into()).remedy("give it `Sandbox::client`")
+            );
         }
         for controller in &run.controllers {
-            controller.queue.update(|queue, now| queue.trigger_all(&Trigger::External, now));
+            controller
+                .queue
+                .update(|queue, now| queue.trigger_all(&Trigger::External, now));
         }
         let ended = || async {
             // In this order, so that a pass which ends in between has its writes counted.
@@ -43,9 +59,18 @@ impl Sandbox {
 
     fn writes_since(&self, place: usize) -> Vec<Exchange> {
         let counts = |request: &Exchange| {
-            request.is_write() && !matches!(&*request.resource, "events" | "leases" | "selfsubjectaccessreviews")
+            request.is_write()
+                && !matches!(
+                    &*request.resource,
+                    "events" | "leases" | "selfsubjectaccessreviews"
+                )
         };
-        self.traffic().requests().into_iter().skip(place).filter(counts).collect()
+        self.traffic()
+            .requests()
+            .into_iter()
+            .skip(place)
+            .filter(counts)
+            .collect()
     }
 }
 
@@ -55,10 +80,17 @@ async fn until_at_rest(run: &Run) -> Result<(), Error> {
 
 fn rest(run: &Run) -> Result<(), String> {
     for controller in &run.controllers {
-        if let Some(watch) = controller.sources.view().all().find(|watch| !watch.contact().is_current()) {
+        if let Some(watch) = controller
+            .sources
+            .view()
+            .all()
+            .find(|watch| !watch.contact().is_current())
+        {
             return Err(format!("{watch:?} has not listed"));
         }
-        let (census, triggered) = controller.queue.with(|queue, now| (queue.census(now), queue.has_triggers()));
+        let (census, triggered) = controller
+            .queue
+            .with(|queue, now| (queue.census(now), queue.has_triggers()));
         if census.failing + census.undecodable > 0 {
             return Err(format!(
                 "{} primaries of {} are failing",

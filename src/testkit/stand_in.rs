@@ -40,7 +40,11 @@ pub(super) fn client(stand_in: Arc<Mutex<StandIn>>) -> Client {
                 return Ok(Response::new(StreamBody::new(silence).boxed_unsync()));
             }
             let (code, body) = stand_in.lock().answer(&head, request)?;
-            Result::<_>::Ok(Response::builder().status(code).body(Full::from(body.to_string()).boxed_unsync())?)
+            Result::<_>::Ok(
+                Response::builder()
+                    .status(code)
+                    .body(Full::from(body.to_string()).boxed_unsync())?,
+            )
         }
     };
     Client::new(tower::service_fn(answer), "default")
@@ -70,7 +74,9 @@ impl StandIn {
             // Version 1 is the lock of an apply that may only create.
             object["metadata"]["resourceVersion"] = (self.writes + 1).to_string().into();
         }
-        if object["metadata"]["deletionTimestamp"].is_null() || object["metadata"]["finalizers"].get(0).is_some() {
+        if object["metadata"]["deletionTimestamp"].is_null()
+            || object["metadata"]["finalizers"].get(0).is_some()
+        {
             self.objects.insert(place, object.clone());
         }
         object
@@ -81,24 +87,38 @@ impl StandIn {
             ["", "apis", group, version, ..] => format!("{group}/{version}"),
             _ => "v1".into(),
         };
-        let (plural, subresource) = request.resource.split_once('/').unwrap_or((&request.resource, ""));
-        let (collection, namespace) =
-            ((api_version, plural.to_owned()), Some(&*request.namespace).filter(|name| !name.is_empty()));
+        let (plural, subresource) = request
+            .resource
+            .split_once('/')
+            .unwrap_or((&request.resource, ""));
+        let (collection, namespace) = (
+            (api_version, plural.to_owned()),
+            Some(&*request.namespace).filter(|name| !name.is_empty()),
+        );
         if plural.is_empty() {
             return Ok((StatusCode::OK, self.discover(&collection.0)));
         }
         if request.verb == "list" {
-            return Ok((StatusCode::OK, self.list(&collection, namespace, &request.query)?));
+            return Ok((
+                StatusCode::OK,
+                self.list(&collection, namespace, &request.query)?,
+            ));
         }
         let (mut sent, generated) = (request.body, self.writes);
-        let name = match (sent["metadata"]["name"].as_str(), sent["metadata"]["generateName"].as_str()) {
+        let name = match (
+            sent["metadata"]["name"].as_str(),
+            sent["metadata"]["generateName"].as_str(),
+        ) {
             _ if request.verb != "create" => request.name,
             (Some(name), _) => name.into(),
             (None, stem) => format!("{}{generated}", stem.unwrap_or_default()),
         };
         let refuse = |code: StatusCode, reason: &str| {
             let details = json!({"name": name, "kind": plural});
-            Ok((code, json!({"status": "Failure", "reason": reason, "message": reason, "details": details})))
+            Ok((
+                code,
+                json!({"status": "Failure", "reason": reason, "message": reason, "details": details}),
+            ))
         };
         let place = (collection, Key::new(namespace, &name));
         let Some(mut object) = self.objects.get(&place).cloned() else {
@@ -116,11 +136,14 @@ impl StandIn {
             _ if lock.is_some_and(|lock| *lock != object["metadata"]["resourceVersion"]) => {
                 return refuse(StatusCode::CONFLICT, "Conflict");
             }
-            "delete" => object["metadata"]["deletionTimestamp"] = json!(Timestamp::now().to_string()),
-            "update" => object = sent.take(),
-            _ if sent.is_array() => {
-                json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(sent)?)?
+            "delete" => {
+                object["metadata"]["deletionTimestamp"] = json!(Timestamp::now().to_string())
             }
+            "update" => object = sent.take(),
+            _ if sent.is_array() => json_patch::patch(
+                &mut object,
+                &serde_json::from_value::<json_patch::Patch>(sent)?,
+            )?,
             _ => json_patch::merge(&mut object, &sent),
         }
         Ok((StatusCode::OK, self.store(place, object)))
@@ -128,23 +151,43 @@ impl StandIn {
 
     fn discover(&self, api_version: &str) -> Value {
         let namespaces = Kind::of::<k8s_openapi::api::core::v1::Namespace>();
-        let served = self.kinds.iter().chain([&namespaces]).filter(|kind| kind.api_version() == api_version);
+        let served = self
+            .kinds
+            .iter()
+            .chain([&namespaces])
+            .filter(|kind| kind.api_version() == api_version);
         let resource = |kind: &Kind| json!({"name": kind.plural(), "singularName": "", "kind": kind.name(), "namespaced": kind.is_namespaced(), "verbs": []});
         json!({"groupVersion": api_version, "resources": Value::from_iter(served.map(resource))})
     }
 
-    fn list(&self, collection: &(String, String), namespace: Option<&str>, query: &str) -> Result<Value> {
-        let parameter =
-            |name| form_urlencoded::parse(query.as_bytes()).find(|(other, _)| other == name).map(|(_, value)| value);
-        let labels: LabelSelector =
-            parameter("labelSelector").map(|text| text.parse()).transpose()?.unwrap_or_default();
-        let fields: FieldSelector =
-            parameter("fieldSelector").map(|text| text.parse()).transpose()?.unwrap_or_default();
+    fn list(
+        &self,
+        collection: &(String, String),
+        namespace: Option<&str>,
+        query: &str,
+    ) -> Result<Value> {
+        let parameter = |name| {
+            form_urlencoded::parse(query.as_bytes())
+                .find(|(other, _)| other == name)
+                .map(|(_, value)| value)
+        };
+        let labels: LabelSelector = parameter("labelSelector")
+            .map(|text| text.parse())
+            .transpose()?
+            .unwrap_or_default();
+        let fields: FieldSelector = parameter("fieldSelector")
+            .map(|text| text.parse())
+            .transpose()?
+            .unwrap_or_default();
         let (kind, mut items) = (Kind::new(&collection.0, "", &collection.1), Vec::new());
         for ((other, key), object) in &self.objects {
             let snapshot = Snapshot::parse(&kind, &object.to_string())?;
-            let is_within = other == collection && (namespace.is_none() || namespace == key.namespace());
-            items.extend((is_within && labels.matches(&snapshot) && fields.matches(&snapshot)).then_some(object));
+            let is_within =
+                other == collection && (namespace.is_none() || namespace == key.namespace());
+            items.extend(
+                (is_within && labels.matches(&snapshot) && fields.matches(&snapshot))
+                    .then_some(object),
+            );
         }
         Ok(json!({"metadata": {"resourceVersion": (self.writes + 1).to_string()}, "items": items}))
     }

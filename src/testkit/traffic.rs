@@ -92,7 +92,14 @@ impl Interception {
 
     /// Waits until it has caught something.
     pub async fn reached(&self) -> Result<(), Error> {
-        eventually("traffic to intercept", || async { if self.hits() > 0 { Ok(()) } else { Err("none yet") } }).await
+        eventually("traffic to intercept", || async {
+            if self.hits() > 0 {
+                Ok(())
+            } else {
+                Err("none yet")
+            }
+        })
+        .await
     }
 
     /// Ends the rule.
@@ -109,7 +116,10 @@ impl Traffic {
     /// A client whose requests go through this, and then through `inner`.
     pub fn wrap(&self, inner: Client) -> Client {
         let (traffic, namespace) = (self.clone(), inner.default_namespace().to_owned());
-        Client::new(tower::service_fn(move |request| traffic.clone().carry(inner.clone(), request)), namespace)
+        Client::new(
+            tower::service_fn(move |request| traffic.clone().carry(inner.clone(), request)),
+            namespace,
+        )
     }
 
     /// Every request so far, in the order in which they were made.
@@ -118,32 +128,52 @@ impl Traffic {
     }
 
     /// Holds requests back before they reach the server.
-    pub fn hold_requests(&self, filter: impl FnMut(&Exchange) -> bool + Send + 'static) -> Interception {
+    pub fn hold_requests(
+        &self,
+        filter: impl FnMut(&Exchange) -> bool + Send + 'static,
+    ) -> Interception {
         self.add(&[Stage::Request], filter, Effect::Hold)
     }
 
     /// Lets requests land, and holds their responses back.
-    pub fn hold_responses(&self, filter: impl FnMut(&Exchange) -> bool + Send + 'static) -> Interception {
+    pub fn hold_responses(
+        &self,
+        filter: impl FnMut(&Exchange) -> bool + Send + 'static,
+    ) -> Interception {
         self.add(&[Stage::Response], filter, Effect::Hold)
     }
 
     /// Holds back the events of watches, also of those that are open already.
-    pub fn hold_events(&self, filter: impl FnMut(&Exchange) -> bool + Send + 'static) -> Interception {
+    pub fn hold_events(
+        &self,
+        filter: impl FnMut(&Exchange) -> bool + Send + 'static,
+    ) -> Interception {
         self.add(&[Stage::Event], filter, Effect::Hold)
     }
 
     /// Holds everything, in both directions, and closes nothing.
     pub fn silence(&self) -> Interception {
-        self.add(&[Stage::Request, Stage::Response, Stage::Event], |_| true, Effect::Hold)
+        self.add(
+            &[Stage::Request, Stage::Response, Stage::Event],
+            |_| true,
+            Effect::Hold,
+        )
     }
 
     /// Answers requests with the status `code`, and does not send them.
-    pub fn fail(&self, code: u16, filter: impl FnMut(&Exchange) -> bool + Send + 'static) -> Interception {
+    pub fn fail(
+        &self,
+        code: u16,
+        filter: impl FnMut(&Exchange) -> bool + Send + 'static,
+    ) -> Interception {
         self.add(&[Stage::Request], filter, Effect::Fail(code))
     }
 
     /// Lets requests land, and breaks the connection in place of their responses.
-    pub fn lose_responses(&self, filter: impl FnMut(&Exchange) -> bool + Send + 'static) -> Interception {
+    pub fn lose_responses(
+        &self,
+        filter: impl FnMut(&Exchange) -> bool + Send + 'static,
+    ) -> Interception {
         self.add(&[Stage::Response], filter, Effect::Cut)
     }
 
@@ -153,8 +183,15 @@ impl Traffic {
         eventually("a watch to expire", || async {
             let mut state = self.0.lock();
             state.watches.retain(|(_, ended)| !ended.is_cancelled());
-            let expired = state.watches.extract_if(.., |(watch, _)| filter(watch)).map(|(_, ended)| ended.cancel());
-            if expired.count() > 0 { Ok(()) } else { Err("none is open") }
+            let expired = state
+                .watches
+                .extract_if(.., |(watch, _)| filter(watch))
+                .map(|(_, ended)| ended.cancel());
+            if expired.count() > 0 {
+                Ok(())
+            } else {
+                Err("none is open")
+            }
         })
         .await
     }
@@ -165,8 +202,17 @@ impl Traffic {
         filter: impl FnMut(&Exchange) -> bool + Send + 'static,
         effect: Effect,
     ) -> Interception {
-        let switch = Arc::new(Switch { hits: 0.into(), limit: usize::MAX.into(), released: CancellationToken::new() });
-        self.0.lock().rules.push(Rule { stages, filter: Box::new(filter), effect, switch: switch.clone() });
+        let switch = Arc::new(Switch {
+            hits: 0.into(),
+            limit: usize::MAX.into(),
+            released: CancellationToken::new(),
+        });
+        self.0.lock().rules.push(Rule {
+            stages,
+            filter: Box::new(filter),
+            effect,
+            switch: switch.clone(),
+        });
         Interception(switch)
     }
 
@@ -175,11 +221,13 @@ impl Traffic {
         loop {
             let (effect, switch) = {
                 let mut state = self.0.lock();
-                state.rules.retain(|rule| !rule.switch.released.is_cancelled());
+                state
+                    .rules
+                    .retain(|rule| !rule.switch.released.is_cancelled());
                 state.rules.iter_mut().find_map(|rule| {
                     let Switch { hits, limit, .. } = &*rule.switch;
-                    let armed =
-                        rule.stages.contains(&stage) && hits.load(Ordering::SeqCst) < limit.load(Ordering::SeqCst);
+                    let armed = rule.stages.contains(&stage)
+                        && hits.load(Ordering::SeqCst) < limit.load(Ordering::SeqCst);
                     (armed && (rule.filter)(exchange)).then(|| {
                         hits.fetch_add(1, Ordering::SeqCst);
                         (rule.effect, rule.switch.clone())
@@ -203,7 +251,9 @@ impl Traffic {
             record.len() - 1
         };
         let answer = if let Some(Effect::Fail(code)) = self.check(Stage::Request, &exchange).await {
-            let body = Full::new(failure(code).to_string().into()).map_err(Into::into).boxed_unsync();
+            let body = Full::new(failure(code).to_string().into())
+                .map_err(Into::into)
+                .boxed_unsync();
             Response::builder().status(code).body(body)?
         } else {
             let response = inner.send(Request::from_parts(parts, body.into())).await?;
@@ -225,8 +275,10 @@ impl Traffic {
     fn events(self, watch: Exchange, body: Body) -> UnsyncBoxBody<Bytes, BoxError> {
         let ended = CancellationToken::new();
         self.0.lock().watches.push((watch.clone(), ended.clone()));
-        let lines =
-            FramedRead::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)), LinesCodec::new());
+        let lines = FramedRead::new(
+            StreamReader::new(body.into_data_stream().map_err(io::Error::other)),
+            LinesCodec::new(),
+        );
         let passed = lines.then(move |line| {
             let (traffic, watch) = (self.clone(), watch.clone());
             async move {
@@ -237,10 +289,16 @@ impl Traffic {
         let (expired, on_drop) = (ended.clone(), ended.clone().drop_guard());
         let last = stream::once(async move {
             let _on_drop = on_drop;
-            expired.is_cancelled().then(|| Ok(json!({"type": "ERROR", "object": failure(410)}).to_string()))
+            expired
+                .is_cancelled()
+                .then(|| Ok(json!({"type": "ERROR", "object": failure(410)}).to_string()))
         });
-        let lines = passed.take_until(ended.cancelled_owned()).chain(last.filter_map(std::future::ready));
-        let frames = lines.map_ok(|line| http_body::Frame::data(Bytes::from(line + "\n"))).map_err(Into::into);
+        let lines = passed
+            .take_until(ended.cancelled_owned())
+            .chain(last.filter_map(std::future::ready));
+        let frames = lines
+            .map_ok(|line| http_body::Frame::data(Bytes::from(line + "\n")))
+            .map_err(Into::into);
         StreamBody::new(frames).boxed_unsync()
     }
 }

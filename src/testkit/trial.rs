@@ -12,7 +12,8 @@ use super::{
     stand_in::{self, StandIn},
 };
 use crate::{
-    Action, Error, ErrorKind, Key, Kind, Next, Object, Operator, Request, Result, Settings, error_chain, from_fn,
+    Action, Error, ErrorKind, Key, Kind, Next, Object, Operator, Request, Result, Settings,
+    error_chain, from_fn,
 };
 
 /// Runs one pass of a real stack over made-up objects, with no server, and gives its writes.
@@ -63,9 +64,15 @@ impl Trial {
     /// Adds an object that exists. With no namespace it is in `default`, and with no uid it gets one.
     pub fn with<K: Object>(mut self, object: &K) -> Self {
         let (kind, meta) = (Kind::of::<K>(), object.meta());
-        let namespace = kind.is_namespaced().then(|| meta.namespace.as_deref().unwrap_or("default"));
+        let namespace = kind
+            .is_namespaced()
+            .then(|| meta.namespace.as_deref().unwrap_or("default"));
         let key = Key::new(namespace, meta.name.as_deref().unwrap_or_default());
-        self.objects.push((kind, key, serde_json::to_value(object).map_err(|error| error.to_string())));
+        self.objects.push((
+            kind,
+            key,
+            serde_json::to_value(object).map_err(|error| error.to_string()),
+        ));
         self
     }
 
@@ -91,13 +98,18 @@ impl Trial {
             stand_in.insert(&kind, key.clone(), object);
             if key.name().is_empty() || stand_in.get(&kind, key.clone()).is_none() {
                 let cause = "it has no name, or has a deletion mark and no finalizer";
-                return Err(Error::cannot(ErrorKind::Testkit, "make up", format!("{kind} {key}"), cause));
+                return Err(Error::cannot(
+                    ErrorKind::Testkit,
+                    "make up",
+                    format!("{kind} {key}"),
+                    cause,
+                ));
             }
             primary = key;
         }
         let (stand_in, traffic) = (Arc::new(Mutex::new(stand_in)), Traffic::default());
-        let mut operator =
-            build(traffic.wrap(stand_in::client(stand_in.clone()))).map_err(failed("build the operator"))?;
+        let mut operator = build(traffic.wrap(stand_in::client(stand_in.clone())))
+            .map_err(failed("build the operator"))?;
 
         let (sender, receiver) = oneshot::channel();
         let (sender, chosen) = (Arc::new(Mutex::new(Some(sender))), primary.clone());
@@ -105,32 +117,49 @@ impl Trial {
             let sender = sender.lock().take_if(|_| *req.snapshot().key() == chosen);
             async move {
                 if let Some(sender) = sender {
-                    _ = sender.send(crate::handler::catch_panic(async { next.run(req).await }).await);
+                    _ = sender
+                        .send(crate::handler::catch_panic(async { next.run(req).await }).await);
                 }
                 Result::<_>::Ok(Action::Skipped)
             }
         });
-        let pipeline = operator.pipelines.iter().find_map(|pipeline| pipeline.below(&once));
+        let pipeline = operator
+            .pipelines
+            .iter()
+            .find_map(|pipeline| pipeline.below(&once));
         let refuse = |cause: &str| {
-            Error::cannot(ErrorKind::Testkit, "try a pass over", format!("{} {primary}", Kind::of::<K>()), cause)
+            Error::cannot(
+                ErrorKind::Testkit,
+                "try a pass over",
+                format!("{} {primary}", Kind::of::<K>()),
+                cause,
+            )
         };
-        operator.pipelines = vec![pipeline.ok_or_else(|| refuse("the operator has no controller of that type"))?];
+        operator.pipelines =
+            vec![pipeline.ok_or_else(|| refuse("the operator has no controller of that type"))?];
         let result = tokio::select! {
             ended = operator.settings(Settings::default()).run_until(std::future::pending()) => {
                 return Err(refuse(&ended.err().map(|error| error_chain(&error)).unwrap_or_default()));
             }
             result = timeout(DEADLINE, receiver) => result.ok().and_then(Result::ok),
         };
-        let result =
-            result.ok_or_else(|| refuse("no pass ended; is it in the controller's namespaces and selector?"))?;
+        let result = result.ok_or_else(|| {
+            refuse("no pass ended; is it in the controller's namespaces and selector?")
+        })?;
 
         let mut requests = traffic.requests();
         // Events are published beside the pass, and so may or may not have gone out.
         requests.retain(|request| {
-            !matches!(request.verb, "list" | "watch") && !matches!(&*request.resource, "" | "events")
+            !matches!(request.verb, "list" | "watch")
+                && !matches!(&*request.resource, "" | "events")
         });
         let after = stand_in.lock().clone();
-        Ok(Tried { result, requests, namespace: primary.namespace().unwrap_or("default").into(), after })
+        Ok(Tried {
+            result,
+            requests,
+            namespace: primary.namespace().unwrap_or("default").into(),
+            after,
+        })
     }
 }
 
@@ -138,16 +167,34 @@ impl Tried {
     /// Its writes, as in `apply configmaps settings` or `patch sites/status blog`.
     pub fn writes(&self) -> Vec<String> {
         let writes = self.requests.iter().filter(|request| request.is_write());
-        writes.map(|write| Exchange { code: None, ..write.clone() }.to_string()).collect()
+        writes
+            .map(|write| {
+                Exchange {
+                    code: None,
+                    ..write.clone()
+                }
+                .to_string()
+            })
+            .collect()
     }
 
     /// An object as the pass left it. A bare name is looked for in the primary's namespace.
     pub fn get<K: Object>(&self, key: impl Into<Key>) -> Result<K, Error> {
         let (kind, key) = (Kind::of::<K>(), key.into());
-        let key = Key::new(kind.is_namespaced().then(|| key.namespace().unwrap_or(&self.namespace)), key.name());
+        let key = Key::new(
+            kind.is_namespaced()
+                .then(|| key.namespace().unwrap_or(&self.namespace)),
+            key.name(),
+        );
         let object = self.after.get(&kind, key.clone());
-        let object = object
-            .ok_or_else(|| Error::cannot(ErrorKind::Gone, "get", format!("{kind} {key}"), "it does not exist"))?;
+        let object = object.ok_or_else(|| {
+            Error::cannot(
+                ErrorKind::Gone,
+                "get",
+                format!("{kind} {key}"),
+                "it does not exist",
+            )
+        })?;
         K::deserialize(object).map_err(failed(format!("decode {kind} {key}")))
     }
 }
@@ -155,12 +202,17 @@ impl Tried {
 /// Like the next, it shows no contents, which may be a Secret's.
 impl fmt::Debug for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.objects.iter().map(|(kind, key, _)| (kind, key))).finish()
+        f.debug_list()
+            .entries(self.objects.iter().map(|(kind, key, _)| (kind, key)))
+            .finish()
     }
 }
 
 impl fmt::Debug for Tried {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tried").field("result", &self.result).field("requests", &self.requests).finish_non_exhaustive()
+        f.debug_struct("Tried")
+            .field("result", &self.result)
+            .field("requests", &self.requests)
+            .finish_non_exhaustive()
     }
 }

@@ -16,12 +16,21 @@ pub(crate) struct Index(Arc<Values>);
 type Values = dyn Fn(&Snapshot) -> Vec<Arc<str>> + Send + Sync;
 
 /// Finds objects by the uids of their owners. Every watch has it.
-pub(crate) static BY_OWNER: LazyLock<Index> =
-    LazyLock::new(|| Index(Arc::new(|object| object.owners().iter().map(|owner| owner.uid.clone()).collect())));
+pub(crate) static BY_OWNER: LazyLock<Index> = LazyLock::new(|| {
+    Index(Arc::new(|object| {
+        object
+            .owners()
+            .iter()
+            .map(|owner| owner.uid.clone())
+            .collect()
+    }))
+});
 
 impl Index {
     pub(crate) fn of(values: impl Fn(&Snapshot) -> Vec<String> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(move |object| values(object).into_iter().map(Into::into).collect()))
+        Self(Arc::new(move |object| {
+            values(object).into_iter().map(Into::into).collect()
+        }))
     }
 
     fn values(&self, object: &Snapshot) -> Vec<Arc<str>> {
@@ -46,8 +55,13 @@ impl fmt::Debug for Index {
 }
 
 /// Calls a user's function on a watch's task, where one bad object must not end the watch for all the others.
-pub(crate) fn guarded<T>(object: &Snapshot, role: &str, function: impl FnOnce() -> Result<T, Error>) -> Option<T> {
-    let result = catch_unwind(AssertUnwindSafe(function)).unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
+pub(crate) fn guarded<T>(
+    object: &Snapshot,
+    role: &str,
+    function: impl FnOnce() -> Result<T, Error>,
+) -> Option<T> {
+    let result = catch_unwind(AssertUnwindSafe(function))
+        .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
     result
         .inspect_err(|error| tracing::warn!(object = %object.target(), %error, "the {role} function gave no answer"))
         .ok()
@@ -63,18 +77,25 @@ pub(super) struct Postings {
 
 impl Postings {
     pub(super) fn new(index: Index) -> Self {
-        Self { index, keys: BTreeSet::new(), values: HashMap::default() }
+        Self {
+            index,
+            keys: BTreeSet::new(),
+            values: HashMap::default(),
+        }
     }
 
     pub(super) fn set(&mut self, key: &Key, object: Option<&Snapshot>) {
-        let values = object.map(|object| self.index.values(object)).unwrap_or_default();
+        let values = object
+            .map(|object| self.index.values(object))
+            .unwrap_or_default();
         if self.values.get(key).into_iter().flatten().eq(&values) {
             return;
         }
         for value in self.values.remove(key).unwrap_or_default() {
             self.keys.remove(&(value, key.clone()));
         }
-        self.keys.extend(values.iter().map(|value| (value.clone(), key.clone())));
+        self.keys
+            .extend(values.iter().map(|value| (value.clone(), key.clone())));
         if !values.is_empty() {
             self.values.insert(key.clone(), values.into());
         }
@@ -83,6 +104,7 @@ impl Postings {
 
     pub(super) fn get<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Key> {
         let from = self.keys.range((value.into(), Key::new(None, ""))..);
-        from.take_while(move |(other, _)| **other == *value).map(|(_, key)| key)
+        from.take_while(move |(other, _)| **other == *value)
+            .map(|(_, key)| key)
     }
 }

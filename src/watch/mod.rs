@@ -86,7 +86,11 @@ struct Inner {
 
 impl Watch {
     fn new(scope: Scope) -> Self {
-        let (store, subscribers, contact) = (RwLock::new(Store::new()), Mutex::default(), watch::Sender::default());
+        let (store, subscribers, contact) = (
+            RwLock::new(Store::new()),
+            Mutex::default(),
+            watch::Sender::default(),
+        );
         Self(Arc::new(Inner {
             scope,
             store,
@@ -115,7 +119,9 @@ impl Watch {
 
     /// `object` as this cache would hold it, or `None` if it is outside the watch's namespace, selectors or shard.
     pub fn as_cached(&self, object: &Snapshot) -> Option<Snapshot> {
-        self.scope().selects(object).then(|| self.scope().reduce(object.clone()))
+        self.scope()
+            .selects(object)
+            .then(|| self.scope().reduce(object.clone()))
     }
 
     pub(crate) fn scope(&self) -> &Scope {
@@ -145,11 +151,21 @@ impl Watch {
             return Ok(());
         }
         let mut contact = self.0.contact.subscribe();
-        let settled = contact.wait_for(|contact| contact.is_current() || contact.failure.is_some() || contact.stopped);
+        let settled = contact.wait_for(|contact| {
+            contact.is_current() || contact.failure.is_some() || contact.stopped
+        });
         match Box::pin(settled).await.as_deref() {
             Ok(contact) if is_usable(contact) => Ok(()),
-            Ok(Contact { failure: Some(failure), .. }) => Err(failure.duplicate()),
-            _ => Err(Error::cannot(ErrorKind::Usage, "read", self.scope(), "it is no longer watched")),
+            Ok(Contact {
+                failure: Some(failure),
+                ..
+            }) => Err(failure.duplicate()),
+            _ => Err(Error::cannot(
+                ErrorKind::Usage,
+                "read",
+                self.scope(),
+                "it is no longer watched",
+            )),
         }
     }
 
@@ -159,13 +175,19 @@ impl Watch {
         if self.lists() > 0 {
             subscriber.listed(&self.find(None, &Query::All).objects);
         }
-        if !subscribers.iter().any(|other| Arc::ptr_eq(other, &subscriber)) {
+        if !subscribers
+            .iter()
+            .any(|other| Arc::ptr_eq(other, &subscriber))
+        {
             subscribers.push(subscriber);
         }
     }
 
     pub(crate) fn leave(&self, subscriber: &dyn Subscriber) {
-        self.0.subscribers.lock().retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), subscriber));
+        self.0
+            .subscribers
+            .lock()
+            .retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), subscriber));
     }
 
     /// Replaces the indexes `old` by `new`.
@@ -175,7 +197,10 @@ impl Watch {
 
     pub(crate) fn find(&self, namespace: Option<&str>, query: &Query) -> Answer {
         let store = self.0.store.read();
-        Answer { objects: store.find(namespace, query), position: store.position.clone() }
+        Answer {
+            objects: store.find(namespace, query),
+            position: store.position.clone(),
+        }
     }
 
     /// How many lists the cache has taken in. A restore of etcd can go unnoticed between two, so that a version from
@@ -205,12 +230,19 @@ impl Watch {
 
     /// Takes note that a response has shown `target` gone, so that a later list that has it gives a restore away.
     pub(crate) fn await_deletion(&self, target: &Target) {
-        target.uid.iter().for_each(|uid| self.0.store.write().await_deletion(&target.key, uid));
+        target
+            .uid
+            .iter()
+            .for_each(|uid| self.0.store.write().await_deletion(&target.key, uid));
     }
 
     fn update_contact(&self, update: impl FnOnce(&mut Contact)) {
         self.0.contact.send_modify(update);
-        self.0.subscribers.lock().iter().for_each(|subscriber| subscriber.contact_changed());
+        self.0
+            .subscribers
+            .lock()
+            .iter()
+            .for_each(|subscriber| subscriber.contact_changed());
     }
 
     fn take_event(&self, object: Snapshot, deleted: bool) {
@@ -223,7 +255,9 @@ impl Watch {
         let change = store.set(object.key(), (!deleted).then(|| object.clone()));
         store.reach(object.version().clone());
         drop(store);
-        subscribers.iter().for_each(|subscriber| subscriber.changed(&change, Some(&object)));
+        subscribers
+            .iter()
+            .for_each(|subscriber| subscriber.changed(&change, Some(&object)));
     }
 
     /// With no `version`, the kind is not installed.
@@ -235,13 +269,18 @@ impl Watch {
             tracing::warn!(watch = %self.scope(), "versions have run backwards, as after a restore of etcd; all is checked again");
         }
         let mut came_or_went = false;
-        self.0.contact.send_modify(|contact| came_or_went = std::mem::replace(&mut contact.absent, absent) != absent);
+        self.0.contact.send_modify(|contact| {
+            came_or_went = std::mem::replace(&mut contact.absent, absent) != absent
+        });
         for subscriber in subscribers.iter() {
             if is_first {
                 subscriber.listed(&self.find(None, &Query::All).objects);
                 continue;
             }
-            replaced.changes.iter().for_each(|change| subscriber.changed(change, None));
+            replaced
+                .changes
+                .iter()
+                .for_each(|change| subscriber.changed(change, None));
             if replaced.in_doubt || came_or_went {
                 subscriber.doubt_everything();
             }

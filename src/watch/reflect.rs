@@ -44,7 +44,10 @@ const FUTILE_WATCHES: u32 = 3;
 const EVENT_BYTES: u64 = 256 << 20;
 const USUAL_EVENT_BYTES: usize = 32 << 10;
 /// How kube-apiserver begins the events that a write can cause. Any other spelling is only slower.
-const WRITTEN: [&str; 2] = [r#"{"type":"MODIFIED","object":"#, r#"{"type":"ADDED","object":"#];
+const WRITTEN: [&str; 2] = [
+    r#"{"type":"MODIFIED","object":"#,
+    r#"{"type":"ADDED","object":"#,
+];
 /// Whatever a user's schedule says.
 const LEAST_RECHECK: Duration = Duration::from_millis(50);
 /// A watch that lasted this long worked, and the back-off starts over. A list alone proves too little: a server
@@ -95,7 +98,12 @@ impl Watch {
             let run = async {
                 let Err(payload) = AssertUnwindSafe(cycle().run()).catch_unwind().await;
                 cycle()
-                    .fail(Error::cannot(ErrorKind::Panic, "watch", self.scope(), Error::from_panic(&*payload)))
+                    .fail(Error::cannot(
+                        ErrorKind::Panic,
+                        "watch",
+                        self.scope(),
+                        Error::from_panic(&*payload),
+                    ))
                     .await;
                 sleep(GRACE).await;
             };
@@ -114,13 +122,18 @@ impl Watch {
         let list = async {
             // A list would be refused for want of rights before the server said that there is no such kind.
             if scope.recheck.is_some() {
-                cluster.discover_afresh(scope.kind.api_version(), scope.kind.name()).await?;
+                cluster
+                    .discover_afresh(scope.kind.api_version(), scope.kind.name())
+                    .await?;
             }
             let each = |object: Snapshot| {
                 if scope.is_in_shard(&object) {
                     let object = scope.reduce(object);
                     // Sharing what has not changed spares a relist from holding two copies of everything.
-                    let object = self.get(object.key()).filter(|cached| cached.is_same_as(&object)).unwrap_or(object);
+                    let object = self
+                        .get(object.key())
+                        .filter(|cached| cached.is_same_as(&object))
+                        .unwrap_or(object);
                     listed.insert(object.key().clone(), object);
                 }
             };
@@ -128,7 +141,9 @@ impl Watch {
         };
         match list.await {
             Ok(version) => self.take_list(listed, Some(version), &past),
-            Err(error) if error.kind() != ErrorKind::UnknownKind || scope.recheck.is_none() => return Err(error),
+            Err(error) if error.kind() != ErrorKind::UnknownKind || scope.recheck.is_none() => {
+                return Err(error);
+            }
             Err(_) => {
                 // A gateway that has lost its route says 404 too, but says it of everything.
                 if !self.contact().absent {
@@ -151,11 +166,20 @@ impl Watch {
             .param("allowWatchBookmarks", "true")
             .param("resourceVersion", self.position().as_str())
             .param("timeoutSeconds", &seconds.to_string());
-        let body = cluster.open(&mut call).await?.into_body().into_data_stream().map_err(io::Error::other);
+        let body = cluster
+            .open(&mut call)
+            .await?
+            .into_body()
+            .into_data_stream()
+            .map_err(io::Error::other);
         self.hear();
         *opened = Some(Instant::now());
         if self.contact().failure.is_some() {
-            self.0.subscribers.lock().iter().for_each(|subscriber| subscriber.recovered());
+            self.0
+                .subscribers
+                .lock()
+                .iter()
+                .for_each(|subscriber| subscriber.recovered());
             self.update_contact(|contact| contact.failure = None);
             tracing::info!(watch = %self.scope(), "the watch is back");
         }
@@ -171,12 +195,16 @@ impl Watch {
                 }
             }
         };
-        timeout(Duration::from_secs(seconds) + GRACE, events).await.map_err(|_| call.unreachable("it went silent"))?
+        timeout(Duration::from_secs(seconds) + GRACE, events)
+            .await
+            .map_err(|_| call.unreachable("it went silent"))?
     }
 
     fn take_line(&self, line: &str, call: &Call<'_>) -> Result<(), Error> {
         self.hear();
-        let written = WRITTEN.iter().find_map(|opening| line.strip_prefix(opening)?.strip_suffix("}\n"));
+        let written = WRITTEN
+            .iter()
+            .find_map(|opening| line.strip_prefix(opening)?.strip_suffix("}\n"));
         if let Some(object) = written.and_then(|text| self.0.twins.lock().take(text)) {
             self.take_event(object, false);
             return Ok(());
@@ -188,16 +216,22 @@ impl Watch {
         match event.r#type {
             EventType::Added | EventType::Modified => {
                 let object = object()?;
-                written.into_iter().for_each(|text| self.0.twins.lock().note_event(text, &object));
+                written
+                    .into_iter()
+                    .for_each(|text| self.0.twins.lock().note_event(text, &object));
                 self.take_event(object, false);
             }
             EventType::Deleted => self.take_event(object()?, true),
             EventType::Bookmark => {
-                if let Some(version) = Some(object()?.version()).filter(|version| !version.as_str().is_empty()) {
+                if let Some(version) =
+                    Some(object()?.version()).filter(|version| !version.as_str().is_empty())
+                {
                     self.0.store.write().reach(version.clone());
                 }
             }
-            EventType::Error => return Err(call.refused(event.object.decode().map_err(unreadable)?)),
+            EventType::Error => {
+                return Err(call.refused(event.object.decode().map_err(unreadable)?));
+            }
         }
         Ok(())
     }
@@ -231,7 +265,10 @@ impl Cycle<'_> {
 
     async fn list(&mut self, missing_since: &mut Option<Instant>) -> Step {
         let (watch, wanted) = (self.watch, self.wanted);
-        let installed = match watch.list(self.cluster, std::mem::replace(&mut self.paged, true)).await {
+        let installed = match watch
+            .list(self.cluster, std::mem::replace(&mut self.paged, true))
+            .await
+        {
             Ok(installed) => installed,
             Err(error) => {
                 self.paged = error.code() != Some(410);
@@ -251,7 +288,11 @@ impl Cycle<'_> {
             *missing_since = None;
             return Step::Follow;
         };
-        sleep((recheck.0)(missing_since.get_or_insert_with(Instant::now).elapsed()).max(LEAST_RECHECK)).await;
+        sleep(
+            (recheck.0)(missing_since.get_or_insert_with(Instant::now).elapsed())
+                .max(LEAST_RECHECK),
+        )
+        .await;
         Step::List
     }
 
@@ -259,12 +300,19 @@ impl Cycle<'_> {
         let (mut opened, from) = (None, self.watch.position());
         let ended = self.watch.follow(self.cluster, &mut opened).await;
         // That is what a server does that cannot encode the next event, and only a list gets past it.
-        let is_futile =
-            ended.is_ok() && opened.is_some_and(|at| at.elapsed() < MOMENT) && self.watch.position() == from;
+        let is_futile = ended.is_ok()
+            && opened.is_some_and(|at| at.elapsed() < MOMENT)
+            && self.watch.position() == from;
         self.futile = if is_futile { self.futile + 1 } else { 0 };
         if self.futile >= FUTILE_WATCHES {
             let cause = "the server keeps closing the watch with no event";
-            self.fail(Error::cannot(ErrorKind::Api, "watch", self.watch.scope(), cause)).await;
+            self.fail(Error::cannot(
+                ErrorKind::Api,
+                "watch",
+                self.watch.scope(),
+                cause,
+            ))
+            .await;
             return Step::List;
         }
         if opened.is_some_and(|at| at.elapsed() >= STEADY) {
@@ -276,12 +324,16 @@ impl Cycle<'_> {
         };
         metrics::counter!("lapstrake_watch_restarts_total", "kind" => self.watch.scope().kind.label()).increment(1);
         // Routine: the server keeps only so much history, and optional kinds come and go.
-        if error.code() == Some(410) || error.kind() == ErrorKind::UnknownKind && self.watch.scope().recheck.is_some() {
+        if error.code() == Some(410)
+            || error.kind() == ErrorKind::UnknownKind && self.watch.scope().recheck.is_some()
+        {
             tracing::debug!(%error, "listing again");
             sleep(self.backoff.next(None)).await;
             return Step::List;
         }
-        let is_a_blip = error.kind() == ErrorKind::Unreachable && opened.is_some() && self.watch.silence() < MOMENT;
+        let is_a_blip = error.kind() == ErrorKind::Unreachable
+            && opened.is_some()
+            && self.watch.silence() < MOMENT;
         let can_resume = error.code() == Some(429) || is_a_blip;
         self.fail_and_resume(error, can_resume).await
     }
@@ -299,7 +351,10 @@ impl Cycle<'_> {
         let resumes = can_resume && !(is_unanswered && wait > MOMENT);
         self.watch.update_contact(|contact| {
             // Another cluster's outage must not hold up the work in ours.
-            contact.lost |= is_unanswered && !resumes && contact.synced && self.watch.scope().kind.cluster().is_none();
+            contact.lost |= is_unanswered
+                && !resumes
+                && contact.synced
+                && self.watch.scope().kind.cluster().is_none();
             contact.failure = Some(Arc::new(error));
         });
         sleep(wait).await;

@@ -26,7 +26,11 @@ pub(crate) struct Running {
 
 impl Registry {
     pub(crate) fn new(cluster: Cluster) -> Self {
-        Self { cluster, reporting: Arc::default(), running: Mutex::default() }
+        Self {
+            cluster,
+            reporting: Arc::default(),
+            running: Mutex::default(),
+        }
     }
 
     pub(crate) fn acquire(&self, scope: &Scope) -> Arc<Running> {
@@ -35,8 +39,11 @@ impl Registry {
             return running;
         }
         let watch = Watch::new(scope.clone());
-        let task =
-            AbortOnDropHandle::new(tokio::spawn(watch.clone().reflect(self.cluster.clone(), self.reporting.clone())));
+        let task = AbortOnDropHandle::new(tokio::spawn(
+            watch
+                .clone()
+                .reflect(self.cluster.clone(), self.reporting.clone()),
+        ));
         let running = Arc::new(Running { watch, _task: task });
         all.retain(|_, running| running.strong_count() > 0);
         all.insert(scope.clone(), Arc::downgrade(&running));
@@ -50,7 +57,12 @@ impl Registry {
 
     /// Makes every cache count as behind until a list that starts after now is in.
     pub(crate) fn catch_up(&self) {
-        let all: Vec<Arc<Running>> = self.running.lock().values().filter_map(Weak::upgrade).collect();
+        let all: Vec<Arc<Running>> = self
+            .running
+            .lock()
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
         for running in all {
             running.watch.update_contact(|contact| contact.wanted += 1);
         }
@@ -59,6 +71,9 @@ impl Registry {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.watch.0.contact.send_modify(|contact| contact.stopped = true);
+        self.watch
+            .0
+            .contact
+            .send_modify(|contact| contact.stopped = true);
     }
 }

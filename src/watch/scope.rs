@@ -41,9 +41,19 @@ impl Scope {
     }
 
     pub(crate) fn is_in_all_but_namespace(&self, other: &Self) -> bool {
-        let Self { kind, namespace: _, labels, fields, shard, metadata_only, transform, recheck } = self;
+        let Self {
+            kind,
+            namespace: _,
+            labels,
+            fields,
+            shard,
+            metadata_only,
+            transform,
+            recheck,
+        } = self;
         (kind, labels, fields, shard) == (&other.kind, &other.labels, &other.fields, &other.shard)
-            && (metadata_only, transform, recheck) == (&other.metadata_only, &other.transform, &other.recheck)
+            && (metadata_only, transform, recheck)
+                == (&other.metadata_only, &other.transform, &other.recheck)
     }
 
     /// Whether an object can leave the watch without being deleted.
@@ -52,7 +62,9 @@ impl Scope {
     }
 
     pub(super) fn selects(&self, object: &Snapshot) -> bool {
-        self.namespace.as_deref().is_none_or(|namespace| object.key().namespace() == Some(namespace))
+        self.namespace
+            .as_deref()
+            .is_none_or(|namespace| object.key().namespace() == Some(namespace))
             && self.is_in_shard(object)
             && self.labels.matches(object)
             && self.fields.matches(object)
@@ -86,7 +98,9 @@ impl Scope {
         }
         match operation {
             _ if !self.metadata_only => call,
-            "list" => call.accepting("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"),
+            "list" => {
+                call.accepting("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1")
+            }
             _ => call.accepting("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"),
         }
     }
@@ -101,7 +115,10 @@ impl fmt::Display for Scope {
         if let Some(namespace) = &self.namespace {
             write!(f, " in namespace {namespace}")?;
         }
-        for selector in [self.labels.to_string(), self.fields.to_string()].iter().filter(|text| !text.is_empty()) {
+        for selector in [self.labels.to_string(), self.fields.to_string()]
+            .iter()
+            .filter(|text| !text.is_empty())
+        {
             write!(f, " with {selector}")?;
         }
         Ok(())

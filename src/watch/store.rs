@@ -68,13 +68,19 @@ impl Store {
     /// Controllers that share a watch and an index each have their own copy of it, and take that away again.
     pub(super) fn reindex(&mut self, old: &[Index], new: &[Index]) {
         for index in old.iter().filter(|index| !new.contains(index)) {
-            if let Some(place) = self.indexes.iter().position(|postings| postings.index == *index) {
+            if let Some(place) = self
+                .indexes
+                .iter()
+                .position(|postings| postings.index == *index)
+            {
                 self.indexes.remove(place);
             }
         }
         for index in new.iter().filter(|index| !old.contains(index)) {
             let mut postings = Postings::new(index.clone());
-            self.objects.iter().for_each(|(key, object)| postings.set(key, Some(object)));
+            self.objects
+                .iter()
+                .for_each(|(key, object)| postings.set(key, Some(object)));
             self.indexes.push(postings);
         }
     }
@@ -88,16 +94,29 @@ impl Store {
     }
 
     pub(super) fn find(&self, namespace: Option<&str>, query: &Query) -> Vec<Snapshot> {
-        let within = |key: &Key| namespace.is_none_or(|namespace| key.namespace() == Some(namespace));
+        let within =
+            |key: &Key| namespace.is_none_or(|namespace| key.namespace() == Some(namespace));
         match query {
-            Query::Name(name) => self.get(&Key::new(namespace, name)).cloned().into_iter().collect(),
+            Query::Name(name) => self
+                .get(&Key::new(namespace, name))
+                .cloned()
+                .into_iter()
+                .collect(),
             Query::All => {
                 let from = self.objects.range(Key::new(namespace, "")..);
-                from.take_while(|(key, _)| within(key)).map(|(_, object)| object.clone()).collect()
+                from.take_while(|(key, _)| within(key))
+                    .map(|(_, object)| object.clone())
+                    .collect()
             }
             Query::Index(index, value) => {
-                let postings = self.indexes.iter().find(|postings| postings.index == *index).into_iter();
-                let keys = postings.flat_map(|postings| postings.get(value)).filter(|key| within(key));
+                let postings = self
+                    .indexes
+                    .iter()
+                    .find(|postings| postings.index == *index)
+                    .into_iter();
+                let keys = postings
+                    .flat_map(|postings| postings.get(value))
+                    .filter(|key| within(key));
                 keys.filter_map(|key| self.get(key).cloned()).collect()
             }
         }
@@ -111,7 +130,9 @@ impl Store {
             Some(new) => self.objects.insert(key.clone(), new.clone()),
             None => self.objects.remove(key),
         };
-        if let Some(old) = old.as_ref().filter(|old| new.as_ref().is_none_or(|new| new.uid() != old.uid()))
+        if let Some(old) = old
+            .as_ref()
+            .filter(|old| new.as_ref().is_none_or(|new| new.uid() != old.uid()))
             && self.departing.get(key) == Some(old.shared_uid())
         {
             self.departing.remove(key);
@@ -122,7 +143,11 @@ impl Store {
 
     /// Moves the position, after an event or a bookmark.
     pub(super) fn reach(&mut self, version: Version) {
-        while self.awaited.pop_front_if(|(object, _)| *object.version() <= version).is_some() {}
+        while self
+            .awaited
+            .pop_front_if(|(object, _)| *object.version() <= version)
+            .is_some()
+        {}
         self.position = version;
     }
 
@@ -142,7 +167,12 @@ impl Store {
 
     /// The latest state at `key` that an event or a response has shown.
     pub(super) fn last_seen(&self, key: &Key) -> Option<&Snapshot> {
-        self.awaited.iter().rev().map(|(object, _)| object).find(|object| object.key() == key).or_else(|| self.get(key))
+        self.awaited
+            .iter()
+            .rev()
+            .map(|(object, _)| object)
+            .find(|object| object.key() == key)
+            .or_else(|| self.get(key))
     }
 
     /// Remembers that `uid` is gone, until the watch says so too.
@@ -159,8 +189,13 @@ impl Store {
 
     pub(super) fn past(&self) -> Past {
         let awaited = self.awaited.iter().map(|(object, _)| object.version());
-        let newest = awaited.fold(&self.position, |newest, version| if version > newest { version } else { newest });
-        Past { newest: newest.clone(), gone: self.departing.clone() }
+        let newest = awaited.fold(&self.position, |newest, version| {
+            if version > newest { version } else { newest }
+        });
+        Past {
+            newest: newest.clone(),
+            gone: self.departing.clone(),
+        }
     }
 
     /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone.
@@ -170,13 +205,25 @@ impl Store {
         version: Option<Version>,
         past: &Past,
     ) -> Replaced {
-        let missing: Vec<Key> = self.objects.keys().filter(|key| !listed.contains_key(key)).cloned().collect();
+        let missing: Vec<Key> = self
+            .objects
+            .keys()
+            .filter(|key| !listed.contains_key(key))
+            .cloned()
+            .collect();
         let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
-        let mut ran_backwards = version.as_ref().is_none_or(|version| *version < past.newest);
+        let mut ran_backwards = version
+            .as_ref()
+            .is_none_or(|version| *version < past.newest);
         for (key, object) in listed {
             ran_backwards |= past.gone.get(&key) == Some(object.shared_uid())
-                || self.get(&key).is_some_and(|cached| object.version() < cached.version());
-            if !self.get(&key).is_some_and(|cached| cached.is_same_as(&object)) {
+                || self
+                    .get(&key)
+                    .is_some_and(|cached| object.version() < cached.version());
+            if !self
+                .get(&key)
+                .is_some_and(|cached| cached.is_same_as(&object))
+            {
                 changes.push(self.set(&key, Some(object)));
             }
         }
@@ -187,8 +234,14 @@ impl Store {
             let listed = self.get(object.key()).cloned();
             if *object.version() > version && !ran_backwards {
                 self.awaited.push_back((object, witness));
-            } else if listed.as_ref().is_none_or(|listed| listed.version() != object.version()) {
-                changes.push(Change { old: Some(object), new: listed });
+            } else if listed
+                .as_ref()
+                .is_none_or(|listed| listed.version() != object.version())
+            {
+                changes.push(Change {
+                    old: Some(object),
+                    new: listed,
+                });
             }
         }
         let mut departing = std::mem::take(&mut self.departing);
@@ -201,7 +254,8 @@ impl Store {
             changes,
             witnesses,
             ran_backwards,
-            in_doubt: std::mem::take(&mut self.overflowed) || ran_backwards && self.position.is_ordered(),
+            in_doubt: std::mem::take(&mut self.overflowed)
+                || ran_backwards && self.position.is_ordered(),
         }
     }
 }

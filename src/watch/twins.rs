@@ -31,9 +31,14 @@ impl Twins {
     /// Takes note of an event that had no twin.
     pub(super) fn note_event(&mut self, text: &str, object: &Snapshot) {
         // The event of a response that is no newer than this one will not come.
-        self.firsts.retain(|first| first.is_event || first.object.version() > object.version());
+        self.firsts
+            .retain(|first| first.is_event || first.object.version() > object.version());
         if self.writes_in_flight > 0 && text.len() <= MAX_BYTES {
-            self.keep(First { text: text.into(), object: object.clone(), is_event: true });
+            self.keep(First {
+                text: text.into(),
+                object: object.clone(),
+                is_event: true,
+            });
         }
     }
 
@@ -66,7 +71,11 @@ impl Expected<'_> {
         }
         let object = Snapshot::parse(&self.0.scope().kind, &text)?;
         if text.len() <= MAX_BYTES && *object.version() > self.0.position() {
-            self.0.0.twins.lock().keep(First { text, object: object.clone(), is_event: false });
+            self.0.0.twins.lock().keep(First {
+                text,
+                object: object.clone(),
+                is_event: false,
+            });
         }
         Ok(object)
     }

@@ -6,8 +6,13 @@ use serde_json::{Value, json};
 use smol_str::SmolStr;
 use tracing::Instrument;
 
-use super::{Body, Known, Parts, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span};
-use crate::{AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Recourse, Target, Version, read::Query};
+use super::{
+    Body, Known, Parts, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span,
+};
+use crate::{
+    AnyObject, Cluster, Context, Error, ErrorKind, Key, Kind, Recourse, Target, Version,
+    read::Query,
+};
 
 const MANAGER_BYTES: usize = 128;
 /// Patches are filed under a manager of their own. The server tells an apply from the other verbs, but not those
@@ -50,7 +55,11 @@ struct Draft {
 
 impl<K: AnyObject> WriteCall<K> {
     pub(super) fn new(cx: &Context, object: &K, body: serde_json::Result<Body>) -> Self {
-        let stated = || serde_json::to_value(object).and_then(serde_json::from_value).ok();
+        let stated = || {
+            serde_json::to_value(object)
+                .and_then(serde_json::from_value)
+                .ok()
+        };
         fn given<'a, T: From<&'a str>>(text: &'a Option<String>) -> Option<T> {
             text.as_deref().filter(|text| !text.is_empty()).map(T::from)
         }
@@ -72,7 +81,10 @@ impl<K: AnyObject> WriteCall<K> {
             manager: None,
             options: http::Extensions::new(),
         };
-        Self { draft: draft.into(), object: PhantomData }
+        Self {
+            draft: draft.into(),
+            object: PhantomData,
+        }
     }
 }
 
@@ -152,7 +164,10 @@ impl<K: 'static> IntoFuture for WriteCall<K> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        self.draft.send().map(|result| result.map(Written::typed)).boxed()
+        self.draft
+            .send()
+            .map(|result| result.map(Written::typed))
+            .boxed()
     }
 }
 
@@ -179,7 +194,16 @@ impl Draft {
         let mut write = self.finish(kind)?;
         cx.pass.ensure_running(&write)?;
 
-        let Parts { target, status, body, lock, given_version, known, watches, .. } = write.parts_mut();
+        let Parts {
+            target,
+            status,
+            body,
+            lock,
+            given_version,
+            known,
+            watches,
+            ..
+        } = write.parts_mut();
         let Target { kind, key, .. } = &*target;
         let mut current = Vec::new();
         for watch in cx.watches(kind, key.namespace()) {
@@ -193,13 +217,19 @@ impl Draft {
         }
         if !current.is_empty() && !matches!(**body, Body::Create(_)) {
             let query = Query::Name(key.name().into());
-            *known = cx.read_through(current, kind, key.namespace(), &query).await?.pop().into();
+            *known = cx
+                .read_through(current, kind, key.namespace(), &query)
+                .await?
+                .pop()
+                .into();
         }
         {
             let ledger = cx.pass.ledger.lock();
             *known = ledger.latest(target, std::mem::replace(known, Known::Nothing));
             for version in [lock, given_version] {
-                *version = version.take().map(|version| ledger.carry(target, version, *status));
+                *version = version
+                    .take()
+                    .map(|version| ledger.carry(target, version, *status));
             }
         }
 
@@ -216,12 +246,24 @@ impl Draft {
     /// Fills in the defaults, and refuses what cannot work.
     fn finish(self, kind: Kind) -> Result<Write, Error> {
         let (cx, primary) = (&self.cx, self.cx.primary());
-        let mut body = self.body.map_err(|error| Error::cannot(ErrorKind::Usage, "encode a", &kind, error))?;
+        let mut body = self
+            .body
+            .map_err(|error| Error::cannot(ErrorKind::Usage, "encode a", &kind, error))?;
         let is_create = matches!(body, Body::Create(_));
         let generated = matches!(&body, Body::Create(object) if object["metadata"].get("generateName").is_some());
-        let name = self.name.as_deref().or((self.owned && !generated).then(|| primary.key.name()));
-        let key = Key::new(cx.namespace_for(&kind, self.namespace.as_deref())?, name.unwrap_or_default());
-        let mut target = Target { kind, key, uid: self.uid.filter(|_| !is_create) };
+        let name = self
+            .name
+            .as_deref()
+            .or((self.owned && !generated).then(|| primary.key.name()));
+        let key = Key::new(
+            cx.namespace_for(&kind, self.namespace.as_deref())?,
+            name.unwrap_or_default(),
+        );
+        let mut target = Target {
+            kind,
+            key,
+            uid: self.uid.filter(|_| !is_create),
+        };
         let is_primary = target.is_namesake_of(primary);
         if is_primary && target.uid.is_none() {
             target.uid = primary.uid.clone();
@@ -229,20 +271,31 @@ impl Draft {
 
         let lock = match &body {
             Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent) => {
-                sent["metadata"]["resourceVersion"].as_str().filter(|text| !text.is_empty()).map(Version::from)
+                sent["metadata"]["resourceVersion"]
+                    .as_str()
+                    .filter(|text| !text.is_empty())
+                    .map(Version::from)
             }
             _ => None,
         };
         shape(&mut body, &target.kind, self.status);
-        let claim = Claim { primary: primary.clone(), adopt: self.adopt, annotation: self.annotation };
-        let reference =
-            body.object_mut().and_then(|object| claim.find_in(object)).map(|found| found["controller"] == true);
+        let claim = Claim {
+            primary: primary.clone(),
+            adopt: self.adopt,
+            annotation: self.annotation,
+        };
+        let reference = body
+            .object_mut()
+            .and_then(|object| claim.find_in(object))
+            .map(|found| found["controller"] == true);
         if let Some(object) = body.object_mut().filter(|_| self.owned && !self.status) {
             claim.stamp(object);
         }
         let manager = match (self.manager, &body) {
             (Some(manager), _) => check_manager(&manager).map(|()| manager.into())?,
-            (None, Body::JsonPatch(_) | Body::MergePatch(_)) => patch_manager(&cx.pass.controller.manager),
+            (None, Body::JsonPatch(_) | Body::MergePatch(_)) => {
+                patch_manager(&cx.pass.controller.manager)
+            }
             (None, _) => cx.pass.controller.manager.clone(),
         };
         let write = Write(Arc::new(Parts {
@@ -264,13 +317,22 @@ impl Draft {
 
         let refuse = |cause, remedy| Err(write.error(ErrorKind::Usage, cause).remedy(remedy));
         if name.is_none() && !generated {
-            return refuse("it has no name", "set metadata.name, or for a create metadata.generateName");
+            return refuse(
+                "it has no name",
+                "set metadata.name, or for a create metadata.generateName",
+            );
         }
         if write.0.status && matches!(write.body(), Body::Create(_) | Body::Delete(_)) {
-            return refuse("a status is neither created nor deleted", "leave `.status()` out");
+            return refuse(
+                "a status is neither created nor deleted",
+                "leave `.status()` out",
+            );
         }
         if is_primary && (is_create || self.owned) {
-            return refuse("that is the primary itself", "give the object a name of its own");
+            return refuse(
+                "that is the primary itself",
+                "give the object a name of its own",
+            );
         }
         if self.owned && claim.annotation.is_none() || reference.is_some() {
             claim.check_reach(&write)?;
@@ -283,10 +345,14 @@ impl Draft {
 fn shape(body: &mut Body, kind: &Kind, status: bool) {
     match body {
         Body::JsonPatch(edit) => edit.status_only = status,
-        Body::MergePatch(Value::Object(patch)) if status => patch.retain(|name, _| name == "status"),
+        Body::MergePatch(Value::Object(patch)) if status => {
+            patch.retain(|name, _| name == "status")
+        }
         _ => {}
     }
-    let Some(object) = body.object_mut() else { return };
+    let Some(object) = body.object_mut() else {
+        return;
+    };
     if status {
         *object = without_nulls(json!({"status": object.get_mut("status").map(Value::take)}));
     }
@@ -306,7 +372,9 @@ fn shape(body: &mut Body, kind: &Kind, status: bool) {
 }
 
 fn patch_manager(manager: &str) -> Arc<str> {
-    let stem = manager.get(..manager.floor_char_boundary(MANAGER_BYTES - PATCH_SUFFIX.len())).unwrap_or(manager);
+    let stem = manager
+        .get(..manager.floor_char_boundary(MANAGER_BYTES - PATCH_SUFFIX.len()))
+        .unwrap_or(manager);
     format!("{stem}{PATCH_SUFFIX}").into()
 }
 
@@ -320,7 +388,9 @@ pub(crate) fn check_manager(manager: &str) -> Result<(), Error> {
             format!("{manager:?}"),
             "the server would refuse it",
         )
-        .remedy(format!("choose a name of 1 to {MANAGER_BYTES} bytes, all printable")));
+        .remedy(format!(
+            "choose a name of 1 to {MANAGER_BYTES} bytes, all printable"
+        )));
     }
     Ok(())
 }

@@ -26,33 +26,52 @@ impl Edit {
     pub(super) fn new<K: AnyObject>(edit: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
         let typed = move |live: &Snapshot| {
             let encode = |object: &K| {
-                serde_json::to_value(object)
-                    .map_err(|error| Error::cannot(ErrorKind::Usage, "encode", live.target(), error))
+                serde_json::to_value(object).map_err(|error| {
+                    Error::cannot(ErrorKind::Usage, "encode", live.target(), error)
+                })
             };
             let mut object: K = live.decode()?;
             let before = encode(&object)?;
             edit(&mut object);
             Ok([before, encode(&object)?])
         };
-        Self { typed: Arc::new(typed), status_only: false, last: Arc::default() }
+        Self {
+            typed: Arc::new(typed),
+            status_only: false,
+            last: Arc::default(),
+        }
     }
 
     /// The whole object that the patch would leave of `live`.
     pub fn apply_to(&self, live: &Snapshot) -> Result<Value, Error> {
         let mut object = live.decode()?;
-        json_patch::patch(&mut object, &self.changes(live)?)
-            .map_err(|_| Error::cannot(ErrorKind::Usage, "patch", live.target(), "the changes do not fit it"))?;
+        json_patch::patch(&mut object, &self.changes(live)?).map_err(|_| {
+            Error::cannot(
+                ErrorKind::Usage,
+                "patch",
+                live.target(),
+                "the changes do not fit it",
+            )
+        })?;
         Ok(object)
     }
 
     /// Runs the closure on a copy of `live`, and gives what it has changed.
     pub fn changes(&self, live: &Snapshot) -> Result<Arc<Patch>, Error> {
-        if let Some(last) = self.last.lock().as_ref().filter(|last| last.from.is_same_as(live)) {
+        if let Some(last) = self
+            .last
+            .lock()
+            .as_ref()
+            .filter(|last| last.from.is_same_as(live))
+        {
             return Ok(last.changes.clone());
         }
         let [mut before, mut after] = (self.typed)(live)?;
         if self.status_only {
-            for object in [&mut before, &mut after].into_iter().filter_map(Value::as_object_mut) {
+            for object in [&mut before, &mut after]
+                .into_iter()
+                .filter_map(Value::as_object_mut)
+            {
                 object.retain(|name, _| name == "status");
             }
         }
@@ -61,14 +80,21 @@ impl Edit {
         let mut wanted = stored.clone();
         graft(&mut wanted, &before, after);
         let changes = Arc::new(json_patch::diff(&stored, &wanted));
-        *self.last.lock() = Some(Worked { from: live.clone(), changes: changes.clone() });
+        *self.last.lock() = Some(Worked {
+            from: live.clone(),
+            changes: changes.clone(),
+        });
         Ok(changes)
     }
 }
 
 /// Cuts `stored` down to the fields in which `before` and `after` differ, which are usually very few.
 fn narrow(stored: &mut Value, before: &Value, after: &Value) {
-    let (Value::Object(stored), Value::Object(before), Value::Object(after)) = (stored, before, after) else { return };
+    let (Value::Object(stored), Value::Object(before), Value::Object(after)) =
+        (stored, before, after)
+    else {
+        return;
+    };
     stored.retain(|name, stored| match (before.get(name), after.get(name)) {
         (old, new) if old == new => false,
         (Some(old), Some(new)) => {
@@ -86,15 +112,23 @@ fn narrow(stored: &mut Value, before: &Value, after: &Value) {
 fn graft(stored: &mut Value, before: &Value, after: Value) {
     match (stored, before, after) {
         (_, before, after) if *before == after => {}
-        (Value::Object(stored), Value::Object(before), Value::Object(after)) => graft_fields(stored, before, after),
-        (Value::Array(stored), Value::Array(before), Value::Array(after)) if stored.len() == before.len() => {
+        (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
+            graft_fields(stored, before, after)
+        }
+        (Value::Array(stored), Value::Array(before), Value::Array(after))
+            if stored.len() == before.len() =>
+        {
             graft_items(stored, before, after);
         }
         (stored, _, after) => *stored = without_nulls(after),
     }
 }
 
-fn graft_fields(stored: &mut Map<String, Value>, before: &Map<String, Value>, after: Map<String, Value>) {
+fn graft_fields(
+    stored: &mut Map<String, Value>,
+    before: &Map<String, Value>,
+    after: Map<String, Value>,
+) {
     for name in before.keys().filter(|name| !after.contains_key(*name)) {
         stored.remove(name);
     }
@@ -115,15 +149,21 @@ fn graft_items(stored: &mut Vec<Value>, before: &[Value], after: Vec<Value>) {
     for (place, item) in before.iter().enumerate().rev() {
         places.entry(item).or_default().push(place);
     }
-    let origins: Vec<Option<usize>> = after.iter().map(|item| places.get_mut(item)?.pop()).collect();
+    let origins: Vec<Option<usize>> = after
+        .iter()
+        .map(|item| places.get_mut(item)?.pop())
+        .collect();
     let mut old: Vec<Option<Value>> = stored.drain(..).map(Some).collect();
     let mut take = |place: usize| old.get_mut(place)?.take();
     let moved: Vec<Option<Value>> = origins.into_iter().map(|origin| take(origin?)).collect();
     for (place, (moved, after)) in moved.into_iter().zip(after).enumerate() {
-        let same_item = before.get(place).filter(|before| before.get("name") == after.get("name"));
+        let same_item = before
+            .get(place)
+            .filter(|before| before.get("name") == after.get("name"));
         stored.push(moved.unwrap_or_else(|| {
-            let (mut item, before) =
-                same_item.and_then(|before| Some((take(place)?, before))).unwrap_or((Value::Null, &Value::Null));
+            let (mut item, before) = same_item
+                .and_then(|before| Some((take(place)?, before)))
+                .unwrap_or((Value::Null, &Value::Null));
             graft(&mut item, before, after);
             item
         }));
@@ -162,7 +202,11 @@ mod tests {
 
     #[test]
     fn fields_that_the_type_does_not_know_stay() {
-        let stored = grafted(json!({"a": 1, "b": 1, "new": 1}), json!({"a": 1, "b": 1}), json!({"a": 2}));
+        let stored = grafted(
+            json!({"a": 1, "b": 1, "new": 1}),
+            json!({"a": 1, "b": 1}),
+            json!({"a": 2}),
+        );
         assert_eq!(stored, json!({"a": 2, "new": 1}));
     }
 
@@ -170,7 +214,10 @@ mod tests {
     fn the_types_nulls_and_defaults_are_not_written() {
         let before = json!({"status": null, "size": 0, "note": "x"});
         let after = json!({"status": {"id": 1, "url": null}, "size": 0, "note": null});
-        assert_eq!(grafted(json!({"note": "x"}), before, after), json!({"status": {"id": 1}}));
+        assert_eq!(
+            grafted(json!({"note": "x"}), before, after),
+            json!({"status": {"id": 1}})
+        );
     }
 
     #[test]
@@ -178,7 +225,8 @@ mod tests {
         let stored = json!([{"name": "a", "x": 1}, {"name": "b", "x": 2}, {"name": "c", "x": 3}]);
         let before = json!([{"name": "a"}, {"name": "b"}, {"name": "c"}]);
         let after = json!([{"name": "b"}, {"name": "d"}, {"name": "c", "on": true}]);
-        let expected = json!([{"name": "b", "x": 2}, {"name": "d"}, {"name": "c", "x": 3, "on": true}]);
+        let expected =
+            json!([{"name": "b", "x": 2}, {"name": "d"}, {"name": "c", "x": 3, "on": true}]);
         assert_eq!(grafted(stored, before, after), expected);
     }
 }

@@ -16,7 +16,8 @@ impl Write {
     /// Whether this is an apply whose manager has also written fields of `live` by create or update. The apply takes
     /// those over and removes any that it leaves out, so it may change an object that seems to match it.
     pub fn inherits_fields_of(&self, live: &[ManagedFields]) -> bool {
-        matches!(self.body(), super::Body::Apply(_)) && live.iter().any(|entry| self.bequest(entry).is_some())
+        matches!(self.body(), super::Body::Apply(_))
+            && live.iter().any(|entry| self.bequest(entry).is_some())
     }
 
     /// Splits an entry into the fields to hand over and those to keep, if there are any of the first.
@@ -51,7 +52,9 @@ pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value
     if !write.inherits_fields_of(&entries) {
         return Ok(None);
     }
-    let Ok(Value::Array(stored)) = live.managed_fields_json().parse() else { return Ok(None) };
+    let Ok(Value::Array(stored)) = live.managed_fields_json().parse() else {
+        return Ok(None);
+    };
     let (mut object, mut raw) = (live.decode()?, Vec::new());
     let mut applied = json!({
         "manager": write.manager(), "operation": "Apply", "apiVersion": write.0.target.kind.api_version(),
@@ -76,7 +79,9 @@ pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value
 }
 
 fn unite(into: &mut Value, from: Value) {
-    let (Some(into), Value::Object(from)) = (into.as_object_mut(), from) else { return };
+    let (Some(into), Value::Object(from)) = (into.as_object_mut(), from) else {
+        return;
+    };
     for (name, fields) in from {
         unite(into.entry(name).or_insert_with(|| json!({})), fields);
     }

@@ -22,17 +22,29 @@ struct Step {
 
 impl Ledger {
     pub(super) fn record(&mut self, write: &Write, locked_on: Option<Version>, written: &Written) {
-        let record = self.0.entry((written.target.kind.clone(), written.target.key.clone())).or_default();
+        let record = self
+            .0
+            .entry((written.target.kind.clone(), written.target.key.clone()))
+            .or_default();
         record.latest = written.snapshot.clone();
         if matches!(written.outcome, Outcome::Created | Outcome::Changed) {
-            record.steps.push(Step { from: locked_on, to: written.version.clone(), status: write.0.status });
+            record.steps.push(Step {
+                from: locked_on,
+                to: written.version.clone(),
+                status: write.0.status,
+            });
         }
     }
 
     /// The later of what the cache says and what this pass was last told by the server.
     pub(super) fn latest(&self, target: &Target, cached: Known) -> Known {
-        match (self.get(target).and_then(|record| record.latest.as_ref()), cached) {
-            (Some(written), Known::At(cached)) if cached.version() < written.version() => Known::At(written.clone()),
+        match (
+            self.get(target).and_then(|record| record.latest.as_ref()),
+            cached,
+        ) {
+            (Some(written), Known::At(cached)) if cached.version() < written.version() => {
+                Known::At(written.clone())
+            }
             (Some(written), Known::Nothing) => Known::At(written.clone()),
             (_, cached) => cached,
         }
@@ -41,7 +53,11 @@ impl Ledger {
     /// Moves a caller's lock past this pass's own writes to the other half of the object: a status write cannot
     /// undo a write to the rest, nor the reverse.
     pub(super) fn carry(&self, target: &Target, mut lock: Version, status: bool) -> Version {
-        for step in self.get(target).into_iter().flat_map(|record| &record.steps) {
+        for step in self
+            .get(target)
+            .into_iter()
+            .flat_map(|record| &record.steps)
+        {
             if step.status != status && step.from.as_ref() == Some(&lock) {
                 lock = step.to.clone();
             }
@@ -52,10 +68,12 @@ impl Ledger {
     /// Whether a trigger looks like the echo of one of these writes.
     pub(crate) fn explains(&self, trigger: &Trigger) -> bool {
         match trigger {
-            Trigger::Changed { target, version } => {
-                self.get(target).is_some_and(|record| record.steps.iter().any(|step| step.to == *version))
-            }
-            Trigger::Deleted { target } => self.get(target).is_some_and(|record| record.latest.is_none()),
+            Trigger::Changed { target, version } => self
+                .get(target)
+                .is_some_and(|record| record.steps.iter().any(|step| step.to == *version)),
+            Trigger::Deleted { target } => self
+                .get(target)
+                .is_some_and(|record| record.latest.is_none()),
             _ => false,
         }
     }

@@ -129,7 +129,10 @@ impl Write {
 
     /// For an apply whose object depends on the live one: `rebuild` makes what is sent, from the version that the
     /// write is locked on. It runs again after a conflict, as the closure of a JSON patch does.
-    pub fn rebuild_with(&mut self, rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static) {
+    pub fn rebuild_with(
+        &mut self,
+        rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static,
+    ) {
         self.parts_mut().rebuild = Some(Arc::new(rebuild));
     }
 
@@ -155,19 +158,37 @@ impl Write {
             !self.0.watches.is_empty()
                 && live.is_whole()
                 && self.0.target.uid().is_none_or(|uid| uid == live.uid())
-                && self.0.lock.as_ref().is_none_or(|lock| lock == live.version())
-                && self.0.claim.as_ref().is_none_or(|claim| claim.is_held(live))
+                && self
+                    .0
+                    .lock
+                    .as_ref()
+                    .is_none_or(|lock| lock == live.version())
+                && self
+                    .0
+                    .claim
+                    .as_ref()
+                    .is_none_or(|claim| claim.is_held(live))
         })
     }
 
     /// Makes the version of the object that the caller passed a lock, as it always is for `update` and `apply`:
     /// if the server has another, the caller gets [`ErrorKind::Conflict`]. Fails if the object had no version.
     pub fn lock_on_given_version(&mut self) -> Result<(), Error> {
-        self.parts_mut().lock = self.0.lock.as_ref().or(self.0.given_version.as_ref()).cloned();
+        self.parts_mut().lock = self
+            .0
+            .lock
+            .as_ref()
+            .or(self.0.given_version.as_ref())
+            .cloned();
         if self.0.lock.is_none() {
             return Err(self
-                .error(ErrorKind::Usage, "it is to be locked, but has no resourceVersion to lock on")
-                .remedy("pass an object that was read from the cluster, or write without the lock"));
+                .error(
+                    ErrorKind::Usage,
+                    "it is to be locked, but has no resourceVersion to lock on",
+                )
+                .remedy(
+                    "pass an object that was read from the cluster, or write without the lock",
+                ));
         }
         Ok(())
     }
@@ -248,7 +269,10 @@ impl fmt::Debug for Body {
 
 /// The `metadata` of a JSON object, which is made if it is not there.
 fn metadata_mut(object: &mut Value) -> Option<&mut serde_json::Map<String, Value>> {
-    let metadata = object.as_object_mut()?.entry("metadata").or_insert(Value::Null);
+    let metadata = object
+        .as_object_mut()?
+        .entry("metadata")
+        .or_insert(Value::Null);
     if metadata.is_null() {
         *metadata = Value::Object(serde_json::Map::new());
     }

@@ -26,8 +26,15 @@ const MAX_ROUNDS: u32 = 16;
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
     let witness = pass.witness(write.watches().to_vec());
     let (known, lock) = (write.0.known.clone(), write.0.lock.clone());
-    let mut sender =
-        Sender { pass: &pass, write: &write, known, lock, fresh: false, conflicts: 0, own_versions: Vec::new() };
+    let mut sender = Sender {
+        pass: &pass,
+        write: &write,
+        known,
+        lock,
+        fresh: false,
+        conflicts: 0,
+        own_versions: Vec::new(),
+    };
     if let Some(rehearsal) = &pass.controller.dry_run {
         return Box::pin(sender.rehearse(rehearsal)).await;
     }
@@ -40,7 +47,10 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
     match written.snapshot() {
         Some(object) => witness(object),
         None => {
-            write.watches().iter().for_each(|watch| watch.await_deletion(&written.target));
+            write
+                .watches()
+                .iter()
+                .for_each(|watch| watch.await_deletion(&written.target));
             if written.target.uid() == Some(pass.object.uid()) {
                 pass.object_state.insert(SeenGone);
             }
@@ -78,8 +88,12 @@ impl Sender<'_> {
         let before = self.known.object().cloned();
         let mut written = self.run().await?;
         let before = before.filter(|before| Some(before.uid()) == written.target.uid());
-        if rehearsal.record(self.pass.object.target(), self.write, before.as_ref(), written.snapshot())
-            && written.outcome == Outcome::Unchanged
+        if rehearsal.record(
+            self.pass.object.target(),
+            self.write,
+            before.as_ref(),
+            written.snapshot(),
+        ) && written.outcome == Outcome::Unchanged
         {
             written.outcome = Outcome::Changed;
         }
@@ -90,22 +104,36 @@ impl Sender<'_> {
         for _ in 0..MAX_ROUNDS {
             match self.plan().await {
                 Ok(Plan::Send(guard)) => {
-                    let call = wire::request(self.write, &guard, self.known.object(), self.pass.object.target())?;
-                    let Some(written) = self.send(call, &guard).await? else { continue };
+                    let call = wire::request(
+                        self.write,
+                        &guard,
+                        self.known.object(),
+                        self.pass.object.target(),
+                    )?;
+                    let Some(written) = self.send(call, &guard).await? else {
+                        continue;
+                    };
                     // With no watch to show it beforehand, the response is the first sign of fields to hand over.
                     match (
-                        self.known.object().is_some_and(Snapshot::is_whole) || written.outcome == Outcome::Created,
+                        self.known.object().is_some_and(Snapshot::is_whole)
+                            || written.outcome == Outcome::Created,
                         &written.snapshot,
                     ) {
-                        (false, Some(live)) if self.write.inherits_fields_of(&live.managed_fields()?) => {
+                        (false, Some(live))
+                            if self.write.inherits_fields_of(&live.managed_fields()?) =>
+                        {
                             self.learn(written)
                         }
                         _ => return Ok(written),
                     }
                 }
                 Ok(Plan::Prepare(live, wanted)) => {
-                    if let Some(written) =
-                        self.send(wire::preparation(self.write, &live, &wanted)?, &Guard::at(&live)).await?
+                    if let Some(written) = self
+                        .send(
+                            wire::preparation(self.write, &live, &wanted)?,
+                            &Guard::at(&live),
+                        )
+                        .await?
                     {
                         self.learn(written);
                     }
@@ -117,13 +145,19 @@ impl Sender<'_> {
         }
         Err(self
             .write
-            .error(ErrorKind::Conflict, format!("it changed under each of {MAX_ROUNDS} tries"))
+            .error(
+                ErrorKind::Conflict,
+                format!("it changed under each of {MAX_ROUNDS} tries"),
+            )
             .remedy("retry later"))
     }
 
     async fn plan(&self) -> Result<Plan, Error> {
         let write = self.write;
-        let as_given = Guard { uid: write.0.target.uid.clone(), version: self.lock.clone() };
+        let as_given = Guard {
+            uid: write.0.target.uid.clone(),
+            version: self.lock.clone(),
+        };
         match &self.known {
             _ if matches!(write.body(), Body::Create(_)) => Ok(Plan::Send(Guard::default())),
             Known::At(live) if !live.is_whole() && self.needs_content() => Ok(Plan::Read),
@@ -134,20 +168,35 @@ impl Sender<'_> {
             Known::Nothing => Ok(Plan::Read),
             Known::Absent if self.may_create() => {
                 // No object has version 1, so this creates, or conflicts with one that we have not seen.
-                Ok(Plan::Send(Guard { uid: None, version: self.wants_lock().then(|| "1".into()) }))
+                Ok(Plan::Send(Guard {
+                    uid: None,
+                    version: self.wants_lock().then(|| "1".into()),
+                }))
             }
             _ if !self.fresh => Ok(Plan::Read),
             _ if matches!(write.body(), Body::Delete(_)) => Ok(Plan::AlreadyGone),
             Known::Absent => Err(write.error(ErrorKind::Gone, "it does not exist")),
-            Known::At(_) => Err(write.error(ErrorKind::Gone, "it was deleted, and another object has its name")),
+            Known::At(_) => Err(write.error(
+                ErrorKind::Gone,
+                "it was deleted, and another object has its name",
+            )),
         }
     }
 
     async fn plan_for(&self, live: &Snapshot, as_given: Guard) -> Result<Plan, Error> {
         let write = self.write;
-        if self.lock.as_ref().is_some_and(|lock| lock != live.version()) {
-            let cause = format!("it has changed since it was read, and is now at version {}", live.version());
-            return Err(write.error(ErrorKind::Conflict, cause).remedy("read it again and repeat the change"));
+        if self
+            .lock
+            .as_ref()
+            .is_some_and(|lock| lock != live.version())
+        {
+            let cause = format!(
+                "it has changed since it was read, and is now at version {}",
+                live.version()
+            );
+            return Err(write
+                .error(ErrorKind::Conflict, cause)
+                .remedy("read it again and repeat the change"));
         }
         if let Some(claim) = &write.0.claim {
             let standing = claim.standing(write, live)?;
@@ -156,7 +205,9 @@ impl Sender<'_> {
             }
             // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
             let must_prepare = match write.body() {
-                Body::Apply(_) if !write.0.status => standing == Standing::Succeeding && claim.annotation.is_none(),
+                Body::Apply(_) if !write.0.status => {
+                    standing == Standing::Succeeding && claim.annotation.is_none()
+                }
                 Body::Update(_) if !write.0.status => false,
                 Body::Delete(_) => false,
                 _ => standing != Standing::Held,
@@ -174,7 +225,10 @@ impl Sender<'_> {
         }
         Ok(Plan::Send(match write.body() {
             _ if self.lock.is_some() || self.wants_lock() => Guard::at(live),
-            Body::Delete(_) => Guard { version: None, ..Guard::at(live) },
+            Body::Delete(_) => Guard {
+                version: None,
+                ..Guard::at(live)
+            },
             _ => as_given,
         }))
     }
@@ -183,9 +237,17 @@ impl Sender<'_> {
     /// or it has none because the deletion orphaned it.
     async fn ensure_primary_exists(&self) -> Result<(), Error> {
         let primary = self.pass.object.target();
-        let live = self.pass.controller.cluster.get(&primary.kind, &primary.key).await?;
+        let live = self
+            .pass
+            .controller
+            .cluster
+            .get(&primary.kind, &primary.key)
+            .await?;
         if live.is_none_or(|live| Some(live.uid()) != primary.uid() || live.is_terminating()) {
-            return Err(self.write.error(ErrorKind::Gone, format!("its owner-to-be, {primary}, has been deleted")));
+            return Err(self.write.error(
+                ErrorKind::Gone,
+                format!("its owner-to-be, {primary}, has been deleted"),
+            ));
         }
         Ok(())
     }
@@ -203,21 +265,29 @@ impl Sender<'_> {
             // A custom resource's `/status` ignores a wrong uid.
             _ => write.0.status && write.0.target.uid.is_some(),
         };
-        needs_lock || write.0.claim.is_some() || write.0.prove && self.conflicts < CONFLICTS_FOR_PROOF
+        needs_lock
+            || write.0.claim.is_some()
+            || write.0.prove && self.conflicts < CONFLICTS_FOR_PROOF
     }
 
     /// Whether the version, uid and owners of the object are not enough to go on.
     fn needs_content(&self) -> bool {
         let write = self.write;
-        let is_claimed = |claim: &Claim| self.known.object().is_some_and(|live| claim.is_held(live));
+        let is_claimed =
+            |claim: &Claim| self.known.object().is_some_and(|live| claim.is_held(live));
         matches!(write.body(), Body::JsonPatch(_))
-            || matches!(write.body(), Body::Apply(_)) && write.0.target.is_namesake_of(self.pass.object.target())
+            || matches!(write.body(), Body::Apply(_))
+                && write.0.target.is_namesake_of(self.pass.object.target())
             || !write.0.claim.iter().all(is_claimed)
     }
 
     /// Whether the write is fully guarded without a look at the object.
     fn can_go_unseen(&self) -> bool {
-        let (write, locked, has_uid) = (self.write, self.lock.is_some(), self.write.0.target.uid.is_some());
+        let (write, locked, has_uid) = (
+            self.write,
+            self.lock.is_some(),
+            self.write.0.target.uid.is_some(),
+        );
         write.0.claim.is_none()
             && write.0.rebuild.is_none()
             && match write.body() {
@@ -231,12 +301,17 @@ impl Sender<'_> {
 
     fn may_create(&self) -> bool {
         let write = self.write;
-        matches!(write.body(), Body::Apply(_)) && !write.0.status && write.0.target.uid.is_none() && self.lock.is_none()
+        matches!(write.body(), Body::Apply(_))
+            && !write.0.status
+            && write.0.target.uid.is_none()
+            && self.lock.is_none()
     }
 
     async fn read(&mut self) -> Result<(), Error> {
         let target = &self.write.0.target;
-        self.known = Box::pin(self.pass.controller.cluster.get(&target.kind, &target.key)).await?.into();
+        self.known = Box::pin(self.pass.controller.cluster.get(&target.kind, &target.key))
+            .await?
+            .into();
         self.fresh = true;
         Ok(())
     }
@@ -256,14 +331,26 @@ impl Sender<'_> {
                     Some(expected) => expected.parse(text),
                     None => Snapshot::parse(&self.write.0.target.kind, &text),
                 };
-                let written =
-                    self.interpret(object.map_err(|_| call.unreachable("a malformed response"))?, created, guard);
+                let written = self.interpret(
+                    object.map_err(|_| call.unreachable("a malformed response"))?,
+                    created,
+                    guard,
+                );
                 if !self.write.0.dry_run {
-                    self.pass.ledger.lock().record(self.write, guard.version.clone(), &written);
+                    self.pass
+                        .ledger
+                        .lock()
+                        .record(self.write, guard.version.clone(), &written);
                 }
                 return Ok(Some(written));
             }
-            Err(error) if !error.status().is_some_and(|status| self.may_be_stale(&error, status)) => return Err(error),
+            Err(error)
+                if !error
+                    .status()
+                    .is_some_and(|status| self.may_be_stale(&error, status)) =>
+            {
+                return Err(error);
+            }
             Err(error) => error,
         };
         self.conflicts += 1;
@@ -271,8 +358,14 @@ impl Sender<'_> {
         let was_absent = self.fresh && matches!(self.known, Known::Absent);
         self.read().await?;
         let stood_still = self.known.object().map_or(was_absent, |live| {
-            guard.uid.as_ref().is_none_or(|uid| uid == live.shared_uid())
-                && guard.version.as_ref().is_none_or(|version| version == live.version())
+            guard
+                .uid
+                .as_ref()
+                .is_none_or(|uid| uid == live.shared_uid())
+                && guard
+                    .version
+                    .as_ref()
+                    .is_none_or(|version| version == live.version())
         });
         match error.kind() {
             _ if !stood_still => Ok(None),
@@ -291,10 +384,14 @@ impl Sender<'_> {
             (Body::Create(_), _) => false,
             (_, ErrorKind::Gone | ErrorKind::AlreadyExists) => true,
             (_, ErrorKind::UnknownKind) => self.write.0.status,
-            (_, ErrorKind::Conflict) => causes().all(|cause| cause.reason != "FieldManagerConflict"),
+            (_, ErrorKind::Conflict) => {
+                causes().all(|cause| cause.reason != "FieldManagerConflict")
+            }
             // A JSON patch whose `test` fails, or whose path has gone, is a 422 with no cause.
             _ => {
-                status.code == 422 && (causes().next().is_none() || causes().any(|cause| cause.field == "metadata.uid"))
+                status.code == 422
+                    && (causes().next().is_none()
+                        || causes().any(|cause| cause.field == "metadata.uid"))
             }
         }
     }
@@ -305,16 +402,25 @@ impl Sender<'_> {
             return self.gone(Outcome::Deleted, guard.uid.as_deref());
         }
         if object.is_gone() {
-            return Written::absent(Outcome::Deleted, object.target().clone(), object.version().clone());
+            return Written::absent(
+                Outcome::Deleted,
+                object.target().clone(),
+                object.version().clone(),
+            );
         }
-        let before = guard.version.as_ref().or(self.known.object().map(Snapshot::version));
+        let before = guard
+            .version
+            .as_ref()
+            .or(self.known.object().map(Snapshot::version));
         let outcome = match before {
             _ if created => Outcome::Created,
             Some(before) if before == object.version() => Outcome::Unchanged,
             _ => Outcome::Changed,
         };
         // Versions with no order cannot keep a read from going back, so their echoes must bring a pass.
-        if (created || guard.version.is_some() && outcome == Outcome::Changed) && object.version().is_ordered() {
+        if (created || guard.version.is_some() && outcome == Outcome::Changed)
+            && object.version().is_ordered()
+        {
             self.own_versions.push(object.version().clone());
         }
         Written::present(outcome, object)
@@ -323,10 +429,25 @@ impl Sender<'_> {
     /// Names the uid that is no more, and the last version that we knew it at.
     fn gone(&self, outcome: Outcome, uid: Option<&str>) -> Written {
         let write = self.write;
-        let uid = uid.or(write.0.target.uid()).or(write.0.known.object().map(Snapshot::uid));
-        let last =
-            [&self.known, &write.0.known].into_iter().filter_map(Known::object).find(|seen| Some(seen.uid()) == uid);
-        let version = last.map(Snapshot::version).or(write.0.given_version.as_ref()).cloned().unwrap_or_default();
-        Written::absent(outcome, crate::Target { uid: uid.map(Into::into), ..write.0.target.clone() }, version)
+        let uid = uid
+            .or(write.0.target.uid())
+            .or(write.0.known.object().map(Snapshot::uid));
+        let last = [&self.known, &write.0.known]
+            .into_iter()
+            .filter_map(Known::object)
+            .find(|seen| Some(seen.uid()) == uid);
+        let version = last
+            .map(Snapshot::version)
+            .or(write.0.given_version.as_ref())
+            .cloned()
+            .unwrap_or_default();
+        Written::absent(
+            outcome,
+            crate::Target {
+                uid: uid.map(Into::into),
+                ..write.0.target.clone()
+            },
+            version,
+        )
     }
 }

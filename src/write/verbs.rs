@@ -10,14 +10,22 @@ use crate::{AnyObject, AsObject, Context};
 impl Context {
     /// Creates an object, with a name or a `generateName`. Fails if the name is taken.
     pub fn create<K: AnyObject>(&self, object: K) -> WriteCall<K> {
-        WriteCall::new(self, &object, serde_json::to_value(&object).map(Body::Create))
+        WriteCall::new(
+            self,
+            &object,
+            serde_json::to_value(&object).map(Body::Create),
+        )
     }
 
     /// Makes an object have the given fields, and no others of ours, by server-side apply. Creates it if need be.
     ///
     /// A `resourceVersion` in the object is a lock. An apply to the primary never drops a finalizer.
     pub fn apply<K: AnyObject>(&self, object: K) -> WriteCall<K> {
-        WriteCall::new(self, &object, serde_json::to_value(&object).map(Body::Apply))
+        WriteCall::new(
+            self,
+            &object,
+            serde_json::to_value(&object).map(Body::Apply),
+        )
     }
 
     /// Short for [`apply`](Self::apply) with [`owned`](WriteCall::owned).
@@ -27,14 +35,23 @@ impl Context {
 
     /// Applies `status` as the status of `object`, which only says where to write. A field that is `None` is left
     /// out, and so removed if it was ours.
-    pub fn apply_status<K: AnyObject>(&self, object: &impl AsObject<K>, status: impl Serialize) -> WriteCall<K> {
-        let body = serde_json::to_value(status).map(|status| Body::Apply(json!({"status": status})));
+    pub fn apply_status<K: AnyObject>(
+        &self,
+        object: &impl AsObject<K>,
+        status: impl Serialize,
+    ) -> WriteCall<K> {
+        let body =
+            serde_json::to_value(status).map(|status| Body::Apply(json!({"status": status})));
         WriteCall::new(self, object.as_object(), body).status()
     }
 
     /// Replaces an object. Its `resourceVersion`, if it has one, is a lock.
     pub fn update<K: AnyObject>(&self, object: K) -> WriteCall<K> {
-        WriteCall::new(self, &object, serde_json::to_value(&object).map(Body::Update))
+        WriteCall::new(
+            self,
+            &object,
+            serde_json::to_value(&object).map(Body::Update),
+        )
     }
 
     /// Runs `edit` on a copy of the latest state of `object`, and sends the difference as a JSON patch.
@@ -52,16 +69,32 @@ impl Context {
         object: &impl AsObject<K>,
         edit: impl Fn(&mut K) + Send + Sync + 'static,
     ) -> WriteCall<K> {
-        WriteCall::new(self, object.as_object(), Ok(Body::JsonPatch(Edit::new(edit))))
+        WriteCall::new(
+            self,
+            object.as_object(),
+            Ok(Body::JsonPatch(Edit::new(edit))),
+        )
     }
 
     /// Sends an RFC 7386 merge patch to `object`: what `patch` leaves out stays, and null removes.
-    pub fn merge_patch<K: AnyObject>(&self, object: &impl AsObject<K>, patch: impl Serialize) -> WriteCall<K> {
-        WriteCall::new(self, object.as_object(), serde_json::to_value(patch).map(Body::MergePatch))
+    pub fn merge_patch<K: AnyObject>(
+        &self,
+        object: &impl AsObject<K>,
+        patch: impl Serialize,
+    ) -> WriteCall<K> {
+        WriteCall::new(
+            self,
+            object.as_object(),
+            serde_json::to_value(patch).map(Body::MergePatch),
+        )
     }
 
     /// Deletes an object, and its dependents in the background. One that is already gone is no error.
     pub fn delete<K: AnyObject>(&self, object: &impl AsObject<K>) -> WriteCall<K> {
-        WriteCall::new(self, object.as_object(), Ok(Body::Delete(PropagationPolicy::Background)))
+        WriteCall::new(
+            self,
+            object.as_object(),
+            Ok(Body::Delete(PropagationPolicy::Background)),
+        )
     }
 }

@@ -21,7 +21,10 @@ pub(super) struct Guard {
 
 impl Guard {
     pub(super) fn at(live: &Snapshot) -> Self {
-        Self { uid: Some(live.shared_uid().clone()), version: Some(live.version().clone()) }
+        Self {
+            uid: Some(live.shared_uid().clone()),
+            version: Some(live.version().clone()),
+        }
     }
 }
 
@@ -34,36 +37,60 @@ pub(super) fn request<'a>(
 ) -> Result<Call<'a>, Error> {
     let call = call(write, write.0.status);
     let guarded = |object: &Value| {
-        serde_json::to_string(&Identified { object, target: &write.0.target, guard })
-            .map_err(|error| write.error(ErrorKind::Usage, error))
+        serde_json::to_string(&Identified {
+            object,
+            target: &write.0.target,
+            guard,
+        })
+        .map_err(|error| write.error(ErrorKind::Usage, error))
     };
     Ok(match write.body() {
         Body::Create(object) => call.sending(Method::POST, JSON, guarded(object)?.into()),
         // A PUT would have to hold the metadata too, and built-in kinds store what they get of that through `/status`.
         Body::Update(object) if write.0.status => {
             let status = object.get("status").cloned().unwrap_or_else(|| json!({}));
-            json_patch(call, guard, vec![json!({"op": "add", "path": "/status", "value": status})])
+            json_patch(
+                call,
+                guard,
+                vec![json!({"op": "add", "path": "/status", "value": status})],
+            )
         }
         Body::Update(object) => call.sending(Method::PUT, JSON, guarded(object)?.into()),
         Body::Apply(object) => {
-            let rebuilt = write.0.rebuild.as_ref().zip(live).map(|(rebuild, live)| rebuild(live)).transpose()?;
+            let rebuilt = write
+                .0
+                .rebuild
+                .as_ref()
+                .zip(live)
+                .map(|(rebuild, live)| rebuild(live))
+                .transpose()?;
             let mut object = rebuilt.map_or(Cow::Borrowed(object), Cow::Owned);
             drop_restless_values(&mut object, &write.0.target.kind, live)?;
-            if let Some(live) = live.filter(|_| !write.0.status && write.0.target.is_namesake_of(primary)) {
+            if let Some(live) =
+                live.filter(|_| !write.0.status && write.0.target.is_namesake_of(primary))
+            {
                 keep_finalizers(object.to_mut(), write, live)?;
             }
-            let call = if write.0.force { call.param("force", "true") } else { call };
+            let call = if write.0.force {
+                call.param("force", "true")
+            } else {
+                call
+            };
             call.applying(guarded(&object)?)
         }
-        Body::MergePatch(patch) => call.sending(Method::PATCH, "application/merge-patch+json", guarded(patch)?.into()),
+        Body::MergePatch(patch) => call.sending(
+            Method::PATCH,
+            "application/merge-patch+json",
+            guarded(patch)?.into(),
+        ),
         Body::JsonPatch(edit) => match live {
             Some(live) => json_patch(call, guard, operations(&edit.changes(live)?)),
             None => json_patch(call, guard, Vec::new()),
         },
         Body::Delete(propagation) => {
-            let preconditions =
-                json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
-            let mut options = json!({"propagationPolicy": propagation, "preconditions": preconditions});
+            let preconditions = json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
+            let mut options =
+                json!({"propagationPolicy": propagation, "preconditions": preconditions});
             // The server ignores the query of a DELETE that has a body.
             if write.0.dry_run {
                 options["dryRun"] = json!(["All"]);
@@ -74,15 +101,31 @@ pub(super) fn request<'a>(
 }
 
 /// The patch that takes the object itself from `live` to `wanted`, ahead of `write`.
-pub(super) fn preparation<'a>(write: &'a Write, live: &Snapshot, wanted: &Value) -> Result<Call<'a>, Error> {
-    Ok(json_patch(call(write, false), &Guard::at(live), operations(&json_patch::diff(&live.decode()?, wanted))))
+pub(super) fn preparation<'a>(
+    write: &'a Write,
+    live: &Snapshot,
+    wanted: &Value,
+) -> Result<Call<'a>, Error> {
+    Ok(json_patch(
+        call(write, false),
+        &Guard::at(live),
+        operations(&json_patch::diff(&live.decode()?, wanted)),
+    ))
 }
 
 fn call(write: &Write, status: bool) -> Call<'_> {
     let call = Call::object(write.operation(), &write.0.target.kind, &write.0.target.key)
         .subresource(status.then_some("status"));
-    let call = if write.0.dry_run { call.param("dryRun", "All") } else { call };
-    if matches!(write.body(), Body::Delete(_)) { call } else { call.param("fieldManager", &write.0.manager) }
+    let call = if write.0.dry_run {
+        call.param("dryRun", "All")
+    } else {
+        call
+    };
+    if matches!(write.body(), Body::Delete(_)) {
+        call
+    } else {
+        call.param("fieldManager", &write.0.manager)
+    }
 }
 
 fn operations(changes: &[PatchOperation]) -> Vec<Value> {
@@ -90,14 +133,21 @@ fn operations(changes: &[PatchOperation]) -> Vec<Value> {
 }
 
 fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a> {
-    let uid = guard.uid.iter().map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
+    let uid = guard
+        .uid
+        .iter()
+        .map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
     // A stale `replace` of the version is a proper 409, where a failed `test` looks like any other bad patch.
     let version = guard
         .version
         .iter()
         .map(|version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version.as_str()}));
     let patch: Value = uid.chain(changes).chain(version).collect();
-    call.sending(Method::PATCH, "application/json-patch+json", patch.to_string().into_bytes())
+    call.sending(
+        Method::PATCH,
+        "application/json-patch+json",
+        patch.to_string().into_bytes(),
+    )
 }
 
 /// Serialises as `object` with the name and namespace of `target` and the preconditions of `guard`, and copies nothing.
@@ -111,7 +161,9 @@ struct Metadata<'a>(&'a Identified<'a>);
 
 impl Serialize for Identified<'_> {
     fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
-        let Value::Object(fields) = self.object else { return self.object.serialize(json) };
+        let Value::Object(fields) = self.object else {
+            return self.object.serialize(json);
+        };
         let mut map = json.serialize_map(None)?;
         map.serialize_entry("metadata", &Metadata(self))?;
         fields
@@ -124,19 +176,31 @@ impl Serialize for Identified<'_> {
 
 impl Serialize for Metadata<'_> {
     fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
-        let Identified { object, target, guard } = self.0;
+        let Identified {
+            object,
+            target,
+            guard,
+        } = self.0;
         let identity = [
-            ("name", Some(target.key.name()).filter(|name| !name.is_empty())),
+            (
+                "name",
+                Some(target.key.name()).filter(|name| !name.is_empty()),
+            ),
             ("namespace", target.key.namespace()),
             ("uid", guard.uid.as_deref()),
-            ("resourceVersion", guard.version.as_ref().map(Version::as_str)),
+            (
+                "resourceVersion",
+                guard.version.as_ref().map(Version::as_str),
+            ),
         ];
         let mut map = json.serialize_map(None)?;
         for (name, value) in identity.iter().filter(|(_, value)| value.is_some()) {
             map.serialize_entry(name, value)?;
         }
         let given = object["metadata"].as_object().into_iter().flatten();
-        for (name, value) in given.filter(|(name, _)| identity.iter().all(|(other, _)| name != other)) {
+        for (name, value) in
+            given.filter(|(name, _)| identity.iter().all(|(other, _)| name != other))
+        {
             map.serialize_entry(name, value)?;
         }
         map.end()
@@ -146,12 +210,19 @@ impl Serialize for Metadata<'_> {
 /// Finalizers that our manager once applied, perhaps in an earlier operator, would go if this apply left them out.
 fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result<(), Error> {
     let entries = live.managed_fields()?;
-    let applied = entries.iter().filter(|entry| entry.is_applied() && entry.is_of(&write.0.manager, false));
+    let applied = entries
+        .iter()
+        .filter(|entry| entry.is_applied() && entry.is_of(&write.0.manager, false));
     let trees: Vec<Value> = applied.map(ManagedFields::tree).collect();
-    let owned = trees.iter().filter_map(|tree| tree.pointer("/f:metadata/f:finalizers")?.as_object());
-    for member in owned.flat_map(|set| set.keys()).filter_map(|key| serde_json::from_str(key.strip_prefix("v:")?).ok())
+    let owned = trees
+        .iter()
+        .filter_map(|tree| tree.pointer("/f:metadata/f:finalizers")?.as_object());
+    for member in owned
+        .flat_map(|set| set.keys())
+        .filter_map(|key| serde_json::from_str(key.strip_prefix("v:")?).ok())
     {
-        let finalizers = metadata_mut(object).map(|metadata| metadata.entry("finalizers").or_insert_with(|| json!([])));
+        let finalizers = metadata_mut(object)
+            .map(|metadata| metadata.entry("finalizers").or_insert_with(|| json!([])));
         if let Some(Value::Array(finalizers)) = finalizers
             && !finalizers.contains(&member)
         {
@@ -162,10 +233,16 @@ fn keep_finalizers(object: &mut Value, write: &Write, live: &Snapshot) -> Result
 }
 
 /// Leaves out the empty values that the server stores as absent and yet counts as a change, on every apply.
-fn drop_restless_values(object: &mut Cow<'_, Value>, kind: &Kind, live: Option<&Snapshot>) -> Result<(), Error> {
+fn drop_restless_values(
+    object: &mut Cow<'_, Value>,
+    kind: &Kind,
+    live: Option<&Snapshot>,
+) -> Result<(), Error> {
     let is_empty = |value: &Value| value.is_null() || *value == json!({}) || *value == json!([]);
     if !kind.is_built_in() {
-        let has_any = object["metadata"].as_object().is_some_and(|metadata| metadata.values().any(is_empty));
+        let has_any = object["metadata"]
+            .as_object()
+            .is_some_and(|metadata| metadata.values().any(is_empty));
         if has_any && let Some(metadata) = metadata_mut(object.to_mut()) {
             metadata.retain(|_, value| !is_empty(value));
         }
@@ -183,11 +260,19 @@ fn drop_restless_values(object: &mut Cow<'_, Value>, kind: &Kind, live: Option<&
     let object = object.to_mut();
     // Rules and selectors are replaced whole, so inside them empty is the same as absent.
     for part in ["/spec/podSelector", "/spec/ingress", "/spec/egress"] {
-        object.pointer_mut(part).into_iter().for_each(drop_empty_lists_and_labels);
+        object
+            .pointer_mut(part)
+            .into_iter()
+            .for_each(drop_empty_lists_and_labels);
     }
     // An empty list is still needed to clear one that has items.
-    let Some(live) = live.map(Snapshot::decode::<Value>).transpose()? else { return Ok(()) };
-    for path in rule_lists.iter().filter(|path| live.pointer(path).is_none()) {
+    let Some(live) = live.map(Snapshot::decode::<Value>).transpose()? else {
+        return Ok(());
+    };
+    for path in rule_lists
+        .iter()
+        .filter(|path| live.pointer(path).is_none())
+    {
         if object.pointer(path).is_some_and(is_empty)
             && let Some((parent, name)) = path.rsplit_once('/')
             && let Some(Value::Object(parent)) = object.pointer_mut(parent)
@@ -200,9 +285,9 @@ fn drop_restless_values(object: &mut Cow<'_, Value>, kind: &Kind, live: Option<&
 
 fn has_empty_protocol(value: &Value) -> bool {
     match value {
-        Value::Object(fields) => {
-            fields.iter().any(|(name, value)| name == "protocol" && value == "" || has_empty_protocol(value))
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .any(|(name, value)| name == "protocol" && value == "" || has_empty_protocol(value)),
         Value::Array(items) => items.iter().any(has_empty_protocol),
         _ => false,
     }
@@ -217,7 +302,9 @@ fn drop_empty_protocols(value: &mut Value, name: &str) {
                 drop_empty_protocols(value, list);
             });
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| drop_empty_protocols(item, name)),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| drop_empty_protocols(item, name)),
         _ => {}
     }
 }
@@ -225,7 +312,9 @@ fn drop_empty_protocols(value: &mut Value, name: &str) {
 fn drop_empty_lists_and_labels(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            fields.retain(|name, value| *value != json!([]) && !(name == "matchLabels" && *value == json!({})));
+            fields.retain(|name, value| {
+                *value != json!([]) && !(name == "matchLabels" && *value == json!({}))
+            });
             fields.values_mut().for_each(drop_empty_lists_and_labels);
         }
         Value::Array(items) => items.iter_mut().for_each(drop_empty_lists_and_labels),

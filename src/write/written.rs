@@ -50,16 +50,40 @@ impl Written {
 
     pub(super) fn present(outcome: Outcome, object: Snapshot) -> Self {
         let absent = Self::absent(outcome, object.target().clone(), object.version().clone());
-        Self { snapshot: Some(object), ..absent }
+        Self {
+            snapshot: Some(object),
+            ..absent
+        }
     }
 
     pub(super) fn absent(outcome: Outcome, target: Target, version: Version) -> Self {
-        Self { outcome, target, version, snapshot: None, own_versions: Vec::new(), object: PhantomData }
+        Self {
+            outcome,
+            target,
+            version,
+            snapshot: None,
+            own_versions: Vec::new(),
+            object: PhantomData,
+        }
     }
 
     pub(super) fn typed<K>(self) -> Written<K> {
-        let Self { outcome, target, version, snapshot, own_versions, .. } = self;
-        Written { outcome, target, version, snapshot, own_versions, object: PhantomData }
+        let Self {
+            outcome,
+            target,
+            version,
+            snapshot,
+            own_versions,
+            ..
+        } = self;
+        Written {
+            outcome,
+            target,
+            version,
+            snapshot,
+            own_versions,
+            object: PhantomData,
+        }
     }
 }
 
@@ -97,6 +121,8 @@ impl<K> Written<K> {
 impl<K: AnyObject> Written<K> {
     /// Decodes the object as it is after the write. Fails with [`ErrorKind::Gone`] if it is gone.
     pub fn object(&self) -> Result<Arc<K>, Error> {
-        self.snapshot().ok_or_else(|| Error::cannot(ErrorKind::Gone, "read", &self.target, "it is gone"))?.decode()
+        self.snapshot()
+            .ok_or_else(|| Error::cannot(ErrorKind::Gone, "read", &self.target, "it is gone"))?
+            .decode()
     }
 }

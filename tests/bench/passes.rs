@@ -25,24 +25,33 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         let sandbox = runtime.block_on(Sandbox::new()).unwrap();
         for index in 0..PRIMARIES {
             let metadata = json!({"name": format!("site-{index}")});
-            let primary =
-                json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"html": "<p>"}});
+            let primary = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"html": "<p>"}});
             runtime.block_on(sandbox.apply(&primary)).unwrap();
         }
         Self { runtime, sandbox }
     }
 
     /// Runs an operator until all has settled, and then for as long as `bencher` takes.
-    fn run<L, F>(&self, bencher: Option<Bencher>, stack: ServiceBuilder<L>, handler: fn(Arc<ConfigMap>, Context) -> F)
-    where
+    fn run<L, F>(
+        &self,
+        bencher: Option<Bencher>,
+        stack: ServiceBuilder<L>,
+        handler: fn(Arc<ConfigMap>, Context) -> F,
+    ) where
         L: Layer<Handler<ConfigMap>, Service: Stack<ConfigMap>>,
         F: HandlerFuture + 'static,
     {
-        let (notifier, round) = (Notifier::new(), Arc::new((AtomicUsize::new(0), Notify::new())));
+        let (notifier, round) = (
+            Notifier::new(),
+            Arc::new((AtomicUsize::new(0), Notify::new())),
+        );
         let counted = round.clone();
         let handler = move |object, cx| {
             if (counted.0.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(PRIMARIES) {
@@ -50,9 +59,16 @@ impl Rig {
             }
             handler(object, cx)
         };
-        let controller = Controller::new("passes", self.sandbox.admin()).namespaces([self.sandbox.namespace()]);
-        let pipeline = controller.owns::<Deployment>().notified_by(&notifier).build(stack, handler).unwrap();
-        let running = self.runtime.spawn(pipeline.into_operator().run_until(std::future::pending()));
+        let controller =
+            Controller::new("passes", self.sandbox.admin()).namespaces([self.sandbox.namespace()]);
+        let pipeline = controller
+            .owns::<Deployment>()
+            .notified_by(&notifier)
+            .build(stack, handler)
+            .unwrap();
+        let running = self
+            .runtime
+            .spawn(pipeline.into_operator().run_until(std::future::pending()));
         self.runtime.block_on(async {
             round.1.notified().await;
             tokio::time::sleep(Duration::from_secs(2)).await;
@@ -64,7 +80,9 @@ impl Rig {
                 self.runtime.block_on(round.1.notified());
             }
         };
-        bencher.into_iter().for_each(|bencher| bencher.bench_local(sample));
+        bencher
+            .into_iter()
+            .for_each(|bencher| bencher.bench_local(sample));
         running.abort();
     }
 }
@@ -74,7 +92,9 @@ async fn nothing(_: Arc<ConfigMap>, _: Context) -> Result<Action> {
 }
 
 fn filtered() -> ServiceBuilder<impl Layer<Handler<ConfigMap>, Service: Stack<ConfigMap>>> {
-    ServiceBuilder::new().layer(ReadAfterWriteLayer::new()).layer(OwnEventsLayer::new())
+    ServiceBuilder::new()
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new())
 }
 
 fn finalizer() -> FinalizerLayer<ConfigMap> {
@@ -108,7 +128,9 @@ mod stack {
 
     #[divan::bench]
     fn standard_with_logs(bencher: Bencher) {
-        let _logs = tracing_subscriber::registry().with(lapstrake::telemetry::logs().unwrap()).set_default();
+        let _logs = tracing_subscriber::registry()
+            .with(lapstrake::telemetry::logs().unwrap())
+            .set_default();
         standard(bencher);
     }
 }
@@ -146,10 +168,14 @@ mod matcher {
 
     async fn apply(site: Arc<ConfigMap>, cx: Context) -> Result<Action> {
         let labels = json!({"site": site.name_any()});
-        let container = json!({"name": "web", "image": "nginx", "resources": {"requests": {"cpu": "0.5"}}});
+        let container =
+            json!({"name": "web", "image": "nginx", "resources": {"requests": {"cpu": "0.5"}}});
         let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container]}});
         let spec = json!({"selector": {"matchLabels": labels}, "template": template});
-        cx.apply_owned(from_value::<Deployment>(json!({"metadata": {}, "spec": spec}))?).await?;
+        cx.apply_owned(from_value::<Deployment>(
+            json!({"metadata": {}, "spec": spec}),
+        )?)
+        .await?;
         Ok(Action::Done)
     }
 

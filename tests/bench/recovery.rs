@@ -15,18 +15,40 @@ async fn main() -> ExitCode {
     let short = async || {
         let mut is_within = true;
         for (fault, limit, recovery) in [
-            ("API server down for 5 s", 10, outages::outage(seconds(5)).boxed()),
+            (
+                "API server down for 5 s",
+                10,
+                outages::outage(seconds(5)).boxed(),
+            ),
             ("Watches silent", 45, outages::silence(false).boxed()),
-            ("A write's connection silent", 45, outages::silence(true).boxed()),
+            (
+                "A write's connection silent",
+                45,
+                outages::silence(true).boxed(),
+            ),
             ("etcd restored", 60, outages::restore(false).boxed()),
-            ("etcd restored, and its versions past ours", 60, outages::restore(true).boxed()),
+            (
+                "etcd restored, and its versions past ours",
+                60,
+                outages::restore(true).boxed(),
+            ),
         ] {
             is_within &= report(fault, limit, recovery.await);
         }
         is_within
     };
-    let long = async { report("API server down for 3 min", 30, outages::outage(seconds(180)).await) };
-    if tokio::join!(short(), long) == (true, true) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let long = async {
+        report(
+            "API server down for 3 min",
+            30,
+            outages::outage(seconds(180)).await,
+        )
+    };
+    if tokio::join!(short(), long) == (true, true) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn report(fault: &str, limit: u64, took: Duration) -> bool {

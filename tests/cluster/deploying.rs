@@ -27,18 +27,37 @@ async fn webpage(line: &str) -> (bool, String, String) {
 
 /// Go's YAML parser takes more words for numbers and booleans than ours does.
 async fn kubectl_apply(yaml: &str) {
-    let (plane, home) = (ControlPlane::shared().await.unwrap(), tempfile::tempdir().unwrap());
+    let (plane, home) = (
+        ControlPlane::shared().await.unwrap(),
+        tempfile::tempdir().unwrap(),
+    );
     let mut kubectl = tokio::process::Command::new(plane.kubectl().unwrap());
     kubectl.args(["apply", "--validate=strict", "-f", "-"]);
-    kubectl.env("KUBECONFIG", plane.kubeconfig()).env("HOME", home.path());
-    let mut kubectl = kubectl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    kubectl.stdin.take().unwrap().write_all(yaml.as_bytes()).await.unwrap();
+    kubectl
+        .env("KUBECONFIG", plane.kubeconfig())
+        .env("HOME", home.path());
+    let mut kubectl = kubectl
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    kubectl
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(yaml.as_bytes())
+        .await
+        .unwrap();
     let (success, _, log) = finish(kubectl).await;
     assert!(success && log.is_empty(), "{log}{yaml}");
 }
 
 fn operator<K: Object>(controller: Controller<K>) -> Operator {
-    controller.build(ServiceBuilder::new(), no_handler).unwrap().into_operator()
+    controller
+        .build(ServiceBuilder::new(), no_handler)
+        .unwrap()
+        .into_operator()
 }
 
 fn install(world: &World, change: impl FnOnce(&mut Install)) -> Install {
@@ -52,14 +71,20 @@ fn install(world: &World, change: impl FnOnce(&mut Install)) -> Install {
 async fn the_check_passes_on_the_generated_rights_and_names_any_one_rule_that_is_taken_away() {
     let world = World::new().await;
     let home = world.namespace();
-    let (success, yaml, log) =
-        webpage(&format!("manifests --image i --own-namespace {home} --namespace {home} --replicas 2")).await;
+    let (success, yaml, log) = webpage(&format!(
+        "manifests --image i --own-namespace {home} --namespace {home} --replicas 2"
+    ))
+    .await;
     assert!(success, "{log}");
     let line = format!("check --account {home}/webpage --namespace {home} --leader-elect");
     let until = async |passes: bool, text: &str| {
         let check = || async {
             let (success, out, log) = webpage(&line).await;
-            if success == passes && out.contains(text) { Ok(out) } else { Err(out + &log) }
+            if success == passes && out.contains(text) {
+                Ok(out)
+            } else {
+                Err(out + &log)
+            }
         };
         eventually(text, check).await.unwrap()
     };
@@ -67,13 +92,20 @@ async fn the_check_passes_on_the_generated_rights_and_names_any_one_rule_that_is
     world.apply_yaml(&yaml).await.unwrap();
     until(true, "Nothing is missing.").await;
 
-    let roles: Vec<Value> = documents(&yaml).into_iter().filter(|document| document.get("rules").is_some()).collect();
+    let roles: Vec<Value> = documents(&yaml)
+        .into_iter()
+        .filter(|document| document.get("rules").is_some())
+        .collect();
     let [role] = &roles[..] else { panic!("{yaml}") };
     let rules = role["rules"].as_array().unwrap();
     assert_eq!((&role["kind"], rules.len()), (&json!("Role"), 10));
     for rule in rules {
         let mut fewer = role.clone();
-        fewer["rules"] = rules.iter().filter(|other| *other != rule).cloned().collect();
+        fewer["rules"] = rules
+            .iter()
+            .filter(|other| *other != rule)
+            .cloned()
+            .collect();
         world.apply(&fewer).await.unwrap();
         let out = until(false, &format!("there:\n  - {rule}\nThe operator")).await;
         assert!(out.contains(&format!("in namespace {home}")), "{out}");
@@ -84,12 +116,21 @@ async fn the_check_passes_on_the_generated_rights_and_names_any_one_rule_that_is
 async fn the_check_names_missing_kinds_and_how_to_add_them() {
     let world = World::new().await;
     let source = |group: &str, kind| {
-        Source::untyped(Kind::new(format!("{group}/v1"), kind, format!("{}s", str::to_lowercase(kind))))
+        Source::untyped(Kind::new(
+            format!("{group}/v1"),
+            kind,
+            format!("{}s", str::to_lowercase(kind)),
+        ))
     };
-    let controller =
-        world.controller().watches(source("ours.example.com", "Our")).watches(source("theirs.example.com", "Their"));
-    let operator =
-        operator(controller.watches(source("apps", "Dream"))).crd(typed(open_crd("ours.example.com", "Our", &["v1"])));
+    let controller = world
+        .controller()
+        .watches(source("ours.example.com", "Our"))
+        .watches(source("theirs.example.com", "Their"));
+    let operator = operator(controller.watches(source("apps", "Dream"))).crd(typed(open_crd(
+        "ours.example.com",
+        "Our",
+        &["v1"],
+    )));
     let found = operator.check().await.unwrap();
     let lines = [
         "The kind Dream (apps/v1) is missing: this version of Kubernetes does not serve it, or has it turned off.",
@@ -97,7 +138,10 @@ async fn the_check_names_missing_kinds_and_how_to_add_them() {
         "The kind Their (theirs.example.com/v1) is missing: install the operator or the CRD that defines it.",
         "The operator would not work.",
     ];
-    assert_eq!(found.into_result().unwrap_err().to_string(), lines.join("\n"));
+    assert_eq!(
+        found.into_result().unwrap_err().to_string(),
+        lines.join("\n")
+    );
     world.apply_yaml(&operator.crds().unwrap()).await.unwrap();
     assert!(!operator.check().await.unwrap().to_string().contains("Our"));
 }
@@ -106,17 +150,30 @@ async fn the_check_names_missing_kinds_and_how_to_add_them() {
 async fn each_right_is_granted_where_it_is_used_and_no_wider() {
     let world = World::new().await;
     let mut flow = WorkflowLayer::<Foo>::new();
-    flow.apply("far", (), |_, ()| Secret::default()).in_namespaces(["away"]);
-    flow.apply("edge", (), |_, ()| Service::default()).in_cluster(&Cluster::new("edge", world.client()));
+    flow.apply("far", (), |_, ()| Secret::default())
+        .in_namespaces(["away"]);
+    flow.apply("edge", (), |_, ()| Service::default())
+        .in_cluster(&Cluster::new("edge", world.client()));
     let controller = Controller::<Foo>::new("operator", world.client())
         .namespaces(["a"])
         .owns::<Deployment>()
         .watches(Source::<Deployment>::new().in_all_namespaces())
         .uses(Right::of::<Node>(&["get"]))
         .uses(Right::of::<Pod>(&["create"]).subresource("eviction"))
-        .uses(Right::of::<Secret>(&["get"]).named(["licence"]).in_own_namespace());
-    let stack = ServiceBuilder::new().layer(EventsLayer::new()).layer(FinalizerLayer::new(FINALIZER)).layer(flow);
-    let full = controller.build(stack, no_handler).unwrap().into_operator().crd(Foo::crd());
+        .uses(
+            Right::of::<Secret>(&["get"])
+                .named(["licence"])
+                .in_own_namespace(),
+        );
+    let stack = ServiceBuilder::new()
+        .layer(EventsLayer::new())
+        .layer(FinalizerLayer::new(FINALIZER))
+        .layer(flow);
+    let full = controller
+        .build(stack, no_handler)
+        .unwrap()
+        .into_operator()
+        .crd(Foo::crd());
     let expected = [
         "*: nodes get",
         "*: deployments get,list,watch",
@@ -132,35 +189,51 @@ async fn each_right_is_granted_where_it_is_used_and_no_wider() {
         "locks: leases create",
         "locks: leases get,update operator",
     ];
-    assert_eq!(granted(&full.settings(flags("--leader-elect --lease-namespace locks"))), expected);
+    assert_eq!(
+        granted(&full.settings(flags("--leader-elect --lease-namespace locks"))),
+        expected
+    );
 
     let bare = || Controller::<Foo>::new("operator", world.client());
     assert_eq!(granted(&operator(bare())), ["*: foos get,list,watch"]);
     let on_none = bare().uses(Right::of::<Secret>(&["get"]).named([""; 0]));
     assert_eq!(granted(&operator(on_none)), ["*: foos get,list,watch"]);
     let labelled = operator(bare().namespaces(Namespaces::labelled("a=b".parse().unwrap())));
-    assert_eq!(granted(&labelled), ["*: namespaces list,watch", "*: foos get,list,watch"]);
+    assert_eq!(
+        granted(&labelled),
+        ["*: namespaces list,watch", "*: foos get,list,watch"]
+    );
     assert_eq!(
         granted(&labelled.settings(flags("--namespace b,c"))),
         ["b: foos get,list,watch", "c: foos get,list,watch"]
     );
-    let global = operator(Controller::<Globe>::new("operator", world.client()).uses(Right::events()));
-    assert_eq!(granted(&global), ["*: globes get,list,watch", "default: events create,patch"]);
+    let global =
+        operator(Controller::<Globe>::new("operator", world.client()).uses(Right::events()));
+    assert_eq!(
+        granted(&global),
+        ["*: globes get,list,watch", "default: events create,patch"]
+    );
 }
 
 #[tokio::test]
-async fn the_server_takes_every_form_and_its_pods_are_restricted_and_start_with_the_same_settings() {
+async fn the_server_takes_every_form_and_its_pods_are_restricted_and_start_with_the_same_settings()
+{
     let world = World::new().await;
-    let restricted =
-        json!({"pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted"});
+    let restricted = json!({"pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted"});
     world
-        .patch::<k8s_openapi::api::core::v1::Namespace>(world.namespace(), json!({"metadata": {"labels": restricted}}))
+        .patch::<k8s_openapi::api::core::v1::Namespace>(
+            world.namespace(),
+            json!({"metadata": {"labels": restricted}}),
+        )
         .await;
     let given = "--selector a!=b,!c --drain-limit 1m30s --tolerant";
-    let operator = operator(Controller::<Foo>::new("operator", world.client())).settings(flags(given));
-    for (name, replicas, shards, more) in
-        [("one", 1, None, ""), ("two", 2, None, "--leader-elect"), ("parts", 1, Some(3), "--leader-elect --shard 2/3")]
-    {
+    let operator =
+        operator(Controller::<Foo>::new("operator", world.client())).settings(flags(given));
+    for (name, replicas, shards, more) in [
+        ("one", 1, None, ""),
+        ("two", 2, None, "--leader-elect"),
+        ("parts", 1, Some(3), "--leader-elect --shard 2/3"),
+    ] {
         let install = install(world, |install| {
             (install.name, install.replicas, install.shards) = (Some(name.into()), replicas, shards)
         });
@@ -172,15 +245,29 @@ async fn the_server_takes_every_form_and_its_pods_are_restricted_and_start_with_
         assert_eq!(spec["replicas"], shards.unwrap_or(replicas));
         assert_eq!(spec["strategy"]["type"] == "Recreate", name == "one");
         let pod: Pod = typed(json!({"metadata": {"name": name}, "spec": spec["template"]["spec"]}));
-        let pod = Api::<Pod>::default_namespaced(world.admin()).create(&PostParams::default(), &pod).await.unwrap();
+        let pod = Api::<Pod>::default_namespaced(world.admin())
+            .create(&PostParams::default(), &pod)
+            .await
+            .unwrap();
         let container = &json!(pod.spec)["containers"][0];
         let line = Vec::from_iter(
-            container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap().replace("$(SHARD)", "2")),
+            container["args"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|arg| arg.as_str().unwrap().replace("$(SHARD)", "2")),
         );
         let settings = <lapstrake::Settings as clap::Parser>::parse_from(&line);
-        assert_eq!((&*line[0], &settings), ("run", &flags(&format!("{given} {more} --admin-address :8081"))));
         assert_eq!(
-            [&container["livenessProbe"], &container["readinessProbe"]].map(|probe| &probe["httpGet"]["path"]),
+            (&*line[0], &settings),
+            (
+                "run",
+                &flags(&format!("{given} {more} --admin-address :8081"))
+            )
+        );
+        assert_eq!(
+            [&container["livenessProbe"], &container["readinessProbe"]]
+                .map(|probe| &probe["httpGet"]["path"]),
             ["/healthz", "/readyz"]
         );
 
@@ -192,30 +279,61 @@ async fn the_server_takes_every_form_and_its_pods_are_restricted_and_start_with_
 }
 
 #[tokio::test]
-async fn a_cluster_service_version_lists_owned_required_and_native_kinds_and_both_sorts_of_rights() {
+async fn a_cluster_service_version_lists_owned_required_and_native_kinds_and_both_sorts_of_rights()
+{
     let world = World::new().await;
-    let controller =
-        Controller::<Foo>::new("operator", world.client()).owns::<ConfigMap>().watches(Source::<Globe>::new());
+    let controller = Controller::<Foo>::new("operator", world.client())
+        .owns::<ConfigMap>()
+        .watches(Source::<Globe>::new());
     let yaml = operator(controller.uses(Right::of::<Foo>(&[]).subresource("scale")))
         .crd(Foo::crd())
-        .manifests(&install(world, |install| install.olm = Some("1.2.0-rc.1+B5".into())));
-    let [listed] = &documents(&yaml.unwrap())[..] else { panic!() };
+        .manifests(&install(world, |install| {
+            install.olm = Some("1.2.0-rc.1+B5".into())
+        }));
+    let [listed] = &documents(&yaml.unwrap())[..] else {
+        panic!()
+    };
     let (spec, kind) = (
         &listed["spec"],
         |kind: &str| json!([{"name": format!("{}s.test.example.com", kind.to_lowercase()), "version": "v1", "kind": kind}]),
     );
-    assert_eq!(spec["customresourcedefinitions"], json!({"owned": kind("Foo"), "required": kind("Globe")}));
-    assert_eq!(spec["nativeAPIs"], json!([{"group": "", "version": "v1", "kind": "ConfigMap"}]));
+    assert_eq!(
+        spec["customresourcedefinitions"],
+        json!({"owned": kind("Foo"), "required": kind("Globe")})
+    );
+    assert_eq!(
+        spec["nativeAPIs"],
+        json!([{"group": "", "version": "v1", "kind": "ConfigMap"}])
+    );
     let strategy = &spec["install"]["spec"];
     let resources = |sort: &str| {
-        Value::from_iter(strategy[sort][0]["rules"].as_array().unwrap().iter().map(|rule| rule["resources"][0].clone()))
+        Value::from_iter(
+            strategy[sort][0]["rules"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|rule| rule["resources"][0].clone()),
+        )
     };
-    assert_eq!(resources("permissions"), json!(["configmaps", "foos", "foos/finalizers", "foos/status"]));
+    assert_eq!(
+        resources("permissions"),
+        json!(["configmaps", "foos", "foos/finalizers", "foos/status"])
+    );
     assert_eq!(resources("clusterPermissions"), json!(["globes"]));
 
     // OLM is not here, so the server checks the metadata, and the Deployment that OLM would make.
-    world.apply(&open_crd("operators.coreos.com", "ClusterServiceVersion", &["v1alpha1"])).await.unwrap();
-    assert_eq!(world.apply(listed).await.unwrap().key().name(), "operator.v1.2.0-rc.1-b5");
+    world
+        .apply(&open_crd(
+            "operators.coreos.com",
+            "ClusterServiceVersion",
+            &["v1alpha1"],
+        ))
+        .await
+        .unwrap();
+    assert_eq!(
+        world.apply(listed).await.unwrap().key().name(),
+        "operator.v1.2.0-rc.1-b5"
+    );
     world
         .post::<Deployment>(typed(
             json!({"metadata": {"name": "operator"}, "spec": strategy["deployments"][0]["spec"]}),
@@ -227,7 +345,20 @@ async fn a_cluster_service_version_lists_owned_required_and_native_kinds_and_bot
 async fn names_and_images_stay_text() {
     let world = World::new().await;
     let operator = operator(world.controller_of::<Foo>());
-    let names = ["no", "y", "on", "null", "true", "123", "1e3", "0x1f", "0o7", "010", "0b1", "2026-01-01"];
+    let names = [
+        "no",
+        "y",
+        "on",
+        "null",
+        "true",
+        "123",
+        "1e3",
+        "0x1f",
+        "0o7",
+        "010",
+        "0b1",
+        "2026-01-01",
+    ];
     let images = [
         "a: [b",
         "x\n---\nkind: Pod",
@@ -245,16 +376,25 @@ async fn names_and_images_stay_text() {
     let one = |(name, image): (&str, &str)| {
         operator
             .manifests(&install(world, |install| {
-                (install.name, install.image, install.env) =
-                    (Some(name.into()), image.into(), vec![(name.into(), "$(HOME)=1".into())])
+                (install.name, install.image, install.env) = (
+                    Some(name.into()),
+                    image.into(),
+                    vec![(name.into(), "$(HOME)=1".into())],
+                )
             }))
             .unwrap()
     };
     kubectl_apply(&Vec::from_iter(names.into_iter().zip(images).map(one)).join("---\n")).await;
     for (name, image) in names.into_iter().zip(images) {
         let pod = &json!(world.get::<Deployment>(name).await.spec)["template"]["spec"];
-        assert_eq!([&pod["serviceAccountName"], &pod["containers"][0]["image"]], [name, image]);
-        assert_eq!(pod["containers"][0]["env"], json!([{"name": name, "value": "$$(HOME)=1"}]));
+        assert_eq!(
+            [&pod["serviceAccountName"], &pod["containers"][0]["image"]],
+            [name, image]
+        );
+        assert_eq!(
+            pod["containers"][0]["env"],
+            json!([{"name": name, "value": "$$(HOME)=1"}])
+        );
     }
 }
 
@@ -263,25 +403,55 @@ async fn what_could_not_work_is_refused_with_the_cause_and_no_output() {
     for (flags, cause) in [
         ("--image=", "no pod can have the image"),
         ("--image i --name A_b", "no container can be called \"A_b\""),
-        ("--image i --own-namespace a.b", "no namespace can be called"),
+        (
+            "--image i --own-namespace a.b",
+            "no namespace can be called",
+        ),
         ("--image i --namespace a,B", "namespace \"B\""),
-        ("--image i --leader-elect --lease-namespace $(A)", "namespace \"$(A)\""),
-        ("--image i --leader-elect --lease-name A", "no Lease can be called that"),
+        (
+            "--image i --leader-elect --lease-namespace $(A)",
+            "namespace \"$(A)\"",
+        ),
+        (
+            "--image i --leader-elect --lease-name A",
+            "no Lease can be called that",
+        ),
         ("--image i --env =a", "a variable has a name"),
         ("--image i --replicas 0", "nothing would run"),
-        ("--image i --shards 2 --replicas 2", "each shard has one replica"),
+        (
+            "--image i --shards 2 --replicas 2",
+            "each shard has one replica",
+        ),
         ("--image i --shard 0/2", "give --shards"),
-        (&format!("--image i --shards 2 --name {}", "a".repeat(53)), "could make no pod"),
+        (
+            &format!("--image i --shards 2 --name {}", "a".repeat(53)),
+            "could make no pod",
+        ),
         ("--image i --dry-run", "leave --dry-run out"),
         ("--image i --admin-address :0", "port 0"),
         ("--image i --olm 1.2", "OLM would refuse the version"),
         ("--image i --olm 1.2.0 --namespace a", "OperatorGroup"),
     ] {
         let (success, out, log) = webpage(&format!("manifests {flags}")).await;
-        assert!(!success && out.is_empty() && log.contains(cause), "{flags}: {out}{log}");
+        assert!(
+            !success && out.is_empty() && log.contains(cause),
+            "{flags}: {out}{log}"
+        );
     }
     let world = World::new().await;
-    let finished = world.controller().build_service(Handler::new(no_handler)).unwrap().into_operator();
-    assert_says(&finished.manifests(&Install::new("i")).unwrap_err(), ErrorKind::Config, &["finished service"]);
-    assert_says(&finished.crds().unwrap_err(), ErrorKind::Config, &["Operator::crd"]);
+    let finished = world
+        .controller()
+        .build_service(Handler::new(no_handler))
+        .unwrap()
+        .into_operator();
+    assert_says(
+        &finished.manifests(&Install::new("i")).unwrap_err(),
+        ErrorKind::Config,
+        &["finished service"],
+    );
+    assert_says(
+        &finished.crds().unwrap_err(),
+        ErrorKind::Config,
+        &["Operator::crd"],
+    );
 }

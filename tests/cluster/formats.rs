@@ -23,7 +23,12 @@ impl External for &'static Shelf {
     type Live = String;
 
     async fn fetch(&self, _: &str, id: Option<&str>) -> Result<Option<Found<String>>> {
-        Ok(self.0.lock().clone().filter(|_| id == Some("7")).map(|value| Found::new("7", value)))
+        Ok(self
+            .0
+            .lock()
+            .clone()
+            .filter(|_| id == Some("7"))
+            .map(|value| Found::new("7", value)))
     }
 
     async fn create(&self, _: &str, value: &String) -> Result<String> {
@@ -50,14 +55,27 @@ fn start(home: &'static World, away: &'static World, shelf: &'static Shelf) -> R
             .collect::<Vec<_>>()
     };
     flow.apply("items", (), items);
-    flow.create_once("once", (), |_, ()| config_map("once", &fastrand::u64(..).to_string()));
+    flow.create_once("once", (), |_, ()| {
+        config_map("once", &fastrand::u64(..).to_string())
+    });
     let far = |object: &Foo, ()| {
-        let metadata = ObjectMeta { namespace: Some(away.namespace().into()), ..named("far") };
-        ConfigMap { metadata, ..config_map("", &object.spec.value) }
+        let metadata = ObjectMeta {
+            namespace: Some(away.namespace().into()),
+            ..named("far")
+        };
+        ConfigMap {
+            metadata,
+            ..config_map("", &object.spec.value)
+        }
     };
     flow.apply("far", (), far).in_namespaces([away.namespace()]);
-    flow.external("thing", (), shelf, |object, ()| Ok(object.spec.value.clone()));
-    launch(home.build(home.controller_of(), full_stack().layer(flow), no_handler), "--leader-elect")
+    flow.external("thing", (), shelf, |object, ()| {
+        Ok(object.spec.value.clone())
+    });
+    launch(
+        home.build(home.controller_of(), full_stack().layer(flow), no_handler),
+        "--leader-elect",
+    )
 }
 
 /// The primary first, and the Lease last.
@@ -77,9 +95,12 @@ fn steady(name: &str, value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|field, _| {
-                name != "metadata" || !["uid", "resourceVersion", "creationTimestamp"].contains(&&**field)
+                name != "metadata"
+                    || !["uid", "resourceVersion", "creationTimestamp"].contains(&&**field)
             });
-            fields.iter_mut().for_each(|(name, value)| steady(name, value));
+            fields
+                .iter_mut()
+                .for_each(|(name, value)| steady(name, value));
         }
         Value::Array(items) => {
             items.iter_mut().for_each(|item| steady("", item));
@@ -88,7 +109,9 @@ fn steady(name: &str, value: &mut Value) {
                 items.sort_by_key(Value::to_string);
             }
         }
-        Value::String(text) if name == "time" || name == "lastTransitionTime" => *text = format!("{TIME}Z"),
+        Value::String(text) if name == "time" || name == "lastTransitionTime" => {
+            *text = format!("{TIME}Z")
+        }
         Value::String(text) if name.ends_with("Time") => *text = format!("{TIME}.000000Z"),
         Value::String(text) if name == "holderIdentity" => *text = "pod_0123456789abcdef".into(),
         Value::String(text) if name == "value" && text.parse::<u64>().is_ok() => *text = "1".into(),
@@ -98,7 +121,10 @@ fn steady(name: &str, value: &mut Value) {
 
 fn formats() -> Vec<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
-    (1..).map(|version| folder.join(format!("{version}.json"))).take_while(|file| file.exists()).collect()
+    (1..)
+        .map(|version| folder.join(format!("{version}.json")))
+        .take_while(|file| file.exists())
+        .collect()
 }
 
 /// If this fails on purpose, set `NEW_FORMAT` to the path of the next file, and leave the earlier ones as they are.
@@ -109,26 +135,46 @@ async fn what_is_left_today_is_the_latest_format() {
     let uid = home.create("a").await.uid().unwrap();
     home.ready("a").await;
     let text = json!(stored(home, away).await).to_string();
-    let mut objects: Value =
-        text.replace(&uid, UID).replace(home.namespace(), "HOME").replace(away.namespace(), "AWAY").parse().unwrap();
+    let mut objects: Value = text
+        .replace(&uid, UID)
+        .replace(home.namespace(), "HOME")
+        .replace(away.namespace(), "AWAY")
+        .parse()
+        .unwrap();
     steady("", &mut objects);
     // Which fields of the Lease its manager has touched depends on whether it has been renewed yet.
-    objects.as_array_mut().unwrap().last_mut().unwrap()["metadata"].as_object_mut().unwrap().remove("managedFields");
+    objects.as_array_mut().unwrap().last_mut().unwrap()["metadata"]
+        .as_object_mut()
+        .unwrap()
+        .remove("managedFields");
     if let Some(file) = std::env::var_os("NEW_FORMAT") {
         std::fs::write(file, format!("{objects:#}\n")).unwrap();
     }
-    assert_eq!(format!("{objects:#}\n"), std::fs::read_to_string(formats().last().unwrap()).unwrap());
+    assert_eq!(
+        format!("{objects:#}\n"),
+        std::fs::read_to_string(formats().last().unwrap()).unwrap()
+    );
 }
 
 /// Creates an object, and then puts back the `managedFields` that creating it has changed.
 async fn put<K: Object>(world: &World, object: &Value) -> K {
     let created = world.post::<K>(typed(object.clone())).await;
     if let Some(status) = object.get("status") {
-        let (foos, patch) = (Api::<Foo>::default_namespaced(world.admin()), Patch::Merge(json!({"status": status})));
-        foos.patch_status(&created.name_any(), &PatchParams::default(), &patch).await.unwrap();
+        let (foos, patch) = (
+            Api::<Foo>::default_namespaced(world.admin()),
+            Patch::Merge(json!({"status": status})),
+        );
+        foos.patch_status(&created.name_any(), &PatchParams::default(), &patch)
+            .await
+            .unwrap();
     }
     if let Some(entries) = object["metadata"].get("managedFields") {
-        world.patch::<K>(&created.name_any(), json!({"metadata": {"managedFields": entries}})).await;
+        world
+            .patch::<K>(
+                &created.name_any(),
+                json!({"metadata": {"managedFields": entries}}),
+            )
+            .await;
     }
     created
 }
@@ -137,12 +183,25 @@ async fn put<K: Object>(world: &World, object: &Value) -> K {
 async fn what_each_release_left_is_taken_up_unchanged_and_then_served_pruned_and_deleted() {
     assert!(!formats().is_empty());
     for file in formats() {
-        let (home, away, shelf) = (World::new().await, World::new().await, leak(Shelf::default()));
-        let text =
-            std::fs::read_to_string(file).unwrap().replace("HOME", home.namespace()).replace("AWAY", away.namespace());
-        let uid = put::<Foo>(home, &text.parse::<Value>().unwrap()[0]).await.uid().unwrap();
+        let (home, away, shelf) = (
+            World::new().await,
+            World::new().await,
+            leak(Shelf::default()),
+        );
+        let text = std::fs::read_to_string(file)
+            .unwrap()
+            .replace("HOME", home.namespace())
+            .replace("AWAY", away.namespace());
+        let uid = put::<Foo>(home, &text.parse::<Value>().unwrap()[0])
+            .await
+            .uid()
+            .unwrap();
         for object in &serde_json::from_str::<Vec<Value>>(&text.replace(UID, &uid)).unwrap()[1..] {
-            let world = if object["metadata"]["namespace"] == home.namespace() { home } else { away };
+            let world = if object["metadata"]["namespace"] == home.namespace() {
+                home
+            } else {
+                away
+            };
             match object["kind"].as_str() {
                 Some("Lease") => drop(put::<Lease>(world, object).await),
                 _ => drop(put::<ConfigMap>(world, object).await),
@@ -156,17 +215,27 @@ async fn what_each_release_left_is_taken_up_unchanged_and_then_served_pruned_and
         home.assert_settled(&running.operator).await.unwrap();
         let mut after = stored(home, away).await;
         let [was, is] = [before.pop().unwrap(), after.pop().unwrap()];
-        assert_eq!((&is["metadata"]["uid"], &is["spec"]["leaseTransitions"]), (&was["metadata"]["uid"], &json!(1)));
+        assert_eq!(
+            (&is["metadata"]["uid"], &is["spec"]["leaseTransitions"]),
+            (&was["metadata"]["uid"], &json!(1))
+        );
         assert_eq!((after, shelf.1.load(SeqCst)), (before, 0));
 
-        home.patch::<Foo>("a", json!({"spec": {"value": "second", "count": 1}})).await;
+        home.patch::<Foo>("a", json!({"spec": {"value": "second", "count": 1}}))
+            .await;
         home.ready("a").await;
         assert!(home.find::<ConfigMap>("item-1").await.is_none());
         assert_eq!(value_of(&away.get("far").await), "second");
         assert_eq!(shelf.0.lock().as_deref(), Some("second"));
         home.delete::<Foo>("a").await;
         home.wait_gone::<Foo>("a").await.unwrap();
-        assert_eq!((away.names::<ConfigMap>().await.len(), shelf.0.lock().clone()), (0, None));
+        assert_eq!(
+            (
+                away.names::<ConfigMap>().await.len(),
+                shelf.0.lock().clone()
+            ),
+            (0, None)
+        );
         for name in home.names::<ConfigMap>().await {
             assert_eq!(home.get::<ConfigMap>(&name).await.finalizers(), [""; 0]);
         }

@@ -36,31 +36,72 @@ impl Postgres {
                 std::os::unix::fs::chown(&folder, Some(65534), None).unwrap();
                 command.uid(65534);
             }
-            command.arg("-D").arg(folder.path()).current_dir("/").stdout(Stdio::null()).kill_on_drop(true);
+            command
+                .arg("-D")
+                .arg(folder.path())
+                .current_dir("/")
+                .stdout(Stdio::null())
+                .kill_on_drop(true);
             command
         };
         let made = command("initdb")
-            .args(["-U", "admin", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"])
+            .args([
+                "-U",
+                "admin",
+                "-A",
+                "trust",
+                "-E",
+                "UTF8",
+                "--no-locale",
+                "--no-sync",
+            ])
             .status()
             .await;
-        assert!(made.expect("put PostgreSQL's initdb and postgres on PATH").success());
+        assert!(
+            made.expect("put PostgreSQL's initdb and postgres on PATH")
+                .success()
+        );
         std::fs::write(
             folder.path().join("pg_hba.conf"),
             "host all admin 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n",
         )
         .unwrap();
-        let port = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap().port();
+        let port = TcpListener::bind("127.0.0.1:0")
+            .await
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port();
         let flags = ["-h", "127.0.0.1", "-k", "", "-F", "-p", &port.to_string()];
-        let process = command("postgres").args(flags).stderr(Stdio::null()).spawn().unwrap();
-        let admin = eventually("PostgreSQL to start", || log_in(port, "admin", "", "postgres")).await.unwrap();
-        Self { port, admin, _process: process, _folder: folder }
+        let process = command("postgres")
+            .args(flags)
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let admin = eventually("PostgreSQL to start", || {
+            log_in(port, "admin", "", "postgres")
+        })
+        .await
+        .unwrap();
+        Self {
+            port,
+            admin,
+            _process: process,
+            _folder: folder,
+        }
     }
 
     /// The roles and the databases that it did not start with.
     async fn contents(&self) -> Vec<String> {
         let query = "SELECT 'role ' || rolname FROM pg_roles WHERE oid >= 16384
             UNION SELECT 'database ' || datname FROM pg_database WHERE oid >= 16384 ORDER BY 1";
-        self.admin.query(query, &[]).await.unwrap().iter().map(|row| row.get(0)).collect()
+        self.admin
+            .query(query, &[])
+            .await
+            .unwrap()
+            .iter()
+            .map(|row| row.get(0))
+            .collect()
     }
 
     /// Waits until the credentials in the Secret `name` work.
@@ -68,17 +109,38 @@ impl Postgres {
         let attempt = || async {
             let data = world.get::<Secret>(name).await.data.unwrap();
             let field = |name: &str| String::from_utf8(data[name].0.clone()).unwrap();
-            let client = log_in(self.port, &field("username"), &field("password"), &field("database")).await?;
-            client.batch_execute("CREATE TABLE IF NOT EXISTS notes ()").await
+            let client = log_in(
+                self.port,
+                &field("username"),
+                &field("password"),
+                &field("database"),
+            )
+            .await?;
+            client
+                .batch_execute("CREATE TABLE IF NOT EXISTS notes ()")
+                .await
         };
-        eventually("the credentials to work", attempt).await.unwrap();
+        eventually("the credentials to work", attempt)
+            .await
+            .unwrap();
     }
 }
 
-async fn log_in(port: u16, user: &str, password: &str, database: &str) -> Result<Client, tokio_postgres::Error> {
+async fn log_in(
+    port: u16,
+    user: &str,
+    password: &str,
+    database: &str,
+) -> Result<Client, tokio_postgres::Error> {
     let mut config = tokio_postgres::Config::new();
-    let (client, connection) =
-        config.host("127.0.0.1").port(port).user(user).password(password).dbname(database).connect(NoTls).await?;
+    let (client, connection) = config
+        .host("127.0.0.1")
+        .port(port)
+        .user(user)
+        .password(password)
+        .dbname(database)
+        .connect(NoTls)
+        .await?;
     tokio::spawn(connection);
     Ok(client)
 }
@@ -93,7 +155,11 @@ async fn declare(world: &World, name: &str, database: &str) {
 
 async fn until_says(world: &World, name: &str, text: &str) {
     world
-        .wait_for(name, |database: &Database| json!(database)["status"]["conditions"].to_string().contains(text))
+        .wait_for(name, |database: &Database| {
+            json!(database)["status"]["conditions"]
+                .to_string()
+                .contains(text)
+        })
         .await
         .unwrap();
 }
@@ -101,22 +167,51 @@ async fn until_says(world: &World, name: &str, text: &str) {
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_names_stay_text() {
-    let (world, postgres, plane) = (World::new().await, Postgres::start().await, ControlPlane::shared().await.unwrap());
-    let crd = example("postgres").arg("crds").output().await.unwrap().stdout;
-    world.apply_yaml(&String::from_utf8(crd).unwrap()).await.unwrap();
+    let (world, postgres, plane) = (
+        World::new().await,
+        Postgres::start().await,
+        ControlPlane::shared().await.unwrap(),
+    );
+    let crd = example("postgres")
+        .arg("crds")
+        .output()
+        .await
+        .unwrap()
+        .stdout;
+    world
+        .apply_yaml(&String::from_utf8(crd).unwrap())
+        .await
+        .unwrap();
     let mut operator = example("postgres");
-    operator.env("KUBECONFIG", plane.kubeconfig()).env("POSTGRES_URL", url(postgres.port)).stderr(Stdio::null());
-    let _operator = operator.args(["--poll", "1", "run", "--namespace", world.namespace()]).spawn().unwrap();
+    operator
+        .env("KUBECONFIG", plane.kubeconfig())
+        .env("POSTGRES_URL", url(postgres.port))
+        .stderr(Stdio::null());
+    let _operator = operator
+        .args(["--poll", "1", "run", "--namespace", world.namespace()])
+        .spawn()
+        .unwrap();
 
     let odd = r#"Bobby"; DROP ROLE theirs; --'\é"#;
-    postgres.admin.batch_execute("CREATE ROLE theirs").await.unwrap();
+    postgres
+        .admin
+        .batch_execute("CREATE ROLE theirs")
+        .await
+        .unwrap();
     for (name, database) in [("odd", odd), ("taken", "theirs"), ("long", &"x".repeat(64))] {
         declare(world, name, database).await;
     }
     postgres.until_usable(world, "odd").await;
     until_says(world, "taken", "already exists").await;
     until_says(world, "long", "1 to 63 bytes").await;
-    assert_eq!(postgres.contents().await, [format!("database {odd}"), format!("role {odd}"), "role theirs".into()]);
+    assert_eq!(
+        postgres.contents().await,
+        [
+            format!("database {odd}"),
+            format!("role {odd}"),
+            "role theirs".into()
+        ]
+    );
 
     declare(world, "odd", "plain").await;
     for drift in [
@@ -127,8 +222,11 @@ async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_name
         "DROP DATABASE plain WITH (FORCE)",
     ] {
         postgres.admin.batch_execute(drift).await.unwrap();
-        let is_renamed =
-            || async { Some(postgres.contents().await).filter(|all| all[0] != "database plain").map_or(Ok(()), Err) };
+        let is_renamed = || async {
+            Some(postgres.contents().await)
+                .filter(|all| all[0] != "database plain")
+                .map_or(Ok(()), Err)
+        };
         eventually("the database", is_renamed).await.unwrap();
         postgres.until_usable(world, "odd").await;
     }
@@ -136,16 +234,27 @@ async fn postgres_databases_are_made_repaired_renamed_and_dropped_and_their_name
     postgres.until_usable(world, "odd").await;
 
     // A database that someone else has made for the role is not ours to drop.
-    postgres.admin.batch_execute("CREATE DATABASE reports OWNER plain").await.unwrap();
+    postgres
+        .admin
+        .batch_execute("CREATE DATABASE reports OWNER plain")
+        .await
+        .unwrap();
     world.delete::<Database>("odd").await;
     until_says(world, "odd", "some objects depend on it").await;
-    postgres.admin.batch_execute("ALTER DATABASE reports OWNER TO admin").await.unwrap();
+    postgres
+        .admin
+        .batch_execute("ALTER DATABASE reports OWNER TO admin")
+        .await
+        .unwrap();
     world.wait_gone::<Database>("odd").await.unwrap();
     for name in ["taken", "long"] {
         world.delete::<Database>(name).await;
         world.wait_gone::<Database>(name).await.unwrap();
     }
-    assert_eq!(postgres.contents().await, ["database reports", "role theirs"]);
+    assert_eq!(
+        postgres.contents().await,
+        ["database reports", "role theirs"]
+    );
 }
 
 /// Reads one message of PostgreSQL's protocol. Its length follows a tag, of 1 byte in all but the client's first.
@@ -168,7 +277,10 @@ struct Steps {
 
 impl Steps {
     fn is_last(&self) -> bool {
-        let is_last = self.left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) == Ok(1);
+        let is_last = self
+            .left
+            .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+            == Ok(1);
         self.reached.fetch_or(is_last, SeqCst) || is_last
     }
 
@@ -181,7 +293,8 @@ impl Steps {
             client.set_nodelay(true)?;
             server.set_nodelay(true)?;
             server.write_all(&message(&mut client, 0).await?).await?;
-            let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+            let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+                (client.split(), server.split());
             let is_writing = AtomicBool::new(false);
             let ask = async {
                 loop {
@@ -224,13 +337,27 @@ impl Steps {
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_interrupted() {
-    let (world, postgres, steps) = (World::new().await, Postgres::start().await, leak(Steps::default()));
-    world.install_crd(&<Database as kube::CustomResourceExt>::crd()).await.unwrap();
+    let (world, postgres, steps) = (
+        World::new().await,
+        Postgres::start().await,
+        leak(Steps::default()),
+    );
+    world
+        .install_crd(&<Database as kube::CustomResourceExt>::crd())
+        .await
+        .unwrap();
     let port = steps.relay(postgres.port).await;
     let start = || {
         let flow = database::workflow(server::Server::new(&url(port)).unwrap(), HOUR);
-        let stack = filtered().layer(RetryLayer::new()).layer(StatusLayer::new()).layer(FinalizerLayer::new(FINALIZER));
-        world.start(world.controller_of::<Database>(), stack.layer(flow), no_handler)
+        let stack = filtered()
+            .layer(RetryLayer::new())
+            .layer(StatusLayer::new())
+            .layer(FinalizerLayer::new(FINALIZER));
+        world.start(
+            world.controller_of::<Database>(),
+            stack.layer(flow),
+            no_handler,
+        )
     };
     // Runs the operator until it is `done`, with a crash at that step. Says whether it got so far.
     let interrupt = async |step: usize, done: &dyn Fn(Option<Database>) -> bool| {
@@ -239,16 +366,23 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
                 let is_done = done(world.find("a").await);
                 // The last write can be seen before its answer, which is a step too, has reached the operator.
                 let is_answered = || (step - steps.left.load(SeqCst)).is_multiple_of(2);
-                let is_over =
-                    if is_counting { steps.reached.load(SeqCst) || is_done && is_answered() } else { is_done };
+                let is_over = if is_counting {
+                    steps.reached.load(SeqCst) || is_done && is_answered()
+                } else {
+                    is_done
+                };
                 is_over.then_some(()).ok_or(step)
             };
             eventually("the operator to finish", check).await.unwrap();
         };
         steps.left.store(step, SeqCst);
         // Once the step is reached nothing more gets out, as if the process had died there.
-        let unsent = world.traffic().fail(503, |request| request.is_write() && steps.is_last());
-        let unanswered = world.traffic().lose_responses(|request| request.is_write() && steps.is_last());
+        let unsent = world
+            .traffic()
+            .fail(503, |request| request.is_write() && steps.is_last());
+        let unanswered = world
+            .traffic()
+            .lose_responses(|request| request.is_write() && steps.is_last());
         start();
         until_done(true).await;
         world.stop_all();
@@ -264,8 +398,15 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
     let mut counts = [0, 0];
     for step in 1.. {
         declare(world, "a", "shop").await;
-        let creating = interrupt(step, &|found| json!(found)["status"]["conditions"][0]["status"] == "True").await;
-        assert_eq!(postgres.contents().await, ["database shop", "role shop"], "step {step}");
+        let creating = interrupt(step, &|found| {
+            json!(found)["status"]["conditions"][0]["status"] == "True"
+        })
+        .await;
+        assert_eq!(
+            postgres.contents().await,
+            ["database shop", "role shop"],
+            "step {step}"
+        );
         postgres.until_usable(world, "a").await;
         world.delete::<Database>("a").await;
         let deleting = interrupt(step, &|found| found.is_none()).await;
@@ -276,7 +417,10 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
             assert_eq!(world.get::<ConfigMap>(&record).await.finalizers(), [""; 0]);
             world.delete::<ConfigMap>(&record).await;
         }
-        counts = [counts[0] + usize::from(creating), counts[1] + usize::from(deleting)];
+        counts = [
+            counts[0] + usize::from(creating),
+            counts[1] + usize::from(deleting),
+        ];
         if !creating && !deleting {
             break;
         }

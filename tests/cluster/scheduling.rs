@@ -10,16 +10,25 @@ async fn a_primary_gets_its_child_and_a_status_that_follows_its_generation() {
     let world = World::new().await;
     world.run(ServiceBuilder::new(), mirror).await;
     let created = world.create("a").await;
-    assert_eq!(world.served("a").await.status().observed_generation, Some(1));
+    assert_eq!(
+        world.served("a").await.status().observed_generation,
+        Some(1)
+    );
     let child: ConfigMap = world.get("a").await;
     assert_eq!(value_of(&child), "first");
     assert_eq!(
-        (child.owner_references()[0].controller, Some(&child.owner_references()[0].uid)),
+        (
+            child.owner_references()[0].controller,
+            Some(&child.owner_references()[0].uid)
+        ),
         (Some(true), created.uid().as_ref())
     );
 
     world.edit("a", "second").await;
-    assert_eq!(world.served("a").await.status().observed_generation, Some(2));
+    assert_eq!(
+        world.served("a").await.status().observed_generation,
+        Some(2)
+    );
     assert_eq!(value_of(&world.get("a").await), "second");
 }
 
@@ -36,7 +45,10 @@ async fn with_no_filter_a_status_write_brings_one_more_pass() {
         .await;
     world.create("writes").await;
     world.create("idle").await;
-    assert_eq!((world.settled_runs("writes").await, world.runs("idle").len()), (2, 1));
+    assert_eq!(
+        (world.settled_runs("writes").await, world.runs("idle").len()),
+        (2, 1)
+    );
 }
 
 #[tokio::test]
@@ -68,7 +80,9 @@ async fn a_burst_of_creations_edits_and_deletions_converges() {
     };
     world
         .run(
-            ServiceBuilder::new().layer(RetryLayer::new()).layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)),
+            ServiceBuilder::new()
+                .layer(RetryLayer::new())
+                .layer(FinalizerLayer::new(FINALIZER).cleanup(cleanup)),
             mirror,
         )
         .await;
@@ -79,12 +93,22 @@ async fn a_burst_of_creations_edits_and_deletions_converges() {
     let foos = kube::Api::<Foo>::default_namespaced(world.admin());
     let delete = async |name: &String| {
         let attempt = || async {
-            let preconditions = Preconditions { resource_version: foos.get(name).await?.resource_version(), uid: None };
-            foos.delete(name, &DeleteParams::background().preconditions(preconditions)).await
+            let preconditions = Preconditions {
+                resource_version: foos.get(name).await?.resource_version(),
+                uid: None,
+            };
+            foos.delete(
+                name,
+                &DeleteParams::background().preconditions(preconditions),
+            )
+            .await
         };
         eventually("a deletion", attempt).await.unwrap()
     };
-    tokio::join!(join_all(kept.iter().map(|name| world.edit(name, "second"))), join_all(deleted.iter().map(delete)));
+    tokio::join!(
+        join_all(kept.iter().map(|name| world.edit(name, "second"))),
+        join_all(deleted.iter().map(delete))
+    );
     for name in kept {
         assert_eq!(world.served(name).await.spec.value, "second");
     }
@@ -96,23 +120,47 @@ async fn a_burst_of_creations_edits_and_deletions_converges() {
 #[tokio::test]
 async fn a_requeue_keeps_passes_coming_at_its_pace() {
     let world = World::new().await;
-    world.run(ServiceBuilder::new(), |_, _| async { Result::<_>::Ok(Action::Requeue(50 * MS)) }).await;
+    world
+        .run(ServiceBuilder::new(), |_, _| async {
+            Result::<_>::Ok(Action::Requeue(50 * MS))
+        })
+        .await;
     world.create("a").await;
-    assert!(world.until_runs("a", 5).await.windows(2).all(|pair| pair[1].at - pair[0].at >= 50 * MS));
+    assert!(
+        world
+            .until_runs("a", 5)
+            .await
+            .windows(2)
+            .all(|pair| pair[1].at - pair[0].at >= 50 * MS)
+    );
 }
 
 #[tokio::test]
 async fn the_maximum_interval_brings_passes_with_no_event() {
     let world = World::new().await;
-    world.start(world.controller().max_interval(50 * MS), ServiceBuilder::new(), no_handler);
+    world.start(
+        world.controller().max_interval(50 * MS),
+        ServiceBuilder::new(),
+        no_handler,
+    );
     world.create("a").await;
-    assert!(world.until_runs("a", 4).await.windows(2).all(|pair| pair[1].at - pair[0].at >= 45 * MS));
+    assert!(
+        world
+            .until_runs("a", 4)
+            .await
+            .windows(2)
+            .all(|pair| pair[1].at - pair[0].at >= 45 * MS)
+    );
 }
 
 #[tokio::test]
 async fn debounce_holds_a_change_back() {
     let world = World::new().await;
-    world.start(world.controller().debounce(200 * MS), ServiceBuilder::new(), no_handler);
+    world.start(
+        world.controller().debounce(200 * MS),
+        ServiceBuilder::new(),
+        no_handler,
+    );
     world.mark_primaries().await;
     let before = std::time::Instant::now();
     world.create("a").await;
@@ -139,7 +187,10 @@ async fn a_pass_can_leave_its_status_to_the_one_that_is_due() {
     pause.release();
     world.served("a").await;
     world.settle().await;
-    assert_eq!(world.requests(|request| request.resource == "foos/status"), ["apply foos/status a: 200"]);
+    assert_eq!(
+        world.requests(|request| request.resource == "foos/status"),
+        ["apply foos/status a: 200"]
+    );
 }
 
 #[tokio::test]
@@ -147,10 +198,13 @@ async fn the_rate_limit_postpones_and_merges_edits() {
     let (world, pause) = (World::new().await, Pause::new());
     let began = std::time::Instant::now();
     world
-        .run(ServiceBuilder::new().layer(RateLimitLayer::new(1, 1500 * MS)), move |_, _| async move {
-            pause.here().await;
-            Result::<_>::Ok(Action::Done)
-        })
+        .run(
+            ServiceBuilder::new().layer(RateLimitLayer::new(1, 1500 * MS)),
+            move |_, _| async move {
+                pause.here().await;
+                Result::<_>::Ok(Action::Done)
+            },
+        )
         .await;
     world.create("a").await;
     pause.reached().await;
@@ -170,7 +224,12 @@ async fn the_overall_rate_limit_drops_no_primary() {
     let world = World::new().await;
     world.create_many((0..6).map(|n| format!("foo-{n}"))).await;
     let began = std::time::Instant::now();
-    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(10, HOUR).overall(2, 200 * MS)), no_handler).await;
+    world
+        .run(
+            ServiceBuilder::new().layer(RateLimitLayer::new(10, HOUR).overall(2, 200 * MS)),
+            no_handler,
+        )
+        .await;
     until("six runs", || world.all_runs().len() == 6).await;
     assert!(world.all_runs()[5].at - began >= 400 * MS);
 }
@@ -184,22 +243,35 @@ async fn a_re_created_object_is_new_and_inherits_nothing() {
             .layer(RetryLayer::new().policy(|_, _: &_| Some(HOUR)));
         world
             .run(stack, move |object, cx| {
-                passes_seen.lock().push(cx.object_state::<AtomicUsize>().fetch_add(1, SeqCst));
+                passes_seen
+                    .lock()
+                    .push(cx.object_state::<AtomicUsize>().fetch_add(1, SeqCst));
                 failing(object, cx)
             })
             .await;
         world.create("a").await;
         world.until_runs("a", 1).await;
 
-        let held = watch_is_held.then(|| world.traffic().hold_events(|watch| watch.resource == "foos"));
+        let held = watch_is_held.then(|| {
+            world
+                .traffic()
+                .hold_events(|watch| watch.resource == "foos")
+        });
         world.delete::<Foo>("a").await;
         let successor = world.create("a").await;
         if held.is_some() {
-            world.traffic().expire_watches(|watch| watch.resource == "foos").await.unwrap();
+            world
+                .traffic()
+                .expire_watches(|watch| watch.resource == "foos")
+                .await
+                .unwrap();
         }
         let runs = world.until_runs("a", 2).await;
         assert_eq!(runs[1].object["metadata"]["uid"], json!(successor.uid()));
-        assert_eq!((world.attempts("a"), passes_seen.lock().clone()), (vec![0, 0], vec![0, 0]));
+        assert_eq!(
+            (world.attempts("a"), passes_seen.lock().clone()),
+            (vec![0, 0], vec![0, 0])
+        );
     }
 }
 
@@ -226,13 +298,17 @@ async fn a_re_created_object_waits_for_its_predecessors_pass() {
 async fn under_load_no_object_is_lost() {
     let (world, busiest) = (World::new().await, leak(AtomicUsize::new(0)));
     let names: Vec<String> = (0..100).map(|n| format!("foo-{n}")).collect();
-    world.start(world.controller().concurrency(2), ServiceBuilder::new(), move |object: Arc<Foo>, cx| async move {
-        busiest.fetch_max(world.probe.in_flight.lock().len(), SeqCst);
-        if object.status() != object.served() {
-            mirror(object, cx).await?;
-        }
-        Result::<_>::Ok(Action::Requeue(200 * MS))
-    });
+    world.start(
+        world.controller().concurrency(2),
+        ServiceBuilder::new(),
+        move |object: Arc<Foo>, cx| async move {
+            busiest.fetch_max(world.probe.in_flight.lock().len(), SeqCst);
+            if object.status() != object.served() {
+                mirror(object, cx).await?;
+            }
+            Result::<_>::Ok(Action::Requeue(200 * MS))
+        },
+    );
     world.create_many(names.iter().cloned()).await;
     for round in [["one", "two"].as_slice(), &["later"]] {
         for value in round {
@@ -253,15 +329,19 @@ async fn objects_that_panic_hang_or_sleep_for_years_hurt_no_other() {
         .layer(TraceLayer::new())
         .layer(RetryLayer::new().policy(|_, _: &_| Some(MS)).max_retries(1))
         .timeout(200 * MS);
-    world.start(world.controller().concurrency(1), stack, |object: Arc<Foo>, _| async move {
-        match object.name_any().as_str() {
-            "panics" => panic!("a bug in the handler"),
-            "hangs" => std::future::pending().await,
-            "sleeps" => Result::<_>::Ok(Action::Requeue(10 * 365 * 24 * HOUR)),
-            "sleeps-for-ever" => Ok(Action::Requeue(Duration::MAX)),
-            _ => Ok(Action::Done),
-        }
-    });
+    world.start(
+        world.controller().concurrency(1),
+        stack,
+        |object: Arc<Foo>, _| async move {
+            match object.name_any().as_str() {
+                "panics" => panic!("a bug in the handler"),
+                "hangs" => std::future::pending().await,
+                "sleeps" => Result::<_>::Ok(Action::Requeue(10 * 365 * 24 * HOUR)),
+                "sleeps-for-ever" => Ok(Action::Requeue(Duration::MAX)),
+                _ => Ok(Action::Done),
+            }
+        },
+    );
     for name in ["panics", "hangs", "sleeps", "sleeps-for-ever", "normal"] {
         world.create(name).await;
     }
@@ -269,16 +349,32 @@ async fn objects_that_panic_hang_or_sleep_for_years_hurt_no_other() {
     world.until_runs("panics", 2).await;
     assert_eq!(world.settled_runs("normal").await, 1);
     assert_eq!(
-        [world.attempts("panics"), world.attempts("hangs"), world.attempts("sleeps")],
+        [
+            world.attempts("panics"),
+            world.attempts("hangs"),
+            world.attempts("sleeps")
+        ],
         [vec![0, 1], vec![0, 1], vec![0]]
     );
-    assert_eq!((warned("panicked: a bug in the handler").len(), warned("request timed out").len()), (2, 2));
+    assert_eq!(
+        (
+            warned("panicked: a bug in the handler").len(),
+            warned("request timed out").len()
+        ),
+        (2, 2)
+    );
 }
 
 #[tokio::test]
 async fn an_edit_overtakes_the_start_up_backlog_which_still_drains() {
     let (world, pause) = (World::new().await, Pause::new());
-    world.create_many((100..250).map(|n| format!("old-{n}")).chain((0..3).map(|n| format!("busy-{n}")))).await;
+    world
+        .create_many(
+            (100..250)
+                .map(|n| format!("old-{n}"))
+                .chain((0..3).map(|n| format!("busy-{n}"))),
+        )
+        .await;
     let watch = leak(Mutex::new(None));
     world.start(
         world.controller().concurrency(1),
@@ -295,12 +391,29 @@ async fn an_edit_overtakes_the_start_up_backlog_which_still_drains() {
     );
     pause.reached().await;
     world.edit("old-249", "second").await;
-    let edited = world.get::<Foo>("old-249").await.resource_version().unwrap();
-    until("the edit to arrive", || watch.lock().as_ref().unwrap().position() >= edited.as_str().into()).await;
+    let edited = world
+        .get::<Foo>("old-249")
+        .await
+        .resource_version()
+        .unwrap();
+    until("the edit to arrive", || {
+        watch.lock().as_ref().unwrap().position() >= edited.as_str().into()
+    })
+    .await;
     pause.release();
 
     world.until_runs("old-248", 1).await;
-    let order: Vec<Value> = world.all_runs().iter().map(|run| run.object["metadata"]["name"].clone()).collect();
+    let order: Vec<Value> = world
+        .all_runs()
+        .iter()
+        .map(|run| run.object["metadata"]["name"].clone())
+        .collect();
     assert_eq!(order[1], "old-249");
-    assert_eq!(order.iter().filter(|name| name.as_str().unwrap().starts_with("old")).count(), 150);
+    assert_eq!(
+        order
+            .iter()
+            .filter(|name| name.as_str().unwrap().starts_with("old"))
+            .count(),
+        150
+    );
 }

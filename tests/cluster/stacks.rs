@@ -12,7 +12,9 @@ use tower::{
 
 use crate::support::*;
 
-fn pausing(pause: &'static Pause) -> impl Fn(Arc<Foo>, Context) -> lapstrake::PassFuture + Send + Sync {
+fn pausing(
+    pause: &'static Pause,
+) -> impl Fn(Arc<Foo>, Context) -> lapstrake::PassFuture + Send + Sync {
     move |_, _| {
         Box::pin(async move {
             pause.here().await;
@@ -29,25 +31,46 @@ async fn a_concurrency_limit_holds_passes_back_and_they_then_see_the_latest_stat
         .concurrency_limit(2)
         .layer(from_fn(|req, next: Next<Foo>| next.run(req)));
     world.run(stack, pausing(pause)).await;
-    let watch = world.mark_primaries().await.watches(&lapstrake::Kind::of::<Foo>(), None).remove(0);
+    let watch = world
+        .mark_primaries()
+        .await
+        .watches(&lapstrake::Kind::of::<Foo>(), None)
+        .remove(0);
     for name in ["a", "b", "c"] {
         world.create(name).await;
     }
     world.edit("c", "while it waited").await;
     let edited = world.get::<Foo>("c").await.resource_version().unwrap();
-    until("the edit to arrive", || watch.position() >= edited.as_str().into()).await;
+    until("the edit to arrive", || {
+        watch.position() >= edited.as_str().into()
+    })
+    .await;
     assert_eq!(pause.arrivals(), 2);
     pause.release();
     assert_eq!(world.settled_runs("c").await, 1);
-    assert_eq!(world.runs("c")[0].object["spec"]["value"], "while it waited");
+    assert_eq!(
+        world.runs("c")[0].object["spec"]["value"],
+        "while it waited"
+    );
 }
 
 #[tokio::test]
 async fn no_permit_is_held_while_idle() {
     let (world, permits) = (World::new().await, Arc::new(Semaphore::new(1)));
     let limit = GlobalConcurrencyLimitLayer::with_semaphore(permits.clone());
-    world.run(ServiceBuilder::new().layer(RateLimitLayer::new(1, HOUR)).layer(limit), no_handler).await;
-    let watch = world.mark_primaries().await.watches(&lapstrake::Kind::of::<Foo>(), None).remove(0);
+    world
+        .run(
+            ServiceBuilder::new()
+                .layer(RateLimitLayer::new(1, HOUR))
+                .layer(limit),
+            no_handler,
+        )
+        .await;
+    let watch = world
+        .mark_primaries()
+        .await
+        .watches(&lapstrake::Kind::of::<Foo>(), None)
+        .remove(0);
     world.create("deferred").await;
     world.until_runs("deferred", 1).await;
     world.edit("deferred", "second").await;
@@ -70,7 +93,15 @@ async fn no_permit_is_held_while_idle() {
 async fn what_load_shed_refuses_is_retried() {
     let (world, pause) = (World::new().await, Pause::new());
     let retry = RetryLayer::new().policy(|_, _: &_| Some(10 * MS));
-    world.run(ServiceBuilder::new().layer(retry).load_shed().concurrency_limit(1), pausing(pause)).await;
+    world
+        .run(
+            ServiceBuilder::new()
+                .layer(retry)
+                .load_shed()
+                .concurrency_limit(1),
+            pausing(pause),
+        )
+        .await;
     world.create("a").await;
     pause.reached().await;
     world.create("b").await;
@@ -89,7 +120,9 @@ async fn buffer_boxing_and_optional_layers_work_in_a_stack() {
         .option_layer(None::<TimeoutLayer>)
         .buffer(4)
         .layer(BoxLayer::new(tower::limit::RateLimitLayer::new(100, MS)))
-        .layer(BoxCloneSyncServiceLayer::new(FinalizerLayer::new(FINALIZER)));
+        .layer(BoxCloneSyncServiceLayer::new(FinalizerLayer::new(
+            FINALIZER,
+        )));
     world.run(stack, mirror).await;
     world.create("a").await;
     assert_eq!(world.served("a").await.finalizers(), [FINALIZER]);
@@ -104,7 +137,10 @@ async fn a_span_describes_the_pass_and_a_failure_is_one_line_with_its_causes() {
         .map_err(|error: BoxError| anyhow::Error::from_boxed(error).context("mapped"));
     world
         .run(stack, |_, cx: Context| async move {
-            anyhow::ensure!(cx.attempt() > 0, anyhow::anyhow!("root cause").context("middle"));
+            anyhow::ensure!(
+                cx.attempt() > 0,
+                anyhow::anyhow!("root cause").context("middle")
+            );
             Ok(Action::Done)
         })
         .await;
@@ -114,10 +150,16 @@ async fn a_span_describes_the_pass_and_a_failure_is_one_line_with_its_causes() {
     let fields = format!(
         "controller=\"operator\" api_version=\"test.example.com/v1\" kind=\"Foo\" namespace=\"{namespace}\" name=\"a\" uid=\"{uid}\" generation=1"
     );
-    assert!(done.contains(&format!("pass{{{fields} triggers=timer attempt=1")), "{done}");
+    assert!(
+        done.contains(&format!("pass{{{fields} triggers=timer attempt=1")),
+        "{done}"
+    );
 
     let failures = logged("WARN");
-    assert!(failures.len() == 1 && failures[0].contains("mapped: middle: root cause"), "{failures:?}");
+    assert!(
+        failures.len() == 1 && failures[0].contains("mapped: middle: root cause"),
+        "{failures:?}"
+    );
     assert!(
         failures[0].contains(&format!("triggers=Foo {namespace}/a changed"))
             && failures[0].contains("outcome=\"failed\"")
@@ -159,8 +201,13 @@ async fn an_error_from_poll_ready_ends_the_controller() {
 
     let world = World::new().await;
     world.create("a").await;
-    let error = launch(world.controller().build_service(Broken), "").failure().await;
-    assert_eq!(format!("{error:?}"), "cannot run controller operator: its stack has failed: worn out");
+    let error = launch(world.controller().build_service(Broken), "")
+        .failure()
+        .await;
+    assert_eq!(
+        format!("{error:?}"),
+        "cannot run controller operator: its stack has failed: worn out"
+    );
 }
 
 #[tokio::test]
@@ -179,23 +226,34 @@ async fn writes_and_reads_meet_the_layers_from_the_handler_outward() {
             next.run(req)
         })
     };
-    let stack = ServiceBuilder::new().layer(tap("outer")).layer(tap("inner"));
+    let stack = ServiceBuilder::new()
+        .layer(tap("outer"))
+        .layer(tap("inner"));
     world
         .in_pass(world.controller(), stack, |_, cx| async move {
             cx.get::<Foo>("a").await?;
             Ok(cx.create(config_map("a", "")).await?)
         })
         .await;
-    assert_eq!(*met.lock(), ["inner Foo", "outer Foo", "inner create", "outer create"]);
+    assert_eq!(
+        *met.lock(),
+        ["inner Foo", "outer Foo", "inner create", "outer create"]
+    );
 }
 
 #[tokio::test]
 async fn a_harmful_order_is_refused_with_the_reason_and_the_mend_also_through_buffer_and_boxing() {
     let world = World::new().await;
-    let stack =
-        ServiceBuilder::new().layer(FinalizerLayer::new(FINALIZER)).buffer(1).layer(BoxLayer::new(RetryLayer::new()));
+    let stack = ServiceBuilder::new()
+        .layer(FinalizerLayer::new(FINALIZER))
+        .buffer(1)
+        .layer(BoxLayer::new(RetryLayer::new()));
     assert_eq!(
-        world.controller().build(stack, no_handler).unwrap_err().to_string(),
+        world
+            .controller()
+            .build(stack, no_handler)
+            .unwrap_err()
+            .to_string(),
         "FinalizerLayer is above RetryLayer, so its failures would escape the retry policy; \
          add RetryLayer to the ServiceBuilder before FinalizerLayer"
     );
@@ -207,11 +265,27 @@ async fn a_users_layer_declares_rules_as_the_built_in_ones_do() {
     let layer = |rules| from_fn(|req, next: Next<Foo>| next.run(req)).declare(rules);
     let audit = || Declaration::new("audit");
     let build = |rules| {
-        world.controller().build(ServiceBuilder::new().layer(RetryLayer::new()).layer(layer(rules)), no_handler)
+        world.controller().build(
+            ServiceBuilder::new()
+                .layer(RetryLayer::new())
+                .layer(layer(rules)),
+            no_handler,
+        )
     };
-    assert!(build(audit().below("RetryLayer", "").needs_above("RetryLayer", "").above("TraceLayer", "")).is_ok());
+    assert!(
+        build(
+            audit()
+                .below("RetryLayer", "")
+                .needs_above("RetryLayer", "")
+                .above("TraceLayer", "")
+        )
+        .is_ok()
+    );
     for (rules, message) in [
-        (audit().above("RetryLayer", "it is blind"), "RetryLayer is above audit, so it is blind; add audit to"),
+        (
+            audit().above("RetryLayer", "it is blind"),
+            "RetryLayer is above audit, so it is blind; add audit to",
+        ),
         (
             audit().needs_above("TraceLayer", "it is mute"),
             "audit has no TraceLayer above it, so it is mute; add TraceLayer to",
@@ -225,15 +299,28 @@ async fn a_users_layer_declares_rules_as_the_built_in_ones_do() {
 async fn a_finished_service_runs_and_its_order_is_checked_by_the_first_pass() {
     let world = World::new().await;
     let (retry, finalizer) = (RetryLayer::new(), FinalizerLayer::new(FINALIZER));
-    let good = ServiceBuilder::new().layer(retry.clone()).layer(finalizer.clone()).service(Handler::new(mirror));
+    let good = ServiceBuilder::new()
+        .layer(retry.clone())
+        .layer(finalizer.clone())
+        .service(Handler::new(mirror));
     let running = launch(world.controller().build_service(good), "");
     world.create("a").await;
     assert_eq!(world.served("a").await.finalizers(), [FINALIZER]);
     running.stop().await;
 
-    let harmful = ServiceBuilder::new().layer(finalizer).layer(retry).service(Handler::new(mirror));
-    let error = launch(world.controller().build_service(harmful), "").failure().await;
-    assert!(error.kind() == ErrorKind::Config && error.to_string().starts_with("FinalizerLayer is above RetryLayer"));
+    let harmful = ServiceBuilder::new()
+        .layer(finalizer)
+        .layer(retry)
+        .service(Handler::new(mirror));
+    let error = launch(world.controller().build_service(harmful), "")
+        .failure()
+        .await;
+    assert!(
+        error.kind() == ErrorKind::Config
+            && error
+                .to_string()
+                .starts_with("FinalizerLayer is above RetryLayer")
+    );
 }
 
 #[tokio::test]
@@ -244,16 +331,41 @@ async fn each_harmful_order_of_the_built_in_layers_is_refused() {
             world.controller().build(ServiceBuilder::new()$(.layer($layer))+, no_handler).unwrap_err().to_string()
         };
     }
-    let (cache, filter, limit) = (ReadAfterWriteLayer::new, OwnEventsLayer::new, || RateLimitLayer::new(1, HOUR));
-    let (status, finalizer) = (StatusLayer::<Foo>::new, || FinalizerLayer::<Foo>::new(FINALIZER));
+    let (cache, filter, limit) = (ReadAfterWriteLayer::new, OwnEventsLayer::new, || {
+        RateLimitLayer::new(1, HOUR)
+    });
+    let (status, finalizer) = (StatusLayer::<Foo>::new, || {
+        FinalizerLayer::<Foo>::new(FINALIZER)
+    });
     for (message, start) in [
-        (refusal!(filter()), "OwnEventsLayer has no ReadAfterWriteLayer above it"),
-        (refusal!(filter(), cache()), "OwnEventsLayer has no ReadAfterWriteLayer above it"),
-        (refusal!(cache(), limit(), filter()), "RateLimitLayer is above OwnEventsLayer"),
-        (refusal!(status(), cache()), "StatusLayer is above ReadAfterWriteLayer"),
-        (refusal!(status(), RetryLayer::new()), "StatusLayer is above RetryLayer"),
-        (refusal!(cache(), finalizer(), filter()), "FinalizerLayer is above OwnEventsLayer"),
-        (refusal!(finalizer(), limit()), "FinalizerLayer is above RateLimitLayer"),
+        (
+            refusal!(filter()),
+            "OwnEventsLayer has no ReadAfterWriteLayer above it",
+        ),
+        (
+            refusal!(filter(), cache()),
+            "OwnEventsLayer has no ReadAfterWriteLayer above it",
+        ),
+        (
+            refusal!(cache(), limit(), filter()),
+            "RateLimitLayer is above OwnEventsLayer",
+        ),
+        (
+            refusal!(status(), cache()),
+            "StatusLayer is above ReadAfterWriteLayer",
+        ),
+        (
+            refusal!(status(), RetryLayer::new()),
+            "StatusLayer is above RetryLayer",
+        ),
+        (
+            refusal!(cache(), finalizer(), filter()),
+            "FinalizerLayer is above OwnEventsLayer",
+        ),
+        (
+            refusal!(finalizer(), limit()),
+            "FinalizerLayer is above RateLimitLayer",
+        ),
     ] {
         assert!(message.starts_with(start), "{message}");
     }

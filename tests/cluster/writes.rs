@@ -13,24 +13,45 @@ use crate::support::*;
 fn with_keys(name: &str, keys: &[&str]) -> ConfigMap {
     ConfigMap {
         metadata: named(name),
-        data: Some(keys.iter().map(|key| (key.to_string(), String::new())).collect()),
+        data: Some(
+            keys.iter()
+                .map(|key| (key.to_string(), String::new()))
+                .collect(),
+        ),
         ..Default::default()
     }
 }
 
 fn keys(config_map: &ConfigMap) -> Vec<&str> {
-    config_map.data.iter().flat_map(|data| data.keys()).map(String::as_str).collect()
+    config_map
+        .data
+        .iter()
+        .flat_map(|data| data.keys())
+        .map(String::as_str)
+        .collect()
 }
 
 #[tokio::test]
 async fn applies_to_the_primary_and_its_status_keep_everyones_fields_and_then_match() {
     let world = World::new().await;
     world
-        .run(filtered().layer(FinalizerLayer::new(FINALIZER)), |object: Arc<Foo>, cx: Context| async move {
-            let applied = cx.apply(Foo::new("a", FooSpec { count: Some(3), ..Default::default() })).await?.object()?;
-            cx.apply_status(&object, applied.served()).await?;
-            Result::<_>::Ok(Action::Done)
-        })
+        .run(
+            filtered().layer(FinalizerLayer::new(FINALIZER)),
+            |object: Arc<Foo>, cx: Context| async move {
+                let applied = cx
+                    .apply(Foo::new(
+                        "a",
+                        FooSpec {
+                            count: Some(3),
+                            ..Default::default()
+                        },
+                    ))
+                    .await?
+                    .object()?;
+                cx.apply_status(&object, applied.served()).await?;
+                Result::<_>::Ok(Action::Done)
+            },
+        )
         .await;
     world.create("a").await;
     let object = world.served("a").await;
@@ -38,27 +59,68 @@ async fn applies_to_the_primary_and_its_status_keep_everyones_fields_and_then_ma
         (&*object.spec.value, object.spec.count, object.finalizers()),
         ("first", Some(3), &[FINALIZER.to_owned()][..])
     );
-    assert_eq!(object.managed_fields().iter().filter(|entry| entry.manager.as_deref() == Some("operator")).count(), 2);
+    assert_eq!(
+        object
+            .managed_fields()
+            .iter()
+            .filter(|entry| entry.manager.as_deref() == Some("operator"))
+            .count(),
+        2
+    );
     world.settle().await;
     world.label::<Foo>("a", "yes").await;
     assert_eq!(world.settled_runs("a").await, 3);
-    assert_eq!(world.writes(), ["patch foos a: 200", "apply foos a: 200", "apply foos/status a: 200"]);
+    assert_eq!(
+        world.writes(),
+        [
+            "patch foos a: 200",
+            "apply foos a: 200",
+            "apply foos/status a: 200"
+        ]
+    );
 }
 
 #[tokio::test]
 async fn applies_to_the_primary_and_its_status_in_passes_of_their_own_keep_everyones_fields() {
     let world = World::new().await;
-    world.start(world.controller(), filtered().layer(FinalizerLayer::new(FINALIZER)), async |object: Arc<Foo>, cx| {
-        match object.spec.count {
-            None => drop(cx.apply(Foo::new("a", FooSpec { count: Some(3), ..Default::default() })).await?),
-            Some(_) => drop(cx.apply_status(&object, object.served()).await?),
-        }
-        Result::<_>::Ok(Action::Done)
-    });
+    world.start(
+        world.controller(),
+        filtered().layer(FinalizerLayer::new(FINALIZER)),
+        async |object: Arc<Foo>, cx| {
+            match object.spec.count {
+                None => drop(
+                    cx.apply(Foo::new(
+                        "a",
+                        FooSpec {
+                            count: Some(3),
+                            ..Default::default()
+                        },
+                    ))
+                    .await?,
+                ),
+                Some(_) => drop(cx.apply_status(&object, object.served()).await?),
+            }
+            Result::<_>::Ok(Action::Done)
+        },
+    );
     world.create("a").await;
     let object = world.served("a").await;
-    assert_eq!((&*object.spec.value, object.spec.count, object.finalizers().len()), ("first", Some(3), 1));
-    assert_eq!(object.managed_fields().iter().filter(|entry| entry.manager.as_deref() == Some("operator")).count(), 2);
+    assert_eq!(
+        (
+            &*object.spec.value,
+            object.spec.count,
+            object.finalizers().len()
+        ),
+        ("first", Some(3), 1)
+    );
+    assert_eq!(
+        object
+            .managed_fields()
+            .iter()
+            .filter(|entry| entry.manager.as_deref() == Some("operator"))
+            .count(),
+        2
+    );
     assert_eq!(world.settled_runs("a").await, 2);
 }
 
@@ -67,58 +129,113 @@ async fn patches_get_past_anothers_edit_and_null_removes_a_status_field() {
     let world = World::new().await;
     let closure_runs = leak(AtomicUsize::new(0));
     let object = world
-        .in_pass(world.controller(), filtered(), move |object, cx| async move {
-            let _held = world.traffic().hold_events(|_| true);
-            cx.merge_patch(&object, json!({"status": {"value": "x", "count": 1, "observedGeneration": 1}}))
+        .in_pass(
+            world.controller(),
+            filtered(),
+            move |object, cx| async move {
+                let _held = world.traffic().hold_events(|_| true);
+                cx.merge_patch(
+                    &object,
+                    json!({"status": {"value": "x", "count": 1, "observedGeneration": 1}}),
+                )
                 .status()
                 .await?;
-            world.label::<Foo>("a", "theirs").await;
-            let remove = move |object: &mut Foo| {
-                closure_runs.fetch_max(object.labels().len(), SeqCst);
-                object.status.as_mut().unwrap().value = None;
-            };
-            cx.patch(&object, remove).status().await?;
-            world.label::<Foo>("a", "again").await;
-            cx.merge_patch(&object, json!({"status": {"count": null}})).status().await?;
-            Ok(cx
-                .merge_patch(&object, json!({"metadata": {"labels": {"ours": "yes"}}}))
-                .await?
-                .snapshot()
-                .unwrap()
-                .decode::<Value>()?)
-        })
+                world.label::<Foo>("a", "theirs").await;
+                let remove = move |object: &mut Foo| {
+                    closure_runs.fetch_max(object.labels().len(), SeqCst);
+                    object.status.as_mut().unwrap().value = None;
+                };
+                cx.patch(&object, remove).status().await?;
+                world.label::<Foo>("a", "again").await;
+                cx.merge_patch(&object, json!({"status": {"count": null}}))
+                    .status()
+                    .await?;
+                Ok(cx
+                    .merge_patch(&object, json!({"metadata": {"labels": {"ours": "yes"}}}))
+                    .await?
+                    .snapshot()
+                    .unwrap()
+                    .decode::<Value>()?)
+            },
+        )
         .await;
-    assert_eq!((&object["status"], &object["spec"]), (&json!({"observedGeneration": 1}), &json!({"value": "first"})));
-    assert_eq!(object["metadata"]["labels"], json!({"touched": "again", "ours": "yes"}));
-    assert_eq!(closure_runs.load(SeqCst), 1, "the closure ran again, on the labelled object");
+    assert_eq!(
+        (&object["status"], &object["spec"]),
+        (
+            &json!({"observedGeneration": 1}),
+            &json!({"value": "first"})
+        )
+    );
+    assert_eq!(
+        object["metadata"]["labels"],
+        json!({"touched": "again", "ours": "yes"})
+    );
+    assert_eq!(
+        closure_runs.load(SeqCst),
+        1,
+        "the closure ran again, on the labelled object"
+    );
 }
 
 #[tokio::test]
 async fn an_apply_removes_what_our_manager_wrote_by_create_or_update_and_nothing_else() {
     for watched in [true, false] {
         let world = World::new().await;
-        let controller = if watched { world.controller() } else { world.controller_of() };
+        let controller = if watched {
+            world.controller()
+        } else {
+            world.controller_of()
+        };
         world
             .in_pass(controller, filtered(), move |object, cx| async move {
                 let mut first = with_keys("child", &["a", "b"]);
                 first.finalizers_mut().push(FINALIZER.into());
                 cx.create(first).owned().await?;
-                world.patch::<ConfigMap>("child", json!({"data": {"theirs": ""}})).await;
-                cx.merge_patch(&with_keys("child", &[]), json!({"data": {"patched": ""}})).await?;
+                world
+                    .patch::<ConfigMap>("child", json!({"data": {"theirs": ""}}))
+                    .await;
+                cx.merge_patch(&with_keys("child", &[]), json!({"data": {"patched": ""}}))
+                    .await?;
 
                 let applied = cx.apply(with_keys("child", &["a"])).await?.object()?;
                 assert_eq!(keys(&applied), ["a", "patched", "theirs"]);
-                assert_eq!((applied.finalizers().len(), applied.owner_references().len()), (1, 1));
+                assert_eq!(
+                    (applied.finalizers().len(), applied.owner_references().len()),
+                    (1, 1)
+                );
 
                 // To update and back again.
                 let mut updated = (*applied).clone();
-                updated.data.as_mut().unwrap().insert("c".into(), String::new());
+                updated
+                    .data
+                    .as_mut()
+                    .unwrap()
+                    .insert("c".into(), String::new());
                 cx.update(updated).await?;
-                assert_eq!(keys(&*cx.apply(with_keys("child", &["a"])).await?.object()?), ["a", "patched", "theirs"]);
+                assert_eq!(
+                    keys(&*cx.apply(with_keys("child", &["a"])).await?.object()?),
+                    ["a", "patched", "theirs"]
+                );
 
-                let status = FooStatus { value: Some("x".into()), count: Some(1), ..Default::default() };
-                cx.update(Foo { status: Some(status), ..(*object).clone() }).status().await?;
-                assert_eq!(cx.apply_status(&object, json!({"count": 1})).await?.object()?.status().value, None);
+                let status = FooStatus {
+                    value: Some("x".into()),
+                    count: Some(1),
+                    ..Default::default()
+                };
+                cx.update(Foo {
+                    status: Some(status),
+                    ..(*object).clone()
+                })
+                .status()
+                .await?;
+                assert_eq!(
+                    cx.apply_status(&object, json!({"count": 1}))
+                        .await?
+                        .object()?
+                        .status()
+                        .value,
+                    None
+                );
                 Ok(())
             })
             .await;
@@ -133,14 +250,25 @@ async fn a_create_does_not_overwrite_and_an_unforced_apply_takes_no_field() {
     world.post(config_map("taken", "theirs")).await;
     let errors = world
         .in_pass(world.controller(), filtered(), |_, cx| async move {
-            let errors =
-                [cx.create(config_map("taken", "ours")).await, cx.apply(config_map("taken", "ours")).no_force().await];
-            let written = cx.apply(config_map("other", "ours")).manager("helper").await?;
-            assert_eq!(written.snapshot().unwrap().managed_fields()?[0].manager, "helper");
+            let errors = [
+                cx.create(config_map("taken", "ours")).await,
+                cx.apply(config_map("taken", "ours")).no_force().await,
+            ];
+            let written = cx
+                .apply(config_map("other", "ours"))
+                .manager("helper")
+                .await?;
+            assert_eq!(
+                written.snapshot().unwrap().managed_fields()?[0].manager,
+                "helper"
+            );
             Ok(errors.map(|result| result.unwrap_err()))
         })
         .await;
-    assert_eq!(errors.each_ref().map(|error| error.kind()), [ErrorKind::AlreadyExists, ErrorKind::Conflict]);
+    assert_eq!(
+        errors.each_ref().map(|error| error.kind()),
+        [ErrorKind::AlreadyExists, ErrorKind::Conflict]
+    );
     assert!(errors[1].to_string().contains("\"user\""), "{}", errors[1]);
     assert_eq!(value_of(&world.get("taken").await), "theirs");
 }
@@ -149,28 +277,48 @@ async fn a_create_does_not_overwrite_and_an_unforced_apply_takes_no_field() {
 async fn a_delete_is_guarded_by_uid_and_takes_dependents_along_unless_told_otherwise() {
     let world = World::new().await;
     for name in ["background", "orphan"] {
-        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": "nginx"}]});
+        let pod =
+            json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": "nginx"}]});
         world.apply(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": {"template": {"spec": pod}}})).await.unwrap();
     }
     let outcomes = world
-        .in_pass(world.controller().owns::<Job>(), filtered(), move |_, cx| async move {
-            let first = cx.create(config_map("child", "first")).await?.object()?;
-            let _held = world.traffic().hold_events(|_| true);
-            world.delete::<ConfigMap>("child").await;
-            world.post(config_map("child", "successor")).await;
-            let job = |name| Job { metadata: named(name), ..Default::default() };
-            Ok([
-                cx.delete(&first).await?.outcome(),
-                cx.delete(&job("background")).await?.outcome(),
-                cx.delete(&job("background")).await?.outcome(),
-                cx.delete(&job("orphan")).propagation(PropagationPolicy::Orphan).await?.outcome(),
-                cx.delete(&job("orphan")).propagation(PropagationPolicy::Orphan).await?.outcome(),
-            ])
-        })
+        .in_pass(
+            world.controller().owns::<Job>(),
+            filtered(),
+            move |_, cx| async move {
+                let first = cx.create(config_map("child", "first")).await?.object()?;
+                let _held = world.traffic().hold_events(|_| true);
+                world.delete::<ConfigMap>("child").await;
+                world.post(config_map("child", "successor")).await;
+                let job = |name| Job {
+                    metadata: named(name),
+                    ..Default::default()
+                };
+                Ok([
+                    cx.delete(&first).await?.outcome(),
+                    cx.delete(&job("background")).await?.outcome(),
+                    cx.delete(&job("background")).await?.outcome(),
+                    cx.delete(&job("orphan"))
+                        .propagation(PropagationPolicy::Orphan)
+                        .await?
+                        .outcome(),
+                    cx.delete(&job("orphan"))
+                        .propagation(PropagationPolicy::Orphan)
+                        .await?
+                        .outcome(),
+                ])
+            },
+        )
         .await;
     assert_eq!(
         outcomes,
-        [Outcome::Unchanged, Outcome::Deleted, Outcome::Unchanged, Outcome::Changed, Outcome::Skipped]
+        [
+            Outcome::Unchanged,
+            Outcome::Deleted,
+            Outcome::Unchanged,
+            Outcome::Changed,
+            Outcome::Skipped
+        ]
     );
     assert_eq!(value_of(&world.get("child").await), "successor");
     assert_eq!(world.get::<Job>("orphan").await.finalizers(), ["orphan"]);
@@ -181,22 +329,36 @@ async fn untyped_objects_take_every_write_and_a_read_can_go_to_the_server() {
     let world = World::new().await;
     world
         .in_pass(world.controller_of(), filtered(), |_, cx| async move {
-            let object: DynamicObject = serde_json::from_value(json!(config_map("child", "created")))?;
-            let read =
-                || cx.get::<DynamicObject>("child").of_kind(&Kind::new("v1", "ConfigMap", "configmaps")).from_server();
+            let object: DynamicObject =
+                serde_json::from_value(json!(config_map("child", "created")))?;
+            let read = || {
+                cx.get::<DynamicObject>("child")
+                    .of_kind(&Kind::new("v1", "ConfigMap", "configmaps"))
+                    .from_server()
+            };
             let mut latest = (*cx.create(object.clone()).owned().await?.object()?).clone();
             latest.data["data"]["value"] = "updated".into();
             cx.update(latest).await?;
-            cx.patch(&object, |object| object.data["data"]["patched"] = "yes".into()).await?;
-            cx.merge_patch(&object, json!({"data": {"merged": "yes"}})).await?;
+            cx.patch(&object, |object| {
+                object.data["data"]["patched"] = "yes".into()
+            })
+            .await?;
+            cx.merge_patch(&object, json!({"data": {"merged": "yes"}}))
+                .await?;
             assert_eq!(
                 read().await?.unwrap().data["data"],
                 json!({"value": "updated", "patched": "yes", "merged": "yes"})
             );
 
             // Nothing watches the kind, so nothing is skipped.
-            assert_eq!(cx.apply_owned(object.clone()).await?.outcome(), Outcome::Changed);
-            assert_eq!(cx.apply_owned(object.clone()).await?.outcome(), Outcome::Unchanged);
+            assert_eq!(
+                cx.apply_owned(object.clone()).await?.outcome(),
+                Outcome::Changed
+            );
+            assert_eq!(
+                cx.apply_owned(object.clone()).await?.outcome(),
+                Outcome::Unchanged
+            );
             assert_eq!(cx.list::<ConfigMap>().owned().from_server().await?.len(), 1);
             cx.delete(&object).await?;
             assert!(read().await?.is_none());
@@ -209,7 +371,8 @@ async fn untyped_objects_take_every_write_and_a_read_can_go_to_the_server() {
 async fn empty_values_that_the_server_counts_as_changes_cause_no_loop_even_with_no_filter() {
     let world = World::new().await;
     let mut deployment = workload("Deployment", "child");
-    deployment["spec"]["template"]["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "protocol": ""}]);
+    deployment["spec"]["template"]["spec"]["containers"][0]["ports"] =
+        json!([{"containerPort": 80, "protocol": ""}]);
     let object = |api_version, kind, name| json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
     let [mut custom, mut closed, mut open, mut binding] = [
         object("test.example.com/v1", "Foo", "child"),
@@ -217,13 +380,19 @@ async fn empty_values_that_the_server_counts_as_changes_cause_no_loop_even_with_
         object("networking.k8s.io/v1", "NetworkPolicy", "open"),
         object("rbac.authorization.k8s.io/v1", "RoleBinding", "child"),
     ];
-    custom["metadata"] = json!({"name": "child", "labels": {}, "annotations": {}, "finalizers": []});
+    custom["metadata"] =
+        json!({"name": "child", "labels": {}, "annotations": {}, "finalizers": []});
     custom["spec"] = json!({});
     closed["spec"] = json!({"podSelector": {}, "ingress": []});
     open["spec"] = json!({"podSelector": {}, "ingress": [{"from": []}]});
-    (binding["subjects"], binding["roleRef"]) = (json!([]), json!({"kind": "Role", "name": "reader"}));
+    (binding["subjects"], binding["roleRef"]) =
+        (json!([]), json!({"kind": "Role", "name": "reader"}));
 
-    let controller = world.controller().owns::<Deployment>().owns::<NetworkPolicy>().owns::<RoleBinding>();
+    let controller = world
+        .controller()
+        .owns::<Deployment>()
+        .owns::<NetworkPolicy>()
+        .owns::<RoleBinding>();
     world
         .in_pass(controller, ServiceBuilder::new(), move |_, cx| async move {
             for object in [deployment, custom, closed.clone(), open, binding] {
@@ -235,14 +404,26 @@ async fn empty_values_that_the_server_counts_as_changes_cause_no_loop_even_with_
                 assert_eq!(outcomes[2..], [Outcome::Unchanged; 2], "{:?}", object.types);
             }
             // An empty list still clears one that someone has filled.
-            world.patch::<NetworkPolicy>("closed", json!({"spec": {"ingress": [{}]}})).await;
-            cx.apply_owned(serde_json::from_value::<NetworkPolicy>(closed)?).await?;
+            world
+                .patch::<NetworkPolicy>("closed", json!({"spec": {"ingress": [{}]}}))
+                .await;
+            cx.apply_owned(serde_json::from_value::<NetworkPolicy>(closed)?)
+                .await?;
             Ok(())
         })
         .await;
-    assert_eq!(world.get::<NetworkPolicy>("closed").await.spec.unwrap().ingress, None);
     assert_eq!(
-        json!(world.get::<Deployment>("child").await)["spec"]["template"]["spec"]["containers"][0]["ports"]
+        world
+            .get::<NetworkPolicy>("closed")
+            .await
+            .spec
+            .unwrap()
+            .ingress,
+        None
+    );
+    assert_eq!(
+        json!(world.get::<Deployment>("child").await)["spec"]["template"]["spec"]["containers"][0]
+            ["ports"]
             .as_array()
             .unwrap()
             .len(),
@@ -253,42 +434,95 @@ async fn empty_values_that_the_server_counts_as_changes_cause_no_loop_even_with_
 #[tokio::test]
 async fn a_write_that_cannot_work_names_the_object_the_operation_and_the_remedy() {
     let world = World::new().await;
-    let globe = world.post(Globe::new(world.namespace(), GlobeSpec::default())).await;
+    let globe = world
+        .post(Globe::new(world.namespace(), GlobeSpec::default()))
+        .await;
     let errors = world
-        .in_pass(world.controller(), filtered(), move |object, cx| async move {
-            let child = cx.create(config_map("child", "")).await?.object()?;
-            let sized = |bytes| Foo::new("big", FooSpec { value: "x".repeat(bytes), count: None });
-            Ok([
-                cx.apply(config_map("child", "")).mode(Mode::OptimisticLock).await.unwrap_err(),
-                cx.apply(ConfigMap::default()).await.unwrap_err(),
-                cx.apply_status(&globe, json!({"a": 1})).await.unwrap_err(),
-                cx.merge_patch(&child, json!({"status": {"a": 1}})).status().await.unwrap_err(),
-                cx.apply(config_map("big", &"x".repeat(1_100_000))).await.unwrap_err(),
-                cx.create(sized(1_600_000)).await.unwrap_err(),
-                cx.create(sized(2_200_000)).await.unwrap_err(),
-                cx.create(sized(3_200_000)).await.unwrap_err(),
-                cx.apply_owned(Foo::default()).await.unwrap_err(),
-                cx.delete(&object).status().await.unwrap_err(),
-                cx.apply(config_map("child", "")).manager("").await.unwrap_err(),
-            ])
-        })
+        .in_pass(
+            world.controller(),
+            filtered(),
+            move |object, cx| async move {
+                let child = cx.create(config_map("child", "")).await?.object()?;
+                let sized = |bytes| {
+                    Foo::new(
+                        "big",
+                        FooSpec {
+                            value: "x".repeat(bytes),
+                            count: None,
+                        },
+                    )
+                };
+                Ok([
+                    cx.apply(config_map("child", ""))
+                        .mode(Mode::OptimisticLock)
+                        .await
+                        .unwrap_err(),
+                    cx.apply(ConfigMap::default()).await.unwrap_err(),
+                    cx.apply_status(&globe, json!({"a": 1})).await.unwrap_err(),
+                    cx.merge_patch(&child, json!({"status": {"a": 1}}))
+                        .status()
+                        .await
+                        .unwrap_err(),
+                    cx.apply(config_map("big", &"x".repeat(1_100_000)))
+                        .await
+                        .unwrap_err(),
+                    cx.create(sized(1_600_000)).await.unwrap_err(),
+                    cx.create(sized(2_200_000)).await.unwrap_err(),
+                    cx.create(sized(3_200_000)).await.unwrap_err(),
+                    cx.apply_owned(Foo::default()).await.unwrap_err(),
+                    cx.delete(&object).status().await.unwrap_err(),
+                    cx.apply(config_map("child", ""))
+                        .manager("")
+                        .await
+                        .unwrap_err(),
+                ])
+            },
+        )
         .await;
     let expected = [
-        (ErrorKind::Usage, "cannot apply ConfigMap", "read from the cluster"),
-        (ErrorKind::Usage, "cannot apply ConfigMap", "set metadata.name"),
-        (ErrorKind::NoStatus, "cannot apply the status of Globe", "subresources"),
-        (ErrorKind::NoStatus, "cannot patch the status of ConfigMap", "write the object itself"),
+        (
+            ErrorKind::Usage,
+            "cannot apply ConfigMap",
+            "read from the cluster",
+        ),
+        (
+            ErrorKind::Usage,
+            "cannot apply ConfigMap",
+            "set metadata.name",
+        ),
+        (
+            ErrorKind::NoStatus,
+            "cannot apply the status of Globe",
+            "subresources",
+        ),
+        (
+            ErrorKind::NoStatus,
+            "cannot patch the status of ConfigMap",
+            "write the object itself",
+        ),
         (ErrorKind::TooLarge, "cannot apply ConfigMap", "split"),
         (ErrorKind::TooLarge, "cannot create Foo", "split"),
         (ErrorKind::TooLarge, "cannot create Foo", "split"),
         (ErrorKind::TooLarge, "cannot create Foo", "split"),
         (ErrorKind::Usage, "cannot apply Foo", "a name of its own"),
-        (ErrorKind::Usage, "cannot delete Foo", "leave `.status()` out"),
-        (ErrorKind::Config, "cannot write as field manager", "128 bytes"),
+        (
+            ErrorKind::Usage,
+            "cannot delete Foo",
+            "leave `.status()` out",
+        ),
+        (
+            ErrorKind::Config,
+            "cannot write as field manager",
+            "128 bytes",
+        ),
     ];
     for (error, (kind, start, remedy)) in errors.iter().zip(expected) {
         let text = error.to_string();
-        assert!(error.kind() == kind && text.starts_with(start) && text.contains(remedy), "{:?}: {text}", error.kind());
+        assert!(
+            error.kind() == kind && text.starts_with(start) && text.contains(remedy),
+            "{:?}: {text}",
+            error.kind()
+        );
     }
 }
 
@@ -314,9 +548,16 @@ async fn a_secrets_values_reach_no_log_and_no_error() {
             Ok(format!("{errors:?} {written:?} {:?}", errors.0.as_ref().unwrap_err().status()))
         })
         .await;
-    assert!(logged("field=\"/stringData/key\"").len() == 1, "{:?}", logged(""));
+    assert!(
+        logged("field=\"/stringData/key\"").len() == 1,
+        "{:?}",
+        logged("")
+    );
     for marker in ["hunter2", "aHVudGVy"] {
-        assert!(!errors.contains(marker) && logged(marker).is_empty(), "{errors}");
+        assert!(
+            !errors.contains(marker) && logged(marker).is_empty(),
+            "{errors}"
+        );
     }
 }
 
@@ -324,16 +565,23 @@ async fn a_secrets_values_reach_no_log_and_no_error() {
 async fn characters_that_yaml_refuses_or_folds_arrive_intact_in_an_apply() {
     let world = World::new().await;
     world
-        .in_pass(world.controller(), filtered(), move |object, cx| async move {
-            for character in "\u{7f}\u{80}\u{85}\u{9f}\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}\u{1f980}".chars() {
-                let text = format!("a {character} b\\{character}");
-                cx.apply_owned(config_map("child", &text)).await?;
-                cx.apply_status(&object, json!({"value": text})).await?;
-                assert_eq!(value_of(&world.get("child").await), text);
-                assert_eq!(world.get::<Foo>("a").await.status().value, Some(text));
-            }
-            Ok(())
-        })
+        .in_pass(
+            world.controller(),
+            filtered(),
+            move |object, cx| async move {
+                for character in
+                    "\u{7f}\u{80}\u{85}\u{9f}\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}\u{1f980}"
+                        .chars()
+                {
+                    let text = format!("a {character} b\\{character}");
+                    cx.apply_owned(config_map("child", &text)).await?;
+                    cx.apply_status(&object, json!({"value": text})).await?;
+                    assert_eq!(value_of(&world.get("child").await), text);
+                    assert_eq!(world.get::<Foo>("a").await.status().value, Some(text));
+                }
+                Ok(())
+            },
+        )
         .await;
 }
 
@@ -342,7 +590,11 @@ async fn a_creating_apply_that_the_server_refuses_is_not_repeated_in_a_loop() {
     // Each of these refusals could also come from a race, which is worth one more try on a fresh read.
     for code in [None, Some(404), Some(409), Some(422)] {
         let world = World::new().await;
-        let _refused = code.map(|code| world.traffic().fail(code, |request| request.is("apply", "configmaps")));
+        let _refused = code.map(|code| {
+            world
+                .traffic()
+                .fail(code, |request| request.is("apply", "configmaps"))
+        });
         let error = world
             .in_pass(world.controller(), filtered(), move |_, cx| async move {
                 let mut child = config_map("child", "");
@@ -350,7 +602,11 @@ async fn a_creating_apply_that_the_server_refuses_is_not_repeated_in_a_loop() {
                 Ok(cx.apply(child).await.unwrap_err())
             })
             .await;
-        assert_eq!(error.status().map(|status| status.code), Some(code.unwrap_or(404)), "{error}");
+        assert_eq!(
+            error.status().map(|status| status.code),
+            Some(code.unwrap_or(404)),
+            "{error}"
+        );
         assert_eq!(world.settled_runs("a").await, 1);
         assert!(world.writes().len() <= 2, "{:?}", world.writes());
     }
@@ -365,16 +621,25 @@ async fn an_empty_list_of_subjects_is_no_change_also_a_second_later() {
     }))
     .unwrap();
     let outcome = world
-        .in_pass(world.controller().owns::<ClusterRoleBinding>(), ServiceBuilder::new(), |_, cx| async move {
-            cx.apply(binding.clone()).await?;
-            // The first apply that sees the object gives the empty list up, which is one change.
-            let cached = || async { cx.get::<ClusterRoleBinding>(binding.name_any()).await.unwrap().ok_or("not yet") };
-            eventually("the cache to have it", cached).await?;
-            cx.apply(binding.clone()).await?;
-            // The server's stamp on our fields has whole seconds, so a needless write shows only once it moves.
-            tokio::time::sleep(1100 * MS).await;
-            Ok(cx.apply(binding).await?.outcome())
-        })
+        .in_pass(
+            world.controller().owns::<ClusterRoleBinding>(),
+            ServiceBuilder::new(),
+            |_, cx| async move {
+                cx.apply(binding.clone()).await?;
+                // The first apply that sees the object gives the empty list up, which is one change.
+                let cached = || async {
+                    cx.get::<ClusterRoleBinding>(binding.name_any())
+                        .await
+                        .unwrap()
+                        .ok_or("not yet")
+                };
+                eventually("the cache to have it", cached).await?;
+                cx.apply(binding.clone()).await?;
+                // The server's stamp on our fields has whole seconds, so a needless write shows only once it moves.
+                tokio::time::sleep(1100 * MS).await;
+                Ok(cx.apply(binding).await?.outcome())
+            },
+        )
         .await;
     assert_eq!(outcome, Outcome::Unchanged);
 }
@@ -384,12 +649,20 @@ async fn a_patch_that_adds_the_first_annotation_and_one_of_the_status_take_one_p
     let world = World::new().await;
     world
         .run(filtered(), |object: Arc<Foo>, cx: Context| async move {
-            cx.patch(&object, |object| _ = object.annotations_mut().insert("seen".into(), "yes".into())).await?;
-            cx.patch(&object, |object| object.status = Some(object.served())).status().await?;
+            cx.patch(&object, |object| {
+                _ = object.annotations_mut().insert("seen".into(), "yes".into())
+            })
+            .await?;
+            cx.patch(&object, |object| object.status = Some(object.served()))
+                .status()
+                .await?;
             Result::<_>::Ok(Action::Done)
         })
         .await;
     world.create("a").await;
     assert_eq!(world.served("a").await.annotations()["seen"], "yes");
-    assert_eq!((world.settled_runs("a").await, world.failed_requests()), (1, vec![]));
+    assert_eq!(
+        (world.settled_runs("a").await, world.failed_requests()),
+        (1, vec![])
+    );
 }

@@ -26,17 +26,42 @@ use libfuzzer_sys::{
 use serde_json::{Value, json};
 
 /// Few names, so that the three trees often agree.
-const NAMES: [&str; 10] = ["spec", "name", "ports", "port", "data", "stringData", "resources", "limits", "a/~", ""];
+const NAMES: [&str; 10] = [
+    "spec",
+    "name",
+    "ports",
+    "port",
+    "data",
+    "stringData",
+    "resources",
+    "limits",
+    "a/~",
+    "",
+];
 
 fn tree(input: &mut Unstructured<'_>, depth: u8) -> Result<Value> {
     let count = input.int_in_range(0..=3)?;
-    Ok(match input.int_in_range(0..=if depth == 0 { 0 } else { 3 })? {
-        0 => input
-            .choose(&[json!(null), json!(0), json!(1), json!(""), json!("0.5"), json!("500m"), json!("YQ==")])?
-            .clone(),
-        1 => (0..count).map(|_| tree(input, depth - 1)).collect::<Result<_>>()?,
-        _ => (0..count).map(|_| Ok((*input.choose(&NAMES)?, tree(input, depth - 1)?))).collect::<Result<_>>()?,
-    })
+    Ok(
+        match input.int_in_range(0..=if depth == 0 { 0 } else { 3 })? {
+            0 => input
+                .choose(&[
+                    json!(null),
+                    json!(0),
+                    json!(1),
+                    json!(""),
+                    json!("0.5"),
+                    json!("500m"),
+                    json!("YQ=="),
+                ])?
+                .clone(),
+            1 => (0..count)
+                .map(|_| tree(input, depth - 1))
+                .collect::<Result<_>>()?,
+            _ => (0..count)
+                .map(|_| Ok((*input.choose(&NAMES)?, tree(input, depth - 1)?)))
+                .collect::<Result<_>>()?,
+        },
+    )
 }
 
 /// The fields that an apply of `value` might own, with mistakes.
@@ -49,9 +74,14 @@ fn field_set(input: &mut Unstructured<'_>, value: &Value) -> Result<Value> {
             .collect::<Result<_>>()?,
         (0..=5, Value::Array(items)) => {
             let key = |item: &Value| {
-                item.get("name").map_or(format!("v:{item}"), |name| format!("k:{}", json!({"name": name})))
+                item.get("name").map_or(format!("v:{item}"), |name| {
+                    format!("k:{}", json!({"name": name}))
+                })
             };
-            items.iter().map(|item| Ok((key(item), field_set(input, item)?))).collect::<Result<_>>()?
+            items
+                .iter()
+                .map(|item| Ok((key(item), field_set(input, item)?)))
+                .collect::<Result<_>>()?
         }
         _ => json!({}),
     })
@@ -60,9 +90,13 @@ fn field_set(input: &mut Unstructured<'_>, value: &Value) -> Result<Value> {
 fn holds(stored: &Value, sent: &Value) -> bool {
     match sent {
         Value::Object(sent) => sent.iter().all(|(name, value)| holds(&stored[name], value)),
-        Value::Array(sent) => {
-            sent.iter().all(|item| stored.as_array().into_iter().flatten().any(|other| holds(other, item)))
-        }
+        Value::Array(sent) => sent.iter().all(|item| {
+            stored
+                .as_array()
+                .into_iter()
+                .flatten()
+                .any(|other| holds(other, item))
+        }),
         _ => sent == stored,
     }
 }
@@ -87,7 +121,10 @@ fn check(input: &mut Unstructured<'_>) -> Result<()> {
     for kind in ["Secret", "Deployment"] {
         matcher::matches(Some(kind), &sent, &stored, &owned);
     }
-    assert!(!matcher::matches(None, &sent, &stored, &owned) || holds(&stored, &sent), "{sent} {stored} {owned}");
+    assert!(
+        !matcher::matches(None, &sent, &stored, &owned) || holds(&stored, &sent),
+        "{sent} {stored} {owned}"
+    );
     Ok(())
 }
 

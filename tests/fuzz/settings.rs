@@ -4,11 +4,25 @@
 
 use lapstrake::{Settings, clap::Parser};
 
-const FLAGS: [&str; 7] = ["selector", "shard", "namespace", "concurrency", "admin-address", "inspector", "drain-limit"];
+const FLAGS: [&str; 7] = [
+    "selector",
+    "shard",
+    "namespace",
+    "concurrency",
+    "admin-address",
+    "inspector",
+    "drain-limit",
+];
 
 libfuzzer_sys::fuzz_target!(|input: (u8, &str)| {
-    let flag = format!("--{}={}", FLAGS[usize::from(input.0) % FLAGS.len()], input.1);
-    let Ok(settings) = Settings::try_parse_from(["operator", &flag]) else { return };
+    let flag = format!(
+        "--{}={}",
+        FLAGS[usize::from(input.0) % FLAGS.len()],
+        input.1
+    );
+    let Ok(settings) = Settings::try_parse_from(["operator", &flag]) else {
+        return;
+    };
     if let Some(selector) = settings.selector {
         assert_eq!(selector.to_string().parse().ok(), Some(selector));
     }

@@ -22,14 +22,31 @@ const PAST_FINDS: [u64; 6] = [943, 1618, 3283, 3401, 52270, 54595];
 
 /// One thing that a user or a meddler does.
 fn disturb(state: &mut State) {
-    let (name, value, stamp) = (NAMES[state.rng.usize(..2)], state.rng.u8(..3), state.rng.u32(..).to_string());
-    let children: Vec<String> =
-        state.objects.keys().filter(|(kind, _)| kind == "configmaps").map(|(_, name)| name.clone()).collect();
+    let (name, value, stamp) = (
+        NAMES[state.rng.usize(..2)],
+        state.rng.u8(..3),
+        state.rng.u32(..).to_string(),
+    );
+    let children: Vec<String> = state
+        .objects
+        .keys()
+        .filter(|(kind, _)| kind == "configmaps")
+        .map(|(_, name)| name.clone())
+        .collect();
     let (resource, change) = match state.rng.u8(..8) {
         0 => return state.delete("foos", name),
-        1 => return state.rng.choice(children).into_iter().for_each(|child| state.delete("configmaps", &child)),
+        1 => {
+            return state
+                .rng
+                .choice(children)
+                .into_iter()
+                .for_each(|child| state.delete("configmaps", &child));
+        }
         2 => ("configmaps", json!({"data": {"value": value.to_string()}})),
-        3 => ("configmaps", json!({"metadata": {"labels": {"stamp": stamp}}})),
+        3 => (
+            "configmaps",
+            json!({"metadata": {"labels": {"stamp": stamp}}}),
+        ),
         4 => ("foos", json!({"metadata": {"labels": {"stamp": stamp}}})),
         5 => {
             state.delete("foos", name);
@@ -42,9 +59,11 @@ fn disturb(state: &mut State) {
 
 /// A change to the spec creates a Foo that is not there.
 fn edit(state: &mut State, resource: &str, name: &str, change: &Value) {
-    let new =
-        json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": name, "namespace": "default"}});
-    if let Some(mut object) = state.get(resource, name).or(change.get("spec").map(|_| new)) {
+    let new = json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": name, "namespace": "default"}});
+    if let Some(mut object) = state
+        .get(resource, name)
+        .or(change.get("spec").map(|_| new))
+    {
         json_patch::merge(&mut object, change);
         state.put(resource, object);
     }
@@ -56,13 +75,24 @@ fn check_converged(operator: &Operator) -> Result<(), String> {
     if let Some(violation) = state.violations.first() {
         return Err(violation.clone());
     }
-    for (name, object) in NAMES.iter().filter_map(|name| Some((name, state.get("foos", name)?))) {
-        let (uid, value, child) =
-            (&object["metadata"]["uid"], &object["spec"]["value"], state.get("configmaps", name).unwrap_or_default());
+    for (name, object) in NAMES
+        .iter()
+        .filter_map(|name| Some((name, state.get("foos", name)?)))
+    {
+        let (uid, value, child) = (
+            &object["metadata"]["uid"],
+            &object["spec"]["value"],
+            state.get("configmaps", name).unwrap_or_default(),
+        );
         let is_ours = |child: &Value| child["metadata"]["ownerReferences"][0]["uid"] == *uid;
-        let generated =
-            state.objects.values().filter(|child| is_ours(child) && !child["metadata"]["generateName"].is_null());
-        let seen = record.labels_seen.get(uid.as_str().unwrap()).ok_or(format!("{name} never had a pass"))?;
+        let generated = state
+            .objects
+            .values()
+            .filter(|child| is_ours(child) && !child["metadata"]["generateName"].is_null());
+        let seen = record
+            .labels_seen
+            .get(uid.as_str().unwrap())
+            .ok_or(format!("{name} never had a pass"))?;
         let checks = [
             ("status", object["status"]["value"] == *value),
             (
@@ -75,10 +105,15 @@ fn check_converged(operator: &Operator) -> Result<(), String> {
             ),
             ("one generated child", generated.count() == 1),
             ("labels seen", seen[0] == object["metadata"]["labels"]),
-            ("child's labels seen", child.is_null() || seen[1] == child["metadata"]["labels"]),
+            (
+                "child's labels seen",
+                child.is_null() || seen[1] == child["metadata"]["labels"],
+            ),
         ];
         if let Some((check, _)) = checks.iter().find(|(_, holds)| !holds) {
-            return Err(format!("{check}: {object} with {child}, having seen {seen:?}"));
+            return Err(format!(
+                "{check}: {object} with {child}, having seen {seen:?}"
+            ));
         }
     }
     Ok(())
@@ -86,18 +121,35 @@ fn check_converged(operator: &Operator) -> Result<(), String> {
 
 async fn simulate(seed: u64, server: Server) -> Result<(), String> {
     fastrand::seed(seed);
-    let operator = Operator { server: server.clone(), record: Arc::default() };
+    let operator = Operator {
+        server: server.clone(),
+        record: Arc::default(),
+    };
     let (layer, handler) = (operator.clone(), operator.clone());
     let stack = ServiceBuilder::new()
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
-        .layer(RetryLayer::new().policy(Backoff::new(Duration::from_millis(1 << (seed % 10)), Duration::from_secs(1))))
+        .layer(RetryLayer::new().policy(Backoff::new(
+            Duration::from_millis(1 << (seed % 10)),
+            Duration::from_secs(1),
+        )))
         .layer(from_fn(move |req, next| layer.clone().observe(req, next)));
-    let controller = Controller::<Foo>::new("operator", server.client()).namespaces(["default"]).owns::<ConfigMap>();
-    let pipeline = controller.build(stack, move |object, cx| handler.clone().reconcile(object, cx)).unwrap();
+    let controller = Controller::<Foo>::new("operator", server.client())
+        .namespaces(["default"])
+        .owns::<ConfigMap>();
+    let pipeline = controller
+        .build(stack, move |object, cx| {
+            handler.clone().reconcile(object, cx)
+        })
+        .unwrap();
     let mut settings = lapstrake::Settings::default();
     settings.startup_limit = QUIET;
-    tokio::spawn(pipeline.into_operator().settings(settings).run_until(std::future::pending()));
+    tokio::spawn(
+        pipeline
+            .into_operator()
+            .settings(settings)
+            .run_until(std::future::pending()),
+    );
 
     // A lost change is made good by the next one, so the run is many short bursts, each checked at rest.
     for _ in 0..6 {
@@ -123,7 +175,12 @@ async fn simulate(seed: u64, server: Server) -> Result<(), String> {
     // Promise: one pass per change. These writes are undisturbed, and so cause none.
     for value in [7, 0, 8] {
         let before = operator.record.lock().runs;
-        edit(&mut server.state(), "foos", "a", &json!({"spec": {"value": value}}));
+        edit(
+            &mut server.state(),
+            "foos",
+            "a",
+            &json!({"spec": {"value": value}}),
+        );
         sleep(QUIET).await;
         let runs = operator.record.lock().runs - before;
         if runs != 1 {
@@ -135,24 +192,39 @@ async fn simulate(seed: u64, server: Server) -> Result<(), String> {
 
 /// Gives the verdict and the server's journal.
 fn run(seed: u64) -> (Result<(), String>, Vec<String>) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
     runtime.block_on(async {
         let server = Server::new(seed);
-        (simulate(seed, server.clone()).await, std::mem::take(&mut server.state().journal))
+        (
+            simulate(seed, server.clone()).await,
+            std::mem::take(&mut server.state().journal),
+        )
     })
 }
 
 #[test]
 fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass() {
     let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..200".into());
-    let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..200");
+    let (first, end) = range
+        .split_once("..")
+        .expect("SEEDS is a range, such as 0..200");
     let mut failed = Vec::new();
     for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(PAST_FINDS) {
         if let (Err(violation), journal) = run(seed) {
-            println!("seed {seed}: {violation}\n{}", journal[journal.len().saturating_sub(80)..].join("\n"));
+            println!(
+                "seed {seed}: {violation}\n{}",
+                journal[journal.len().saturating_sub(80)..].join("\n")
+            );
             failed.push(seed);
         }
-        assert!(failed.len() < 10, "these seeds fail, and maybe later ones: {failed:?}");
+        assert!(
+            failed.len() < 10,
+            "these seeds fail, and maybe later ones: {failed:?}"
+        );
     }
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }

@@ -12,7 +12,13 @@ use serde_json::{Value, json};
 use crate::server::Server;
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize)]
-#[kube(group = "test.example.com", version = "v1", kind = "Foo", plural = "foos", namespaced)]
+#[kube(
+    group = "test.example.com",
+    version = "v1",
+    kind = "Foo",
+    plural = "foos",
+    namespaced
+)]
 #[kube(status = "Value", schema = "disabled")]
 pub(crate) struct FooSpec {
     /// What its named child holds. With 0 there is to be no such child.
@@ -63,12 +69,16 @@ impl Operator {
             _ if record.is_excused => true,
             (Some(read), _) if record.deleted.contains(read.uid()) => false,
             (Some(read), Some((_, version))) => read.version() >= version,
-            (None, Some((uid, _))) => {
-                self.server.state().get(kind, name).is_none_or(|live| live["metadata"]["uid"] != *uid)
-            }
+            (None, Some((uid, _))) => self
+                .server
+                .state()
+                .get(kind, name)
+                .is_none_or(|live| live["metadata"]["uid"] != *uid),
             (_, None) => true,
         };
-        self.require(holds, || format!("read {read:?} of {name} after writing {floor:?}"));
+        self.require(holds, || {
+            format!("read {read:?} of {name} after writing {floor:?}")
+        });
     }
 
     async fn check_children(&self, cx: &Context) -> Result<()> {
@@ -82,10 +92,18 @@ impl Operator {
             .map(|(_, name)| name.clone())
             .collect();
         for name in written {
-            self.check_read("configmaps", &name, listed.iter().find(|child| child.key().name() == name));
+            self.check_read(
+                "configmaps",
+                &name,
+                listed.iter().find(|child| child.key().name() == name),
+            );
         }
         let name = cx.primary().key().name();
-        self.check_read("configmaps", name, cx.get::<ConfigMap>(name).snapshot().await?.as_ref());
+        self.check_read(
+            "configmaps",
+            name,
+            cx.get::<ConfigMap>(name).snapshot().await?.as_ref(),
+        );
         Ok(())
     }
 
@@ -97,13 +115,16 @@ impl Operator {
         req.context().on_write(move |_, result| {
             let Ok(written) = result else { return };
             let (target, mut record): (&Target, _) = (written.target(), record.lock());
-            let Some(uid) = target.uid().map(String::from) else { return };
+            let Some(uid) = target.uid().map(String::from) else {
+                return;
+            };
             if written.snapshot().is_none() {
                 record.deleted.insert(uid.clone());
             }
-            record
-                .floors
-                .insert((target.kind().plural().into(), target.key().name().into()), (uid, written.version().clone()));
+            record.floors.insert(
+                (target.kind().plural().into(), target.key().name().into()),
+                (uid, written.version().clone()),
+            );
         });
         let alone = self.record.lock().running.insert(name.clone());
         self.require(alone, || format!("two passes over {name} at once"));
@@ -118,29 +139,67 @@ impl Operator {
         self.record.lock().runs += 1;
         self.record.lock().labels_seen.insert(
             uid.clone(),
-            [json!(object.metadata.labels), json!(child.as_ref().and_then(|child| child.metadata.labels.as_ref()))],
+            [
+                json!(object.metadata.labels),
+                json!(
+                    child
+                        .as_ref()
+                        .and_then(|child| child.metadata.labels.as_ref())
+                ),
+            ],
         );
         // Forced writes are mostly no-ops, which is when a response carries someone else's version.
-        let mode = || if self.server.state().faulty && fastrand::bool() { Mode::Force } else { Mode::MatchAndFilter };
+        let mode = || {
+            if self.server.state().faulty && fastrand::bool() {
+                Mode::Force
+            } else {
+                Mode::MatchAndFilter
+            }
+        };
         self.check_children(&cx).await?;
 
         let data = Some([("value".into(), object.spec.value.unwrap().to_string())].into());
         match child {
-            Some(child) if object.spec.value == Some(0) => drop(cx.delete(&child).mode(mode()).await?),
+            Some(child) if object.spec.value == Some(0) => {
+                drop(cx.delete(&child).mode(mode()).await?)
+            }
             None if object.spec.value == Some(0) => {}
-            _ => drop(cx.apply_owned(ConfigMap { data, ..Default::default() }).mode(mode()).await?),
+            _ => drop(
+                cx.apply_owned(ConfigMap {
+                    data,
+                    ..Default::default()
+                })
+                .mode(mode())
+                .await?,
+            ),
         }
         self.check_children(&cx).await?;
-        if !cx.list::<ConfigMap>().owned().await?.iter().any(|child| child.metadata.generate_name.is_some()) {
-            let metadata = ObjectMeta { generate_name: Some("generated-".into()), ..Default::default() };
-            cx.create(ConfigMap { metadata, ..Default::default() }).owned().await?;
+        if !cx
+            .list::<ConfigMap>()
+            .owned()
+            .await?
+            .iter()
+            .any(|child| child.metadata.generate_name.is_some())
+        {
+            let metadata = ObjectMeta {
+                generate_name: Some("generated-".into()),
+                ..Default::default()
+            };
+            cx.create(ConfigMap {
+                metadata,
+                ..Default::default()
+            })
+            .owned()
+            .await?;
         }
         self.check_children(&cx).await?;
 
         let status = json!({"writer": uid, "value": object.spec.value});
         let signed = json!({"metadata": {"annotations": {"writer": uid}}});
         match fastrand::u8(..3) {
-            0 => cx.patch(&object, move |object| object.status = Some(status.clone())).status(),
+            0 => cx
+                .patch(&object, move |object| object.status = Some(status.clone()))
+                .status(),
             1 => cx.merge_patch(&object, json!({"status": status})).status(),
             _ => cx.apply_status(&object, status),
         }

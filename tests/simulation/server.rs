@@ -46,7 +46,8 @@ impl State {
     }
 
     fn note(&mut self, what: std::fmt::Arguments<'_>) {
-        self.journal.push(format!("{:8.3} {what}", self.began.elapsed().as_secs_f64()));
+        self.journal
+            .push(format!("{:8.3} {what}", self.began.elapsed().as_secs_f64()));
     }
 
     fn version(&self) -> usize {
@@ -58,7 +59,9 @@ impl State {
         let name = object["metadata"]["name"].as_str().unwrap().to_owned();
         let old = self.get(resource, &name);
         for field in ["uid", "resourceVersion", "generation"] {
-            object["metadata"][field] = old.as_ref().map_or(Value::Null, |old| old["metadata"][field].clone());
+            object["metadata"][field] = old
+                .as_ref()
+                .map_or(Value::Null, |old| old["metadata"][field].clone());
         }
         if old.as_ref() == Some(&object) {
             return object;
@@ -68,9 +71,14 @@ impl State {
             object["metadata"]["uid"] = format!("uid-{}", self.created).into();
         }
         if old.as_ref().is_none_or(|old| old["spec"] != object["spec"]) {
-            object["metadata"]["generation"] = (object["metadata"]["generation"].as_u64().unwrap_or(0) + 1).into();
+            object["metadata"]["generation"] =
+                (object["metadata"]["generation"].as_u64().unwrap_or(0) + 1).into();
         }
-        let object = self.emit(resource, if old.is_some() { "MODIFIED" } else { "ADDED" }, object);
+        let object = self.emit(
+            resource,
+            if old.is_some() { "MODIFIED" } else { "ADDED" },
+            object,
+        );
         self.objects.insert((resource.into(), name), object.clone());
         object
     }
@@ -87,7 +95,13 @@ impl State {
         self.history.truncate(kept);
         self.objects.clear();
         for (resource, event) in &self.history {
-            let key = (resource.clone(), event["object"]["metadata"]["name"].as_str().unwrap().to_owned());
+            let key = (
+                resource.clone(),
+                event["object"]["metadata"]["name"]
+                    .as_str()
+                    .unwrap()
+                    .to_owned(),
+            );
             _ = if event["type"] == "DELETED" {
                 self.objects.remove(&key)
             } else {
@@ -101,26 +115,48 @@ impl State {
 
     fn emit(&mut self, resource: &str, event: &str, mut object: Value) -> Value {
         object["metadata"]["resourceVersion"] = (self.version() + 1).to_string().into();
-        let [name, uid, version] = ["name", "uid", "resourceVersion"].map(|field| &object["metadata"][field]);
+        let [name, uid, version] =
+            ["name", "uid", "resourceVersion"].map(|field| &object["metadata"][field]);
         self.note(format_args!("{event} {resource} {name} {uid} at {version}"));
-        self.history.push((resource.into(), json!({"type": event, "object": object})));
+        self.history
+            .push((resource.into(), json!({"type": event, "object": object})));
         self.changed.notify_waiters();
         object
     }
 
-    pub(crate) fn handle(&mut self, method: &Method, media_type: &str, path: &[&str], mut body: Value) -> (u16, Value) {
-        let (resource, name, is_status) = (path[0], path.get(1).copied().unwrap_or_default(), path.len() == 3);
+    pub(crate) fn handle(
+        &mut self,
+        method: &Method,
+        media_type: &str,
+        path: &[&str],
+        mut body: Value,
+    ) -> (u16, Value) {
+        let (resource, name, is_status) = (
+            path[0],
+            path.get(1).copied().unwrap_or_default(),
+            path.len() == 3,
+        );
         let refuse = |code: u16| {
-            (code, json!({"code": code, "message": "refused", "details": {"name": name, "kind": resource}}))
+            (
+                code,
+                json!({"code": code, "message": "refused", "details": {"name": name, "kind": resource}}),
+            )
         };
         let old = self.get(resource, name);
         if method == Method::GET {
             if !name.is_empty() {
                 return old.map_or(refuse(404), |object| (200, object));
             }
-            let items: Vec<_> =
-                self.objects.iter().filter(|((kind, _), _)| kind == resource).map(|(_, object)| object).collect();
-            return (200, json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items}));
+            let items: Vec<_> = self
+                .objects
+                .iter()
+                .filter(|((kind, _), _)| kind == resource)
+                .map(|(_, object)| object)
+                .collect();
+            return (
+                200,
+                json!({"metadata": {"resourceVersion": self.version().to_string()}, "items": items}),
+            );
         }
         let (is_apply, is_delete) = (media_type.contains("apply"), method == Method::DELETE);
         let Some(old) = old else {
@@ -132,7 +168,8 @@ impl State {
                 _ if !is_apply || is_status => refuse(404),
                 // Whatever its version, an apply with no uid creates.
                 true => {
-                    self.violations.extend((resource == "foos").then(|| format!("{name} was brought back")));
+                    self.violations
+                        .extend((resource == "foos").then(|| format!("{name} was brought back")));
                     (201, self.put(resource, body))
                 }
                 false => refuse(409),
@@ -142,13 +179,18 @@ impl State {
         let mut new = old.clone();
         match body.as_array() {
             Some(_)
-                if json_patch::patch(&mut new, &serde_json::from_value::<json_patch::Patch>(body.clone()).unwrap())
-                    .is_err() =>
+                if json_patch::patch(
+                    &mut new,
+                    &serde_json::from_value::<json_patch::Patch>(body.clone()).unwrap(),
+                )
+                .is_err() =>
             {
                 return refuse(422);
             }
             Some(_) => {}
-            None if is_delete => json_patch::merge(&mut new["metadata"], &without_nulls(&body["preconditions"])),
+            None if is_delete => {
+                json_patch::merge(&mut new["metadata"], &without_nulls(&body["preconditions"]))
+            }
             None => json_patch::merge(&mut new, &body),
         }
         if new["metadata"]["resourceVersion"] != old["metadata"]["resourceVersion"] {
@@ -156,20 +198,31 @@ impl State {
         }
         // A custom resource's status ignores a wrong uid.
         if new["metadata"]["uid"] != old["metadata"]["uid"] && !is_status {
-            let cause = json!({"name": name, "kind": resource, "causes": [{"field": "metadata.uid"}]});
+            let cause =
+                json!({"name": name, "kind": resource, "causes": [{"field": "metadata.uid"}]});
             return if is_delete {
                 refuse(409)
             } else {
-                (422, json!({"code": 422, "message": "refused", "details": cause}))
+                (
+                    422,
+                    json!({"code": 422, "message": "refused", "details": cause}),
+                )
             };
         }
         if is_delete {
             self.delete(resource, name);
             return (200, json!({"kind": "Status", "metadata": {}}));
         }
-        let signed = [&new["status"]["writer"], &new["metadata"]["annotations"]["writer"]];
-        if signed.iter().any(|writer| !writer.is_null() && **writer != old["metadata"]["uid"]) {
-            self.violations.push(format!("a write landed on the wrong uid: {new}"));
+        let signed = [
+            &new["status"]["writer"],
+            &new["metadata"]["annotations"]["writer"],
+        ];
+        if signed
+            .iter()
+            .any(|writer| !writer.is_null() && **writer != old["metadata"]["uid"])
+        {
+            self.violations
+                .push(format!("a write landed on the wrong uid: {new}"));
         }
         (200, self.put(resource, new))
     }
@@ -208,12 +261,19 @@ impl Server {
 
     pub(crate) fn client(&self) -> Client {
         let server = self.clone();
-        Client::new(tower::service_fn(move |request| server.clone().serve(request)), "default")
+        Client::new(
+            tower::service_fn(move |request| server.clone().serve(request)),
+            "default",
+        )
     }
 
     /// Mostly short, and now and then long enough for much else to happen.
     pub(crate) async fn delay(&self) {
-        let longest = if self.state().rng.u8(..8) == 0 { 600 } else { 20 };
+        let longest = if self.state().rng.u8(..8) == 0 {
+            600
+        } else {
+            20
+        };
         let millis = self.state().rng.u64(..longest);
         sleep(Duration::from_millis(millis)).await;
     }
@@ -234,7 +294,14 @@ impl Server {
     async fn serve(self, request: Request<Body>) -> Result<Answer> {
         let (parts, body) = request.into_parts();
         let body = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
-        let path: Vec<&str> = parts.uri.path().split_once("/namespaces/default/").unwrap().1.split('/').collect();
+        let path: Vec<&str> = parts
+            .uri
+            .path()
+            .split_once("/namespaces/default/")
+            .unwrap()
+            .1
+            .split('/')
+            .collect();
         let query = parts.uri.query().unwrap_or_default();
         self.delay().await;
         let restores = self.state().restores;
@@ -243,21 +310,34 @@ impl Server {
         }
         if self.strikes() {
             let code = [429, 500, 503][self.state().rng.usize(..3)];
-            return Ok(Response::builder().status(code).body(Full::from("busy").boxed_unsync())?);
+            return Ok(Response::builder()
+                .status(code)
+                .body(Full::from("busy").boxed_unsync())?);
         }
         if query.contains("watch=true") {
-            let param = |name| query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap();
+            let param = |name| {
+                query
+                    .split('&')
+                    .find_map(|pair| pair.strip_prefix(name))
+                    .unwrap()
+            };
             let limit = Duration::from_secs(param("timeoutSeconds=").parse()?);
             return Ok(self.watch(path[0].into(), param("resourceVersion=").parse()?, limit));
         }
-        let media_type = parts.headers.get("content-type").map_or("", |value| value.to_str().unwrap());
+        let media_type = parts
+            .headers
+            .get("content-type")
+            .map_or("", |value| value.to_str().unwrap());
         let (code, answer) = self.state().handle(&parts.method, media_type, &path, body);
-        self.state().note(format_args!("{} {}: {code}", parts.method, path.join("/")));
+        self.state()
+            .note(format_args!("{} {}: {code}", parts.method, path.join("/")));
         self.delay().await;
         if self.strikes() || self.state().restores != restores {
             return Err("the response was lost".into());
         }
-        Ok(Response::builder().status(code).body(Full::from(answer.to_string()).boxed_unsync())?)
+        Ok(Response::builder()
+            .status(code)
+            .body(Full::from(answer.to_string()).boxed_unsync())?)
     }
 
     fn watch(self, resource: String, from: usize, limit: Duration) -> Answer {
@@ -267,7 +347,8 @@ impl Server {
             async move {
                 loop {
                     let changed = server.state().changed.clone();
-                    while server.state().restores == restores && server.state().version() <= version {
+                    while server.state().restores == restores && server.state().version() <= version
+                    {
                         changed.notified().await;
                     }
                     if server.state().restores != restores {
@@ -287,7 +368,10 @@ impl Server {
         });
         let events = events.take_until(sleep(limit));
         Response::new(
-            StreamBody::new(events.map(|event| Ok(http_body::Frame::data(format!("{event}\n").into())))).boxed_unsync(),
+            StreamBody::new(
+                events.map(|event| Ok(http_body::Frame::data(format!("{event}\n").into()))),
+            )
+            .boxed_unsync(),
         )
     }
 }

@@ -16,8 +16,16 @@ use super::{
 type Fields = Map<String, Value>;
 
 /// `ours` is the set of fields that our manager has applied, and `all` are those of every manager.
-pub(super) fn compare(at: Comparison<'_>, sent: &Value, mut stored: Value, ours: &str, all: &[&str]) -> Verdict {
-    let (Value::Object(sent), Value::Object(stored), Some(ours)) = (sent, &mut stored, FieldSet::parse(ours)) else {
+pub(super) fn compare(
+    at: Comparison<'_>,
+    sent: &Value,
+    mut stored: Value,
+    ours: &str,
+    all: &[&str],
+) -> Verdict {
+    let (Value::Object(sent), Value::Object(stored), Some(ours)) =
+        (sent, &mut stored, FieldSet::parse(ours))
+    else {
         return Err("/metadata/managedFields".into());
     };
     if at.built_in == Some("Secret") {
@@ -31,10 +39,22 @@ pub(super) fn compare(at: Comparison<'_>, sent: &Value, mut stored: Value, ours:
         found
     });
     let is_keyed = |route: &[&str]| keyed.contains(&route.join("\0"));
-    fields(&mut Comparison { is_keyed: &is_keyed, ..at }, sent, stored, &ours)
+    fields(
+        &mut Comparison {
+            is_keyed: &is_keyed,
+            ..at
+        },
+        sent,
+        stored,
+        &ours,
+    )
 }
 
-fn find_keyed_lists<'a>(owned: &'a FieldSet<'a>, route: &mut Vec<&'a str>, found: &mut HashSet<String>) {
+fn find_keyed_lists<'a>(
+    owned: &'a FieldSet<'a>,
+    route: &mut Vec<&'a str>,
+    found: &mut HashSet<String>,
+) {
     for (key, below) in owned.children() {
         let depth = route.len();
         match key.strip_prefix("f:") {
@@ -49,7 +69,9 @@ fn find_keyed_lists<'a>(owned: &'a FieldSet<'a>, route: &mut Vec<&'a str>, found
 /// Whether a field of the object at `route` is one that a manager can own.
 fn can_be_owned(route: &[&str], name: &str, value: &Value) -> bool {
     match (route, name, value) {
-        ([], "metadata", Value::Object(metadata)) => metadata.keys().any(|name| !BOOKKEEPING.contains(&name.as_str())),
+        ([], "metadata", Value::Object(metadata)) => metadata
+            .keys()
+            .any(|name| !BOOKKEEPING.contains(&name.as_str())),
         ([], "metadata", other) => !super::compare::is_empty(other),
         ([], ..) => name != "apiVersion" && name != "kind",
         (["metadata"], ..) => !BOOKKEEPING.contains(&name),
@@ -59,24 +81,43 @@ fn can_be_owned(route: &[&str], name: &str, value: &Value) -> bool {
 
 /// `stringData` is owned under that name, and stored encoded in `data`.
 fn restore_string_data(secret: &mut Fields) {
-    let decode = |value: &Value| String::from_utf8(BASE64_STANDARD.decode(value.as_str()?).ok()?).ok();
-    let data = secret.get("data").and_then(Value::as_object).into_iter().flatten();
-    let text: Value = data.filter_map(|(key, value)| Some((key.clone(), Value::from(decode(value)?)))).collect();
+    let decode =
+        |value: &Value| String::from_utf8(BASE64_STANDARD.decode(value.as_str()?).ok()?).ok();
+    let data = secret
+        .get("data")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten();
+    let text: Value = data
+        .filter_map(|(key, value)| Some((key.clone(), Value::from(decode(value)?))))
+        .collect();
     secret.insert("stringData".into(), text);
 }
 
 /// An object whose fields are owned one by one.
-fn fields<'a>(at: &mut Comparison<'a>, sent: &'a Fields, stored: &'a Fields, owned: &'a FieldSet<'a>) -> Verdict {
+fn fields<'a>(
+    at: &mut Comparison<'a>,
+    sent: &'a Fields,
+    stored: &'a Fields,
+    owned: &'a FieldSet<'a>,
+) -> Verdict {
     for (name, value) in sent {
         if can_be_owned(&at.route, name, value) {
-            at.field(name, |at| field(at, value, stored.get(name), stored, owned.field(name)))?;
+            at.field(name, |at| {
+                field(at, value, stored.get(name), stored, owned.field(name))
+            })?;
         }
     }
     for (key, below) in owned.children() {
         match key.strip_prefix("f:") {
-            Some(name) if sent.get(name).is_some_and(|value| can_be_owned(&at.route, name, value)) => {}
+            Some(name)
+                if sent
+                    .get(name)
+                    .is_some_and(|value| can_be_owned(&at.route, name, value)) => {}
             // Ours and no longer sent, so the apply would remove it.
-            Some(name) if below.has_children() => at.field(name, |at| fields(at, &NONE, &NONE, below))?,
+            Some(name) if below.has_children() => {
+                at.field(name, |at| fields(at, &NONE, &NONE, below))?
+            }
             Some(name) => at.field(name, |at| at.require(false))?,
             None => at.require(false)?,
         }
@@ -98,25 +139,36 @@ fn field<'a>(
             at.require(!sent.is_empty())?;
             fields(at, sent, stored_fields, owned)
         }
-        (Value::Array(sent), Some(owned)) if owned.has_children() => {
-            items(at, sent, stored.and_then(Value::as_array).map_or(&[], Vec::as_slice), owned)
-        }
+        (Value::Array(sent), Some(owned)) if owned.has_children() => items(
+            at,
+            sent,
+            stored.and_then(Value::as_array).map_or(&[], Vec::as_slice),
+            owned,
+        ),
         (_, Some(owned)) if owned.has_children() => at.require(false),
         // Owned whole: it is atomic, or else we last sent it empty, and would now come to own what is in it.
-        (Value::Object(inner), Some(_)) if !(inner.is_empty() || is_built_in && built_in::is_atomic(&at.route)) => {
+        (Value::Object(inner), Some(_))
+            if !(inner.is_empty() || is_built_in && built_in::is_atomic(&at.route)) =>
+        {
             at.require(false)
         }
-        (Value::Object(inner), Some(_)) if inner.is_empty() && is_built_in && built_in::is_granular(&at.route) => {
+        (Value::Object(inner), Some(_))
+            if inner.is_empty() && is_built_in && built_in::is_granular(&at.route) =>
+        {
             Ok(())
         }
         // So is a keyed list that we last sent as null.
         (Value::Array(_), Some(_)) if (at.is_keyed)(&at.route) => at.require(false),
-        (Value::Array(items), Some(_)) if items.is_empty() && is_built_in && !built_in::is_atomic_list(&at.route) => {
+        (Value::Array(items), Some(_))
+            if items.is_empty() && is_built_in && !built_in::is_atomic_list(&at.route) =>
+        {
             at.require(false)
         }
         (_, Some(_)) => at.member(sent, stored, siblings),
         // Not ours. This can only end well if all that is in it is ignored.
-        (Value::Object(sent), None) if !sent.is_empty() => fields(at, sent, stored_fields, &NOTHING),
+        (Value::Object(sent), None) if !sent.is_empty() => {
+            fields(at, sent, stored_fields, &NOTHING)
+        }
         // An empty keyed list names no item, and so is never owned.
         (Value::Array(sent), None) if sent.is_empty() => {
             at.require((at.is_keyed)(&at.route) || is_built_in && built_in::is_keyed(&at.route))
@@ -126,16 +178,27 @@ fn field<'a>(
 }
 
 /// A keyed list or a set. Others' items may stand anywhere, but an apply puts ours in the order in which they are sent.
-fn items<'a>(at: &mut Comparison<'a>, sent: &'a [Value], stored: &'a [Value], owned: &'a FieldSet<'a>) -> Verdict {
-    let Some(mut ours) = OwnedItems::index(owned, stored) else { return at.require(false) };
+fn items<'a>(
+    at: &mut Comparison<'a>,
+    sent: &'a [Value],
+    stored: &'a [Value],
+    owned: &'a FieldSet<'a>,
+) -> Verdict {
+    let Some(mut ours) = OwnedItems::index(owned, stored) else {
+        return at.require(false);
+    };
     let mut last_place = None;
     for (index, item) in sent.iter().enumerate() {
         let found = ours.take(item);
         at.item(index, |at| {
-            let Some((place, stored, owned)) = found else { return at.require(false) };
+            let Some((place, stored, owned)) = found else {
+                return at.require(false);
+            };
             at.require(last_place.replace(place) < Some(place))?;
             match (item, stored) {
-                (Value::Object(sent), Value::Object(stored)) if owned.has_children() => fields(at, sent, stored, owned),
+                (Value::Object(sent), Value::Object(stored)) if owned.has_children() => {
+                    fields(at, sent, stored, owned)
+                }
                 _ => at.values(item, Some(stored)),
             }
         })?;
@@ -156,17 +219,32 @@ impl<'a> OwnedItems<'a> {
         let mut keys = Vec::new();
         let mut key_names = Vec::new();
         for (name, below) in owned.children() {
-            let key: Value = serde_json::from_str(name.strip_prefix("k:").or_else(|| name.strip_prefix("v:"))?).ok()?;
-            for name in key.as_object().filter(|_| name.starts_with("k:")).into_iter().flat_map(Fields::keys) {
+            let key: Value = serde_json::from_str(
+                name.strip_prefix("k:")
+                    .or_else(|| name.strip_prefix("v:"))?,
+            )
+            .ok()?;
+            for name in key
+                .as_object()
+                .filter(|_| name.starts_with("k:"))
+                .into_iter()
+                .flat_map(Fields::keys)
+            {
                 if !key_names.contains(name) {
                     key_names.push(name.clone());
                 }
             }
             keys.push((key, below));
         }
-        let mut index = Self { key_names, items: HashMap::default() };
-        let places: HashMap<Value, (usize, &Value)> =
-            stored.iter().enumerate().map(|(place, item)| (index.key_of(item), (place, item))).collect();
+        let mut index = Self {
+            key_names,
+            items: HashMap::default(),
+        };
+        let places: HashMap<Value, (usize, &Value)> = stored
+            .iter()
+            .enumerate()
+            .map(|(place, item)| (index.key_of(item), (place, item)))
+            .collect();
         if places.len() != stored.len() {
             return None;
         }
@@ -187,7 +265,10 @@ impl<'a> OwnedItems<'a> {
         if self.key_names.is_empty() {
             return item.clone();
         }
-        self.key_names.iter().filter_map(|name| Some((name.clone(), item.get(name)?.clone()))).collect()
+        self.key_names
+            .iter()
+            .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
+            .collect()
     }
 
     fn take(&mut self, sent: &Value) -> Option<(usize, &'a Value, &'a FieldSet<'a>)> {

@@ -87,7 +87,12 @@ const RESOURCE_LISTS: [&str; 9] = [
     "limits.defaultRequest",
     "limits.maxLimitRequestRatio",
 ];
-const QUANTITIES: [&str; 4] = ["emptyDir.sizeLimit", "target.value", "target.averageValue", "resourceFieldRef.divisor"];
+const QUANTITIES: [&str; 4] = [
+    "emptyDir.sizeLimit",
+    "target.value",
+    "target.averageValue",
+    "resourceFieldRef.divisor",
+];
 
 /// Structs and maps that an apply replaces whole.
 const ATOMIC: [&str; 14] = [
@@ -108,8 +113,15 @@ const ATOMIC: [&str; 14] = [
 ];
 
 /// Lists that an apply replaces whole, and that are often sent empty.
-const ATOMIC_LISTS: [&str; 7] =
-    ["args", "command", "envFrom", "spec.tolerations", "spec.tls", "spec.loadBalancerSourceRanges", "spec.externalIPs"];
+const ATOMIC_LISTS: [&str; 7] = [
+    "args",
+    "command",
+    "envFrom",
+    "spec.tolerations",
+    "spec.tls",
+    "spec.loadBalancerSourceRanges",
+    "spec.externalIPs",
+];
 
 /// Structs and maps that an apply merges, and that are stored even when empty or are the same as absent. Once owned,
 /// sending one empty does nothing, whatever is in it.
@@ -143,7 +155,9 @@ const KEYED: [&str; 11] = [
 fn ends_in(route: &[&str], end: &str) -> bool {
     let mut names = route.iter().rev();
     route.last().is_some_and(|last| end.ends_with(last))
-        && end.rsplit('.').all(|wanted| names.next().is_some_and(|name| *name == wanted))
+        && end
+            .rsplit('.')
+            .all(|wanted| names.next().is_some_and(|name| *name == wanted))
 }
 
 fn is_in(route: &[&str], table: &[&str]) -> bool {
@@ -151,9 +165,12 @@ fn is_in(route: &[&str], table: &[&str]) -> bool {
 }
 
 fn is_users_key(route: &[&str]) -> bool {
-    let Some((name, parents)) = route.split_last() else { return false };
+    let Some((name, parents)) = route.split_last() else {
+        return false;
+    };
     // A Service's selector is a map, and a workload's a struct.
-    let is_structured = ends_in(parents, "selector") && matches!(*name, "matchLabels" | "matchExpressions");
+    let is_structured =
+        ends_in(parents, "selector") && matches!(*name, "matchLabels" | "matchExpressions");
     parents.iter().any(|parent| RAW_JSON.contains(parent))
         || !is_structured && FREE_FORM.iter().any(|end| ends_in(parents, end))
 }
@@ -178,11 +195,18 @@ pub(super) fn is_keyed(route: &[&str]) -> bool {
 pub(super) fn counts_as_absent(route: &[&str], value: &Value) -> bool {
     match value {
         Value::Null => {
-            !is_users_key(route) && !route.split_last().is_some_and(|(_, list)| is_in(list, &RESOURCE_LISTS))
+            !is_users_key(route)
+                && !route
+                    .split_last()
+                    .is_some_and(|(_, list)| is_in(list, &RESOURCE_LISTS))
         }
         Value::Array(items) => items.is_empty() && !is_users_key(route),
         Value::Object(fields) => {
-            fields.is_empty() && is_in(route, &["labels", "annotations", "matchLabels", "spec.nodeSelector"])
+            fields.is_empty()
+                && is_in(
+                    route,
+                    &["labels", "annotations", "matchLabels", "spec.nodeSelector"],
+                )
         }
         scalar => (scalar == "" || scalar == 0 || scalar == false) && is_in(route, &PLAIN_SCALARS),
     }
@@ -190,15 +214,24 @@ pub(super) fn counts_as_absent(route: &[&str], value: &Value) -> bool {
 
 /// Whether the server turns `sent` into `stored`, which is not equal to it.
 pub(super) fn is_stored_as(route: &[&str], sent: &Value, stored: Option<&Value>) -> bool {
-    let Some(stored) = stored else { return counts_as_absent(route, sent) };
+    let Some(stored) = stored else {
+        return counts_as_absent(route, sent);
+    };
     // The server keeps what it has allocated when an update leaves it empty.
     if is_in(route, &["spec.clusterIP"]) && sent == "" {
         return stored != "None";
     }
-    let in_list = route.split_last().is_some_and(|(_, list)| is_in(list, &RESOURCE_LISTS));
-    let text = sent.as_str().map(String::from).or_else(|| sent.as_i64().map(|number| number.to_string()));
+    let in_list = route
+        .split_last()
+        .is_some_and(|(_, list)| is_in(list, &RESOURCE_LISTS));
+    let text = sent
+        .as_str()
+        .map(String::from)
+        .or_else(|| sent.as_i64().map(|number| number.to_string()));
     (in_list || is_in(route, &QUANTITIES))
-        && text.and_then(|text| quantity::canonical(&text, in_list)).is_some_and(|text| *stored == text)
+        && text
+            .and_then(|text| quantity::canonical(&text, in_list))
+            .is_some_and(|text| *stored == text)
 }
 
 /// Whether the server fills the field in with `value` when it is left out. It matters only inside what is owned whole:
@@ -207,25 +240,34 @@ pub(super) fn is_default(route: &[&str], value: &Value, siblings: &Map<String, V
     let sibling = |name| siblings.get(name).cloned().unwrap_or_default();
     let at = |end| is_in(route, &[end]);
     let default = match route.last().copied() {
-        Some("apiVersion") if at("fieldRef.apiVersion") || at("volumeClaimTemplates.apiVersion") => json!("v1"),
+        Some("apiVersion")
+            if at("fieldRef.apiVersion") || at("volumeClaimTemplates.apiVersion") =>
+        {
+            json!("v1")
+        }
         Some("kind") if at("volumeClaimTemplates.kind") => json!("PersistentVolumeClaim"),
         Some("volumeMode") if at("volumeClaimTemplates.spec.volumeMode") => json!("Filesystem"),
         Some("status") if at("volumeClaimTemplates.status") => json!({"phase": "Pending"}),
         Some("creationTimestamp") if at("metadata.creationTimestamp") => Value::Null,
         Some("divisor") if at("resourceFieldRef.divisor") => json!("0"),
         Some("expirationSeconds") if at("serviceAccountToken.expirationSeconds") => json!(3600),
-        Some("protocol") if at("ingress.ports.protocol") || at("egress.ports.protocol") => json!("TCP"),
+        Some("protocol") if at("ingress.ports.protocol") || at("egress.ports.protocol") => {
+            json!("TCP")
+        }
         Some("scope") if at("webhooks.rules.scope") => json!("*"),
         Some("targetPort") if at("spec.ports.targetPort") => sibling("port"),
         Some("apiGroup")
-            if at("roleRef.apiGroup") || at("subjects.apiGroup") && sibling("kind") != "ServiceAccount" =>
+            if at("roleRef.apiGroup")
+                || at("subjects.apiGroup") && sibling("kind") != "ServiceAccount" =>
         {
             json!("rbac.authorization.k8s.io")
         }
         Some("default") if at("limits.default") && sibling("type") == "Container" => sibling("max"),
         // With a `min` it is filled from both.
         Some("defaultRequest")
-            if at("limits.defaultRequest") && sibling("type") == "Container" && sibling("min").is_null() =>
+            if at("limits.defaultRequest")
+                && sibling("type") == "Container"
+                && sibling("min").is_null() =>
         {
             sibling("default")
         }

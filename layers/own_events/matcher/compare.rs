@@ -44,7 +44,13 @@ pub(super) enum Step<'a> {
 
 impl<'a> Comparison<'a> {
     pub(super) fn new(ignored: &'a [String], built_in: Option<&'a str>) -> Self {
-        Self { ignored, built_in, path: Vec::with_capacity(16), route: Vec::with_capacity(16), is_keyed: &|_| false }
+        Self {
+            ignored,
+            built_in,
+            path: Vec::with_capacity(16),
+            route: Vec::with_capacity(16),
+            is_keyed: &|_| false,
+        }
     }
 
     pub(super) fn require(&self, holds: bool) -> Verdict {
@@ -60,20 +66,32 @@ impl<'a> Comparison<'a> {
     }
 
     /// Runs `check` on a field, unless that is ignored.
-    pub(super) fn field(&mut self, name: &'a str, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+    pub(super) fn field(
+        &mut self,
+        name: &'a str,
+        check: impl FnOnce(&mut Self) -> Verdict,
+    ) -> Verdict {
         self.route.push(name);
         let verdict = self.descend(Step::Field(name), check);
         self.route.pop();
         verdict
     }
 
-    pub(super) fn item(&mut self, index: usize, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+    pub(super) fn item(
+        &mut self,
+        index: usize,
+        check: impl FnOnce(&mut Self) -> Verdict,
+    ) -> Verdict {
         self.descend(Step::Item(index), check)
     }
 
     fn descend(&mut self, step: Step<'a>, check: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
         self.path.push(step);
-        let verdict = if !self.ignored.is_empty() && self.is_ignored() { Ok(()) } else { check(self) };
+        let verdict = if !self.ignored.is_empty() && self.is_ignored() {
+            Ok(())
+        } else {
+            check(self)
+        };
         self.path.pop();
         verdict
     }
@@ -82,7 +100,11 @@ impl<'a> Comparison<'a> {
         let pointer = self.pointer();
         self.ignored.iter().any(|pattern| {
             let mut segments = pointer.split('/');
-            pattern.split('/').all(|wanted| segments.next().is_some_and(|segment| wanted == "*" || wanted == segment))
+            pattern.split('/').all(|wanted| {
+                segments
+                    .next()
+                    .is_some_and(|segment| wanted == "*" || wanted == segment)
+            })
         })
     }
 
@@ -90,16 +112,27 @@ impl<'a> Comparison<'a> {
     pub(super) fn values(&mut self, sent: &'a Value, stored: Option<&'a Value>) -> Verdict {
         match (sent, stored) {
             (Value::Object(sent), Some(Value::Object(stored))) => self.objects(sent, stored),
-            (Value::Object(sent), None) if !sent.is_empty() && !self.ignored.is_empty() => self.objects(sent, &NONE),
+            (Value::Object(sent), None) if !sent.is_empty() && !self.ignored.is_empty() => {
+                self.objects(sent, &NONE)
+            }
             (Value::Array(sent), Some(Value::Array(stored))) if sent.len() == stored.len() => {
                 let mut pairs = sent.iter().zip(stored).enumerate();
-                pairs.try_for_each(|(index, (sent, stored))| self.item(index, |at| at.values(sent, Some(stored))))
+                pairs.try_for_each(|(index, (sent, stored))| {
+                    self.item(index, |at| at.values(sent, Some(stored)))
+                })
             }
             // The server writes 2.0 as 2.
-            (Value::Number(sent), Some(Value::Number(stored))) if sent.is_f64() != stored.is_f64() => self
-                .require(sent.as_f64() == stored.as_f64() && sent.as_f64().is_some_and(|number| number.abs() < 1e15)),
+            (Value::Number(sent), Some(Value::Number(stored)))
+                if sent.is_f64() != stored.is_f64() =>
+            {
+                self.require(
+                    sent.as_f64() == stored.as_f64()
+                        && sent.as_f64().is_some_and(|number| number.abs() < 1e15),
+                )
+            }
             _ => self.require(
-                Some(sent) == stored || self.built_in.is_some() && built_in::is_stored_as(&self.route, sent, stored),
+                Some(sent) == stored
+                    || self.built_in.is_some() && built_in::is_stored_as(&self.route, sent, stored),
             ),
         }
     }
@@ -107,11 +140,17 @@ impl<'a> Comparison<'a> {
     fn objects(&mut self, sent: &'a Map<String, Value>, stored: &'a Map<String, Value>) -> Verdict {
         for (name, value) in sent {
             // In here nothing tells a struct's null, which is dropped, from a map's, which becomes a zero value.
-            let is_doubtful = value.is_null() && !stored.contains_key(name) && name != "creationTimestamp";
-            self.field(name, |at| at.require(!is_doubtful).and_then(|()| at.member(value, stored.get(name), stored)))?;
+            let is_doubtful =
+                value.is_null() && !stored.contains_key(name) && name != "creationTimestamp";
+            self.field(name, |at| {
+                at.require(!is_doubtful)
+                    .and_then(|()| at.member(value, stored.get(name), stored))
+            })?;
         }
         for (name, value) in stored.iter().filter(|(name, _)| !sent.contains_key(*name)) {
-            self.field(name, |at| at.require(at.built_in.is_some() && built_in::is_default(&at.route, value, stored)))?;
+            self.field(name, |at| {
+                at.require(at.built_in.is_some() && built_in::is_default(&at.route, value, stored))
+            })?;
         }
         Ok(())
     }
@@ -126,7 +165,11 @@ impl<'a> Comparison<'a> {
         let defaulted = self.built_in.is_some()
             && built_in::counts_as_absent(&self.route, sent)
             && stored.is_some_and(|stored| built_in::is_default(&self.route, stored, siblings));
-        if defaulted { Ok(()) } else { self.values(sent, stored) }
+        if defaulted {
+            Ok(())
+        } else {
+            self.values(sent, stored)
+        }
     }
 }
 

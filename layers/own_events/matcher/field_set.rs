@@ -31,7 +31,9 @@ impl<'a> FieldSet<'a> {
 
     pub(super) fn field(&self, name: &str) -> Option<&Self> {
         let wanted = ("f:", name);
-        let place = self.0.binary_search_by(|(key, _)| key.split_at_checked(2).unwrap_or((key, "")).cmp(&wanted));
+        let place = self
+            .0
+            .binary_search_by(|(key, _)| key.split_at_checked(2).unwrap_or((key, "")).cmp(&wanted));
         self.0.get(place.ok()?).map(|(_, below)| below)
     }
 }

@@ -32,7 +32,10 @@ pub trait Matcher<K>: Send + Sync + 'static {
 impl<K: AnyObject, F: Fn(&K, &K) -> bool + Send + Sync + 'static> Matcher<K> for F {
     fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
         let wanted = serde_json::from_value(wanted(write, live)?).map_err(|_| {
-            write.error(ErrorKind::Decode, "the result would not fit the Rust type that the matcher takes")
+            write.error(
+                ErrorKind::Decode,
+                "the result would not fit the Rust type that the matcher takes",
+            )
         })?;
         Ok((!self(&wanted, &live.decode()?)).then(|| "one that the matcher looks at".into()))
     }
@@ -71,7 +74,10 @@ impl Standard {
 impl<K> Matcher<K> for Standard {
     fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
         if let Some(path) = self.ignored.iter().find(|path| !path.starts_with('/')) {
-            let error = write.error(ErrorKind::Usage, format!("the path to ignore, {path:?}, is not a JSON pointer"));
+            let error = write.error(
+                ErrorKind::Usage,
+                format!("the path to ignore, {path:?}, is not a JSON pointer"),
+            );
             return Err(error.remedy("write it as in \"/spec/replicas\""));
         }
         if let Body::JsonPatch(edit) = write.body()
@@ -85,20 +91,31 @@ impl<K> Matcher<K> for Standard {
         let result = match write.body() {
             Body::Apply(sent) => {
                 let entries = live.managed_fields()?;
-                let ours =
-                    entries.iter().find(|entry| entry.is_applied() && entry.is_of(write.manager(), write.is_status()));
-                if write.inherits_fields_of(&entries) || ours.is_some_and(|ours| ours.api_version != kind.api_version())
+                let ours = entries.iter().find(|entry| {
+                    entry.is_applied() && entry.is_of(write.manager(), write.is_status())
+                });
+                if write.inherits_fields_of(&entries)
+                    || ours.is_some_and(|ours| ours.api_version != kind.api_version())
                 {
                     return Ok(Some("/metadata/managedFields".into()));
                 }
-                let comparison = Comparison::new(&self.ignored, kind.is_built_in().then(|| kind.name()));
+                let comparison =
+                    Comparison::new(&self.ignored, kind.is_built_in().then(|| kind.name()));
                 let all: Vec<&str> = entries.iter().map(|entry| &*entry.fields).collect();
-                applied::compare(comparison, sent, stored, ours.map_or("{}", |ours| &ours.fields), &all)
+                applied::compare(
+                    comparison,
+                    sent,
+                    stored,
+                    ours.map_or("{}", |ours| &ours.fields),
+                    &all,
+                )
             }
             Body::Delete(propagation) if is_deleted(propagation, live, &stored) => Ok(()),
             Body::Update(_) | Body::JsonPatch(_) | Body::MergePatch(_) => {
                 let mut wanted = wanted(write, live)?;
-                [&mut wanted, &mut stored].into_iter().for_each(strip_bookkeeping);
+                [&mut wanted, &mut stored]
+                    .into_iter()
+                    .for_each(strip_bookkeeping);
                 Comparison::new(&self.ignored, None).values(&wanted, Some(&stored))
             }
             _ => Err("/metadata/deletionTimestamp".into()),
@@ -119,7 +136,11 @@ impl Chosen {
     }
 }
 
-pub(super) fn difference(chosen: Option<&Chosen>, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
+pub(super) fn difference(
+    chosen: Option<&Chosen>,
+    write: &Write,
+    live: &Snapshot,
+) -> Result<Option<String>, Error> {
     match chosen {
         Some(Chosen(difference)) => difference(write, live),
         None => Matcher::<()>::difference(&Standard::new(), write, live),
@@ -130,14 +151,19 @@ pub(super) fn difference(chosen: Option<&Chosen>, write: &Write, live: &Snapshot
 fn wanted(write: &Write, live: &Snapshot) -> Result<Value, Error> {
     match write.body() {
         Body::JsonPatch(edit) => edit.apply_to(live),
-        Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) if !write.is_status() => Ok(sent.clone()),
+        Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) if !write.is_status() => {
+            Ok(sent.clone())
+        }
         body => {
             let mut object: Value = live.decode()?;
             match (body, object.as_object_mut()) {
                 (Body::MergePatch(patch), _) => json_patch::merge(&mut object, patch),
                 (Body::Update(sent) | Body::Apply(sent), Some(fields)) => {
                     fields.remove("status");
-                    fields.extend(sent.get("status").map(|status| ("status".into(), status.clone())));
+                    fields.extend(
+                        sent.get("status")
+                            .map(|status| ("status".into(), status.clone())),
+                    );
                 }
                 _ => {}
             }
@@ -148,21 +174,28 @@ fn wanted(write: &Write, live: &Snapshot) -> Result<Value, Error> {
 
 /// Where an operation changes the object, if that is plain without a look at it. It is for finalizers.
 fn certain_change(operation: &PatchOperation) -> Option<&str> {
-    let adds_nothing = matches!(operation, PatchOperation::Add(add) if compare::is_empty(&add.value));
-    Some(operation.path().as_str()).filter(|path| path.starts_with("/metadata/finalizers") && !adds_nothing)
+    let adds_nothing =
+        matches!(operation, PatchOperation::Add(add) if compare::is_empty(&add.value));
+    Some(operation.path().as_str())
+        .filter(|path| path.starts_with("/metadata/finalizers") && !adds_nothing)
 }
 
 /// Also removes empty labels and the like, which are stored as absent.
 fn strip_bookkeeping(object: &mut Value) {
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata.retain(|name, value| !BOOKKEEPING.contains(&name.as_str()) && !compare::is_empty(value));
+        metadata.retain(|name, value| {
+            !BOOKKEEPING.contains(&name.as_str()) && !compare::is_empty(value)
+        });
     }
 }
 
 /// A second delete does nothing, unless it asks for another propagation, which the server keeps as a finalizer.
 fn is_deleted(propagation: &PropagationPolicy, live: &Snapshot, stored: &Value) -> bool {
-    let has =
-        |name: &str| stored["metadata"]["finalizers"].as_array().is_some_and(|all| all.iter().any(|held| held == name));
+    let has = |name: &str| {
+        stored["metadata"]["finalizers"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|held| held == name))
+    };
     live.is_terminating()
         && has("orphan") == (*propagation == PropagationPolicy::Orphan)
         && has("foregroundDeletion") == (*propagation == PropagationPolicy::Foreground)

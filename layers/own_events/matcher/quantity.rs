@@ -8,28 +8,41 @@ const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 /// `None` for what is not worth being sure about: signs, exponents, huge numbers, and forms such as `1.500` and `01Gi` that the
 /// server may keep as they are.
 pub(super) fn canonical(text: &str, round_to_thousandths: bool) -> Option<String> {
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     if number.ends_with('.')
         || whole.len() > 1 && whole.starts_with('0')
-        || !fraction.is_empty() && fraction.len() % 3 == 0 && !whole.trim_start_matches('0').is_empty()
+        || !fraction.is_empty()
+            && fraction.len() % 3 == 0
+            && !whole.trim_start_matches('0').is_empty()
     {
         return None;
     }
-    let power =
-        |family: &[&str]| family.iter().position(|other| *other == suffix).and_then(|power| u32::try_from(power).ok());
+    let power = |family: &[&str]| {
+        family
+            .iter()
+            .position(|other| *other == suffix)
+            .and_then(|power| u32::try_from(power).ok())
+    };
     let (unit, is_binary) = match power(&DECIMAL) {
         Some(power) => (1000u128.pow(power), false),
         None => (1024u128.pow(power(&BINARY)?) * NANOS, true),
     };
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let nanos = digits.checked_mul(unit)?.div_ceil(10u128.checked_pow(fraction.len().try_into().ok()?)?);
+    let nanos = digits
+        .checked_mul(unit)?
+        .div_ceil(10u128.checked_pow(fraction.len().try_into().ok()?)?);
     let nanos = nanos.checked_next_multiple_of(if round_to_thousandths { 1_000_000 } else { 1 })?;
     match nanos {
         0 => Some("0".into()),
         _ if nanos / NANOS > i64::MAX as u128 => None,
         // A binary quantity below 1Ki, or with a fraction, is written as a decimal one.
-        _ if is_binary && nanos % NANOS == 0 && nanos / NANOS >= 1024 => reduce(nanos / NANOS, 1024, &BINARY),
+        _ if is_binary && nanos % NANOS == 0 && nanos / NANOS >= 1024 => {
+            reduce(nanos / NANOS, 1024, &BINARY)
+        }
         _ => reduce(nanos, 1000, &DECIMAL),
     }
 }
@@ -68,9 +81,21 @@ mod tests {
 
     #[test]
     fn doubtful_forms_prove_nothing() {
-        for sent in
-            ["", ".", "1.", "1.2.3", "+1", "-1", "1e3", "1.500", "0500m", "1KB", "99999Ei", &"9".repeat(60), "é"]
-        {
+        for sent in [
+            "",
+            ".",
+            "1.",
+            "1.2.3",
+            "+1",
+            "-1",
+            "1e3",
+            "1.500",
+            "0500m",
+            "1KB",
+            "99999Ei",
+            &"9".repeat(60),
+            "é",
+        ] {
             assert_eq!(canonical(sent, true), None, "{sent}");
         }
     }

@@ -26,7 +26,9 @@ pub(super) struct Observer(Option<(Record, Instant)>);
 impl Observer {
     /// `now` is when the read returned. A Lease that has been deleted is held until it would have run out.
     pub(super) fn observe(&mut self, lease: Option<&Record>, now: Instant) {
-        if let Some(lease) = lease.filter(|lease| self.0.as_ref().is_none_or(|(seen, _)| seen != *lease)) {
+        if let Some(lease) =
+            lease.filter(|lease| self.0.as_ref().is_none_or(|(seen, _)| seen != *lease))
+        {
             self.0 = Some((lease.clone(), now));
         }
     }
@@ -56,7 +58,13 @@ pub(super) struct Machine {
 
 impl Machine {
     pub(super) fn new(identity: String, renew_deadline: Duration) -> Self {
-        Self { identity, observer: Observer::default(), renew_deadline, term: None, terms: 0 }
+        Self {
+            identity,
+            observer: Observer::default(),
+            renew_deadline,
+            term: None,
+            terms: 0,
+        }
     }
 
     pub(super) fn term(&self, now: Instant) -> Option<Term> {
@@ -66,7 +74,10 @@ impl Machine {
     /// Takes in a read, and says whether to write the Lease as ours, locked on what was read.
     pub(super) fn may_write(&mut self, lease: Option<&Record>, now: Instant) -> bool {
         self.observer.observe(lease, now);
-        let may = self.observer.holder(now).is_none_or(|(holder, _)| holder == self.identity);
+        let may = self
+            .observer
+            .holder(now)
+            .is_none_or(|(holder, _)| holder == self.identity);
         if lease.is_some_and(|lease| lease.holder != self.identity) {
             self.term = None;
         }
@@ -77,7 +88,10 @@ impl Machine {
     pub(super) fn written(&mut self, lease: &Record, sent: Instant, now: Instant) {
         self.observer.observe(Some(lease), now);
         self.terms += u64::from(self.term(now).is_none());
-        self.term = Some(Term { number: self.terms, until: after(sent, self.renew_deadline) });
+        self.term = Some(Term {
+            number: self.terms,
+            until: after(sent, self.renew_deadline),
+        });
     }
 }
 
@@ -114,8 +128,15 @@ mod tests {
         }
 
         fn new() -> Self {
-            let candidate =
-                |who: usize| (Machine::new(who.to_string(), Self::duration(who) - Duration::from_secs(1)), Stage::Idle);
+            let candidate = |who: usize| {
+                (
+                    Machine::new(
+                        who.to_string(),
+                        Self::duration(who) - Duration::from_secs(1),
+                    ),
+                    Stage::Idle,
+                )
+            };
             Self {
                 now: Instant::now(),
                 lease: None,
@@ -140,27 +161,33 @@ mod tests {
 
         fn advance(&mut self, who: usize, lost: bool) {
             let now = self.now;
-            self.candidates[who].1 = match std::mem::replace(&mut self.candidates[who].1, Stage::Idle) {
-                Stage::Sent(lock, _) if lost => {
-                    self.strays.push((who, lock));
-                    Stage::Idle
-                }
-                _ if lost => Stage::Idle,
-                Stage::Idle => Stage::Read(self.lease.clone()),
-                Stage::Read(lease) if self.candidates[who].0.may_write(lease.as_ref(), now) => {
-                    Stage::Sent(lease.map(|lease| lease.version), now)
-                }
-                Stage::Read(_) => Stage::Idle,
-                Stage::Sent(lock, sent) => self.land(who, lock).map_or(Stage::Idle, |lease| Stage::Landed(lease, sent)),
-                Stage::Landed(lease, sent) => {
-                    self.candidates[who].0.written(&lease, sent, now);
-                    Stage::Idle
-                }
-            };
+            self.candidates[who].1 =
+                match std::mem::replace(&mut self.candidates[who].1, Stage::Idle) {
+                    Stage::Sent(lock, _) if lost => {
+                        self.strays.push((who, lock));
+                        Stage::Idle
+                    }
+                    _ if lost => Stage::Idle,
+                    Stage::Idle => Stage::Read(self.lease.clone()),
+                    Stage::Read(lease) if self.candidates[who].0.may_write(lease.as_ref(), now) => {
+                        Stage::Sent(lease.map(|lease| lease.version), now)
+                    }
+                    Stage::Read(_) => Stage::Idle,
+                    Stage::Sent(lock, sent) => self
+                        .land(who, lock)
+                        .map_or(Stage::Idle, |lease| Stage::Landed(lease, sent)),
+                    Stage::Landed(lease, sent) => {
+                        self.candidates[who].0.written(&lease, sent, now);
+                        Stage::Idle
+                    }
+                };
         }
 
         fn leaders(&self) -> usize {
-            self.candidates.iter().filter(|(machine, _)| machine.term(self.now).is_some()).count()
+            self.candidates
+                .iter()
+                .filter(|(machine, _)| machine.term(self.now).is_some())
+                .count()
         }
     }
 
@@ -191,8 +218,15 @@ mod tests {
 
     #[test]
     fn a_deleted_lease_is_not_free_before_it_would_have_run_out() {
-        let (now, mut machine) = (Instant::now(), Machine::new("us".into(), Duration::from_secs(10)));
-        let theirs = Record { version: "1".into(), holder: "them".into(), duration: Duration::from_secs(15) };
+        let (now, mut machine) = (
+            Instant::now(),
+            Machine::new("us".into(), Duration::from_secs(10)),
+        );
+        let theirs = Record {
+            version: "1".into(),
+            holder: "them".into(),
+            duration: Duration::from_secs(15),
+        };
         assert!(!machine.may_write(Some(&theirs), now));
         assert!(!machine.may_write(None, now + Duration::from_secs(14)));
         assert!(machine.may_write(None, now + Duration::from_secs(15)));
@@ -200,8 +234,15 @@ mod tests {
 
     #[test]
     fn a_renewal_after_the_deadline_starts_a_new_term() {
-        let (now, mut machine) = (Instant::now(), Machine::new("us".into(), Duration::from_secs(10)));
-        let ours = Record { version: "1".into(), holder: "us".into(), duration: Duration::from_secs(15) };
+        let (now, mut machine) = (
+            Instant::now(),
+            Machine::new("us".into(), Duration::from_secs(10)),
+        );
+        let ours = Record {
+            version: "1".into(),
+            holder: "us".into(),
+            duration: Duration::from_secs(15),
+        };
         let numbers = [0, 9, 19].map(|second| {
             let at = now + Duration::from_secs(second);
             machine.written(&ours, at, at);

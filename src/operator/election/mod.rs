@@ -5,7 +5,9 @@ mod machine;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use http::Method;
-use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use k8s_openapi::{
+    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
+};
 use serde_json::json;
 use tokio::{
     sync::watch,
@@ -13,7 +15,9 @@ use tokio::{
 };
 
 use super::Settings;
-use crate::{Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, rights::Access, watch::Scope};
+use crate::{
+    Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, rights::Access, watch::Scope,
+};
 use machine::{Machine, Observer, Record, Term};
 
 /// How the election stands.
@@ -30,9 +34,13 @@ pub(crate) struct Permit(Option<(u64, watch::Receiver<Standing>)>);
 impl Permit {
     /// Waits for a term to begin.
     pub(super) async fn acquire(mut standing: watch::Receiver<Standing>) -> Self {
-        let current = |standing: &Standing| standing.term.filter(|term| Instant::now() < term.until);
-        let term =
-            standing.wait_for(|standing| current(standing).is_some()).await.ok().and_then(|standing| standing.term);
+        let current =
+            |standing: &Standing| standing.term.filter(|term| Instant::now() < term.until);
+        let term = standing
+            .wait_for(|standing| current(standing).is_some())
+            .await
+            .ok()
+            .and_then(|standing| standing.term);
         Self(Some((term.map_or(0, |term| term.number), standing)))
     }
 
@@ -42,7 +50,9 @@ impl Permit {
     }
 
     pub(super) async fn lost(&self) {
-        let Some((_, mut standing)) = self.0.clone() else { return std::future::pending().await };
+        let Some((_, mut standing)) = self.0.clone() else {
+            return std::future::pending().await;
+        };
         while let Some(deadline) = self.deadline() {
             tokio::select! {
                 () = sleep_until(deadline) => {}
@@ -76,11 +86,27 @@ pub(super) struct Election {
 }
 
 impl Election {
-    pub(super) fn new(cluster: Cluster, operator: &str, settings: &Settings) -> Result<Self, Error> {
-        let (family, name) = (settings.lease_name(operator, None), settings.lease_name(operator, settings.shard));
-        let key =
-            Key::new(Some(settings.lease_namespace.as_deref().unwrap_or(cluster.client().default_namespace())), &name);
-        if !crate::object::is_subdomain(&name) || !key.namespace().is_some_and(crate::object::is_label) {
+    pub(super) fn new(
+        cluster: Cluster,
+        operator: &str,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let (family, name) = (
+            settings.lease_name(operator, None),
+            settings.lease_name(operator, settings.shard),
+        );
+        let key = Key::new(
+            Some(
+                settings
+                    .lease_namespace
+                    .as_deref()
+                    .unwrap_or(cluster.client().default_namespace()),
+            ),
+            &name,
+        );
+        if !crate::object::is_subdomain(&name)
+            || !key.namespace().is_some_and(crate::object::is_label)
+        {
             return Err(Error::cannot(
                 ErrorKind::Config,
                 "elect a leader on Lease",
@@ -91,7 +117,10 @@ impl Election {
         }
         // A pod keeps its name when its container restarts, and the new process must not pass for the old.
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| operator.into());
-        let machine = Machine::new(format!("{host}_{:016x}", fastrand::u64(..)), settings.renew_deadline);
+        let machine = Machine::new(
+            format!("{host}_{:016x}", fastrand::u64(..)),
+            settings.renew_deadline,
+        );
         let (standing, rivals, said) = Default::default();
         Ok(Self {
             key,
@@ -109,9 +138,18 @@ impl Election {
     /// Fails with `Forbidden` if a right is missing, and otherwise only if the server cannot say.
     pub(super) async fn check_rights(&self) -> Result<(), Error> {
         let (group, namespace, mut missing) = (self.kind.group(), self.key.namespace(), Vec::new());
-        for verb in ["get", "create", "update"].into_iter().chain(self.settings.shard.map(|_| "list")) {
+        for verb in ["get", "create", "update"]
+            .into_iter()
+            .chain(self.settings.shard.map(|_| "list"))
+        {
             let name = matches!(verb, "get" | "update").then(|| self.key.name());
-            let access = Access { verb, group, resource: "leases", namespace, name };
+            let access = Access {
+                verb,
+                group,
+                resource: "leases",
+                namespace,
+                name,
+            };
             missing.extend((!access.is_allowed(&self.cluster).await?).then_some(verb));
         }
         if missing.is_empty() {
@@ -131,15 +169,29 @@ impl Election {
         loop {
             let began = Instant::now();
             let result = self.round().await;
-            let failure =
-                result.err().filter(|error| !matches!(error.kind(), ErrorKind::Conflict | ErrorKind::AlreadyExists));
+            let failure = result.err().filter(|error| {
+                !matches!(error.kind(), ErrorKind::Conflict | ErrorKind::AlreadyExists)
+            });
             if let Some(error) = &failure {
                 tracing::warn!(%error, "leader election is failing");
             }
             let now = Instant::now();
-            self.standing.send_replace(Standing { term: self.machine.term(now), failure: failure.map(Arc::new) });
-            let next = began + self.settings.retry_period.mul_f64(0.9 + fastrand::f64() / 10.0);
-            sleep_until(self.machine.observer.holder(now).map_or(next, |(_, expiry)| expiry.min(next))).await;
+            self.standing.send_replace(Standing {
+                term: self.machine.term(now),
+                failure: failure.map(Arc::new),
+            });
+            let next = began
+                + self
+                    .settings
+                    .retry_period
+                    .mul_f64(0.9 + fastrand::f64() / 10.0);
+            sleep_until(
+                self.machine
+                    .observer
+                    .holder(now)
+                    .map_or(next, |(_, expiry)| expiry.min(next)),
+            )
+            .await;
         }
     }
 
@@ -153,13 +205,24 @@ impl Election {
                 "the server did not answer in time",
             )
         };
-        timeout(self.settings.renew_deadline / 2, call).await.map_err(late)?
+        timeout(self.settings.renew_deadline / 2, call)
+            .await
+            .map_err(late)?
     }
 
     async fn round(&mut self) -> Result<(), Error> {
-        let lease = self.in_time(self.cluster.get(&self.kind, &self.key)).await?;
-        if !self.machine.may_write(lease.as_ref().map(record).transpose()?.as_ref(), Instant::now()) {
-            let holder = self.machine.observer.holder(Instant::now()).map_or("", |(holder, _)| holder);
+        let lease = self
+            .in_time(self.cluster.get(&self.kind, &self.key))
+            .await?;
+        if !self.machine.may_write(
+            lease.as_ref().map(record).transpose()?.as_ref(),
+            Instant::now(),
+        ) {
+            let holder = self
+                .machine
+                .observer
+                .holder(Instant::now())
+                .map_or("", |(holder, _)| holder);
             self.say(format!("standing by: {holder} leads"));
             return Ok(());
         }
@@ -172,19 +235,30 @@ impl Election {
             return Ok(());
         }
         let (sent, identity) = (Instant::now(), self.machine.identity.clone());
-        let written = self.in_time(self.write(lease.as_ref(), &identity, self.settings.lease_duration)).await?;
-        self.machine.written(&record(&written)?, sent, Instant::now());
+        let written = self
+            .in_time(self.write(lease.as_ref(), &identity, self.settings.lease_duration))
+            .await?;
+        self.machine
+            .written(&record(&written)?, sent, Instant::now());
         self.say(format!("leading, as {identity}"));
         Ok(())
     }
 
     /// With another number of shards, the same primaries have another leader.
     async fn live_rival(&mut self) -> Result<Option<String>, Error> {
-        let scope = Scope { namespace: self.key.namespace().map(Into::into), ..Scope::all(self.kind.clone()) };
+        let scope = Scope {
+            namespace: self.key.namespace().map(Into::into),
+            ..Scope::all(self.kind.clone())
+        };
         let mut leases = Vec::new();
-        match self.in_time(self.cluster.list(&scope, true, |lease| leases.push(lease))).await {
+        match self
+            .in_time(self.cluster.list(&scope, true, |lease| leases.push(lease)))
+            .await
+        {
             // Only shards are required to have this right.
-            Err(error) if error.kind() == ErrorKind::Forbidden && self.settings.shard.is_none() => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::Forbidden && self.settings.shard.is_none() => {
+                return Ok(None);
+            }
             result => result?,
         };
         let count_of = |name: &str| match name.strip_prefix(&self.family)? {
@@ -197,8 +271,14 @@ impl Election {
                 .map(|shard| Some(shard.count)),
         };
         let (ours, now) = (self.settings.shard.map(|shard| shard.count), Instant::now());
-        for lease in leases.iter().filter(|lease| count_of(lease.key().name()).is_some_and(|count| count != ours)) {
-            self.rivals.entry(lease.key().name().into()).or_default().observe(Some(&record(lease)?), now);
+        for lease in leases
+            .iter()
+            .filter(|lease| count_of(lease.key().name()).is_some_and(|count| count != ours))
+        {
+            self.rivals
+                .entry(lease.key().name().into())
+                .or_default()
+                .observe(Some(&record(lease)?), now);
         }
         Ok(self
             .rivals
@@ -213,7 +293,9 @@ impl Election {
         self.standing.send_replace(Standing::default());
         let release = async {
             loop {
-                let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else { return Ok(()) };
+                let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else {
+                    return Ok(());
+                };
                 if record(&lease)?.holder != self.machine.identity {
                     return Ok(());
                 }
@@ -225,7 +307,11 @@ impl Election {
             }
         };
         if !matches!(
-            timeout(self.settings.retry_period.max(Duration::from_secs(2)), release).await,
+            timeout(
+                self.settings.retry_period.max(Duration::from_secs(2)),
+                release
+            )
+            .await,
             Ok(Ok::<(), Error>(()))
         ) {
             tracing::warn!(lease = %self.key, "cannot release the Lease; if it is ours, a standby must wait for it to run out");
@@ -233,17 +319,34 @@ impl Election {
     }
 
     /// The uid in the body keeps a PUT from bringing back a Lease that was deleted.
-    async fn write(&self, old: Option<&Snapshot>, holder: &str, duration: Duration) -> Result<Snapshot, Error> {
-        let mut lease = old.map(Snapshot::decode::<Lease>).transpose()?.unwrap_or_default();
+    async fn write(
+        &self,
+        old: Option<&Snapshot>,
+        holder: &str,
+        duration: Duration,
+    ) -> Result<Snapshot, Error> {
+        let mut lease = old
+            .map(Snapshot::decode::<Lease>)
+            .transpose()?
+            .unwrap_or_default();
         lease.metadata.name = Some(self.key.name().into());
-        let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
+        let (spec, now) = (
+            lease.spec.get_or_insert_default(),
+            Some(MicroTime(Timestamp::now())),
+        );
         if spec.holder_identity.as_deref() != Some(holder) {
             let changes = i32::from(old.is_some() && !holder.is_empty());
-            spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0).saturating_add(changes));
+            spec.lease_transitions =
+                Some(spec.lease_transitions.unwrap_or(0).saturating_add(changes));
             (spec.holder_identity, spec.acquire_time) = (Some(holder.into()), now.clone());
         }
-        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(duration.as_secs().try_into().unwrap_or(i32::MAX)));
-        let (operation, method) = if old.is_some() { ("update", Method::PUT) } else { ("create", Method::POST) };
+        (spec.renew_time, spec.lease_duration_seconds) =
+            (now, Some(duration.as_secs().try_into().unwrap_or(i32::MAX)));
+        let (operation, method) = if old.is_some() {
+            ("update", Method::PUT)
+        } else {
+            ("create", Method::POST)
+        };
         let mut call = Call::object(operation, &self.kind, &self.key).sending(
             method,
             "application/json",
@@ -263,7 +366,14 @@ impl Election {
 
 fn record(lease: &Snapshot) -> Result<Record, Error> {
     let spec = lease.decode::<Lease>()?.spec.unwrap_or_default();
-    let duration =
-        Duration::from_secs(spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0));
-    Ok(Record { version: lease.version().clone(), holder: spec.holder_identity.unwrap_or_default(), duration })
+    let duration = Duration::from_secs(
+        spec.lease_duration_seconds
+            .and_then(|seconds| seconds.try_into().ok())
+            .unwrap_or(0),
+    );
+    Ok(Record {
+        version: lease.version().clone(),
+        holder: spec.holder_identity.unwrap_or_default(),
+        duration,
+    })
 }

@@ -18,7 +18,11 @@ fn tampered(
         let (made_up, client) = (tamper(&request), client.clone());
         async move {
             Ok::<_, kube::Error>(match made_up {
-                Some(answer) => answer.map(|text| Full::from(text).map_err(|never| match never {}).boxed_unsync()),
+                Some(answer) => answer.map(|text| {
+                    Full::from(text)
+                        .map_err(|never| match never {})
+                        .boxed_unsync()
+                }),
                 None => client.send(request).await?.map(BodyExt::boxed_unsync),
             })
         }
@@ -27,23 +31,40 @@ fn tampered(
 }
 
 fn answer(code: u16, text: &str) -> http::Response<String> {
-    http::Response::builder().status(code).body(text.into()).unwrap()
+    http::Response::builder()
+        .status(code)
+        .body(text.into())
+        .unwrap()
 }
 
 #[tokio::test]
 async fn a_list_that_fails_between_pages_shows_no_half_and_a_truncated_event_loses_nothing() {
-    let (world, script) = (World::new().await, leak(Mutex::new(Vec::<(&str, http::Response<String>)>::new())));
-    world.create_many((0..505).map(|index| format!("item-{index:03}"))).await;
+    let (world, script) = (
+        World::new().await,
+        leak(Mutex::new(Vec::<(&str, http::Response<String>)>::new())),
+    );
+    world
+        .create_many((0..505).map(|index| format!("item-{index:03}")))
+        .await;
     let client = tampered(world, |request| {
         let mut script = script.lock();
-        script.pop_if(|(part, _)| request.uri().to_string().contains(*part)).map(|(_, answer)| answer)
+        script
+            .pop_if(|(part, _)| request.uri().to_string().contains(*part))
+            .map(|(_, answer)| answer)
     });
     let expired = r#"{"kind": "Status", "code": 410, "reason": "Expired", "message": "the continue token is too old"}"#;
     let faults = || {
-        let pages = [answer(410, expired), answer(500, "broken"), answer(200, r#"{"metadata": {}, "items": [{"meta"#)];
-        [("watch=true", answer(200, r#"{"type": "MODIFIED", "object": {"metadata": {"na"#))]
-            .into_iter()
-            .chain(pages.map(|page| ("continue=", page)))
+        let pages = [
+            answer(410, expired),
+            answer(500, "broken"),
+            answer(200, r#"{"metadata": {}, "items": [{"meta"#),
+        ];
+        [(
+            "watch=true",
+            answer(200, r#"{"type": "MODIFIED", "object": {"metadata": {"na"#),
+        )]
+        .into_iter()
+        .chain(pages.map(|page| ("continue=", page)))
     };
     script.lock().extend(faults());
     let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
@@ -55,12 +76,25 @@ async fn a_list_that_fails_between_pages_shows_no_half_and_a_truncated_event_los
     world.edit("item-504", "second").await;
     world.until_runs("item-504", 2).await;
     world.settle().await;
-    assert_eq!((world.all_runs().len(), script.lock().len(), warned("panicked").len()), (506, 0, 0));
-    // The first page twice, all in one piece once the token had expired, and both pages after the event.
-    let is_paged =
-        |request: &lapstrake::testkit::Exchange| (request.verb == "list").then(|| request.query.contains("limit="));
     assert_eq!(
-        world.traffic().requests().iter().filter_map(is_paged).collect::<Vec<_>>(),
+        (
+            world.all_runs().len(),
+            script.lock().len(),
+            warned("panicked").len()
+        ),
+        (506, 0, 0)
+    );
+    // The first page twice, all in one piece once the token had expired, and both pages after the event.
+    let is_paged = |request: &lapstrake::testkit::Exchange| {
+        (request.verb == "list").then(|| request.query.contains("limit="))
+    };
+    assert_eq!(
+        world
+            .traffic()
+            .requests()
+            .iter()
+            .filter_map(is_paged)
+            .collect::<Vec<_>>(),
         [true, true, false, true, true]
     );
 }
@@ -68,7 +102,13 @@ async fn a_list_that_fails_between_pages_shows_no_half_and_a_truncated_event_los
 #[tokio::test]
 async fn a_watch_that_the_server_keeps_closing_with_no_event_is_reported_and_replaced_by_lists() {
     let world = World::new().await;
-    let client = tampered(world, |request| request.uri().to_string().contains("watch=true").then(|| answer(200, "")));
+    let client = tampered(world, |request| {
+        request
+            .uri()
+            .to_string()
+            .contains("watch=true")
+            .then(|| answer(200, ""))
+    });
     world.start(
         Controller::<Foo>::new("operator", client).namespaces([world.namespace()]),
         ServiceBuilder::new(),
@@ -82,24 +122,50 @@ async fn a_watch_that_the_server_keeps_closing_with_no_event_is_reported_and_rep
 #[tokio::test]
 async fn a_gateway_that_says_404_to_everything_does_not_pass_for_an_uninstalled_kind() {
     let (world, is_lost) = (World::new().await, leak(AtomicBool::new(false)));
-    let client = tampered(world, |_| is_lost.load(SeqCst).then(|| answer(404, "no route")));
+    let client = tampered(world, |_| {
+        is_lost.load(SeqCst).then(|| answer(404, "no route"))
+    });
     let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
-    let running = world.start(controller.watches(Source::<ConfigMap>::new().optional()), filtered(), mirror);
+    let running = world.start(
+        controller.watches(Source::<ConfigMap>::new().optional()),
+        filtered(),
+        mirror,
+    );
     world.create("a").await;
     world.served("a").await;
     world.settle().await;
     is_lost.store(true, SeqCst);
-    world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
+    world
+        .traffic()
+        .expire_watches(|watch| watch.resource == "configmaps")
+        .await
+        .unwrap();
     running.until_health("ConfigMap in namespace").await;
-    assert!(world.mark_primaries().await.get::<ConfigMap>("a").await.unwrap().is_some());
+    assert!(
+        world
+            .mark_primaries()
+            .await
+            .get::<ConfigMap>("a")
+            .await
+            .unwrap()
+            .is_some()
+    );
 }
 
 #[tokio::test]
 async fn one_failure_at_start_up_does_not_make_a_slow_list_fatal() {
     let world = World::new().await;
-    let _failed = world.traffic().fail(500, |request| request.is("list", "foos")).times(1);
-    let slow = world.traffic().hold_responses(|request| request.is("list", "foos"));
-    let running = launch(world.controller().build(filtered(), mirror), "--startup-limit 1ms");
+    let _failed = world
+        .traffic()
+        .fail(500, |request| request.is("list", "foos"))
+        .times(1);
+    let slow = world
+        .traffic()
+        .hold_responses(|request| request.is("list", "foos"));
+    let running = launch(
+        world.controller().build(filtered(), mirror),
+        "--startup-limit 1ms",
+    );
     slow.reached().await.unwrap();
     slow.release();
     running.until_ready().await;
@@ -107,17 +173,32 @@ async fn one_failure_at_start_up_does_not_make_a_slow_list_fatal() {
 
 #[tokio::test]
 async fn a_leader_whose_connection_goes_silent_renews_its_lease_on_another() {
-    let (world, mut config) = (World::new().await, ControlPlane::shared().await.unwrap().config().await.unwrap());
+    let (world, mut config) = (
+        World::new().await,
+        ControlPlane::shared()
+            .await
+            .unwrap()
+            .config()
+            .await
+            .unwrap(),
+    );
     let relay = super::relay::Relay::to(&config).await;
-    (config.cluster_url, config.default_namespace) = (relay.url.parse().unwrap(), world.namespace().into());
+    (config.cluster_url, config.default_namespace) =
+        (relay.url.parse().unwrap(), world.namespace().into());
     let client = world.traffic().wrap(lapstrake::client_for(config).unwrap());
     let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
-    let running =
-        launch(controller.build(filtered(), no_handler), "--leader-elect --renew-deadline 4s --retry-period 200ms");
+    let running = launch(
+        controller.build(filtered(), no_handler),
+        "--leader-elect --renew-deadline 4s --retry-period 200ms",
+    );
     until("it to lead", || running.leads()).await;
     relay.silence();
     until_logged("did not answer in time").await;
-    let renewals = || world.requests(|request| request.is("update", "leases") && request.code == Some(200)).len();
+    let renewals = || {
+        world
+            .requests(|request| request.is("update", "leases") && request.code == Some(200))
+            .len()
+    };
     let before = renewals();
     until("a renewal", || renewals() > before).await;
     // On the dead connection there would be one of these every 2 s, until the pings had found it out.
@@ -128,22 +209,41 @@ async fn a_leader_whose_connection_goes_silent_renews_its_lease_on_another() {
 async fn the_client_goes_through_a_proxy() {
     use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-    let mut config = ControlPlane::shared().await.unwrap().config().await.unwrap();
+    let mut config = ControlPlane::shared()
+        .await
+        .unwrap()
+        .config()
+        .await
+        .unwrap();
     let (proxy, server) = (
         tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
         config.cluster_url.authority().unwrap().to_string(),
     );
-    config.proxy_url = format!("http://{}", proxy.local_addr().unwrap()).parse().ok();
+    config.proxy_url = format!("http://{}", proxy.local_addr().unwrap())
+        .parse()
+        .ok();
     let tunnel = async |accepted: &AtomicBool| {
-        let (mut client, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
+        let (mut client, mut head) = (
+            BufReader::new(proxy.accept().await.unwrap().0),
+            String::new(),
+        );
         while client.read_line(&mut head).await.unwrap() > 2 {}
         assert!(head.starts_with(&format!("CONNECT {server} ")), "{head}");
         accepted.store(true, SeqCst);
         client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-        _ = tokio::io::copy_bidirectional(&mut client, &mut tokio::net::TcpStream::connect(server).await.unwrap())
-            .await;
+        _ = tokio::io::copy_bidirectional(
+            &mut client,
+            &mut tokio::net::TcpStream::connect(server).await.unwrap(),
+        )
+        .await;
     };
-    let ask = async { lapstrake::client_for(config).unwrap().apiserver_version().await.unwrap() };
+    let ask = async {
+        lapstrake::client_for(config)
+            .unwrap()
+            .apiserver_version()
+            .await
+            .unwrap()
+    };
     let accepted = leak(AtomicBool::new(false));
     let version = tokio::select! {
         version = ask => version,
@@ -154,7 +254,12 @@ async fn the_client_goes_through_a_proxy() {
 
 #[tokio::test]
 async fn retry_after_is_obeyed_by_watches_and_by_retries_and_a_busy_server_is_not_listed_again() {
-    let (world, times) = (World::new().await, leak(Mutex::new(std::collections::BTreeMap::<_, Vec<Instant>>::new())));
+    let (world, times) = (
+        World::new().await,
+        leak(Mutex::new(
+            std::collections::BTreeMap::<_, Vec<Instant>>::new(),
+        )),
+    );
     let client = tampered(world, |request| {
         let (uri, mut times) = (request.uri().to_string(), times.lock());
         let sort = [("watch=true", "watch"), ("/status", "write")]
@@ -164,17 +269,34 @@ async fn retry_after_is_obeyed_by_watches_and_by_retries_and_a_busy_server_is_no
         times.push(Instant::now());
         // As the server's own flow control answers: in plain text.
         (times.len() == 1).then(|| {
-            http::Response::builder().status(429).header("retry-after", "2").body("Too many requests".into()).unwrap()
+            http::Response::builder()
+                .status(429)
+                .header("retry-after", "2")
+                .body("Too many requests".into())
+                .unwrap()
         })
     });
     world.create("a").await;
-    let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]).owns::<ConfigMap>();
+    let controller = Controller::<Foo>::new("operator", client)
+        .namespaces([world.namespace()])
+        .owns::<ConfigMap>();
     let running = world.start(controller, filtered().layer(RetryLayer::new()), mirror);
     world.served("a").await;
-    until("the watch to be tried again", || times.lock()["watch"].len() == 2).await;
+    until("the watch to be tried again", || {
+        times.lock()["watch"].len() == 2
+    })
+    .await;
     running.until_ready().await;
-    assert!(times.lock().values().all(|times| times[1] - times[0] >= 2000 * MS));
-    assert_eq!(world.requests(|request| request.is("list", "foos")).len(), 1);
+    assert!(
+        times
+            .lock()
+            .values()
+            .all(|times| times[1] - times[0] >= 2000 * MS)
+    );
+    assert_eq!(
+        world.requests(|request| request.is("list", "foos")).len(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -192,32 +314,52 @@ async fn each_refusal_is_sorted_by_what_can_cure_it_and_a_hopeless_write_is_not_
         let mut errors = vec![
             cx.update(stale).await.unwrap_err(),
             cx.apply(elsewhere).await.unwrap_err(),
-            cx.apply(config_map("theirs", "y")).no_force().await.unwrap_err(),
+            cx.apply(config_map("theirs", "y"))
+                .no_force()
+                .await
+                .unwrap_err(),
             cx.apply_owned(config_map("theirs", "y")).await.unwrap_err(),
             cx.apply(config_map("Not A Name", "")).await.unwrap_err(),
-            cx.apply(config_map("x", &"x".repeat(2 << 20))).await.unwrap_err(),
+            cx.apply(config_map("x", &"x".repeat(2 << 20)))
+                .await
+                .unwrap_err(),
             cx.apply(misspelt).await.unwrap_err(),
         ];
         for code in [408, 429, 500, 503, 504, 401, 403, 405, 400, 415] {
             let _failing = world.traffic().fail(code, |request| request.is_write());
             errors.push(cx.create(config_map("x", "")).await.unwrap_err());
         }
-        Ok(errors.iter().map(lapstrake::Error::recourse).collect::<Vec<_>>())
+        Ok(errors
+            .iter()
+            .map(lapstrake::Error::recourse)
+            .collect::<Vec<_>>())
     });
     let (soon, change, report) = (Recourse::RetrySoon, Recourse::AwaitChange, Recourse::Report);
-    let expected = [&[soon][..], &[change; 3], &[report; 3], &[soon; 5], &[change; 3], &[report; 2]].concat();
+    let expected = [
+        &[soon][..],
+        &[change; 3],
+        &[report; 3],
+        &[soon; 5],
+        &[change; 3],
+        &[report; 2],
+    ]
+    .concat();
     assert_eq!(sorted.await, expected);
 
     let world = World::new().await;
-    world.start(world.controller(), filtered().layer(RetryLayer::new()), async |object: Arc<Foo>, cx: Context| {
-        match &*object.name_any() {
-            "hopeless" if object.spec.value == "first" => {
-                cx.apply_owned(config_map("Not A Name", "")).await.map(|_| Action::Done).map_err(Into::into)
-            }
+    world.start(
+        world.controller(),
+        filtered().layer(RetryLayer::new()),
+        async |object: Arc<Foo>, cx: Context| match &*object.name_any() {
+            "hopeless" if object.spec.value == "first" => cx
+                .apply_owned(config_map("Not A Name", ""))
+                .await
+                .map(|_| Action::Done)
+                .map_err(Into::into),
             "flaky" if cx.attempt() < 3 => Err("busy".into()),
             _ => mirror(object, cx).await,
-        }
-    });
+        },
+    );
     world.create("hopeless").await;
     world.until_runs("hopeless", 1).await;
     world.create("flaky").await;
@@ -241,7 +383,11 @@ async fn a_watch_that_is_refused_waits_longer_each_time_and_starts_over_after_it
     };
     for (round, code) in [403, 404].into_iter().enumerate() {
         let refused = refuse(code);
-        world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
+        world
+            .traffic()
+            .expire_watches(|watch| watch.resource == "configmaps")
+            .await
+            .unwrap();
         until("four lists", || times.lock().len() == 4).await;
         running.until_health("ConfigMap in namespace").await;
         refused.release();
@@ -249,7 +395,10 @@ async fn a_watch_that_is_refused_waits_longer_each_time_and_starts_over_after_it
         // Each wait is at least half of 0.4 s, 0.8 s and 1.6 s. Had the second round not started over, 45 s would pass.
         let times = std::mem::take(&mut *times.lock());
         assert!(
-            times.windows(2).zip([200, 400, 800]).all(|(pair, least)| pair[1] - pair[0] >= least * MS),
+            times
+                .windows(2)
+                .zip([200, 400, 800])
+                .all(|(pair, least)| pair[1] - pair[0] >= least * MS),
             "{times:?}"
         );
         if round == 0 {
@@ -266,11 +415,21 @@ async fn refused_credentials_show_in_readiness_and_a_rotated_token_is_picked_up(
         account.grant(world, resource, &["*"]).await;
     }
     std::fs::write(&file, &account.token).unwrap();
-    let mut config = ControlPlane::shared().await.unwrap().config().await.unwrap();
-    (config.auth_info.token, config.auth_info.token_file) = (None, Some(file.display().to_string()));
-    let controller =
-        Controller::<Foo>::new("operator", lapstrake::client_for(config).unwrap()).namespaces([world.namespace()]);
-    let running = world.start(controller.owns::<ConfigMap>(), filtered().layer(RetryLayer::new()), mirror);
+    let mut config = ControlPlane::shared()
+        .await
+        .unwrap()
+        .config()
+        .await
+        .unwrap();
+    (config.auth_info.token, config.auth_info.token_file) =
+        (None, Some(file.display().to_string()));
+    let controller = Controller::<Foo>::new("operator", lapstrake::client_for(config).unwrap())
+        .namespaces([world.namespace()]);
+    let running = world.start(
+        controller.owns::<ConfigMap>(),
+        filtered().layer(RetryLayer::new()),
+        mirror,
+    );
     world.create("a").await;
     world.served("a").await;
 
@@ -278,12 +437,19 @@ async fn refused_credentials_show_in_readiness_and_a_rotated_token_is_picked_up(
     world.delete::<ServiceAccount>("operator").await;
     let rounds = AtomicUsize::new(0);
     let is_refused = || async {
-        world.edit("a", &rounds.fetch_add(1, SeqCst).to_string()).await;
+        world
+            .edit("a", &rounds.fetch_add(1, SeqCst).to_string())
+            .await;
         Some(running.operator.health().to_string())
             .filter(|health| health.contains("its client is forbidden"))
             .ok_or("not yet")
     };
-    assert!(eventually("a 401", is_refused).await.unwrap().contains("renew the credentials"));
+    assert!(
+        eventually("a 401", is_refused)
+            .await
+            .unwrap()
+            .contains("renew the credentials")
+    );
     std::fs::write(&file, Account::new(world).await.token).unwrap();
     world.served("a").await;
     running.until_ready().await;
@@ -291,24 +457,37 @@ async fn refused_credentials_show_in_readiness_and_a_rotated_token_is_picked_up(
 
 #[tokio::test]
 async fn a_change_of_schema_that_alters_objects_with_no_event_brings_a_pass() {
-    let (world, kind) = (World::new().await, leak(Kind::new("schema.example.com/v1", "Shape", "shapes")));
+    let (world, kind) = (
+        World::new().await,
+        leak(Kind::new("schema.example.com/v1", "Shape", "shapes")),
+    );
     let mut crd = open_crd("schema.example.com", "Shape", &["v1"]);
     world.apply(&crd).await.unwrap();
     world
         .apply(&json!({"apiVersion": kind.api_version(), "kind": "Shape", "metadata": {"name": "a"}, "spec": {}}))
         .await
         .unwrap();
-    let controller =
-        world.controller_of::<Foo>().refers_to(Source::untyped(kind.clone()), |object| [object.name_any()]);
-    let running =
-        world.start(controller, filtered().layer(RetryLayer::new()), async |object: Arc<Foo>, cx: Context| {
-            let shape = cx.get::<DynamicObject>("a").of_kind(kind).await?.ok_or("no shape")?;
+    let controller = world
+        .controller_of::<Foo>()
+        .refers_to(Source::untyped(kind.clone()), |object| [object.name_any()]);
+    let running = world.start(
+        controller,
+        filtered().layer(RetryLayer::new()),
+        async |object: Arc<Foo>, cx: Context| {
+            let shape = cx
+                .get::<DynamicObject>("a")
+                .of_kind(kind)
+                .await?
+                .ok_or("no shape")?;
             show(&object, &cx, shape.data["spec"].to_string()).await
-        });
+        },
+    );
     world.create("a").await;
     world.shows("a", "{}").await;
-    let sides = json!({"type": "object", "properties": {"sides": {"type": "integer", "default": 4}}});
-    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] = json!({"type": "object", "properties": {"spec": sides}});
+    let sides =
+        json!({"type": "object", "properties": {"sides": {"type": "integer", "default": 4}}});
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] =
+        json!({"type": "object", "properties": {"spec": sides}});
     world.apply(&crd).await.unwrap();
     world.shows("a", r#"{"sides":4}"#).await;
     running.until_ready().await;
@@ -330,13 +509,16 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
                 .replace("resourceVersion=v%7E", "resourceVersion=")
                 .parse()?;
             let body = String::from_utf8(body.collect_bytes().await?.into())?.replace("v~", "");
-            let (parts, body) =
-                client.send(http::Request::from_parts(parts, body.into_bytes().into())).await?.into_parts();
+            let (parts, body) = client
+                .send(http::Request::from_parts(parts, body.into_bytes().into()))
+                .await?
+                .into_parts();
             let reader = tokio_util::io::StreamReader::new(futures::TryStreamExt::map_err(
                 body.into_data_stream(),
                 std::io::Error::other,
             ));
-            let lines = tokio_util::codec::FramedRead::new(reader, tokio_util::codec::LinesCodec::new());
+            let lines =
+                tokio_util::codec::FramedRead::new(reader, tokio_util::codec::LinesCodec::new());
             let marked = |line: String| {
                 http_body::Frame::data(bytes::Bytes::from(
                     line.replace(r#""resourceVersion":""#, r#""resourceVersion":"v~"#) + "\n",
@@ -348,8 +530,8 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
             ))
         }
     });
-    let controller =
-        Controller::<Foo>::new("operator", kube::Client::new(service, "default")).namespaces([world.namespace()]);
+    let controller = Controller::<Foo>::new("operator", kube::Client::new(service, "default"))
+        .namespaces([world.namespace()]);
     let running = world.start(
         controller.owns::<ConfigMap>(),
         filtered().layer(RetryLayer::new()),
@@ -363,8 +545,13 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
     for value in ["second", "third"] {
         world.edit("a", value).await;
         world.served("a").await;
-        world.patch::<ConfigMap>("a", json!({"data": {"value": "drift"}})).await;
-        world.wait_for("a", |child| value_of(child) == value).await.unwrap();
+        world
+            .patch::<ConfigMap>("a", json!({"data": {"value": "drift"}}))
+            .await;
+        world
+            .wait_for("a", |child| value_of(child) == value)
+            .await
+            .unwrap();
     }
     world.assert_settled(&running.operator).await.unwrap();
     assert_eq!(warned("failed"), [""; 0]);
@@ -372,7 +559,10 @@ async fn versions_that_are_not_numbers_cost_passes_and_lose_nothing() {
 
 #[tokio::test]
 async fn a_panic_on_a_watch_s_task_shows_in_readiness_and_the_watch_starts_again() {
-    let (world, kind) = (World::new().await, Kind::new("panic.example.com/v1", "Late", "lates"));
+    let (world, kind) = (
+        World::new().await,
+        Kind::new("panic.example.com/v1", "Late", "lates"),
+    );
     let (armed, asked) = (leak(AtomicBool::new(false)), leak(AtomicUsize::new(0)));
     let source = Source::untyped(kind).recheck(move |_| {
         assert!(!armed.swap(false, SeqCst), "a bad schedule");

@@ -39,17 +39,27 @@ impl Auditor {
     /// Checks the new entries, and gives the replicas' requests among them, but for those about the Lease.
     pub(super) fn read(&mut self) -> Result<Vec<String>, String> {
         // A server that is killed can leave half a line.
-        let mut entries: Vec<Value> = (&mut self.log).lines().filter_map(|line| line.ok()?.parse().ok()).collect();
+        let mut entries: Vec<Value> = (&mut self.log)
+            .lines()
+            .filter_map(|line| line.ok()?.parse().ok())
+            .collect();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         entries.sort_by_key(|entry| text(&entry["requestReceivedTimestamp"]));
         let (mut requests, mut owners) = (Vec::new(), HashMap::new());
         for entry in entries {
-            let (replica, at) =
-                (text(&entry["impersonatedUser"]["username"]), text(&entry["requestReceivedTimestamp"]));
+            let (replica, at) = (
+                text(&entry["impersonatedUser"]["username"]),
+                text(&entry["requestReceivedTimestamp"]),
+            );
             let (verb, resource) = (text(&entry["verb"]), text(&entry["objectRef"]["resource"]));
             let (sent, stored) = (&entry["requestObject"], &entry["responseObject"]);
-            let landed = entry["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300);
-            let (is_write, uid) = (!matches!(&*verb, "get" | "list" | "watch"), text(&stored["metadata"]["uid"]));
+            let landed = entry["responseStatus"]["code"]
+                .as_u64()
+                .is_some_and(|code| code < 300);
+            let (is_write, uid) = (
+                !matches!(&*verb, "get" | "list" | "watch"),
+                text(&stored["metadata"]["uid"]),
+            );
             if replica.is_empty() {
                 if verb == "create" && resource == "foos" && landed {
                     self.ages.insert(uid, self.ages.len());
@@ -57,16 +67,28 @@ impl Auditor {
                 continue;
             }
             if resource == "leases" && is_write && landed {
-                self.leaders
-                    .insert(at.clone(), text(&stored["spec"]["holderIdentity"]).split('_').next().unwrap().into());
+                self.leaders.insert(
+                    at.clone(),
+                    text(&stored["spec"]["holderIdentity"])
+                        .split('_')
+                        .next()
+                        .unwrap()
+                        .into(),
+                );
             }
             if resource == "leases" || resource == "selfsubjectaccessreviews" {
                 continue;
             }
             requests.push(format!("{replica} {verb} {}", entry["requestURI"]));
-            let leader = self.leaders.range(..at).next_back().map(|(_, leader)| leader);
+            let leader = self
+                .leaders
+                .range(..at)
+                .next_back()
+                .map(|(_, leader)| leader);
             if is_write && leader != Some(&replica) {
-                return Err(format!("a write came from {replica} while {leader:?} led: {entry}"));
+                return Err(format!(
+                    "a write came from {replica} while {leader:?} led: {entry}"
+                ));
             }
             if !(is_write && landed) {
                 continue;
@@ -74,7 +96,9 @@ impl Auditor {
             self.writes += 1;
             let is_astray = match &*resource {
                 "foos" => {
-                    let signed = stored["status"]["value"].as_str().is_none_or(|value| value.starts_with(&uid));
+                    let signed = stored["status"]["value"]
+                        .as_str()
+                        .is_none_or(|value| value.starts_with(&uid));
                     let released = sent.is_array() && stored["metadata"]["finalizers"].is_null();
                     !signed
                         || entry["responseStatus"]["code"] == 201
@@ -84,7 +108,8 @@ impl Auditor {
                 _ => sent["data"]["for"].as_str().is_some_and(|writer| {
                     let age = self.ages.get(writer).copied();
                     stored["metadata"]["ownerReferences"][0]["uid"] != writer
-                        || age.is_some() && owners.insert(uid, age).is_some_and(|earlier| earlier > age)
+                        || age.is_some()
+                            && owners.insert(uid, age).is_some_and(|earlier| earlier > age)
                 }),
             };
             if is_astray {
@@ -97,12 +122,20 @@ impl Auditor {
 
 /// Whether the cluster and the external resources are just what the primaries ask for. What belongs to a uid in `lost`
 /// may remain: a restore took the primary or its finalizer away.
-pub(super) async fn check_state(world: &World, folder: &Path, lost: &HashSet<String>) -> Result<(), String> {
+pub(super) async fn check_state(
+    world: &World,
+    folder: &Path,
+    lost: &HashSet<String>,
+) -> Result<(), String> {
     let failed = |error: kube::Error| error.to_string();
-    let primaries =
-        kube::Api::<Foo>::default_namespaced(world.admin()).list(&Default::default()).await.map_err(failed)?;
-    let children =
-        kube::Api::<ConfigMap>::default_namespaced(world.admin()).list(&Default::default()).await.map_err(failed)?;
+    let primaries = kube::Api::<Foo>::default_namespaced(world.admin())
+        .list(&Default::default())
+        .await
+        .map_err(failed)?;
+    let children = kube::Api::<ConfigMap>::default_namespaced(world.admin())
+        .list(&Default::default())
+        .await
+        .map_err(failed)?;
     let mut found = BTreeMap::<String, Vec<String>>::new();
     for child in children {
         let (name, data) = (child.name_any(), json!(child.data));
@@ -112,23 +145,41 @@ pub(super) async fn check_state(world: &World, folder: &Path, lost: &HashSet<Str
             format!("{name} has {}", data["value"])
         };
         // One that lost its label while no replica was there to see is the garbage collector's.
-        let is_abandoned =
-            |owner| child.labels().is_empty() && primaries.iter().all(|primary| primary.uid().as_ref() != Some(owner));
-        let owner = &child.owner_references().first().ok_or(format!("{name} has no owner"))?.uid;
+        let is_abandoned = |owner| {
+            child.labels().is_empty()
+                && primaries
+                    .iter()
+                    .all(|primary| primary.uid().as_ref() != Some(owner))
+        };
+        let owner = &child
+            .owner_references()
+            .first()
+            .ok_or(format!("{name} has no owner"))?
+            .uid;
         if !is_abandoned(owner) {
             found.entry(owner.clone()).or_default().push(line);
         }
     }
     let resources = super::replica::resources(folder);
     for [id, key, value] in &resources {
-        found.entry(key.rsplit_once('-').unwrap().0.into()).or_default().push(format!("resource {id} has {value}"));
+        found
+            .entry(key.rsplit_once('-').unwrap().0.into())
+            .or_default()
+            .push(format!("resource {id} has {value}"));
     }
 
     for primary in &primaries {
-        let (name, uid, value) = (primary.name_any(), primary.uid().unwrap(), &primary.spec.value);
+        let (name, uid, value) = (
+            primary.name_any(),
+            primary.uid().unwrap(),
+            &primary.spec.value,
+        );
         let is_served = primary.status().value == Some(format!("{uid} {value}"))
             && primary.status().observed_generation == primary.metadata.generation;
-        if primary.metadata.deletion_timestamp.is_some() || primary.finalizers() != [FINALIZER] || !is_served {
+        if primary.metadata.deletion_timestamp.is_some()
+            || primary.finalizers() != [FINALIZER]
+            || !is_served
+        {
             return Err(format!("not served, or stuck: {}", json!(primary)));
         }
         let mut has = found.remove(&uid).unwrap_or_default();
@@ -149,12 +200,21 @@ pub(super) async fn check_state(world: &World, folder: &Path, lost: &HashSet<Str
             format!("record of {id:?}"),
             format!("resource {id} has {value}"),
         ];
-        wants.extend((0..primary.spec.count.unwrap_or(0)).map(|index| format!("{name}-{index} has {value:?}")));
-        [&mut has, &mut wants].into_iter().for_each(|lines| lines.sort());
+        wants.extend(
+            (0..primary.spec.count.unwrap_or(0))
+                .map(|index| format!("{name}-{index} has {value:?}")),
+        );
+        [&mut has, &mut wants]
+            .into_iter()
+            .for_each(|lines| lines.sort());
         if has != wants {
             return Err(format!("{name} ({uid}) has {has:#?} and not {wants:#?}"));
         }
     }
     found.retain(|uid, _| !lost.contains(uid));
-    if found.is_empty() { Ok(()) } else { Err(format!("leaked: {found:#?}")) }
+    if found.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("leaked: {found:#?}"))
+    }
 }

@@ -69,25 +69,54 @@ struct Chaos<'a> {
 
 /// One thing that a user or the meddler does. It may fail.
 async fn disturb(world: &World, rng: &mut fastrand::Rng) -> Result<()> {
-    let (primaries, children) =
-        (Api::<Foo>::default_namespaced(world.admin()), Api::<ConfigMap>::default_namespaced(world.admin()));
+    let (primaries, children) = (
+        Api::<Foo>::default_namespaced(world.admin()),
+        Api::<ConfigMap>::default_namespaced(world.admin()),
+    );
     let (name, params) = (NAMES[rng.usize(..NAMES.len())], Default::default());
-    let spec = FooSpec { value: rng.u16(..).to_string(), count: Some(rng.u32(..4)) };
+    let spec = FooSpec {
+        value: rng.u16(..).to_string(),
+        count: Some(rng.u32(..4)),
+    };
     let child = format!("{name}-{}", ["root", "link", "0", "2"][rng.usize(..4)]);
     match rng.u8(..10) {
-        0..3 => drop(primaries.patch(name, &params, &Patch::Merge(json!({"spec": spec}))).await?),
-        3..6 => drop(primaries.create(&Default::default(), &Foo::new(name, spec)).await?),
+        0..3 => drop(
+            primaries
+                .patch(name, &params, &Patch::Merge(json!({"spec": spec})))
+                .await?,
+        ),
+        3..6 => drop(
+            primaries
+                .create(&Default::default(), &Foo::new(name, spec))
+                .await?,
+        ),
         6 => {
             // Without the version, the server can let it go in the instant that it gains its finalizer.
-            let preconditions =
-                Preconditions { resource_version: primaries.get(name).await?.resource_version(), uid: None };
-            primaries.delete(name, &DeleteParams::default().preconditions(preconditions)).await?;
+            let preconditions = Preconditions {
+                resource_version: primaries.get(name).await?.resource_version(),
+                uid: None,
+            };
+            primaries
+                .delete(name, &DeleteParams::default().preconditions(preconditions))
+                .await?;
         }
-        7 => drop(children.patch(&child, &params, &Patch::Merge(json!({"data": {"value": "meddled"}}))).await?),
+        7 => drop(
+            children
+                .patch(
+                    &child,
+                    &params,
+                    &Patch::Merge(json!({"data": {"value": "meddled"}})),
+                )
+                .await?,
+        ),
         8 => drop(children.delete(&child, &Default::default()).await?),
         _ => drop(
             children
-                .patch(&format!("{name}-link"), &params, &Patch::Merge(json!({"metadata": {"labels": null}})))
+                .patch(
+                    &format!("{name}-link"),
+                    &params,
+                    &Patch::Merge(json!({"metadata": {"labels": null}})),
+                )
                 .await?,
         ),
     }
@@ -99,26 +128,57 @@ impl Chaos<'_> {
         self.started += 1;
         let name = format!("replica-{}", self.started);
         let paths = [self.plane.kubeconfig(), self.folder].map(Path::display);
-        let role = format!("{name}\n{}\n{}\n{}\n{}", relay.url, paths[0], self.world.namespace(), paths[1]);
+        let role = format!(
+            "{name}\n{}\n{}\n{}\n{}",
+            relay.url,
+            paths[0],
+            self.world.namespace(),
+            paths[1]
+        );
         let log = std::fs::File::create(self.folder.join(format!("{name}.log"))).unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["faults::chaos::", "--ignored", "--nocapture"]).env(ROLE, role).env("HOSTNAME", &name);
-        let process =
-            command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).kill_on_drop(true).spawn().unwrap();
-        self.replicas.push(Replica { name, relay, process });
+        command
+            .args(["faults::chaos::", "--ignored", "--nocapture"])
+            .env(ROLE, role)
+            .env("HOSTNAME", &name);
+        let process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(log)
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        self.replicas.push(Replica {
+            name,
+            relay,
+            process,
+        });
     }
 
     /// The leader, more often than not.
     async fn victim(&mut self) -> usize {
-        let lease = self.world.find::<k8s_openapi::api::coordination::v1::Lease>("operator").await;
-        let holder = lease.and_then(|lease| lease.spec?.holder_identity).unwrap_or_default();
-        let leader = self.replicas.iter().position(|replica| holder.starts_with(&format!("{}_", replica.name)));
-        leader.filter(|_| self.rng.u8(..8) > 0).unwrap_or(self.rng.usize(..2))
+        let lease = self
+            .world
+            .find::<k8s_openapi::api::coordination::v1::Lease>("operator")
+            .await;
+        let holder = lease
+            .and_then(|lease| lease.spec?.holder_identity)
+            .unwrap_or_default();
+        let leader = self
+            .replicas
+            .iter()
+            .position(|replica| holder.starts_with(&format!("{}_", replica.name)));
+        leader
+            .filter(|_| self.rng.u8(..8) > 0)
+            .unwrap_or(self.rng.usize(..2))
     }
 
     async fn primaries(&self) -> Vec<Foo> {
         let api = Api::<Foo>::default_namespaced(self.world.admin());
-        eventually("a list", || async { api.list(&Default::default()).await }).await.unwrap().items
+        eventually("a list", || async { api.list(&Default::default()).await })
+            .await
+            .unwrap()
+            .items
     }
 
     async fn strike(&mut self, fault: Fault) {
@@ -129,7 +189,15 @@ impl Chaos<'_> {
                 let mut replica = self.replicas.swap_remove(victim);
                 // Held, since waiting would close it, and so end the replica another way.
                 let _lifeline = replica.process.stdin.take();
-                signal(&replica.process, if matches!(fault, Fault::Kill) { "KILL" } else { "TERM" }).await;
+                signal(
+                    &replica.process,
+                    if matches!(fault, Fault::Kill) {
+                        "KILL"
+                    } else {
+                        "TERM"
+                    },
+                )
+                .await;
                 timeout(Duration::from_secs(60), replica.process.wait())
                     .await
                     .expect("a replica does not stop")
@@ -138,7 +206,12 @@ impl Chaos<'_> {
             }
             Fault::Partition | Fault::Cut => {
                 relay.cut(true);
-                sleep(if matches!(fault, Fault::Cut) { self.rng.u32(..1000) * MS } else { 7000 * MS }).await;
+                sleep(if matches!(fault, Fault::Cut) {
+                    self.rng.u32(..1000) * MS
+                } else {
+                    7000 * MS
+                })
+                .await;
                 relay.cut(false);
             }
             Fault::Silence => relay.silence(),
@@ -151,13 +224,16 @@ impl Chaos<'_> {
                 self.plane.back_up().await.unwrap();
                 sleep(self.rng.u32(3000..8000) * MS).await;
                 let _users = self.gate.lock().await;
-                self.lost.extend(self.primaries().await.iter().filter_map(Foo::uid));
+                self.lost
+                    .extend(self.primaries().await.iter().filter_map(Foo::uid));
                 self.lost.extend(
                     replica::resources(self.folder)
                         .iter()
                         .map(|[_, key, _]| key.rsplit_once('-').unwrap().0.to_owned()),
                 );
-                self.replicas.iter().for_each(|replica| replica.relay.cut(true));
+                self.replicas
+                    .iter()
+                    .for_each(|replica| replica.relay.cut(true));
                 self.plane.restore().await.unwrap();
                 for primary in self.primaries().await {
                     _ = if primary.finalizers().is_empty() {
@@ -166,7 +242,9 @@ impl Chaos<'_> {
                         self.lost.remove(&primary.uid().unwrap())
                     };
                 }
-                self.replicas.iter().for_each(|replica| replica.relay.cut(false));
+                self.replicas
+                    .iter()
+                    .for_each(|replica| replica.relay.cut(false));
             }
             Fault::Schema => {
                 let mut crd = json!(Foo::crd());
@@ -187,16 +265,23 @@ impl Chaos<'_> {
                     .process
                     .try_wait()
                     .unwrap()
-                    .map_or(Ok(()), |status| Err(format!("{} ended: {status}", replica.name)))?;
+                    .map_or(Ok(()), |status| {
+                        Err(format!("{} ended: {status}", replica.name))
+                    })?;
             }
-            let (requests, state) = (auditor.read()?, audit::check_state(self.world, self.folder, &self.lost).await);
+            let (requests, state) = (
+                auditor.read()?,
+                audit::check_state(self.world, self.folder, &self.lost).await,
+            );
             if !requests.is_empty() || state.is_err() {
                 quiet_since = Instant::now();
             } else if quiet_since.elapsed() > QUIET {
                 return Ok(());
             }
             if began.elapsed() > Duration::from_secs(120) {
-                return Err(state.err().unwrap_or(format!("it does not go quiet: {requests:#?}")));
+                return Err(state
+                    .err()
+                    .unwrap_or(format!("it does not go quiet: {requests:#?}")));
             }
         }
     }
@@ -208,24 +293,54 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
     if let Ok(role) = std::env::var(ROLE) {
         return replica::run(&role).await;
     }
-    let setting = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().expect(name));
-    let (seed, minutes) = (setting("CHAOS_SEED").unwrap_or(1), setting("CHAOS_MINUTES").unwrap_or(0));
-    let mut folder = tempfile::Builder::new().prefix("chaos-").disable_cleanup(true).tempdir().unwrap();
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text: String| text.parse::<u64>().expect(name))
+    };
+    let (seed, minutes) = (
+        setting("CHAOS_SEED").unwrap_or(1),
+        setting("CHAOS_MINUTES").unwrap_or(0),
+    );
+    let mut folder = tempfile::Builder::new()
+        .prefix("chaos-")
+        .disable_cleanup(true)
+        .tempdir()
+        .unwrap();
     let file = |name| folder.path().join(name).display().to_string();
-    println!("CHAOS_SEED={seed}; after a failure, the logs stay in {}", folder.path().display());
+    println!(
+        "CHAOS_SEED={seed}; after a failure, the logs stay in {}",
+        folder.path().display()
+    );
     std::fs::write(file("policy"), audit::policy().to_string()).unwrap();
     let flags = [
         format!("--audit-policy-file={}", file("policy")),
         format!("--audit-log-path={}", file("audit")),
         "--audit-log-maxsize=100000".into(),
     ];
-    let plane = ControlPlane::start(&flags.each_ref().map(String::as_str)).await.unwrap();
-    let (world, gate, mut rng) = (World::on(&plane).await, tokio::sync::Mutex::new(()), fastrand::Rng::with_seed(seed));
+    let plane = ControlPlane::start(&flags.each_ref().map(String::as_str))
+        .await
+        .unwrap();
+    let (world, gate, mut rng) = (
+        World::on(&plane).await,
+        tokio::sync::Mutex::new(()),
+        fastrand::Rng::with_seed(seed),
+    );
     let (replicas, lost) = Default::default();
-    let mut chaos =
-        Chaos { plane: &plane, world, folder: folder.path(), replicas, started: 0, lost, gate: &gate, rng: rng.fork() };
+    let mut chaos = Chaos {
+        plane: &plane,
+        world,
+        folder: folder.path(),
+        replicas,
+        started: 0,
+        lost,
+        gate: &gate,
+        rng: rng.fork(),
+    };
     for _ in 0..2 {
-        chaos.start_replica(Relay::to(&plane.config().await.unwrap()).await).await;
+        chaos
+            .start_replica(Relay::to(&plane.config().await.unwrap()).await)
+            .await;
     }
 
     // A lost change is made good by the next one, so the run is many storms, each checked at rest.
@@ -256,7 +371,12 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
         }
         std::fs::remove_file(file(replica::STORM)).unwrap();
         let verdict = chaos.check(&mut auditor).await;
-        println!("{:4} s: {:?}; {} writes so far", began.elapsed().as_secs(), &faults[..4], auditor.writes);
+        println!(
+            "{:4} s: {:?}; {} writes so far",
+            began.elapsed().as_secs(),
+            &faults[..4],
+            auditor.writes
+        );
         verdict.unwrap_or_else(|violation| panic!("seed {seed}, round {round}: {violation}"));
         if began.elapsed().as_secs() >= minutes * 60 {
             break;

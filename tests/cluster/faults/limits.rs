@@ -8,9 +8,18 @@ use crate::support::*;
 #[tokio::test]
 async fn an_object_that_is_too_deep_or_too_large_is_set_aside_and_the_largest_real_one_is_served() {
     let world = World::new().await;
-    world.apply(&open_crd("limits.example.com", "Blob", &["v1"])).await.unwrap();
+    world
+        .apply(&open_crd("limits.example.com", "Blob", &["v1"]))
+        .await
+        .unwrap();
     #[derive(kube::CustomResource, Clone, Debug, serde::Deserialize, serde::Serialize)]
-    #[kube(group = "limits.example.com", version = "v1", kind = "Blob", namespaced, schema = "disabled")]
+    #[kube(
+        group = "limits.example.com",
+        version = "v1",
+        kind = "Blob",
+        namespaced,
+        schema = "disabled"
+    )]
     struct BlobSpec {
         content: Value,
     }
@@ -25,11 +34,18 @@ async fn an_object_that_is_too_deep_or_too_large_is_set_aside_and_the_largest_re
         let body = format!(
             r#"{{"apiVersion": "limits.example.com/v1", "kind": "Blob", "metadata": {{"name": "{name}"}}, "spec": {{"content": {content}}}}}"#
         );
-        let request =
-            http::Request::post(format!("/apis/limits.example.com/v1/namespaces/{}/blobs", world.namespace()));
+        let request = http::Request::post(format!(
+            "/apis/limits.example.com/v1/namespaces/{}/blobs",
+            world.namespace()
+        ));
         world
             .admin()
-            .request_text(request.header("content-type", "application/json").body(body.into()).unwrap())
+            .request_text(
+                request
+                    .header("content-type", "application/json")
+                    .body(body.into())
+                    .unwrap(),
+            )
             .await
             .unwrap();
     }
@@ -37,7 +53,10 @@ async fn an_object_that_is_too_deep_or_too_large_is_set_aside_and_the_largest_re
     // No real server stores so much, so one object grows on its way.
     let client = world.client();
     let service = tower::service_fn(move |request: http::Request<Body>| {
-        let (client, is_watch) = (client.clone(), request.uri().to_string().contains("watch=true"));
+        let (client, is_watch) = (
+            client.clone(),
+            request.uri().to_string().contains("watch=true"),
+        );
         async move {
             let (parts, body) = client.send(request).await?.into_parts();
             let body = match is_watch {
@@ -45,21 +64,33 @@ async fn an_object_that_is_too_deep_or_too_large_is_set_aside_and_the_largest_re
                 false => {
                     let text = String::from_utf8(body.collect_bytes().await?.into())?
                         .replace("inflate", &"x".repeat(17 << 20));
-                    Full::from(text).map_err(|never| match never {}).boxed_unsync()
+                    Full::from(text)
+                        .map_err(|never| match never {})
+                        .boxed_unsync()
                 }
             };
             Result::<_>::Ok(http::Response::from_parts(parts, body))
         }
     });
-    let controller =
-        Controller::<Blob>::new("operator", kube::Client::new(service, "default")).namespaces([world.namespace()]);
+    let controller = Controller::<Blob>::new("operator", kube::Client::new(service, "default"))
+        .namespaces([world.namespace()]);
     world.start(controller, filtered(), no_handler);
     for name in ["large", "nested"] {
         world.until_runs(name, 1).await;
     }
-    assert!(until_logged("nested deeper than the limit").await.contains("/deep"));
-    assert!(until_logged("over the limit of 16 MiB").await.contains("/huge"));
-    world.patch::<Blob>("huge", json!({"spec": {"content": "small"}})).await;
+    assert!(
+        until_logged("nested deeper than the limit")
+            .await
+            .contains("/deep")
+    );
+    assert!(
+        until_logged("over the limit of 16 MiB")
+            .await
+            .contains("/huge")
+    );
+    world
+        .patch::<Blob>("huge", json!({"spec": {"content": "small"}}))
+        .await;
     world.until_runs("huge", 1).await;
     assert!(world.runs("deep").is_empty());
 }

@@ -27,7 +27,11 @@ fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str
         &json!({"uid": pick(uid, "uid", "stale"), "resourceVersion": pick(version, "resourceVersion", "1")}),
     );
     let (kind, api_version, part) = match resource {
-        "foos" => ("Foo", format!("{GROUP}/v1"), if is_status { "status" } else { "spec" }),
+        "foos" => (
+            "Foo",
+            format!("{GROUP}/v1"),
+            if is_status { "status" } else { "spec" },
+        ),
         _ => ("ConfigMap", "v1".into(), "data"),
     };
     let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": guards, part: {format!("by{verb}"): value.to_string()}});
@@ -42,15 +46,29 @@ fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str
             let steps = [
                 ("test", "/metadata/uid".into(), &guards["uid"]),
                 ("add", format!("/{part}"), &merged),
-                ("replace", "/metadata/resourceVersion".into(), &guards["resourceVersion"]),
+                (
+                    "replace",
+                    "/metadata/resourceVersion".into(),
+                    &guards["resourceVersion"],
+                ),
             ];
             let steps = steps
                 .into_iter()
                 .filter(|step| !step.2.is_null())
                 .map(|(op, path, value)| json!({"op": op, "path": path, "value": value}));
-            (Method::PATCH, "application/json-patch+json", path, steps.collect())
+            (
+                Method::PATCH,
+                "application/json-patch+json",
+                path,
+                steps.collect(),
+            )
         }
-        _ => (Method::DELETE, "application/json", path, json!({"preconditions": guards})),
+        _ => (
+            Method::DELETE,
+            "application/json",
+            path,
+            json!({"preconditions": guards}),
+        ),
     }
 }
 
@@ -58,9 +76,19 @@ fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str
 async fn the_model_answers_writes_and_makes_events_as_the_real_server_does() {
     let (world, mut rng) = (World::new().await, fastrand::Rng::with_seed(7));
     world.apply(&open_crd(GROUP, "Foo", &["v1"])).await.unwrap();
-    for (resource, root) in [("configmaps", "/api/v1".to_owned()), ("foos", format!("/apis/{GROUP}/v1"))] {
-        let (model, root) = (server::Server::new(0), format!("{root}/namespaces/{}", world.namespace()));
-        let get = |path: String| http::Request::get(format!("{root}/{path}")).body(Vec::new()).unwrap();
+    for (resource, root) in [
+        ("configmaps", "/api/v1".to_owned()),
+        ("foos", format!("/apis/{GROUP}/v1")),
+    ] {
+        let (model, root) = (
+            server::Server::new(0),
+            format!("{root}/namespaces/{}", world.namespace()),
+        );
+        let get = |path: String| {
+            http::Request::get(format!("{root}/{path}"))
+                .body(Vec::new())
+                .unwrap()
+        };
         let list: Value = world.admin().request(get(resource.into())).await.unwrap();
         let watch = get(format!(
             "{resource}?watch=true&resourceVersion={}",
@@ -69,32 +97,73 @@ async fn the_model_answers_writes_and_makes_events_as_the_real_server_does() {
         let mut events = std::pin::pin!(world.admin().request_stream(watch).await.unwrap().lines());
         let (mut real, mut codes) = (Value::Null, std::collections::BTreeSet::new());
         for _ in 0..500 {
-            let choice = [rng.u8(..4), rng.u8(..2), rng.u8(..3), rng.u8(..3), rng.u8(..2)];
+            let choice = [
+                rng.u8(..4),
+                rng.u8(..2),
+                rng.u8(..3),
+                rng.u8(..3),
+                rng.u8(..2),
+            ];
             let (method, media_type, path, body) = write(choice, resource, &real);
-            let query = if choice[0] == 0 { "?fieldManager=m&force=true" } else { "" };
+            let query = if choice[0] == 0 {
+                "?fieldManager=m&force=true"
+            } else {
+                ""
+            };
             let request = http::Request::builder()
                 .method(method)
                 .uri(format!("{root}/{path}{query}"))
                 .header("content-type", media_type);
-            let response =
-                world.admin().send(request.body(body.to_string().into_bytes().into()).unwrap()).await.unwrap();
+            let response = world
+                .admin()
+                .send(request.body(body.to_string().into_bytes().into()).unwrap())
+                .await
+                .unwrap();
 
             let before = model.state().history.len();
             let live = model.state().get(resource, "x").unwrap_or_default();
             let (method, media_type, path, body) = write(choice, resource, &live);
-            let (code, _) =
-                model.state().handle(&method, media_type, &path.split('/').collect::<Vec<_>>(), body.clone());
-            assert_eq!(code, response.status().as_u16(), "{method} {media_type} {path} {body} on {live}");
+            let (code, _) = model.state().handle(
+                &method,
+                media_type,
+                &path.split('/').collect::<Vec<_>>(),
+                body.clone(),
+            );
+            assert_eq!(
+                code,
+                response.status().as_u16(),
+                "{method} {media_type} {path} {body} on {live}"
+            );
             codes.insert(code);
 
-            let modelled = model.state().history.get(before).map(|(_, event)| event.clone());
+            let modelled = model
+                .state()
+                .history
+                .get(before)
+                .map(|(_, event)| event.clone());
             let content = |event: &Value| {
-                json!([event["type"], event["object"]["data"], event["object"]["spec"], event["object"]["status"]])
+                json!([
+                    event["type"],
+                    event["object"]["data"],
+                    event["object"]["spec"],
+                    event["object"]["status"]
+                ])
             };
-            let now: Value = world.admin().request(get(format!("{resource}/x"))).await.unwrap_or_default();
-            assert_eq!(modelled.is_some(), now != real, "{method} {media_type} {path} {body} on {live}");
+            let now: Value = world
+                .admin()
+                .request(get(format!("{resource}/x")))
+                .await
+                .unwrap_or_default();
+            assert_eq!(
+                modelled.is_some(),
+                now != real,
+                "{method} {media_type} {path} {body} on {live}"
+            );
             if let Some(modelled) = modelled {
-                assert_eq!(content(&modelled), content(&events.try_next().await.unwrap().unwrap().parse().unwrap()));
+                assert_eq!(
+                    content(&modelled),
+                    content(&events.try_next().await.unwrap().unwrap().parse().unwrap())
+                );
             }
             real = now;
         }

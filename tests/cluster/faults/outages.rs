@@ -25,36 +25,57 @@ struct Rig {
 impl Rig {
     async fn new() -> Self {
         let plane = ControlPlane::start(&[]).await.unwrap();
-        let (sandbox, mut config) = (Sandbox::on(&plane).await.unwrap(), plane.config().await.unwrap());
+        let (sandbox, mut config) = (
+            Sandbox::on(&plane).await.unwrap(),
+            plane.config().await.unwrap(),
+        );
         let relay = Relay::to(&config).await;
         config.cluster_url = relay.url.parse().unwrap();
-        let client = sandbox.traffic().wrap(lapstrake::client_for(config).unwrap());
+        let client = sandbox
+            .traffic()
+            .wrap(lapstrake::client_for(config).unwrap());
         let stack = ServiceBuilder::new()
             .layer(ReadAfterWriteLayer::new())
             .layer(OwnEventsLayer::new())
             .layer(RetryLayer::new());
-        let controller =
-            Controller::<ConfigMap>::new("copy", client).namespaces([sandbox.namespace()]).owns::<Secret>();
+        let controller = Controller::<ConfigMap>::new("copy", client)
+            .namespaces([sandbox.namespace()])
+            .owns::<Secret>();
         let copy = async |source: Arc<ConfigMap>, cx: Context| {
-            cx.apply_owned(Secret { string_data: source.data.clone(), ..Default::default() })
-                .await
-                .map(|_| Action::Done)
+            cx.apply_owned(Secret {
+                string_data: source.data.clone(),
+                ..Default::default()
+            })
+            .await
+            .map(|_| Action::Done)
         };
         let operator = controller.build(stack, copy).unwrap().into_operator();
-        let running = AbortOnDropHandle::new(tokio::spawn(operator.run_until(std::future::pending())));
-        let rig = Self { plane, sandbox, relay, operator, _running: running };
+        let running =
+            AbortOnDropHandle::new(tokio::spawn(operator.run_until(std::future::pending())));
+        let rig = Self {
+            plane,
+            sandbox,
+            relay,
+            operator,
+            _running: running,
+        };
         rig.serve("a", "first").await;
         rig
     }
 
     async fn edit(&self, name: &str, value: &str) {
-        let object =
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}});
-        eventually("an edit to land", || self.sandbox.apply(&object)).await.unwrap();
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}});
+        eventually("an edit to land", || self.sandbox.apply(&object))
+            .await
+            .unwrap();
     }
 
     async fn until_served(&self, name: &str, value: &str) {
-        let has_it = |copy: &Secret| copy.data.as_ref().is_some_and(|data| data["value"].0 == value.as_bytes());
+        let has_it = |copy: &Secret| {
+            copy.data
+                .as_ref()
+                .is_some_and(|data| data["value"].0 == value.as_bytes())
+        };
         self.sandbox.wait_for(name, has_it).await.unwrap();
     }
 
@@ -64,8 +85,11 @@ impl Rig {
     }
 
     async fn until_ready_is(&self, ready: bool) {
-        let check =
-            || async { Some(self.operator.health()).filter(|health| health.is_ready() != ready).map_or(Ok(()), Err) };
+        let check = || async {
+            Some(self.operator.health())
+                .filter(|health| health.is_ready() != ready)
+                .map_or(Ok(()), Err)
+        };
         eventually("readiness to change", check).await.unwrap();
     }
 }
@@ -73,7 +97,10 @@ impl Rig {
 /// From the server's return until both a new edit is served, and one whose pass had been failing all along.
 pub(crate) async fn outage(length: Duration) -> Duration {
     let rig = Rig::new().await;
-    let held = rig.sandbox.traffic().hold_requests(|request| request.is_write());
+    let held = rig
+        .sandbox
+        .traffic()
+        .hold_requests(|request| request.is_write());
     rig.edit("pending", "first").await;
     held.reached().await.unwrap();
     rig.plane.kill_api_server().await.unwrap();
@@ -92,7 +119,10 @@ pub(crate) async fn outage(length: Duration) -> Duration {
 /// From the start of the silence until an edit is served.
 pub(crate) async fn silence(under_a_write: bool) -> Duration {
     let rig = Rig::new().await;
-    let held = rig.sandbox.traffic().hold_requests(move |request| under_a_write && request.is_write());
+    let held = rig
+        .sandbox
+        .traffic()
+        .hold_requests(move |request| under_a_write && request.is_write());
     if under_a_write {
         rig.edit("a", "second").await;
         held.reached().await.unwrap();
@@ -117,7 +147,10 @@ pub(crate) async fn restore(overtaken: bool) -> Duration {
         rig.serve("a", &round.to_string()).await;
     }
     // So that a write is still in the overlay.
-    let held = rig.sandbox.traffic().hold_events(|watch| watch.resource == "secrets");
+    let held = rig
+        .sandbox
+        .traffic()
+        .hold_events(|watch| watch.resource == "secrets");
     rig.serve("a", "last").await;
 
     rig.relay.cut(overtaken);

@@ -28,16 +28,35 @@ impl Relay {
     pub(crate) async fn to(config: &Config) -> Self {
         let server = config.cluster_url.authority().unwrap().to_string();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let relay = Self { url: format!("https://{}", listener.local_addr().unwrap()), state: Arc::default() };
+        let relay = Self {
+            url: format!("https://{}", listener.local_addr().unwrap()),
+            state: Arc::default(),
+        };
         let state = relay.state.clone();
         tokio::spawn(async move {
             loop {
                 let mut client = listener.accept().await.unwrap().0;
-                let (State { silenced, cut, refusing }, server) = (state.lock().clone(), server.clone());
+                let (
+                    State {
+                        silenced,
+                        cut,
+                        refusing,
+                    },
+                    server,
+                ) = (state.lock().clone(), server.clone());
                 let carry = async move {
-                    let mut server = TcpStream::connect(server).await.ok().filter(|_| !refusing)?;
-                    [&client, &server].iter().try_for_each(|socket| socket.set_nodelay(true)).ok()?;
-                    match silenced.run_until_cancelled(copy_bidirectional(&mut client, &mut server)).await {
+                    let mut server = TcpStream::connect(server)
+                        .await
+                        .ok()
+                        .filter(|_| !refusing)?;
+                    [&client, &server]
+                        .iter()
+                        .try_for_each(|socket| socket.set_nodelay(true))
+                        .ok()?;
+                    match silenced
+                        .run_until_cancelled(copy_bidirectional(&mut client, &mut server))
+                        .await
+                    {
                         Some(_) => Some(()),
                         None => std::future::pending().await,
                     }

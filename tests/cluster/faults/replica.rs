@@ -45,22 +45,44 @@ impl External for Files {
 
 /// The id, key and value of each.
 pub(super) fn resources(folder: &std::path::Path) -> Vec<[String; 3]> {
-    let read =
-        |id: String| Some([id.clone(), id.split_once('+')?.0.into(), std::fs::read_to_string(folder.join(&id)).ok()?]);
-    std::fs::read_dir(folder).unwrap().filter_map(|entry| read(entry.ok()?.file_name().into_string().ok()?)).collect()
+    let read = |id: String| {
+        Some([
+            id.clone(),
+            id.split_once('+')?.0.into(),
+            std::fs::read_to_string(folder.join(&id)).ok()?,
+        ])
+    };
+    std::fs::read_dir(folder)
+        .unwrap()
+        .filter_map(|entry| read(entry.ok()?.file_name().into_string().ok()?))
+        .collect()
 }
 
 fn child(object: &Foo, suffix: &str, value: &str) -> ConfigMap {
     let mut child = config_map(&format!("{}-{suffix}", object.name_any()), value);
-    child.data.get_or_insert_default().insert("for".into(), object.uid().unwrap());
+    child
+        .data
+        .get_or_insert_default()
+        .insert("for".into(), object.uid().unwrap());
     child
 }
 
 fn workflow(folder: PathBuf) -> WorkflowLayer<Foo> {
     let mut flow = WorkflowLayer::<Foo>::new();
-    let root = flow.apply("root", (), |object, ()| child(object, "root", &object.spec.value)).delete_in_order().node();
-    let file = flow.external("file", root, Files(folder), |_, root| Ok(value_of(&root).into())).node();
-    let link = flow.apply("link", file, |object, file| child(object, "link", &file.id)).node();
+    let root = flow
+        .apply("root", (), |object, ()| {
+            child(object, "root", &object.spec.value)
+        })
+        .delete_in_order()
+        .node();
+    let file = flow
+        .external("file", root, Files(folder), |_, root| {
+            Ok(value_of(&root).into())
+        })
+        .node();
+    let link = flow
+        .apply("link", file, |object, file| child(object, "link", &file.id))
+        .node();
     flow.apply("items", link, |object, _| {
         (0..object.spec.count.unwrap_or(0))
             .map(|index| child(object, &index.to_string(), &object.spec.value))
@@ -71,12 +93,19 @@ fn workflow(folder: PathBuf) -> WorkflowLayer<Foo> {
 
 /// `role` is its name, its server's URL, the kubeconfig, the namespace and the test's folder, a line for each.
 pub(super) async fn run(role: &str) {
-    let [name, url, kubeconfig, namespace, folder] = role.lines().collect::<Vec<_>>().try_into().unwrap();
+    let [name, url, kubeconfig, namespace, folder] =
+        role.lines().collect::<Vec<_>>().try_into().unwrap();
     let _telemetry = lapstrake::telemetry::init().unwrap();
     let mut config = lapstrake::read_kubeconfig(kubeconfig).await.unwrap();
-    (config.cluster_url, config.proxy_url, config.default_namespace) = (url.parse().unwrap(), None, namespace.into());
-    (config.auth_info.impersonate, config.auth_info.impersonate_groups) =
-        (Some(name.into()), Some(vec!["system:masters".into()]));
+    (
+        config.cluster_url,
+        config.proxy_url,
+        config.default_namespace,
+    ) = (url.parse().unwrap(), None, namespace.into());
+    (
+        config.auth_info.impersonate,
+        config.auth_info.impersonate_groups,
+    ) = (Some(name.into()), Some(vec!["system:masters".into()]));
     let traffic = Traffic::default();
 
     let stack = ServiceBuilder::new()
@@ -87,8 +116,11 @@ pub(super) async fn run(role: &str) {
         .layer(StatusLayer::new())
         .layer(FinalizerLayer::new(FINALIZER))
         .layer(workflow(folder.into()));
-    let controller = Controller::<Foo>::new("operator", traffic.wrap(lapstrake::client_for(config).unwrap()))
-        .namespaces([namespace]);
+    let controller = Controller::<Foo>::new(
+        "operator",
+        traffic.wrap(lapstrake::client_for(config).unwrap()),
+    )
+    .namespaces([namespace]);
     let pipeline = controller.build(stack, async |object: Arc<Foo>, cx: Context| {
         cx.set_status(json!({"value": format!("{} {}", object.uid().unwrap(), object.spec.value)}))
             .map(|()| Action::Done)
@@ -114,7 +146,11 @@ pub(super) async fn run(role: &str) {
                 let resource = ["foos", "configmaps"][fastrand::usize(..2)];
                 let _lost = traffic.hold_events(move |watch| watch.resource == resource);
                 tokio::time::sleep(300 * MS).await;
-                _ = tokio::time::timeout(100 * MS, traffic.expire_watches(|watch| watch.resource == resource)).await;
+                _ = tokio::time::timeout(
+                    100 * MS,
+                    traffic.expire_watches(|watch| watch.resource == resource),
+                )
+                .await;
             }
         }
     };

@@ -43,7 +43,10 @@ fn attributes(pairs: &[KeyValue]) -> BTreeMap<String, Value> {
         Any::DoubleValue(number) => json!(number),
         other => json!(format!("{other:?}")),
     };
-    pairs.iter().map(|pair| (pair.key.clone(), value(pair))).collect()
+    pairs
+        .iter()
+        .map(|pair| (pair.key.clone(), value(pair)))
+        .collect()
 }
 
 impl Collector {
@@ -52,13 +55,23 @@ impl Collector {
         let collector = leak(Self::default());
         let grpc = move |body: Bytes| async move {
             collector.take(&body[5..]);
-            let trailers = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), "0".parse().unwrap())]);
-            let empty = Full::new(Bytes::from_static(&[0; 5])).with_trailers(std::future::ready(Some(Ok(trailers))));
+            let trailers = http::HeaderMap::from_iter([(
+                "grpc-status".parse().unwrap(),
+                "0".parse().unwrap(),
+            )]);
+            let empty = Full::new(Bytes::from_static(&[0; 5]))
+                .with_trailers(std::future::ready(Some(Ok(trailers))));
             ([("content-type", "application/grpc")], Body::new(empty))
         };
         let routes = match protocol {
-            "grpc" => Router::new().route("/opentelemetry.proto.collector.trace.v1.TraceService/Export", post(grpc)),
-            _ => Router::new().route("/v1/traces", post(move |body: Bytes| async move { collector.take(&body) })),
+            "grpc" => Router::new().route(
+                "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+                post(grpc),
+            ),
+            _ => Router::new().route(
+                "/v1/traces",
+                post(move |body: Bytes| async move { collector.take(&body) }),
+            ),
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
@@ -68,34 +81,57 @@ impl Collector {
 
     fn take(&self, message: &[u8]) {
         self.raw.lock().push_str(&String::from_utf8_lossy(message));
-        for batch in ExportTraceServiceRequest::decode(message).unwrap().resource_spans {
+        for batch in ExportTraceServiceRequest::decode(message)
+            .unwrap()
+            .resource_spans
+        {
             let resource = batch.resource.unwrap().attributes;
-            self.spans.lock().extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans).map(|span| {
-                Span {
-                    trace: hex::encode(span.trace_id),
-                    id: hex::encode(span.span_id),
-                    parent: hex::encode(span.parent_span_id),
-                    attributes: attributes(&[&resource[..], &span.attributes].concat()),
-                    links: span
-                        .links
-                        .iter()
-                        .map(|link| {
-                            (attributes(&link.attributes)["lapstrake.link"].clone(), hex::encode(&link.span_id))
-                        })
-                        .collect(),
-                    error: span.status.filter(|status| status.code == 2).map(|status| status.message),
-                    name: span.name,
-                }
-            }));
+            self.spans.lock().extend(
+                batch
+                    .scope_spans
+                    .into_iter()
+                    .flat_map(|scope| scope.spans)
+                    .map(|span| Span {
+                        trace: hex::encode(span.trace_id),
+                        id: hex::encode(span.span_id),
+                        parent: hex::encode(span.parent_span_id),
+                        attributes: attributes(&[&resource[..], &span.attributes].concat()),
+                        links: span
+                            .links
+                            .iter()
+                            .map(|link| {
+                                (
+                                    attributes(&link.attributes)["lapstrake.link"].clone(),
+                                    hex::encode(&link.span_id),
+                                )
+                            })
+                            .collect(),
+                        error: span
+                            .status
+                            .filter(|status| status.code == 2)
+                            .map(|status| status.message),
+                        name: span.name,
+                    }),
+            );
         }
     }
 
     /// The spans of this name that have all these attributes, in the order in which they ended.
     pub(super) fn find(&self, name: &str, attributes: Value) -> Vec<Span> {
         let has_all = |span: &&Span| {
-            attributes.as_object().unwrap().iter().all(|(key, value)| span.attributes.get(key) == Some(value))
+            attributes
+                .as_object()
+                .unwrap()
+                .iter()
+                .all(|(key, value)| span.attributes.get(key) == Some(value))
         };
-        self.spans.lock().iter().filter(|span| span.name == name).filter(has_all).cloned().collect()
+        self.spans
+            .lock()
+            .iter()
+            .filter(|span| span.name == name)
+            .filter(has_all)
+            .cloned()
+            .collect()
     }
 
     #[track_caller]
@@ -105,6 +141,11 @@ impl Collector {
     }
 
     pub(super) fn parent_of(&self, span: &Span) -> Span {
-        self.spans.lock().iter().find(|other| other.id == span.parent && other.trace == span.trace).unwrap().clone()
+        self.spans
+            .lock()
+            .iter()
+            .find(|other| other.id == span.parent && other.trace == span.trace)
+            .unwrap()
+            .clone()
     }
 }

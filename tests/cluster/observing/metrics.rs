@@ -14,12 +14,20 @@ use crate::examples::example;
 /// The sum of the series whose lines hold all of `parts`.
 fn total(metrics: &PrometheusHandle, parts: &[&str]) -> f64 {
     let text = metrics.render();
-    let lines = text.lines().filter(|line| !line.starts_with('#') && parts.iter().all(|part| line.contains(part)));
-    lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    let lines = text
+        .lines()
+        .filter(|line| !line.starts_with('#') && parts.iter().all(|part| line.contains(part)));
+    lines
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        .sum()
 }
 
 async fn until_total(metrics: &PrometheusHandle, parts: &[&str], wanted: impl Fn(f64) -> bool) {
-    let check = || async { wanted(total(metrics, parts)).then_some(()).ok_or_else(|| metrics.render()) };
+    let check = || async {
+        wanted(total(metrics, parts))
+            .then_some(())
+            .ok_or_else(|| metrics.render())
+    };
     eventually(&parts.join(" "), check).await.unwrap();
 }
 
@@ -27,12 +35,24 @@ async fn until_total(metrics: &PrometheusHandle, parts: &[&str], wanted: impl Fn
 async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline() {
     // The test's tasks all run on its thread.
     let recorder = PrometheusBuilder::new().build_recorder();
-    let (metrics, _installed) = (&recorder.handle(), ::metrics::set_default_local_recorder(&recorder));
-    let (world, mut flow, pause) = (World::new().await, WorkflowLayer::<Foo>::new(), Pause::new());
+    let (metrics, _installed) = (
+        &recorder.handle(),
+        ::metrics::set_default_local_recorder(&recorder),
+    );
+    let (world, mut flow, pause) = (
+        World::new().await,
+        WorkflowLayer::<Foo>::new(),
+        Pause::new(),
+    );
     flow.apply("child", (), |object, ()| config_map(&object.name_any(), ""));
-    let stack = ServiceBuilder::new().layer(MetricsLayer::new()).layer(full_stack().into_inner()).layer(flow);
-    let running =
-        world.start(world.controller_of().concurrency(2), stack, move |object: Arc<Foo>, cx: Context| async move {
+    let stack = ServiceBuilder::new()
+        .layer(MetricsLayer::new())
+        .layer(full_stack().into_inner())
+        .layer(flow);
+    let running = world.start(
+        world.controller_of().concurrency(2),
+        stack,
+        move |object: Arc<Foo>, cx: Context| async move {
             match &*object.spec.value {
                 "flaky" if cx.attempt() < 2 => return Err("no luck"),
                 "failing" => return Err("no luck"),
@@ -40,7 +60,8 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
                 _ => {}
             }
             Ok(Action::Done)
-        });
+        },
+    );
     running.until_ready().await;
     world.create("object-a").await;
     world.ready("object-a").await;
@@ -59,9 +80,17 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
         (&["api_requests_total", "patch", "ConfigMap", "201"], 2),
         (&["node_outcomes_total", "child", "ready"], 4),
     ] {
-        assert_eq!(total(metrics, parts), f64::from(expected), "{parts:?} in {}", metrics.render());
+        assert_eq!(
+            total(metrics, parts),
+            f64::from(expected),
+            "{parts:?} in {}",
+            metrics.render()
+        );
     }
-    assert_eq!(total(metrics, &["echoes_dropped_total"]), total(metrics, &["writes_total", "sent"]));
+    assert_eq!(
+        total(metrics, &["echoes_dropped_total"]),
+        total(metrics, &["writes_total", "sent"])
+    );
 
     // One of each trouble at once.
     world.edit("object-a", "failing").await;
@@ -69,11 +98,25 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
     world.apply(&json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": "object-bad"}, "spec": {"count": -5}})).await.unwrap();
     until_logged("set aside").await;
     for index in 0..3 {
-        world.post(Foo::new(&format!("object-slow-{index}"), FooSpec { value: "slow".into(), count: None })).await;
+        world
+            .post(Foo::new(
+                &format!("object-slow-{index}"),
+                FooSpec {
+                    value: "slow".into(),
+                    count: None,
+                },
+            ))
+            .await;
     }
     until("both workers to be held", || pause.arrivals() == 2).await;
-    let deaf = world.traffic().fail(503, |request| request.resource == "configmaps" && !request.is_write());
-    world.traffic().expire_watches(|watch| watch.resource == "configmaps").await.unwrap();
+    let deaf = world.traffic().fail(503, |request| {
+        request.resource == "configmaps" && !request.is_write()
+    });
+    world
+        .traffic()
+        .expire_watches(|watch| watch.resource == "configmaps")
+        .await
+        .unwrap();
     let troubles = [
         "failing_primaries",
         "undecodable_objects",
@@ -82,7 +125,11 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
         "oldest_pass_age",
         "watches_down",
     ];
-    for name in troubles.into_iter().chain(["watch_restarts_total", "watch_silence_seconds", "leader"]) {
+    for name in
+        troubles
+            .into_iter()
+            .chain(["watch_restarts_total", "watch_silence_seconds", "leader"])
+    {
         until_total(metrics, &[name], |value| value > 0.0).await;
     }
     deaf.release();
@@ -90,11 +137,20 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
 
     let churn = || (0..100).map(|index| format!("object-{index}"));
     world.create_many(churn()).await;
-    let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "name": "nobody", "uid": "1"});
+    let owner =
+        json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "name": "nobody", "uid": "1"});
     let stray = json!({"name": "stray", "labels": {lapstrake::MANAGED_BY: "operator"}, "ownerReferences": [owner]});
-    world.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": stray})).await.unwrap();
+    world
+        .apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": stray}))
+        .await
+        .unwrap();
     world.ready("object-99").await;
-    for name in world.names::<Foo>().await.iter().filter(|name| *name != "object-bad") {
+    for name in world
+        .names::<Foo>()
+        .await
+        .iter()
+        .filter(|name| *name != "object-bad")
+    {
         world.delete::<Foo>(name).await;
     }
     world.delete::<Foo>("object-bad").await;
@@ -104,7 +160,12 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
         until_total(metrics, &[name], |value| value == 0.0).await;
     }
     let text = metrics.render();
-    assert!(!text.contains("object-") && !text.contains(world.namespace()) && text.lines().count() < 200, "{text}");
+    assert!(
+        !text.contains("object-")
+            && !text.contains(world.namespace())
+            && text.lines().count() < 200,
+        "{text}"
+    );
     running.stop().await;
     assert_eq!(total(metrics, &["lapstrake_leader"]), 0.0);
 }
@@ -118,7 +179,13 @@ async fn promtool(args: &[&str], input: &str) {
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     let mut child = command.spawn().expect("install Prometheus");
-    child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .await
+        .unwrap();
     let output = child.wait_with_output().await.unwrap();
     assert!(
         output.status.success(),
@@ -129,64 +196,131 @@ async fn promtool(args: &[&str], input: &str) {
 }
 
 fn names_in(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| word.starts_with("lapstrake_"))
+    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .filter(|word| word.starts_with("lapstrake_"))
 }
 
 #[tokio::test]
 #[ignore = "needs Prometheus"]
 async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_the_dashboard() {
-    let (world, plane, folder) =
-        (World::new().await, ControlPlane::shared().await.unwrap(), tempfile::tempdir().unwrap());
+    let (world, plane, folder) = (
+        World::new().await,
+        ControlPlane::shared().await.unwrap(),
+        tempfile::tempdir().unwrap(),
+    );
     world
-        .apply_yaml(&String::from_utf8(example("webpage").arg("crds").output().await.unwrap().stdout).unwrap())
+        .apply_yaml(
+            &String::from_utf8(
+                example("webpage")
+                    .arg("crds")
+                    .output()
+                    .await
+                    .unwrap()
+                    .stdout,
+            )
+            .unwrap(),
+        )
         .await
         .unwrap();
-    world.apply_yaml(include_str!("../../../examples/webpage/sample.yaml")).await.unwrap();
+    world
+        .apply_yaml(include_str!("../../../examples/webpage/sample.yaml"))
+        .await
+        .unwrap();
     let mut operator = example("webpage");
-    operator.args(["run", "--kubeconfig"]).arg(plane.kubeconfig()).args([
-        "--admin-address=127.0.0.1:0",
-        "--namespace",
-        world.namespace(),
-    ]);
+    operator
+        .args(["run", "--kubeconfig"])
+        .arg(plane.kubeconfig())
+        .args([
+            "--admin-address=127.0.0.1:0",
+            "--namespace",
+            world.namespace(),
+        ]);
     let mut operator = operator.spawn().unwrap();
     let mut log = BufReader::new(operator.stderr.take().unwrap()).lines();
-    let target = log.next_line().await.unwrap().unwrap().rsplit_once("address=").unwrap().1.to_owned();
+    let target = log
+        .next_line()
+        .await
+        .unwrap()
+        .unwrap()
+        .rsplit_once("address=")
+        .unwrap()
+        .1
+        .to_owned();
     world.get::<Service>("hello").await;
 
     let root = env!("CARGO_MANIFEST_DIR");
     let scrape = json!({"job_name": "operator", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]});
-    let config = json!({"rule_files": [format!("{root}/docs/alerts.yaml")], "scrape_configs": [scrape]});
+    let config =
+        json!({"rule_files": [format!("{root}/docs/alerts.yaml")], "scrape_configs": [scrape]});
     std::fs::write(folder.path().join("prometheus.yml"), config.to_string()).unwrap();
-    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
     let mut server = Command::new("prometheus");
     server.args([
         "--config.file=prometheus.yml",
         "--storage.tsdb.path=data",
         &format!("--web.listen-address={address}"),
     ]);
-    let _server =
-        server.current_dir(&folder).stderr(Stdio::null()).kill_on_drop(true).spawn().expect("install Prometheus");
+    let _server = server
+        .current_dir(&folder)
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .expect("install Prometheus");
     let query = async |query: &str| {
-        let query = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
-        let answer = http_client().get(format!("http://{address}/api/v1/query?{query}")).send().await?.text().await?;
+        let query = form_urlencoded::Serializer::new(String::new())
+            .append_pair("query", query)
+            .finish();
+        let answer = http_client()
+            .get(format!("http://{address}/api/v1/query?{query}"))
+            .send()
+            .await?
+            .text()
+            .await?;
         let answer: Value = serde_json::from_str(&answer)?;
-        Result::<_>::Ok(answer["data"]["result"].as_array().ok_or(answer.to_string())?.len())
+        Result::<_>::Ok(
+            answer["data"]["result"]
+                .as_array()
+                .ok_or(answer.to_string())?
+                .len(),
+        )
     };
     let until_answered = async |text: &str| {
-        let check =
-            || async { query(text).await.and_then(|series| if series > 0 { Ok(()) } else { Err("no series".into()) }) };
+        let check = || async {
+            query(text).await.and_then(|series| {
+                if series > 0 {
+                    Ok(())
+                } else {
+                    Err("no series".into())
+                }
+            })
+        };
         eventually(text, check).await.unwrap();
     };
 
-    let (dashboard, rules) = (include_str!("../../../docs/dashboard.json"), include_str!("../../../docs/alerts.yaml"));
+    let (dashboard, rules) = (
+        include_str!("../../../docs/dashboard.json"),
+        include_str!("../../../docs/alerts.yaml"),
+    );
     let panels = serde_json::from_str::<Value>(dashboard).unwrap()["panels"].take();
-    let targets: Vec<&Value> =
-        panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap()).collect();
+    let targets: Vec<&Value> = panels
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap())
+        .collect();
     assert!(targets.len() > 20);
     for target in targets {
         let text = target["expr"].as_str().unwrap();
-        until_answered(&text.replace("$job", ".*").replace("$controller", ".*").replace("$__rate_interval", "1m"))
-            .await;
+        until_answered(
+            &text
+                .replace("$job", ".*")
+                .replace("$controller", ".*")
+                .replace("$__rate_interval", "1m"),
+        )
+        .await;
     }
     for name in names_in(dashboard).chain(names_in(rules)) {
         until_answered(name).await;
@@ -196,10 +330,22 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
     promtool(&["check", "metrics"], &metrics).await;
     promtool(&["check", "rules", "docs/alerts.yaml"], "").await;
     promtool(&["test", "rules", "tests/alerts.yaml"], "").await;
-    for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
-        assert!(include_str!("../../alerts.yaml").contains(alert), "{alert} is not tested");
+    for alert in rules
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("- alert: "))
+    {
+        assert!(
+            include_str!("../../alerts.yaml").contains(alert),
+            "{alert} is not tested"
+        );
     }
-    let served: std::collections::BTreeSet<_> =
-        metrics.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names_in).collect();
-    assert_eq!(served, names_in(include_str!("../../../docs/observing.md")).collect());
+    let served: std::collections::BTreeSet<_> = metrics
+        .lines()
+        .filter(|line| line.starts_with("# TYPE"))
+        .flat_map(names_in)
+        .collect();
+    assert_eq!(
+        served,
+        names_in(include_str!("../../../docs/observing.md")).collect()
+    );
 }

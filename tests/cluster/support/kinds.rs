@@ -4,7 +4,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[kube(group = "test.example.com", version = "v1", kind = "Foo", plural = "foos", namespaced, status = "FooStatus")]
+#[kube(
+    group = "test.example.com",
+    version = "v1",
+    kind = "Foo",
+    plural = "foos",
+    namespaced,
+    status = "FooStatus"
+)]
 #[kube(derive = "Default")]
 pub(crate) struct FooSpec {
     #[serde(default, skip_serializing_if = "String::is_empty")]

@@ -26,24 +26,38 @@ pub(crate) fn capture() {
     LOG.with_borrow_mut(Vec::clear);
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new("info,lapstrake=trace")).with_ansi(false);
+        let log = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::new("info,lapstrake=trace"))
+            .with_ansi(false);
         // A test of the library's own set-up has installed that.
-        _ = log.with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE).with_writer(|| ThreadLog).try_init();
+        _ = log
+            .with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE)
+            .with_writer(|| ThreadLog)
+            .try_init();
     });
 }
 
 /// The lines logged so far that hold `text`.
 pub(crate) fn logged(text: &str) -> Vec<String> {
     LOG.with_borrow(|log| {
-        String::from_utf8_lossy(log).lines().filter(|line| line.contains(text)).map(Into::into).collect()
+        String::from_utf8_lossy(log)
+            .lines()
+            .filter(|line| line.contains(text))
+            .map(Into::into)
+            .collect()
     })
 }
 
 /// The same of warnings alone. The line that closes a failed span has its error too.
 pub(crate) fn warned(text: &str) -> Vec<String> {
-    logged(text).into_iter().filter(|line| line.contains(" WARN ")).collect()
+    logged(text)
+        .into_iter()
+        .filter(|line| line.contains(" WARN "))
+        .collect()
 }
 
 pub(crate) async fn until_logged(text: &str) -> String {
-    lapstrake::testkit::eventually(text, || async { logged(text).pop().ok_or("not logged") }).await.unwrap()
+    lapstrake::testkit::eventually(text, || async { logged(text).pop().ok_or("not logged") })
+        .await
+        .unwrap()
 }

@@ -46,7 +46,9 @@ pub(crate) type Filtered = ServiceBuilder<Filtering>;
 
 /// The two layers that give one pass per change.
 pub(crate) fn filtered() -> Filtered {
-    ServiceBuilder::new().layer(ReadAfterWriteLayer::new()).layer(OwnEventsLayer::new())
+    ServiceBuilder::new()
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new())
 }
 
 type Writing = Stack<FinalizerLayer<Foo>, Stack<StatusLayer<Foo>, Stack<RetryLayer, Filtering>>>;
@@ -54,7 +56,10 @@ type Writing = Stack<FinalizerLayer<Foo>, Stack<StatusLayer<Foo>, Stack<RetryLay
 /// All that a workflow can use.
 pub(crate) fn full_stack() -> ServiceBuilder<Writing> {
     let retry = RetryLayer::new().policy(lapstrake::layers::retry::Backoff::new(50 * MS, 500 * MS));
-    filtered().layer(retry).layer(StatusLayer::new()).layer(FinalizerLayer::new(FINALIZER))
+    filtered()
+        .layer(retry)
+        .layer(StatusLayer::new())
+        .layer(FinalizerLayer::new(FINALIZER))
 }
 
 pub(crate) fn leak<T>(value: T) -> &'static T {
@@ -62,25 +67,44 @@ pub(crate) fn leak<T>(value: T) -> &'static T {
 }
 
 pub(crate) async fn until(what: &str, condition: impl Fn() -> bool) {
-    eventually(what, || async { condition().then_some(()).ok_or("not yet") }).await.unwrap();
+    eventually(what, || async {
+        condition().then_some(()).ok_or("not yet")
+    })
+    .await
+    .unwrap();
 }
 
 #[track_caller]
 pub(crate) fn assert_says(error: &lapstrake::Error, kind: ErrorKind, parts: &[&str]) {
     let says_all = parts.iter().all(|part| error.to_string().contains(part));
-    assert!(error.kind() == kind && says_all, "{:?}: {error}", error.kind());
+    assert!(
+        error.kind() == kind && says_all,
+        "{:?}: {error}",
+        error.kind()
+    );
 }
 
 pub(crate) fn named(name: &str) -> ObjectMeta {
-    ObjectMeta { name: Some(name.into()), ..Default::default() }
+    ObjectMeta {
+        name: Some(name.into()),
+        ..Default::default()
+    }
 }
 
 pub(crate) fn config_map(name: &str, value: &str) -> ConfigMap {
-    ConfigMap { metadata: named(name), data: Some([("value".into(), value.into())].into()), ..Default::default() }
+    ConfigMap {
+        metadata: named(name),
+        data: Some([("value".into(), value.into())].into()),
+        ..Default::default()
+    }
 }
 
 pub(crate) fn value_of(config_map: &ConfigMap) -> &str {
-    config_map.data.as_ref().and_then(|data| data.get("value")).map_or("", String::as_str)
+    config_map
+        .data
+        .as_ref()
+        .and_then(|data| data.get("value"))
+        .map_or("", String::as_str)
 }
 
 pub(crate) fn workload(kind: &str, name: &str) -> Value {
@@ -96,9 +120,21 @@ pub(crate) fn documents(yaml: &str) -> Vec<Value> {
 
 /// What an operator's manifests grant, as in `team-a: configmaps get,list`, where `*` is the whole cluster.
 pub(crate) fn granted(operator: &Operator) -> Vec<String> {
-    let join = |list: &Value| Vec::from_iter(list.as_array().into_iter().flatten().filter_map(Value::as_str)).join(",");
+    let join = |list: &Value| {
+        Vec::from_iter(
+            list.as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str),
+        )
+        .join(",")
+    };
     let mut lines = Vec::new();
-    for role in documents(&operator.manifests(&lapstrake::Install::new("image")).unwrap()) {
+    for role in documents(
+        &operator
+            .manifests(&lapstrake::Install::new("image"))
+            .unwrap(),
+    ) {
         for rule in role["rules"].as_array().into_iter().flatten() {
             let parts = ["resources", "verbs", "resourceNames"].map(|part| join(&rule[part]));
             lines.push(format!(
@@ -120,14 +156,24 @@ pub(crate) async fn failing(_: Arc<Foo>, _: Context) -> Result<Action> {
 }
 
 pub(crate) async fn show(object: &Foo, cx: &Context, value: impl Into<String>) -> Result<Action> {
-    cx.apply_status(object, json!({"value": value.into()})).await?;
+    cx.apply_status(object, json!({"value": value.into()}))
+        .await?;
     Ok(Action::Done)
 }
 
 /// Puts the values of the related ConfigMaps in the status.
 pub(crate) async fn gather(object: Arc<Foo>, cx: Context) -> Result<Action> {
     let related = cx.list::<ConfigMap>().related().await?;
-    show(&object, &cx, related.iter().map(|found| value_of(found)).collect::<Vec<_>>().join(",")).await
+    show(
+        &object,
+        &cx,
+        related
+            .iter()
+            .map(|found| value_of(found))
+            .collect::<Vec<_>>()
+            .join(","),
+    )
+    .await
 }
 
 /// A namespaced CRD that takes any content. The last version is the stored one.
@@ -149,7 +195,8 @@ pub(crate) fn open_crd(group: &str, kind: &str, versions: &[&str]) -> Value {
 
 /// Copies the spec into a ConfigMap and into the status.
 pub(crate) async fn mirror(object: Arc<Foo>, cx: Context) -> Result<Action> {
-    cx.apply_owned(config_map(&object.name_any(), &object.spec.value)).await?;
+    cx.apply_owned(config_map(&object.name_any(), &object.spec.value))
+        .await?;
     cx.apply_status(&object, object.served()).await?;
     Ok(Action::Done)
 }

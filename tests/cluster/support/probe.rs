@@ -18,10 +18,15 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    pub(crate) async fn run<K: Object>(&'static self, req: Request<K>, next: Next<K>) -> Result<Action> {
+    pub(crate) async fn run<K: Object>(
+        &'static self,
+        req: Request<K>,
+        next: Next<K>,
+    ) -> Result<Action> {
         let key = req.snapshot().key().clone();
         if key.name() == MARKER {
-            *self.marker.lock() = Some((req.snapshot().version().to_string(), req.context().clone()));
+            *self.marker.lock() =
+                Some((req.snapshot().version().to_string(), req.context().clone()));
             return Ok(Action::Done);
         }
         self.begun.fetch_add(1, SeqCst);

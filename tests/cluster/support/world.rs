@@ -99,10 +99,16 @@ impl World {
         // Boxed, so that the runtime is compiled once for each kind and not once for each test.
         let stack = ServiceBuilder::new()
             .layer_fn(BoxCloneService::new)
-            .layer(from_fn(move |req: Request<K>, next| self.probe.run(req, next)))
+            .layer(from_fn(move |req: Request<K>, next| {
+                self.probe.run(req, next)
+            }))
             .layer(stack.into_inner());
         controller.build(stack, move |object: Arc<K>, cx: Context| {
-            self.runs.lock().push(Run { object: json!(object), attempt: cx.attempt(), at: Instant::now() });
+            self.runs.lock().push(Run {
+                object: json!(object),
+                attempt: cx.attempt(),
+                at: Instant::now(),
+            });
             handler(object, cx)
         })
     }
@@ -117,7 +123,11 @@ impl World {
         L: Layer<Handler<K>, Service: Stack<K>>,
         F: HandlerFuture,
     {
-        let running = Running::new(self.build(controller, stack, handler).unwrap().into_operator());
+        let running = Running::new(
+            self.build(controller, stack, handler)
+                .unwrap()
+                .into_operator(),
+        );
         self.started.lock().push(running.task.abort_handle());
         running
     }
@@ -151,11 +161,23 @@ impl World {
     /// `status reason: message`.
     pub(crate) async fn says(&self, name: &str, text: &str) -> String {
         let ready = |object: &Foo| {
-            let ready = object.status().conditions?.into_iter().find(|condition| condition.type_ == "Ready")?;
+            let ready = object
+                .status()
+                .conditions?
+                .into_iter()
+                .find(|condition| condition.type_ == "Ready")?;
             let line = format!("{} {}: {}", ready.status, ready.reason, ready.message);
-            Some(line).filter(|line| ready.observed_generation == object.metadata.generation && line.contains(text))
+            Some(line).filter(|line| {
+                ready.observed_generation == object.metadata.generation && line.contains(text)
+            })
         };
-        ready(&self.wait_for(name, |object| ready(object).is_some()).await.unwrap()).unwrap()
+        ready(
+            &self
+                .wait_for(name, |object| ready(object).is_some())
+                .await
+                .unwrap(),
+        )
+        .unwrap()
     }
 
     pub(crate) async fn ready(&self, name: &str) {
@@ -163,7 +185,12 @@ impl World {
     }
 
     pub(crate) fn runs(&self, name: &str) -> Vec<Run> {
-        self.runs.lock().iter().filter(|run| run.object["metadata"]["name"] == name).cloned().collect()
+        self.runs
+            .lock()
+            .iter()
+            .filter(|run| run.object["metadata"]["name"] == name)
+            .cloned()
+            .collect()
     }
 
     pub(crate) fn all_runs(&self) -> Vec<Run> {
@@ -175,8 +202,14 @@ impl World {
     }
 
     pub(crate) async fn until_runs(&self, name: &str, count: usize) -> Vec<Run> {
-        let check = || async { Some(self.runs(name)).filter(|runs| runs.len() >= count).ok_or(self.runs(name).len()) };
-        eventually(&format!("{count} runs of {name}"), check).await.unwrap()
+        let check = || async {
+            Some(self.runs(name))
+                .filter(|runs| runs.len() >= count)
+                .ok_or(self.runs(name).len())
+        };
+        eventually(&format!("{count} runs of {name}"), check)
+            .await
+            .unwrap()
     }
 
     /// How often the handler has run for `name`, once nothing more is going to happen.
@@ -190,14 +223,22 @@ impl World {
         let mut marker = json!(Foo::new(MARKER, FooSpec::default()));
         marker["spec"]["count"] = self.markers.fetch_add(1, SeqCst).into();
         let version = self.apply(&marker).await.unwrap().version().to_string();
-        let seen = || async { self.probe.marker.lock().clone().filter(|(seen, _)| *seen == version).ok_or("not yet") };
+        let seen = || async {
+            self.probe
+                .marker
+                .lock()
+                .clone()
+                .filter(|(seen, _)| *seen == version)
+                .ok_or("not yet")
+        };
         eventually("the marker's pass", seen).await.unwrap().1
     }
 
     /// Waits until the operator has heard of all that has happened so far, by sending a marker through each watch.
     pub(crate) async fn sync(&self) {
         let cx = self.mark_primaries().await;
-        let bare = |kind: &str| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": MARKER}});
+        let bare =
+            |kind: &str| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": MARKER}});
         let mut service = bare("Service");
         service["spec"] = json!({"clusterIP": "None"});
         let markers = [
@@ -205,14 +246,19 @@ impl World {
             (Kind::of::<Secret>(), bare("Secret")),
             (Kind::of::<Service>(), service),
             (Kind::of::<Deployment>(), workload("Deployment", MARKER)),
-            (Kind::new("apps/v1", "StatefulSet", "statefulsets"), workload("StatefulSet", MARKER)),
+            (
+                Kind::new("apps/v1", "StatefulSet", "statefulsets"),
+                workload("StatefulSet", MARKER),
+            ),
         ];
         for (kind, mut marker) in markers {
             for watch in cx.watches(&kind, Some(self.namespace())) {
-                marker["metadata"]["labels"] =
-                    json!({"round": self.markers.fetch_add(1, SeqCst).to_string(), lapstrake::MANAGED_BY: "operator"});
+                marker["metadata"]["labels"] = json!({"round": self.markers.fetch_add(1, SeqCst).to_string(), lapstrake::MANAGED_BY: "operator"});
                 let written = self.apply(&marker).await.unwrap();
-                until("a watch to deliver its marker", || watch.position() >= *written.version()).await;
+                until("a watch to deliver its marker", || {
+                    watch.position() >= *written.version()
+                })
+                .await;
             }
         }
         self.mark_primaries().await;
@@ -224,10 +270,17 @@ impl World {
             until("passes to end", || self.probe.in_flight.lock().is_empty()).await;
             let before = self.probe.begun.load(SeqCst);
             self.sync().await;
-            if self.probe.begun.load(SeqCst) == before { Ok(()) } else { Err("passes keep coming") }
+            if self.probe.begun.load(SeqCst) == before {
+                Ok(())
+            } else {
+                Err("passes keep coming")
+            }
         };
         eventually("the operator to settle", round).await.unwrap();
-        assert!(!self.probe.overlapped.load(SeqCst), "two passes over one object overlapped");
+        assert!(
+            !self.probe.overlapped.load(SeqCst),
+            "two passes over one object overlapped"
+        );
     }
 
     fn api(&self, kind: &Kind) -> Api<DynamicObject> {
@@ -247,44 +300,75 @@ impl World {
 
     pub(crate) async fn post<K: Object>(&self, object: K) -> K {
         let object = serde_json::from_value(json!(object)).unwrap();
-        let params = PostParams { field_manager: Some("user".into()), ..Default::default() };
-        self.api(&Kind::of::<K>()).create(&params, &object).await.unwrap().try_parse().unwrap()
+        let params = PostParams {
+            field_manager: Some("user".into()),
+            ..Default::default()
+        };
+        self.api(&Kind::of::<K>())
+            .create(&params, &object)
+            .await
+            .unwrap()
+            .try_parse()
+            .unwrap()
     }
 
     pub(crate) async fn create(&self, name: &str) -> Foo {
-        self.post(Foo::new(name, FooSpec { value: "first".into(), count: None })).await
+        self.post(Foo::new(
+            name,
+            FooSpec {
+                value: "first".into(),
+                count: None,
+            },
+        ))
+        .await
     }
 
     pub(crate) async fn create_many(&self, names: impl Iterator<Item = String>) {
-        futures::StreamExt::for_each_concurrent(futures::stream::iter(names), 8, |name| async move {
-            drop(self.create(&name).await)
-        })
+        futures::StreamExt::for_each_concurrent(
+            futures::stream::iter(names),
+            8,
+            |name| async move { drop(self.create(&name).await) },
+        )
         .await;
     }
 
     pub(crate) async fn patch<K: Object>(&self, name: &str, patch: Value) {
-        self.api(&Kind::of::<K>()).patch(name, &PatchParams::apply("user"), &Patch::Merge(patch)).await.unwrap();
+        self.api(&Kind::of::<K>())
+            .patch(name, &PatchParams::apply("user"), &Patch::Merge(patch))
+            .await
+            .unwrap();
     }
 
     pub(crate) async fn edit(&self, name: &str, value: &str) {
-        self.patch::<Foo>(name, json!({"spec": {"value": value}})).await;
+        self.patch::<Foo>(name, json!({"spec": {"value": value}}))
+            .await;
     }
 
     pub(crate) async fn annotate<K: Object>(&self, name: &str, key: &str, value: impl Into<Value>) {
-        self.patch::<K>(name, json!({"metadata": {"annotations": {key: value.into()}}})).await;
+        self.patch::<K>(
+            name,
+            json!({"metadata": {"annotations": {key: value.into()}}}),
+        )
+        .await;
     }
 
     pub(crate) async fn set_finalizers<K: Object>(&self, name: &str, finalizers: &[&str]) {
-        self.patch::<K>(name, json!({"metadata": {"finalizers": finalizers}})).await;
+        self.patch::<K>(name, json!({"metadata": {"finalizers": finalizers}}))
+            .await;
     }
 
     /// Waits until a Foo's status has `value`.
     pub(crate) async fn shows(&self, name: &str, value: &str) -> Foo {
-        self.wait_for(name, |object: &Foo| object.status().value.as_deref() == Some(value)).await.unwrap()
+        self.wait_for(name, |object: &Foo| {
+            object.status().value.as_deref() == Some(value)
+        })
+        .await
+        .unwrap()
     }
 
     pub(crate) async fn label<K: Object>(&self, name: &str, value: &str) {
-        self.patch::<K>(name, json!({"metadata": {"labels": {"touched": value}}})).await;
+        self.patch::<K>(name, json!({"metadata": {"labels": {"touched": value}}}))
+            .await;
     }
 
     pub(crate) async fn delete<K: Object>(&self, name: &str) {
@@ -292,7 +376,11 @@ impl World {
     }
 
     pub(crate) async fn find<K: Object>(&self, name: &str) -> Option<K> {
-        self.api(&Kind::of::<K>()).get_opt(name).await.unwrap().map(|object| object.try_parse().unwrap())
+        self.api(&Kind::of::<K>())
+            .get_opt(name)
+            .await
+            .unwrap()
+            .map(|object| object.try_parse().unwrap())
     }
 
     pub(crate) async fn get<K: Object>(&self, name: &str) -> K {
@@ -301,8 +389,15 @@ impl World {
 
     /// The names of all objects of a kind but the marker.
     pub(crate) async fn names<K: Object>(&self) -> Vec<String> {
-        let list = self.api(&Kind::of::<K>()).list(&Default::default()).await.unwrap();
-        list.iter().map(ResourceExt::name_any).filter(|name| name != MARKER).collect()
+        let list = self
+            .api(&Kind::of::<K>())
+            .list(&Default::default())
+            .await
+            .unwrap();
+        list.iter()
+            .map(ResourceExt::name_any)
+            .filter(|name| name != MARKER)
+            .collect()
     }
 
     /// Waits until a Foo's status says that its present spec has been served.
@@ -324,7 +419,12 @@ impl World {
     }
 
     pub(crate) fn requests(&self, filter: impl Fn(&Exchange) -> bool) -> Vec<String> {
-        self.traffic().requests().iter().filter(|request| filter(request)).map(ToString::to_string).collect()
+        self.traffic()
+            .requests()
+            .iter()
+            .filter(|request| filter(request))
+            .map(ToString::to_string)
+            .collect()
     }
 
     /// Runs `body` once, as the pass over a new Foo called `a`, and gives what it returns.
@@ -343,15 +443,25 @@ impl World {
         if self.find::<Foo>("a").await.is_none() {
             self.create("a").await;
         }
-        self.start(controller, stack, move |object: Arc<Foo>, cx| -> lapstrake::PassFuture {
-            let once = (object.name_any() == "a").then(|| once.lock().take()).flatten();
-            Box::pin(async move {
-                if let Some((body, sender)) = once {
-                    _ = sender.send(body(object, cx).await);
-                }
-                Ok(Action::Done)
-            })
-        });
-        tokio::time::timeout(Duration::from_secs(120), receiver).await.unwrap().expect("the pass panicked").unwrap()
+        self.start(
+            controller,
+            stack,
+            move |object: Arc<Foo>, cx| -> lapstrake::PassFuture {
+                let once = (object.name_any() == "a")
+                    .then(|| once.lock().take())
+                    .flatten();
+                Box::pin(async move {
+                    if let Some((body, sender)) = once {
+                        _ = sender.send(body(object, cx).await);
+                    }
+                    Ok(Action::Done)
+                })
+            },
+        );
+        tokio::time::timeout(Duration::from_secs(120), receiver)
+            .await
+            .unwrap()
+            .expect("the pass panicked")
+            .unwrap()
     }
 }

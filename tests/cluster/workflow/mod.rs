@@ -21,7 +21,9 @@ fn copy<A>(name: &'static str) -> impl Fn(&Foo, A) -> ConfigMap {
 
 /// As many ConfigMaps as the primary's count, each with its value.
 fn many<A>(object: &Foo, _: A) -> Vec<ConfigMap> {
-    (0..object.spec.count.unwrap_or(0)).map(|index| config_map(&format!("item-{index}"), &object.spec.value)).collect()
+    (0..object.spec.count.unwrap_or(0))
+        .map(|index| config_map(&format!("item-{index}"), &object.spec.value))
+        .collect()
 }
 
 fn is_on(object: &Foo) -> bool {
@@ -30,11 +32,14 @@ fn is_on(object: &Foo) -> bool {
 
 impl World {
     async fn holds(&self, name: &str, value: &str) -> ConfigMap {
-        self.wait_for(name, |found| value_of(found) == value).await.unwrap()
+        self.wait_for(name, |found| value_of(found) == value)
+            .await
+            .unwrap()
     }
 
     async fn set_count(&self, name: &str, count: usize) {
-        self.patch::<Foo>(name, json!({"spec": {"count": count}})).await;
+        self.patch::<Foo>(name, json!({"spec": {"count": count}}))
+            .await;
     }
 
     async fn create_ready(&self, name: &str) {

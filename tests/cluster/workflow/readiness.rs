@@ -21,7 +21,12 @@ async fn a_node_that_we_have_changed_is_not_ready_until_its_controller_says_so_a
     flow.apply("after", app, copy("after"));
     world.flow(flow);
     world.create("a").await;
-    world.says("a", "app: waiting (its controller has not seen generation 1); after: blocked by app").await;
+    world
+        .says(
+            "a",
+            "app: waiting (its controller has not seen generation 1); after: blocked by app",
+        )
+        .await;
     assert_eq!(world.names::<ConfigMap>().await, [""; 0]);
     world.mark_ready::<Deployment>("app").await.unwrap();
     world.holds("after", "first").await;
@@ -34,16 +39,31 @@ async fn a_node_that_we_have_changed_is_not_ready_until_its_controller_says_so_a
 
 #[tokio::test]
 async fn a_time_limit_fails_a_node_with_no_event_and_starts_again_with_a_new_spec() {
-    let (world, mut flow, waits) = (World::new().await, Flow::new(), leak(Mutex::new(Vec::new())));
-    flow.apply("app", (), |_, ()| typed::<Deployment>(workload("Deployment", "app")))
-        .ready_when(rolled_out)
-        .ready_within(300 * MS);
-    world.start(world.controller_of(), full_stack().layer(flow), move |object: Arc<Foo>, cx| {
-        waits.lock().push(object.spec.value.clone());
-        no_handler(object, cx)
-    });
+    let (world, mut flow, waits) = (
+        World::new().await,
+        Flow::new(),
+        leak(Mutex::new(Vec::new())),
+    );
+    flow.apply("app", (), |_, ()| {
+        typed::<Deployment>(workload("Deployment", "app"))
+    })
+    .ready_when(rolled_out)
+    .ready_within(300 * MS);
+    world.start(
+        world.controller_of(),
+        full_stack().layer(flow),
+        move |object: Arc<Foo>, cx| {
+            waits.lock().push(object.spec.value.clone());
+            no_handler(object, cx)
+        },
+    );
     world.create("a").await;
-    world.says("a", "False Failed: app: failed (not ready within 300ms: its controller has not seen").await;
+    world
+        .says(
+            "a",
+            "False Failed: app: failed (not ready within 300ms: its controller has not seen",
+        )
+        .await;
     world.edit("a", "second").await;
     world.says("a", "not ready within").await;
     // The handler runs only while the node has not failed.
@@ -55,7 +75,9 @@ async fn a_time_limit_fails_a_node_with_no_event_and_starts_again_with_a_new_spe
 #[tokio::test]
 async fn a_step_that_waits_is_asked_again_with_no_event() {
     let (world, mut flow, calls) = (World::new().await, Flow::new(), leak(AtomicUsize::new(0)));
-    let step = flow.step("probe", (), move |_, (), _| async move { Ok(calls.fetch_add(1, SeqCst)) });
+    let step = flow.step("probe", (), move |_, (), _| async move {
+        Ok(calls.fetch_add(1, SeqCst))
+    });
     step.ready_when(|_, calls| *calls >= 1);
     world.flow(flow);
     world.create_ready("a").await;
@@ -68,26 +90,62 @@ async fn the_stock_checks_wait_for_real_objects_until_they_are_ready() {
     let pod = json!({"containers": [{"name": "main", "image": "nginx"}], "restartPolicy": "Never"});
     let object = |spec: Value| json!({"metadata": {"name": "x"}, "spec": spec});
     let (job, pod) = (object(json!({"template": {"spec": pod}})), object(pod));
-    let claim = object(json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}));
+    let claim = object(
+        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}),
+    );
     let balancer = object(json!({"type": "LoadBalancer", "ports": [{"port": 80}]}));
-    world.post(typed::<k8s_openapi::api::core::v1::ServiceAccount>(json!({"metadata": {"name": "default"}}))).await;
-    flow.apply("sets", (), |_, ()| vec![typed::<StatefulSet>(workload("StatefulSet", "x"))])
-        .ready_when(all(rolled_out));
-    flow.apply("daemon", (), |_, ()| typed::<DaemonSet>(workload("DaemonSet", "x"))).ready_when(rolled_out);
-    flow.apply("job", (), move |_, ()| typed::<Job>(job.clone())).ready_when(completed);
-    flow.create_once("pod", (), move |_, ()| typed::<Pod>(pod.clone())).ready_when(running);
-    flow.apply("claim", (), move |_, ()| typed::<PersistentVolumeClaim>(claim.clone())).ready_when(bound);
-    flow.apply("balancer", (), move |_, ()| typed::<Service>(balancer.clone())).ready_when(has_address);
+    world
+        .post(typed::<k8s_openapi::api::core::v1::ServiceAccount>(
+            json!({"metadata": {"name": "default"}}),
+        ))
+        .await;
+    flow.apply("sets", (), |_, ()| {
+        vec![typed::<StatefulSet>(workload("StatefulSet", "x"))]
+    })
+    .ready_when(all(rolled_out));
+    flow.apply("daemon", (), |_, ()| {
+        typed::<DaemonSet>(workload("DaemonSet", "x"))
+    })
+    .ready_when(rolled_out);
+    flow.apply("job", (), move |_, ()| typed::<Job>(job.clone()))
+        .ready_when(completed);
+    flow.create_once("pod", (), move |_, ()| typed::<Pod>(pod.clone()))
+        .ready_when(running);
+    flow.apply("claim", (), move |_, ()| {
+        typed::<PersistentVolumeClaim>(claim.clone())
+    })
+    .ready_when(bound);
+    flow.apply("balancer", (), move |_, ()| {
+        typed::<Service>(balancer.clone())
+    })
+    .ready_when(has_address);
     world.flow(flow);
     world.create("a").await;
-    assert_eq!(world.says("a", "Waiting: sets: waiting (x: its controller").await.matches("waiting").count(), 6);
+    assert_eq!(
+        world
+            .says("a", "Waiting: sets: waiting (x: its controller")
+            .await
+            .matches("waiting")
+            .count(),
+        6
+    );
     world.mark_ready::<StatefulSet>("x").await.unwrap();
     world.mark_ready::<DaemonSet>("x").await.unwrap();
     world.mark_ready::<Job>("x").await.unwrap();
     world.mark_ready::<Pod>("x").await.unwrap();
-    world.mark_ready::<PersistentVolumeClaim>("x").await.unwrap();
-    world.says("a", "Waiting: balancer: waiting (its load balancer has no address)").await;
-    let address = kube::api::Patch::Merge(json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}));
+    world
+        .mark_ready::<PersistentVolumeClaim>("x")
+        .await
+        .unwrap();
+    world
+        .says(
+            "a",
+            "Waiting: balancer: waiting (its load balancer has no address)",
+        )
+        .await;
+    let address = kube::api::Patch::Merge(
+        json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}),
+    );
     kube::Api::<Service>::default_namespaced(world.admin())
         .patch_status("x", &Default::default(), &address)
         .await
@@ -106,8 +164,7 @@ fn the_stock_checks_tell_each_stage_of_a_rollout_and_its_failure() {
         json_patch::merge(&mut object, &json!({"spec": spec, "status": status}));
         format!("{:?}", check(&(), &typed(object)))
     }
-    let pods =
-        |all, updated, available| json!({"replicas": all, "updatedReplicas": updated, "availableReplicas": available});
+    let pods = |all, updated, available| json!({"replicas": all, "updatedReplicas": updated, "availableReplicas": available});
     let has = |name, status, more: Value| {
         let mut condition = json!({"type": name, "status": status, "reason": "R", "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z"});
         json_patch::merge(&mut condition, &more);
@@ -116,37 +173,114 @@ fn the_stock_checks_tell_each_stage_of_a_rollout_and_its_failure() {
     let (two, none) = (json!({"replicas": 2}), json!({}));
     let staged = |strategy| json!({"replicas": 2, "updateStrategy": strategy});
     let (deployment, set) = (rolled_out::<(), Deployment>, rolled_out::<(), StatefulSet>);
-    let daemons =
-        |updated| json!({"desiredNumberScheduled": 2, "updatedNumberScheduled": updated, "numberAvailable": 2});
+    let daemons = |updated| json!({"desiredNumberScheduled": 2, "updatedNumberScheduled": updated, "numberAvailable": 2});
     for (said, expected) in [
-        (says(deployment, two.clone(), pods(2, 1, 2)), "1 of 2 pods are updated"),
-        (says(deployment, two.clone(), pods(3, 2, 2)), "1 old pods remain"),
-        (says(deployment, two.clone(), pods(2, 2, 1)), "1 of 2 pods are available"),
-        (says(deployment, json!({"replicas": 0}), none.clone()), "Ready"),
         (
-            says(deployment, two.clone(), has("Progressing", "False", json!({"reason": "ProgressDeadlineExceeded"}))),
+            says(deployment, two.clone(), pods(2, 1, 2)),
+            "1 of 2 pods are updated",
+        ),
+        (
+            says(deployment, two.clone(), pods(3, 2, 2)),
+            "1 old pods remain",
+        ),
+        (
+            says(deployment, two.clone(), pods(2, 2, 1)),
+            "1 of 2 pods are available",
+        ),
+        (
+            says(deployment, json!({"replicas": 0}), none.clone()),
+            "Ready",
+        ),
+        (
+            says(
+                deployment,
+                two.clone(),
+                has(
+                    "Progressing",
+                    "False",
+                    json!({"reason": "ProgressDeadlineExceeded"}),
+                ),
+            ),
             "Failed",
         ),
         (says(set, two, pods(2, 1, 2)), "1 of 2 pods are updated"),
-        (says(set, staged(json!({"rollingUpdate": {"partition": 1}})), pods(2, 1, 2)), "Ready"),
-        (says(set, staged(json!({"type": "OnDelete"})), pods(2, 0, 2)), "Ready"),
-        (says(rolled_out::<(), DaemonSet>, none.clone(), daemons(1)), "1 of 2 pods are updated"),
         (
-            says(completed, none.clone(), has("Failed", "True", json!({"message": "gave up"}))),
+            says(
+                set,
+                staged(json!({"rollingUpdate": {"partition": 1}})),
+                pods(2, 1, 2),
+            ),
+            "Ready",
+        ),
+        (
+            says(set, staged(json!({"type": "OnDelete"})), pods(2, 0, 2)),
+            "Ready",
+        ),
+        (
+            says(rolled_out::<(), DaemonSet>, none.clone(), daemons(1)),
+            "1 of 2 pods are updated",
+        ),
+        (
+            says(
+                completed,
+                none.clone(),
+                has("Failed", "True", json!({"message": "gave up"})),
+            ),
             "Failed(\"Failed is True: gave up",
         ),
-        (says(running, none.clone(), json!({"phase": "Failed"})), "Failed"),
-        (says(running, none.clone(), has("Ready", "True", json!({"observedGeneration": 1}))), "not seen generation 2"),
-        (says(bound, none.clone(), json!({"phase": "Lost"})), "Failed"),
-        (says(has_address, none.clone(), none.clone()), "Ready"),
-        (says(condition::<(), Foo>("Ready"), none.clone(), none.clone()), "it has no Ready condition"),
-        (says(condition::<(), Foo>("Ready"), none.clone(), has("Ready", "False", none.clone())), "Ready is False: R"),
         (
-            says(condition::<(), Foo>("Ready"), none.clone(), has("Ready", "True", json!({"observedGeneration": 1}))),
+            says(running, none.clone(), json!({"phase": "Failed"})),
+            "Failed",
+        ),
+        (
+            says(
+                running,
+                none.clone(),
+                has("Ready", "True", json!({"observedGeneration": 1})),
+            ),
+            "not seen generation 2",
+        ),
+        (
+            says(bound, none.clone(), json!({"phase": "Lost"})),
+            "Failed",
+        ),
+        (says(has_address, none.clone(), none.clone()), "Ready"),
+        (
+            says(condition::<(), Foo>("Ready"), none.clone(), none.clone()),
+            "it has no Ready condition",
+        ),
+        (
+            says(
+                condition::<(), Foo>("Ready"),
+                none.clone(),
+                has("Ready", "False", none.clone()),
+            ),
+            "Ready is False: R",
+        ),
+        (
+            says(
+                condition::<(), Foo>("Ready"),
+                none.clone(),
+                has("Ready", "True", json!({"observedGeneration": 1})),
+            ),
             "not seen",
         ),
-        (says(condition::<(), Foo>("Ready"), none.clone(), has("Ready", "True", none)), "Ready"),
+        (
+            says(
+                condition::<(), Foo>("Ready"),
+                none.clone(),
+                has("Ready", "True", none),
+            ),
+            "Ready",
+        ),
     ] {
-        assert!(if expected == "Ready" { said == expected } else { said.contains(expected) }, "{said} for {expected}");
+        assert!(
+            if expected == "Ready" {
+                said == expected
+            } else {
+                said.contains(expected)
+            },
+            "{said} for {expected}"
+        );
     }
 }

@@ -25,29 +25,48 @@ async fn a_dependent_elsewhere_is_owned_by_annotation_repaired_and_deleted_with_
         };
         let node = flow.apply("far", (), placed(away));
         let (key, _) = match place {
-            "annotation" => ("example.com/for", node.owned_by_annotation("example.com/for")),
-            "namespace" => ("lapstrake.dev/owner", node.in_namespaces([away.namespace()])),
+            "annotation" => (
+                "example.com/for",
+                node.owned_by_annotation("example.com/for"),
+            ),
+            "namespace" => (
+                "lapstrake.dev/owner",
+                node.in_namespaces([away.namespace()]),
+            ),
             _ => (
                 "lapstrake.dev/owner",
-                node.in_cluster(&Cluster::new("edge", away.client())).in_namespaces([away.namespace()]),
+                node.in_cluster(&Cluster::new("edge", away.client()))
+                    .in_namespaces([away.namespace()]),
             ),
         };
         home.flow(flow).until_ready().await;
         home.create_ready("a").await;
         let far = away.holds("far", "first").await;
-        assert_eq!((far.owner_references().len(), &far.annotations()[key]), (0, &format!("{}/a", home.namespace())));
-        away.patch::<ConfigMap>("far", json!({"data": {"value": "damaged"}})).await;
+        assert_eq!(
+            (far.owner_references().len(), &far.annotations()[key]),
+            (0, &format!("{}/a", home.namespace()))
+        );
+        away.patch::<ConfigMap>("far", json!({"data": {"value": "damaged"}}))
+            .await;
         away.holds("far", "first").await;
         assert_eq!(home.settled_runs("a").await, 2);
         home.edit("a", "second").await;
         away.holds("far", "second").await;
 
-        away.patch::<ConfigMap>("far", json!({"metadata": {"annotations": null}})).await;
-        away.wait_for("far", |repaired: &ConfigMap| repaired.annotations() == far.annotations()).await.unwrap();
+        away.patch::<ConfigMap>("far", json!({"metadata": {"annotations": null}}))
+            .await;
+        away.wait_for("far", |repaired: &ConfigMap| {
+            repaired.annotations() == far.annotations()
+        })
+        .await
+        .unwrap();
         // Lost again, and this time there is no pass to repair it before the deletion.
         home.settle().await;
-        let held = away.traffic().hold_events(|watch| watch.resource == "configmaps");
-        away.patch::<ConfigMap>("far", json!({"metadata": {"annotations": null}})).await;
+        let held = away
+            .traffic()
+            .hold_events(|watch| watch.resource == "configmaps");
+        away.patch::<ConfigMap>("far", json!({"metadata": {"annotations": null}}))
+            .await;
         home.delete_for_good("a").await;
         held.release();
         assert!(away.find::<ConfigMap>("far").await.is_none(), "{place}");
@@ -57,11 +76,22 @@ async fn a_dependent_elsewhere_is_owned_by_annotation_repaired_and_deleted_with_
 #[tokio::test]
 async fn two_primaries_do_not_share_or_delete_each_other_s_cluster_scoped_dependent() {
     let (world, mut flow) = (World::new().await, Flow::new());
-    flow.apply("role", (), |_, ()| ClusterRole { metadata: named(world.namespace()), ..Default::default() });
+    flow.apply("role", (), |_, ()| ClusterRole {
+        metadata: named(world.namespace()),
+        ..Default::default()
+    });
     world.flow(flow);
     world.create_ready("a").await;
     world.create("b").await;
-    world.says("b", &format!("it is controlled by Foo.test.example.com {}/a", world.namespace())).await;
+    world
+        .says(
+            "b",
+            &format!(
+                "it is controlled by Foo.test.example.com {}/a",
+                world.namespace()
+            ),
+        )
+        .await;
     world.delete_for_good("b").await;
     assert_eq!(world.deletes(), [""; 0]);
     world.delete_for_good("a").await;
