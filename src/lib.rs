@@ -30,65 +30,59 @@ extern crate self as lapstrake;
 #[path = "../layers/mod.rs"]
 pub mod layers;
 pub mod prelude;
-pub mod read;
+
+// Each of these folders imports only from those above it, and `tests/layout.rs` checks that.
+// The blank lines keep rustfmt from sorting them.
+
+mod util;
+
+mod error;
+
+mod object;
+
 pub mod telemetry;
+
+mod api;
+
+mod cache;
+
+mod queue;
+
+mod source;
+
+mod pass;
+
+mod stack;
+
+mod controller;
+
+mod operator;
+
+mod deploy;
+
 #[cfg(feature = "testkit")]
 pub mod testkit;
-pub mod write;
 
-mod client;
-mod cluster;
-mod context;
-mod controller;
-mod declaration;
-mod deploy;
-mod dry_run;
-mod error;
-mod events;
-mod from_fn;
-mod handler;
-mod inspector;
-mod object;
-mod operator;
-mod port;
-mod queue;
-mod request;
-mod rights;
-mod select;
-mod slots;
-mod source;
-mod table;
-mod trigger;
-mod watch;
-
-pub use client::{client, client_for, read_kubeconfig};
-pub use cluster::Cluster;
-pub use context::Context;
+pub use api::{client, client_for, read_kubeconfig};
+pub use cache::Watch;
 pub use controller::{Controller, Pipeline};
-pub use declaration::Declaration;
 pub use deploy::{Check, Cli, Install};
-pub use dry_run::DryRun;
 pub use error::{Error, ErrorKind, Recourse, Result, error_chain};
-pub use from_fn::{FromFn, FromFnLayer, Next, Stack, from_fn};
-pub use handler::{Handler, HandlerFuture, HandlerOutput, no_handler};
-pub use inspector::Progress;
 pub use kube::runtime::events::EventType;
 pub use object::{
-    AnyObject, AsObject, Key, Kind, ManagedFields, Object, Snapshot, Target, Version,
+    AnyObject, AsObject, Cluster, Key, Kind, LabelSelector, ManagedFields, Object, Shard, Snapshot,
+    Target, Version,
 };
 pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
-pub use port::Port;
-pub use request::{Action, Phase, Request};
-pub use rights::Right;
-pub use select::{LabelSelector, Shard};
+pub use pass::{Context, DryRun, Port, Progress, read, write};
+pub use queue::{Action, Phase, Trigger, Triggers};
 pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};
+pub use stack::{
+    Declaration, FromFn, FromFnLayer, Handler, HandlerFuture, HandlerOutput, Next, PassFuture,
+    Request, Right, Stack, from_fn, no_handler,
+};
 pub use tower::BoxError;
-pub use trigger::{Trigger, Triggers};
-pub use watch::Watch;
 pub use {clap, json_patch, k8s_openapi, kube, serde_json, tower};
-
-/// The future of a pass, as the built-in layers return it.
-pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;
 
 /// Compiles the code in the manual.
 #[cfg(all(doctest, feature = "testkit"))]

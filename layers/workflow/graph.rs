@@ -8,8 +8,8 @@ use lapstrake::{Cluster, Declaration, Kind, Object, Right, Source};
 use super::{
     Readiness,
     node::{Id, Value},
+    order::Shape,
     report::NODE_OUTCOMES,
-    schedule::Shape,
     state,
     work::Work,
 };

@@ -42,11 +42,11 @@ mod graph;
 mod mermaid;
 mod node;
 mod objects;
+mod order;
 mod prune;
 pub mod ready;
 mod report;
 mod run;
-mod schedule;
 mod state;
 mod work;
 

@@ -6,7 +6,7 @@ use super::{
     super::retry::{is_permanent, recourse},
     Node,
     node::Value,
-    schedule::Shape,
+    order::Shape,
 };
 
 pub(super) const NODE_OUTCOMES: &str = "lapstrake_node_outcomes_total";

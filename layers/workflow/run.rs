@@ -16,7 +16,7 @@ use tracing::{Instrument, field::Empty};
 use super::{
     NodeOutcome, Readiness, Report,
     graph::{Graph, Role, Spec},
-    schedule::{Schedule, Task, Verdict},
+    order::{Schedule, Task, Verdict},
     state,
     work::{Job, Made, Run},
 };

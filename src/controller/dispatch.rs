@@ -9,8 +9,13 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Shared, pass::begin};
-use crate::{Error, ErrorKind, Object, Stack, operator::Permit};
+use super::pass::begin;
+use crate::{
+    error::Error,
+    object::Object,
+    pass::{Permit, Shared},
+    stack::{OrderCheck, Stack},
+};
 
 /// When a pass that is still running, or a stack that is still not ready, is first reported.
 pub(super) const SLOW: Duration = Duration::from_secs(60);
@@ -18,6 +23,7 @@ pub(super) const SLOW: Duration = Duration::from_secs(60);
 /// One controller's work in one term of leadership.
 pub(super) struct Shift {
     pub(super) shared: Arc<Shared>,
+    pub(super) order: Arc<OrderCheck>,
     pub(super) permit: Permit,
     pub(super) stop: CancellationToken,
     pub(super) drain_limit: Duration,
@@ -71,9 +77,7 @@ async fn dispatch<K: Object>(
     // Since when the stack has been asked for readiness that no pass has used.
     let mut asking: Option<Instant> = None;
     loop {
-        if let Some(refusal) = shared.refusal.get() {
-            return Err(Error::new(ErrorKind::Config, refusal));
-        }
+        shift.order.verdict()?;
         let (wake_at, can_start) = shared
             .queue
             .with(|queue, now| (queue.advance(now), queue.can_start()));

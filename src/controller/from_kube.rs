@@ -8,8 +8,12 @@ use kube::runtime::controller::Action as KubeAction;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    Action, Context, Controller, Error, ErrorKind, Handler, Object, Pipeline, Result, Stack,
-    declaration, error_chain,
+    controller::{Controller, Pipeline},
+    error::{Error, ErrorKind, Result, error_chain},
+    object::Object,
+    pass::Context,
+    queue::Action,
+    stack::{Handler, Stack, declaration},
 };
 
 impl<K: Object> Controller<K> {

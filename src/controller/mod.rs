@@ -12,13 +12,16 @@ use kube::Client;
 use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    AnyObject, Context, Declaration, Error, ErrorKind, Handler, HandlerFuture, Key, Kind,
-    Namespaces, Notifier, Object, Poller, Right, Source, Stack, declaration, queue::Settings,
-    source::Link, write::check_manager,
+    error::{Error, ErrorKind},
+    object::{AnyObject, Key, Kind, Object},
+    pass::{Context, write::check_manager},
+    queue::Settings,
+    source::{Link, Namespaces, Notifier, Poller, Source},
+    stack::{Declaration, Handler, HandlerFuture, Right, Stack, declaration},
 };
 pub use pipeline::Pipeline;
 use pipeline::Plan;
-pub(crate) use pipeline::Shared;
+pub(crate) use pipeline::{Overrides, RunningController};
 
 /// Sets up a controller for primaries of kind `K`.
 ///

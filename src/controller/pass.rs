@@ -11,17 +11,13 @@ use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{
-    Shared,
-    dispatch::{SLOW, Shift},
-};
+use super::dispatch::{SLOW, Shift};
 use crate::{
-    Action, Context, Error, Object, PassFuture, Request, Stack, Trigger, Version,
-    context::{Pass, SeenGone},
-    error_chain,
-    handler::catch_panic,
-    inspector::Recording,
-    queue::{DEFAULT_RETRY, Ending, Retry, Started},
+    error::{Error, error_chain},
+    object::{Object, Version},
+    pass::{Context, Pass, Recording, SeenGone, Shared},
+    queue::{Action, DEFAULT_RETRY, Ending, Retry, Started, Trigger},
+    stack::{PassFuture, Request, Stack, catch_panic},
 };
 
 /// How soon to ask again what became of a primary that left a selector.
@@ -97,7 +93,7 @@ pub(super) fn begin<K: Object>(
     let cx = Context::new(pass.clone(), phase);
     let recording = shared.is_inspected.then(|| Recording::begin(&cx, &started));
     let call = || {
-        let req = Request::new(started.triggers.clone(), cx)?;
+        let req = Request::new(started.triggers.clone(), cx, shift.order.clone())?;
         Ok::<_, Error>(stack.call(req).map_err(Into::into).boxed())
     };
     let future = match catch_unwind(AssertUnwindSafe(call)) {

@@ -1,9 +1,4 @@
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
@@ -16,18 +11,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::dispatch::{self, Shift};
 use crate::{
-    Cluster, Declaration, Error, ErrorKind, Key, Kind, Namespaces, Notifier, Object, Operator,
-    Right, Settings, Stack, Trigger,
-    dry_run::Rehearsal,
-    events::Publisher,
-    operator::Permit,
-    queue::{self, Lane, SharedQueue},
-    slots::Slots,
-    source::{Claim, Link, Poll, PollState, Route, Sources},
-    watch::Registry,
+    cache::Registry,
+    error::{Error, ErrorKind},
+    object::{Cluster, Key, Kind, LabelSelector, Object, Shard},
+    pass::{Permit, Publisher, Rehearsal, Shared},
+    queue::{self, Lane, SharedQueue, Trigger},
+    source::{Link, Namespaces, Notifier, Poll, PollState, Route, Sources},
+    stack::{Declaration, OrderCheck, Right, Stack},
+    util::Slots,
 };
 
-/// A controller with its stack, ready to run alone or in an [`Operator`]. Cheap to clone.
+/// A controller with its stack, ready to run alone or in an [`Operator`](crate::Operator). Cheap to clone.
 #[derive(Clone)]
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline {
@@ -38,7 +32,8 @@ pub struct Pipeline {
 }
 
 #[cfg(feature = "testkit")]
-type Erased<K> = tower::util::BoxCloneService<crate::Request<K>, crate::Action, crate::BoxError>;
+type Erased<K> =
+    tower::util::BoxCloneService<crate::stack::Request<K>, crate::queue::Action, tower::BoxError>;
 
 /// All that was said to a `Controller`, with its type erased.
 pub(super) struct Plan {
@@ -65,49 +60,25 @@ impl Plan {
     }
 }
 
-/// One run of a controller: what its passes share.
-pub(crate) struct Shared {
-    pub(crate) name: String,
-    pub(crate) manager: Arc<str>,
-    pub(crate) cluster: Cluster,
-    pub(crate) sources: Arc<Sources>,
-    pub(crate) polls: Vec<PollState>,
-    pub(crate) queue: Arc<SharedQueue>,
-    pub(crate) state: Arc<Slots>,
-    pub(crate) all_events: bool,
-    /// Whether `build` saw the layers. If not, they are checked as passes go through them.
-    pub(crate) order_checked: bool,
-    /// Stops the controller, because its stack breaks a rule.
-    pub(crate) refusal: OnceLock<String>,
-    /// Keeps the watches of layers that `build` did not see.
-    claims: Mutex<HashMap<String, Arc<Claim>>>,
-    /// The layers that have declared themselves, from the top down.
-    pub(crate) layers: Mutex<Vec<Declaration>>,
-    pub(crate) events: Publisher,
-    pub(crate) dry_run: Option<Rehearsal>,
-    /// Whether passes are recorded for the inspector.
+/// The operator's settings that apply to each of its controllers.
+pub(crate) struct Overrides {
+    /// Replaces the controller's own limit on concurrent reconciles.
+    pub(crate) concurrency: Option<usize>,
+    /// Replaces the controller's own namespaces.
+    pub(crate) namespaces: Option<Namespaces>,
+    /// Narrows the primaries, in addition to the controller's own selector.
+    pub(crate) selector: Option<LabelSelector>,
+    pub(crate) shard: Option<Shard>,
+    pub(crate) dry_run: bool,
+    /// Whether reconciles are recorded for the inspector.
     pub(crate) is_inspected: bool,
-    pub(super) queue_wait: metrics::Histogram,
 }
 
-impl Shared {
-    /// Takes note of a layer that `build` did not see, and starts its watches.
-    pub(crate) fn meet(&self, layer: &Declaration) -> Result<(), Error> {
-        let mut layers = self.layers.lock();
-        if layers.iter().all(|met| met.name() != layer.name()) {
-            layers.push(layer.clone());
-        }
-        let mut claims = self.claims.lock();
-        for (name, route) in layer.routes() {
-            if !claims.contains_key(name) {
-                claims.insert(
-                    name.clone(),
-                    self.sources.claim(name, route.clone(), &self.manager)?,
-                );
-            }
-        }
-        Ok(())
-    }
+/// A controller whose watches have been started.
+#[derive(Clone)]
+pub(crate) struct RunningController {
+    pub(crate) state: Arc<Shared>,
+    pub(crate) order: Arc<OrderCheck>,
 }
 
 impl Pipeline {
@@ -129,6 +100,10 @@ impl Pipeline {
     /// The controller's name.
     pub fn name(&self) -> &str {
         &self.plan.name
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.plan.client
     }
 
     pub(crate) fn kind(&self) -> &Kind {
@@ -181,20 +156,14 @@ impl Pipeline {
         Some(Self::new(self.plan.clone(), layer.layer(stack)))
     }
 
-    /// An operator with this one controller, and its name and client.
-    pub fn into_operator(self) -> Operator {
-        Operator::new(self.name(), self.plan.client.clone()).controller(self)
-    }
-
-    /// Runs it alone with the default settings, as [`Operator::run`] does.
-    pub async fn run(self) -> Result<(), Error> {
-        self.into_operator().run().await
-    }
-
     /// Starts its watches.
-    pub(crate) fn start(&self, registry: &Arc<Registry>, settings: &Settings) -> Arc<Shared> {
+    pub(crate) fn start(
+        &self,
+        registry: &Arc<Registry>,
+        overrides: &Overrides,
+    ) -> RunningController {
         let plan = &self.plan;
-        let concurrency = settings.concurrency.unwrap_or(plan.queue.concurrency);
+        let concurrency = overrides.concurrency.unwrap_or(plan.queue.concurrency);
         let queue = Arc::new(SharedQueue::new(queue::Settings {
             concurrency,
             ..plan.queue
@@ -207,16 +176,17 @@ impl Pipeline {
                 route.scope.labels = route
                     .scope
                     .labels
-                    .and(&settings.selector.clone().unwrap_or_default());
-                route.scope.shard = settings.shard;
+                    .and(&overrides.selector.clone().unwrap_or_default());
+                route.scope.shard = overrides.shard;
             }
             Arc::new(route)
         };
         let routes = plan.routes.iter().cloned().map(narrow).collect();
-        let namespaces = settings
-            .named_namespaces()
+        let namespaces = overrides
+            .namespaces
+            .clone()
             .unwrap_or_else(|| plan.namespaces.clone());
-        Arc::new(Shared {
+        let state = Arc::new(Shared {
             name: plan.name.clone(),
             manager: plan.manager().into(),
             cluster: Cluster::new("", plan.client.clone()),
@@ -231,29 +201,34 @@ impl Pipeline {
             queue,
             state: plan.state.clone(),
             all_events: plan.queue.all_events,
-            order_checked: plan.layers.is_some(),
-            claims: Mutex::default(),
-            layers: Mutex::new(plan.layers.clone().unwrap_or_default()),
             events: Publisher::new(&plan.name),
-            dry_run: settings.dry_run.then(Rehearsal::default),
-            is_inspected: settings.inspector.is_some(),
+            dry_run: overrides.dry_run.then(Rehearsal::default),
+            is_inspected: overrides.is_inspected,
             queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => plan.name.clone()),
-            refusal: OnceLock::new(),
-        })
+        });
+        RunningController {
+            state,
+            order: Arc::new(OrderCheck::new(plan.layers.clone())),
+        }
     }
 
     /// Does what only a leader does: polls, reads its streams and runs passes, until `stop` and the drain.
     pub(crate) fn lead(
         &self,
-        shared: Arc<Shared>,
+        controller: RunningController,
         permit: Permit,
         stop: CancellationToken,
         drain_limit: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
+        let RunningController {
+            state: shared,
+            order,
+        } = controller;
         let (plan, passes) = (
             self.plan.clone(),
             (self.dispatch)(Shift {
                 shared: shared.clone(),
+                order,
                 permit,
                 stop,
                 drain_limit,

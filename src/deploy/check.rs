@@ -5,7 +5,12 @@ use std::{collections::BTreeMap, fmt};
 use futures::future::try_join_all;
 
 use super::needs::{Needs, Resource, Rules};
-use crate::{Cluster, Error, ErrorKind, Kind, Operator, rights::Access};
+use crate::{
+    api::Access,
+    error::{Error, ErrorKind},
+    object::{Cluster, Kind},
+    operator::Operator,
+};
 
 /// What [`Operator::check`] found. It displays as what is missing, and how to add it.
 pub struct Check {

@@ -12,11 +12,10 @@ use kube::{Client, client::Body};
 
 use super::Install;
 use crate::{
-    Error, ErrorKind, Key, Operator, Result, Settings,
-    client::{impersonating, infer_config},
-    client_for, error_chain,
-    object::{is_label, is_subdomain},
-    read_kubeconfig,
+    api::{client_for, impersonating, infer_config, read_kubeconfig},
+    error::{Error, ErrorKind, Result, error_chain},
+    object::{Key, is_label, is_subdomain},
+    operator::{Operator, Settings},
 };
 
 /// The commands `run`, `manifests`, `crds` and `check`.

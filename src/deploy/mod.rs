@@ -10,7 +10,11 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Error, ErrorKind, Operator, Settings, object::is_label};
+use crate::{
+    error::{Error, ErrorKind},
+    object::is_label,
+    operator::{Operator, Settings},
+};
 pub use check::Check;
 pub use cli::Cli;
 use needs::{Needs, Rules};

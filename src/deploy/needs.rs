@@ -6,10 +6,12 @@ use k8s_openapi::api::{coordination::v1::Lease, core::v1::Namespace};
 use serde_json::{Value, json};
 
 use crate::{
-    Error, ErrorKind, Kind, Operator, Pipeline, Right, Settings, Shard,
-    object::{is_label, is_subdomain},
-    rights::Reach,
+    controller::Pipeline,
+    error::{Error, ErrorKind},
+    object::{Kind, Shard, is_label, is_subdomain},
+    operator::{Operator, Settings},
     source::Choice,
+    stack::{Reach, Right},
 };
 
 pub(super) struct Needs(pub(super) Vec<Need>);

@@ -3,7 +3,11 @@
 use serde_json::{Value, json};
 
 use super::{Plan, needs::Rules};
-use crate::{Error, ErrorKind, Kind, object::is_subdomain, rights::Reach};
+use crate::{
+    error::{Error, ErrorKind},
+    object::{Kind, is_subdomain},
+    stack::Reach,
+};
 
 /// OLM has no field for them.
 const OPTIONAL_KINDS: &str = "lapstrake.dev/optional-kinds";

@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, value::RawValue};
 
-use crate::{Error, ErrorKind, Snapshot};
+use crate::{
+    error::{Error, ErrorKind},
+    object::Snapshot,
+};
 
 /// The first of the characters that stand for blanks, all from a private-use block that starts with this byte.
 const FIRST_MARK: u32 = 0xE000;
@@ -222,7 +225,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Kind;
+    use crate::object::Kind;
 
     fn snapshot(entries: &Value) -> Snapshot {
         let object = json!({"metadata": {"name": "a", "managedFields": entries}});

@@ -8,8 +8,7 @@ use std::{
 
 use kube::core::ClusterResourceScope;
 
-use super::{AnyObject, Object};
-use crate::Cluster;
+use super::{AnyObject, Cluster, Object};
 
 /// A kind of object at one API version, with what it takes to address it. Cheap to clone.
 ///

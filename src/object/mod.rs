@@ -1,7 +1,9 @@
 //! What names an object, and the form in which the runtime holds one.
 
+mod cluster;
 mod fields;
 mod kind;
+mod select;
 mod snapshot;
 mod target;
 mod text;
@@ -12,8 +14,11 @@ use std::{fmt::Debug, sync::Arc};
 use kube::Resource;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use cluster::Cluster;
 pub use fields::ManagedFields;
 pub use kind::Kind;
+pub(crate) use select::{FieldSelector, escape};
+pub use select::{LabelSelector, Shard};
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};
 pub(crate) use target::{is_label, is_subdomain};

@@ -17,7 +17,7 @@ use super::{
     Key, Kind, Target, Version,
     text::{MAX_BYTES, Received, Text},
 };
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// One version of one object, of any kind, as the server sent it. Cheap to clone.
 ///

@@ -5,7 +5,10 @@ use std::net::SocketAddr;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, ErrorKind, Operator};
+use crate::{
+    error::{Error, ErrorKind},
+    operator::Operator,
+};
 
 #[derive(Clone, Copy)]
 pub(super) enum Site {
@@ -29,7 +32,7 @@ pub(super) async fn serve(
         Site::Admin => ("admin server", routes(operator)),
         Site::Inspector => (
             "inspector",
-            crate::inspector::routes(operator, address.ip().is_loopback()),
+            crate::operator::inspector::routes(operator, address.ip().is_loopback()),
         ),
     };
     let refuse = |error| {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use parking_lot::Mutex;
 
-use crate::{controller::Shared, queue::Census};
+use crate::{controller::RunningController, queue::Census};
 
 /// The gauges that were last set. One that no longer applies goes to 0, since a recorder cannot drop it.
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Gauges {
         &self,
         operator: &str,
         is_leading: bool,
-        controllers: &[std::sync::Arc<Shared>],
+        controllers: &[RunningController],
     ) {
         let mut last = self.0.lock();
         let mut readings = Readings::new();
@@ -90,10 +90,11 @@ impl Gauges {
     }
 }
 
-fn read(controller: &Shared, readings: &mut Readings) {
-    controller
-        .layers
-        .lock()
+fn read(running: &RunningController, readings: &mut Readings) {
+    let controller = &running.state;
+    running
+        .order
+        .layers()
         .iter()
         .for_each(|layer| layer.keep_up(&controller.name));
     let label = Label::new("controller", controller.name.clone());

@@ -1,6 +1,9 @@
 use std::fmt;
 
-use crate::{Error, ErrorKind, controller::Shared};
+use crate::{
+    error::{Error, ErrorKind},
+    pass::Shared,
+};
 
 /// How an operator stands, from [`Operator::health`](crate::Operator::health). It displays as the text of `/readyz`.
 #[derive(Clone, Debug, Default)]

@@ -4,6 +4,8 @@ mod admin;
 mod election;
 mod gauges;
 mod health;
+mod inspector;
+mod pipeline;
 mod prometheus;
 mod run;
 mod settings;
@@ -22,8 +24,12 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::Client;
 use parking_lot::Mutex;
 
-use crate::{DryRun, Error, ErrorKind, Kind, Pipeline};
-pub(crate) use election::Permit;
+use crate::{
+    controller::Pipeline,
+    error::{Error, ErrorKind},
+    object::Kind,
+    pass::DryRun,
+};
 pub use health::{Health, SourceHealth, SourceState};
 pub(crate) use run::Run;
 pub use settings::Settings;

@@ -21,13 +21,19 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Health, Operator, Permit, Settings, SourceHealth, SourceState,
+    Health, Operator, Settings, SourceHealth, SourceState,
     admin::{self, Site},
-    election::{Election, Standing},
+    election::Election,
     gauges::{self, Gauges},
     prometheus,
 };
-use crate::{Cluster, DryRun, Error, ErrorKind, Key, Watch, controller::Shared, watch::Registry};
+use crate::{
+    cache::{Registry, Watch},
+    controller::RunningController,
+    error::{Error, ErrorKind},
+    object::{Cluster, Key},
+    pass::{DryRun, LeaseStatus, Permit},
+};
 
 /// How often start-up looks at the watches, and how often it says what it is still waiting for.
 const STARTUP_POLL: Duration = Duration::from_millis(10);
@@ -39,10 +45,10 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct Run {
     pub(crate) name: String,
     pub(crate) registry: Arc<Registry>,
-    pub(crate) controllers: Vec<Arc<Shared>>,
+    pub(crate) controllers: Vec<RunningController>,
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
-    lease: Option<(Key, watch::Receiver<Standing>)>,
+    lease: Option<(Key, watch::Receiver<LeaseStatus>)>,
 }
 
 /// Gives what it found, if it is a dry run.
@@ -87,7 +93,7 @@ pub(super) async fn run(
         let controllers = operator
             .pipelines
             .iter()
-            .map(|pipeline| pipeline.start(&registry, settings))
+            .map(|pipeline| pipeline.start(&registry, &settings.overrides()))
             .collect();
         let lease = election
             .as_ref()
@@ -157,13 +163,13 @@ pub(super) async fn run(
         result = work => result?,
         never = on_shutdown => match never {},
         never = run.keep_up(), if !settings.dry_run => match never {},
-        _ = join_all(run.controllers.iter().map(|controller| controller.sources.clone().maintain())) => {}
+        _ = join_all(run.controllers.iter().map(|controller| controller.state.sources.clone().maintain())) => {}
     }
     Ok(settings.dry_run.then(|| {
         DryRun::of(
             run.controllers
                 .iter()
-                .filter_map(|controller| controller.dry_run.as_ref()),
+                .filter_map(|controller| controller.state.dry_run.as_ref()),
         )
     }))
 }
@@ -173,7 +179,7 @@ impl Run {
         let mut sources: Vec<SourceHealth> = self
             .controllers
             .iter()
-            .flat_map(|controller| SourceHealth::all_of(controller))
+            .flat_map(|controller| SourceHealth::all_of(&controller.state))
             .collect();
         if let Some((key, standing)) = &self.lease {
             let failure = standing.borrow().failure.clone();
@@ -192,7 +198,7 @@ impl Run {
     }
 
     fn is_leading(&self) -> bool {
-        let holds = |standing: &Standing| {
+        let holds = |standing: &LeaseStatus| {
             standing
                 .term
                 .as_ref()
@@ -221,7 +227,7 @@ impl Run {
         let rehearsals = || {
             self.controllers
                 .iter()
-                .filter_map(|shared| Some((shared.dry_run.as_ref()?, &*shared.queue)))
+                .filter_map(|shared| Some((shared.state.dry_run.as_ref()?, &*shared.state.queue)))
         };
         rehearsals().for_each(|(rehearsal, queue)| rehearsal.begin(queue));
         let end = async {
@@ -266,11 +272,11 @@ impl Run {
             // A namespace selector that has just been answered brings more watches.
             self.controllers
                 .iter()
-                .for_each(|controller| controller.sources.align());
+                .for_each(|controller| controller.state.sources.align());
             let views: Vec<_> = self
                 .controllers
                 .iter()
-                .map(|controller| controller.sources.view())
+                .map(|controller| controller.state.sources.view())
                 .collect();
             let waiting: Vec<_> = views
                 .iter()
@@ -304,7 +310,7 @@ impl Run {
     async fn lead_each_term(
         &self,
         operator: &Operator,
-        standing: watch::Receiver<Standing>,
+        standing: watch::Receiver<LeaseStatus>,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         loop {
@@ -315,7 +321,7 @@ impl Run {
                     () = stop.cancelled() => return Ok(()),
                     permit = &mut acquire => break permit,
                     () = sleep(STANDBY_MEMORY) => for controller in &self.controllers {
-                        controller.queue.with(|queue, now| queue.forget_departed(STANDBY_MEMORY, now));
+                        controller.state.queue.with(|queue, now| queue.forget_departed(STANDBY_MEMORY, now));
                     },
                 }
             };
@@ -323,7 +329,7 @@ impl Run {
             self.registry.catch_up();
             self.controllers
                 .iter()
-                .for_each(|controller| controller.sources.align());
+                .for_each(|controller| controller.state.sources.align());
             tokio::select! {
                 biased;
                 () = permit.lost() => tracing::warn!("the Lease was not renewed in time; running passes are cancelled"),
@@ -339,7 +345,7 @@ impl Run {
         permit: Permit,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        let start = |(pipeline, controller): (&crate::Pipeline, &Arc<Shared>)| {
+        let start = |(pipeline, controller): (&crate::controller::Pipeline, &RunningController)| {
             pipeline
                 .lead(
                     controller.clone(),

@@ -3,7 +3,12 @@ use std::{fmt, net::SocketAddr, time::Duration};
 use clap::{Parser, builder::BoolishValueParser};
 use k8s_openapi::jiff::SignedDuration;
 
-use crate::{Error, ErrorKind, LabelSelector, Namespaces, Shard};
+use crate::{
+    controller::Overrides,
+    error::{Error, ErrorKind},
+    object::{LabelSelector, Shard},
+    source::Namespaces,
+};
 
 /// What whoever runs an operator decides. Each field is a flag and an environment variable.
 ///
@@ -106,6 +111,17 @@ impl Default for Settings {
 
 impl Settings {
     /// The namespaces that were named, if any were.
+    pub(super) fn overrides(&self) -> Overrides {
+        Overrides {
+            concurrency: self.concurrency,
+            namespaces: self.named_namespaces(),
+            selector: self.selector.clone(),
+            shard: self.shard,
+            dry_run: self.dry_run,
+            is_inspected: self.inspector.is_some(),
+        }
+    }
+
     pub(crate) fn named_namespaces(&self) -> Option<Namespaces> {
         let names: Vec<&str> = self
             .namespaces

@@ -59,7 +59,7 @@ impl Queue {
     #[cfg(feature = "admin")]
     pub(crate) fn standings(
         &self,
-        filter: impl Fn(&crate::Key) -> bool,
+        filter: impl Fn(&crate::object::Key) -> bool,
         now: Instant,
     ) -> Vec<(super::Standing, Option<Instant>)> {
         let entries = self

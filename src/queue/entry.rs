@@ -3,7 +3,11 @@ use std::{mem, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{Departure, Ending, Lane, Retry, Settings, Started};
-use crate::{Action, Phase, Snapshot, Trigger, Triggers, slots::Slots};
+use crate::{
+    object::Snapshot,
+    queue::{Action, Phase, Trigger, Triggers},
+    util::Slots,
+};
 
 /// When a failed pass is retried if no layer said.
 pub(crate) const DEFAULT_RETRY: Duration = Duration::from_secs(60);

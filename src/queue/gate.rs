@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 
-use crate::Key;
+use crate::object::Key;
 
 /// Which primaries must wait, because a cache that they read is not whole. They keep their triggers meanwhile.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

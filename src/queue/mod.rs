@@ -1,11 +1,13 @@
 //! Decides which primary gets a pass, and when. A state machine: no I/O, and the time is an argument.
 
+mod action;
 mod census;
 mod entry;
 mod gate;
 mod shared;
 #[cfg(test)]
 mod tests;
+mod trigger;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +18,11 @@ use std::{
 use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
-use crate::{Action, Key, Phase, Snapshot, Trigger, Triggers, slots::Slots, table};
+use crate::{
+    object::{Key, Snapshot},
+    util::{Slots, table},
+};
+pub use action::{Action, Phase};
 pub(crate) use census::Census;
 pub(crate) use entry::{DEFAULT_RETRY, after};
 use entry::{Entry, Place};
@@ -24,6 +30,7 @@ use entry::{Entry, Place};
 pub(crate) use entry::{Purpose, Standing};
 pub(crate) use gate::Gate;
 pub(crate) use shared::SharedQueue;
+pub use trigger::{Trigger, Triggers};
 
 /// While both lanes have work, one pass in this many goes to the backlog.
 const BACKLOG_SHARE: u32 = 4;

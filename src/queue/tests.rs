@@ -7,7 +7,7 @@ use proptest::{
 use serde_json::json;
 
 use super::*;
-use crate::{Kind, Version};
+use crate::object::{Kind, Version};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);

@@ -7,10 +7,9 @@ use parking_lot::RwLock;
 
 use super::{Link, Route, Sources};
 use crate::{
-    Key, Snapshot, Trigger,
-    queue::{Departure, Lane},
-    read::Query,
-    watch::{Change, Scope, Subscriber},
+    cache::{Change, Query, Scope, Subscriber},
+    object::{Key, Snapshot},
+    queue::{Departure, Lane, Trigger},
 };
 
 /// Carries the changes of one watch to one controller's queue, along all the routes that share the watch.

@@ -1,6 +1,9 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
-use crate::{AnyObject, Snapshot, watch::guarded};
+use crate::{
+    cache::guarded,
+    object::{AnyObject, Snapshot},
+};
 
 /// Says which changes to an object are worth a pass. The cache takes them all, whatever it says.
 ///

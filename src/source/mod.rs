@@ -19,8 +19,10 @@ use std::{
 use kube::api::DynamicObject;
 
 use crate::{
-    AnyObject, Cluster, Error, ErrorKind, Key, Kind, LabelSelector, Object, Snapshot,
-    watch::{Function, Index, Recheck, Scope, guarded},
+    cache::{Index, Recheck, Scope, guarded},
+    error::{Error, ErrorKind},
+    object::{AnyObject, Cluster, Key, Kind, LabelSelector, Object, Snapshot},
+    util::Function,
 };
 pub use filter::Filter;
 pub(crate) use namespaces::Choice;
@@ -259,7 +261,7 @@ impl<K: AnyObject> Source<K> {
         let key = key.into();
         let mut source = self.fields(&format!(
             "metadata.name={}",
-            crate::select::escape(key.name())
+            crate::object::escape(key.name())
         ));
         source.route.namespaces = key
             .namespace()

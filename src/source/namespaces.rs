@@ -2,7 +2,10 @@ use std::collections::BTreeSet;
 
 use tokio::sync::watch;
 
-use crate::{Error, ErrorKind, LabelSelector, object::is_label};
+use crate::{
+    error::{Error, ErrorKind},
+    object::{LabelSelector, is_label},
+};
 
 /// The namespaces that a controller watches. Any list of names converts into it.
 ///

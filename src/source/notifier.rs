@@ -6,8 +6,8 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    Key, Trigger,
-    queue::{Lane, SharedQueue},
+    object::Key,
+    queue::{Lane, SharedQueue, Trigger},
 };
 
 /// Lets application code, such as a webhook's handler, ask for passes. Cheap to clone.

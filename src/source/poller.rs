@@ -1,5 +1,5 @@
 use std::{
-    any::{Any, TypeId, type_name},
+    any::{Any, TypeId},
     collections::{BTreeMap, HashMap, HashSet},
     convert::Infallible,
     fmt,
@@ -16,10 +16,12 @@ use tokio::{
 };
 
 use crate::{
-    BoxError, Context, Error, ErrorKind, Key, Object, Result, Snapshot, Trigger, error_chain,
-    queue::{Lane, SharedQueue, after},
-    table,
+    error::{Error, ErrorKind, Result, error_chain},
+    object::{Key, Object, Snapshot},
+    queue::{Lane, SharedQueue, Trigger, after},
+    util::table,
 };
+use tower::BoxError;
 
 /// A fetch gets its period to answer, and at least this long.
 const LEAST_LIMIT: Duration = Duration::from_secs(30);
@@ -30,7 +32,7 @@ type Fetched = BoxFuture<'static, Result<HashMap<Key, Value>>>;
 
 /// Polls something outside Kubernetes for a `T` that belongs to each primary, and triggers those whose value differs.
 ///
-/// A pass reads the value with [`Context::polled`]. A failed fetch keeps the last values and shows in health, and
+/// A pass reads the value with [`Context::polled`](crate::Context::polled). A failed fetch keeps the last values and shows in health, and
 /// polling goes on. Only a leader polls.
 ///
 /// ```
@@ -308,40 +310,32 @@ impl PollState {
         Ok(())
     }
 
-    fn tick(&self) -> u64 {
-        let mut now = 0;
-        self.cache
-            .send_modify(|cache| (cache.clock, now) = (cache.clock + 1, cache.clock + 1));
-        now
-    }
-}
-
-impl Context {
-    /// The `T` that a [`Poller`] last found for this primary. It waits for the first answer, and fails if that does.
-    pub async fn polled<T: Send + Sync + 'static>(&self) -> Result<Option<Arc<T>>, Error> {
-        let (state, primary) = (self.poll_state::<T>()?, &self.pass.object);
+    /// Returns the last value that was found for `primary`, and waits for the first fetch.
+    pub(crate) async fn get<T: Send + Sync + 'static>(
+        &self,
+        primary: &Snapshot,
+        queue: &SharedQueue,
+    ) -> Result<Option<Arc<T>>, Error> {
         let is_ours = |cell: &Cell| cell.uid.as_deref().is_none_or(|uid| uid == primary.uid());
-        if !state.poll.for_each {
-            let mut cache = state.cache.subscribe();
+        if !self.poll.for_each {
+            let mut cache = self.cache.subscribe();
             let answered = cache
                 .wait_for(|cache| cache.whole || !cache.failures.is_empty())
                 .await
                 .is_ok_and(|cache| cache.whole);
-            if let Some(failure) = state.failure().filter(|_| !answered) {
+            if let Some(failure) = self.failure().filter(|_| !answered) {
                 return Err(Error::new(ErrorKind::Poll, failure));
             }
-        } else if !state
+        } else if !self
             .cache
             .borrow()
             .cells
             .get(primary.key())
             .is_some_and(is_ours)
         {
-            state
-                .fetch(Some(primary.clone()), &self.pass.controller.queue)
-                .await?;
+            self.fetch(Some(primary.clone()), queue).await?;
         }
-        let value = state
+        let value = self
             .cache
             .borrow()
             .cells
@@ -351,37 +345,23 @@ impl Context {
         Ok(value.and_then(|value| value.downcast().ok()))
     }
 
-    /// Says that this pass has made the polled thing `value`. Later reads show it, a poll that agrees triggers
-    /// nothing, and one that began earlier is ignored.
-    pub fn set_polled<T: Send + Sync + 'static>(&self, value: Option<T>) -> Result<(), Error> {
-        let (state, primary) = (self.poll_state::<T>()?, &self.pass.object);
-        let uid = state.poll.for_each.then(|| primary.shared_uid().clone());
+    /// Records a value that a reconcile of `primary` has just written to the polled system.
+    pub(crate) fn set<T: Send + Sync + 'static>(&self, primary: &Snapshot, value: Option<T>) {
+        let uid = self.poll.for_each.then(|| primary.shared_uid().clone());
         let cell = Cell {
             value: value.map(|value| Arc::new(value) as Value),
-            as_of: state.tick(),
+            as_of: self.tick(),
             uid,
         };
-        state
-            .cache
+        self.cache
             .send_modify(|cache| _ = cache.cells.insert(primary.key().clone(), cell));
-        Ok(())
     }
 
-    fn poll_state<T: 'static>(&self) -> Result<&PollState, Error> {
-        self.pass
-            .controller
-            .polls
-            .iter()
-            .find(|state| state.poll.value_type == TypeId::of::<T>())
-            .ok_or_else(|| {
-                Error::cannot(
-                    ErrorKind::Usage,
-                    "find a poller of",
-                    type_name::<T>(),
-                    "the controller has none",
-                )
-                .remedy("add one with `Controller::polls`")
-            })
+    fn tick(&self) -> u64 {
+        let mut now = 0;
+        self.cache
+            .send_modify(|cache| (cache.clock, now) = (cache.clock + 1, cache.clock + 1));
+        now
     }
 }
 

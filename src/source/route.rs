@@ -2,8 +2,10 @@ use std::{fmt, sync::Arc};
 
 use super::{Namespaces, filter::Passes};
 use crate::{
-    Error, ErrorKind, Key, Kind, LabelSelector, MANAGED_BY, Snapshot, Watch,
-    watch::{Change, Index, Scope},
+    cache::{Change, Index, Scope, Watch},
+    error::{Error, ErrorKind},
+    object::{Key, Kind, LabelSelector, Snapshot},
+    source::MANAGED_BY,
 };
 
 pub(crate) type Mapper = dyn Fn(&Snapshot) -> Vec<Key> + Send + Sync;

@@ -12,10 +12,10 @@ use tokio::sync::Notify;
 
 use super::{Link, Namespaces, Route, feed::Feed, namespaces::Choice, view::View};
 use crate::{
-    Error, Kind, Snapshot, Watch,
+    cache::{Index, Query, Registry, Running, Scope, Watch},
+    error::Error,
+    object::{Kind, Snapshot},
     queue::{Departure, Gate, SharedQueue},
-    read::Query,
-    watch::{Index, Registry, Running, Scope},
 };
 
 pub(crate) struct Sources {
@@ -301,7 +301,7 @@ impl Sources {
         }) && !self.primary.is_namespaced()
         {
             self.queue
-                .update(|queue, now| queue.trigger_all(&crate::Trigger::Relisted, now));
+                .update(|queue, now| queue.trigger_all(&crate::queue::Trigger::Relisted, now));
         }
     }
 

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use smol_str::SmolStr;
 
 use super::Route;
-use crate::{Kind, Watch};
+use crate::{cache::Watch, object::Kind};
 
 /// A controller's watches at one moment, as passes look them up.
 #[derive(Default)]

@@ -26,7 +26,7 @@ pub(crate) use parent::propagate;
 pub use setup::{Guard, init, layer, logs};
 use tracing::{Span, field};
 
-use crate::{Error, error_chain};
+use crate::error::{Error, error_chain};
 
 /// The most of an error's text that a span, the inspector or a report keeps.
 const ERROR_BYTES: usize = 4096;

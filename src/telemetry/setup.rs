@@ -16,7 +16,7 @@ use tracing_subscriber::{
 };
 
 use super::{export::Conventions, fields::QuickFields};
-use crate::{Error, ErrorKind, error_chain};
+use crate::error::{Error, ErrorKind, error_chain};
 
 /// Sends the spans that are still queued when it is dropped, which blocks for up to 5 s.
 #[derive(Debug)]
@@ -143,7 +143,7 @@ fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
         _ => false,
     };
 
-    crate::client::choose_cryptography();
+    crate::util::choose_cryptography();
     let fail = |error: &(dyn std::error::Error + 'static)| {
         Error::cannot(ErrorKind::Config, "export", "traces", error_chain(error))
     };

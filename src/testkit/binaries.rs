@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{failed, process::Process, release};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const REQUIRED: [&str; 2] = ["etcd", "kube-apiserver"];
 const CONDA_NAME: &str = "conda-forge-1.34.3";

@@ -14,7 +14,10 @@ use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use super::{binaries::Binaries, failed, process::Process, within};
-use crate::{Error, Result, client_for, read_kubeconfig};
+use crate::{
+    api::{client_for, read_kubeconfig},
+    error::{Error, Result},
+};
 
 /// A port can be taken between our finding it free and the server's binding it.
 const START_TRIES: usize = 3;
@@ -159,7 +162,7 @@ impl ControlPlane {
                 .request_text(http::Request::get("/readyz").body(Vec::new())?)
                 .await?;
             Api::<Namespace>::all(client.clone()).get("default").await?;
-            Ok::<_, crate::BoxError>(Ok(()))
+            Ok::<_, tower::BoxError>(Ok(()))
         };
         Ok(within(START_LIMIT, "kube-apiserver to be ready", check).await??)
     }

@@ -43,7 +43,7 @@ use std::{fmt, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 pub use control_plane::ControlPlane;
 pub use exchange::Exchange;
 pub use sandbox::Sandbox;
@@ -90,11 +90,14 @@ where
 }
 
 /// Words a failure of the kit's own plumbing.
-fn failed<E: Into<crate::BoxError>>(doing: impl fmt::Display) -> impl FnOnce(E) -> Error {
+fn failed<E: Into<tower::BoxError>>(doing: impl fmt::Display) -> impl FnOnce(E) -> Error {
     move |error| {
         Error::new(
             ErrorKind::Testkit,
-            format!("cannot {doing}: {}", crate::error_chain(&*error.into())),
+            format!(
+                "cannot {doing}: {}",
+                crate::error::error_chain(&*error.into())
+            ),
         )
     }
 }

@@ -11,7 +11,7 @@ use flate2::read::GzDecoder;
 use sha2::{Digest, Sha512};
 
 use super::{binaries::REQUIRED, failed};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const NAME: &str = "envtest-v1.34.1";
 /// Several times the size of the real archive.
@@ -51,7 +51,7 @@ pub(super) fn install(bin: &Path) -> Result<(), Error> {
 }
 
 fn fetch(url: &str, sha512: &str, bin: &Path) -> Result<()> {
-    crate::client::choose_cryptography();
+    crate::util::choose_cryptography();
     let mut response = ureq::get(url)
         .config()
         .timeout_global(Some(TIME_LIMIT))

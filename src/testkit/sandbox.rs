@@ -12,8 +12,11 @@ use serde_json::{Value, json};
 
 use super::{ControlPlane, Traffic, eventually, failed, ready};
 use crate::{
-    Error, ErrorKind, Install, Key, Kind, Object, Operator, Snapshot, Target, client_for,
-    cluster::{Call, Cluster},
+    api::{Call, client_for},
+    deploy::Install,
+    error::{Error, ErrorKind},
+    object::{Cluster, Key, Kind, Object, Snapshot, Target},
+    operator::Operator,
 };
 
 /// The field manager of what the kit writes.
@@ -83,7 +86,7 @@ impl Sandbox {
     /// The same with only the rights of the ServiceAccount `name` of this namespace, as [manifests](crate::Operator::manifests)
     /// make one.
     pub fn client_as(&self, name: &str) -> Result<Client, Error> {
-        Ok(self.traffic.wrap(client_for(crate::client::impersonating(
+        Ok(self.traffic.wrap(client_for(crate::api::impersonating(
             self.config.clone(),
             &self.namespace,
             name,
@@ -105,7 +108,7 @@ impl Sandbox {
     /// it fails to declare fails the test. Its own namespace is the sandbox's. It is not running yet.
     pub async fn install(
         &self,
-        build: impl FnOnce(Client) -> crate::Result<Operator>,
+        build: impl FnOnce(Client) -> crate::error::Result<Operator>,
     ) -> Result<Operator, Error> {
         let operator = build(self.client_as(ACCOUNT)?).map_err(failed("build the operator"))?;
         let install = Install {

@@ -1,7 +1,11 @@
 //! Whether an operator has come to rest, and would stay there.
 
 use super::{Exchange, Sandbox, eventually};
-use crate::{Error, ErrorKind, Operator, Trigger, operator::Run};
+use crate::{
+    error::{Error, ErrorKind},
+    operator::{Operator, Run},
+    queue::Trigger,
+};
 
 impl Sandbox {
     /// Waits until a running `operator` has seen all that is in the cluster and has no pass due, running or failed.
@@ -42,7 +46,7 @@ impl Sandbox {
                 refuse("its requests cannot be seen".into()).remedy("give it `Sandbox::client`")
             );
         }
-        for controller in &run.controllers {
+        for controller in run.controllers.iter().map(|running| &running.state) {
             controller
                 .queue
                 .update(|queue, now| queue.trigger_all(&Trigger::External, now));
@@ -79,7 +83,7 @@ async fn until_at_rest(run: &Run) -> Result<(), Error> {
 }
 
 fn rest(run: &Run) -> Result<(), String> {
-    for controller in &run.controllers {
+    for controller in run.controllers.iter().map(|running| &running.state) {
         if let Some(watch) = controller
             .sources
             .view()

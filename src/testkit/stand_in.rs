@@ -12,7 +12,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Exchange;
-use crate::{Key, Kind, LabelSelector, Result, Snapshot, select::FieldSelector};
+use crate::{
+    error::Result,
+    object::{FieldSelector, Key, Kind, LabelSelector, Snapshot},
+};
 
 /// An API version and a plural, and a key.
 type Place = ((String, String), Key);

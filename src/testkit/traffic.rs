@@ -20,7 +20,8 @@ use tokio_util::{
 };
 
 use super::{Exchange, eventually};
-use crate::{BoxError, Error, Result};
+use crate::error::{Error, Result};
+use tower::BoxError;
 
 type Answer = Response<UnsyncBoxBody<Bytes, BoxError>>;
 

@@ -12,8 +12,11 @@ use super::{
     stand_in::{self, StandIn},
 };
 use crate::{
-    Action, Error, ErrorKind, Key, Kind, Next, Object, Operator, Request, Result, Settings,
-    error_chain, from_fn,
+    error::{Error, ErrorKind, Result, error_chain},
+    object::{Key, Kind, Object},
+    operator::{Operator, Settings},
+    queue::Action,
+    stack::{Next, Request, from_fn},
 };
 
 /// Runs one pass of a real stack over made-up objects, with no server, and gives its writes.
@@ -117,8 +120,7 @@ impl Trial {
             let sender = sender.lock().take_if(|_| *req.snapshot().key() == chosen);
             async move {
                 if let Some(sender) = sender {
-                    _ = sender
-                        .send(crate::handler::catch_panic(async { next.run(req).await }).await);
+                    _ = sender.send(crate::stack::catch_panic(async { next.run(req).await }).await);
                 }
                 Result::<_>::Ok(Action::Skipped)
             }

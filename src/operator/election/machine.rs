@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{Version, queue::after};
+use crate::{object::Version, pass::Term, queue::after};
 
 /// What matters of a Lease.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,13 +39,6 @@ impl Observer {
         Some((&*lease.holder, after(*since, lease.duration)))
             .filter(|(holder, until)| !holder.is_empty() && now < *until)
     }
-}
-
-/// A stretch of unbroken leadership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Term {
-    pub(crate) number: u64,
-    pub(crate) until: Instant,
 }
 
 pub(super) struct Machine {

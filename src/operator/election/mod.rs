@@ -16,64 +16,17 @@ use tokio::{
 
 use super::Settings;
 use crate::{
-    Cluster, Error, ErrorKind, Key, Kind, Snapshot, cluster::Call, rights::Access, watch::Scope,
+    api::{Access, Call},
+    cache::Scope,
+    error::{Error, ErrorKind},
+    object::{Cluster, Key, Kind, Snapshot},
+    pass::LeaseStatus,
 };
-use machine::{Machine, Observer, Record, Term};
-
-/// How the election stands.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Standing {
-    pub(crate) term: Option<Term>,
-    pub(crate) failure: Option<Arc<Error>>,
-}
-
-/// Leave to write, for one term. With no election it never ends.
-#[derive(Clone, Default)]
-pub(crate) struct Permit(Option<(u64, watch::Receiver<Standing>)>);
-
-impl Permit {
-    /// Waits for a term to begin.
-    pub(super) async fn acquire(mut standing: watch::Receiver<Standing>) -> Self {
-        let current =
-            |standing: &Standing| standing.term.filter(|term| Instant::now() < term.until);
-        let term = standing
-            .wait_for(|standing| current(standing).is_some())
-            .await
-            .ok()
-            .and_then(|standing| standing.term);
-        Self(Some((term.map_or(0, |term| term.number), standing)))
-    }
-
-    /// Reads the clock, and so also holds for a process that has just woken from being stopped.
-    pub(crate) fn is_valid(&self) -> bool {
-        self.0.is_none() || self.deadline().is_some()
-    }
-
-    pub(super) async fn lost(&self) {
-        let Some((_, mut standing)) = self.0.clone() else {
-            return std::future::pending().await;
-        };
-        while let Some(deadline) = self.deadline() {
-            tokio::select! {
-                () = sleep_until(deadline) => {}
-                Ok(()) = standing.changed() => {}
-            }
-        }
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        let (number, standing) = self.0.as_ref()?;
-        standing
-            .borrow()
-            .term
-            .filter(|term| term.number == *number && Instant::now() < term.until)
-            .map(|term| term.until)
-    }
-}
+use machine::{Machine, Observer, Record};
 
 pub(super) struct Election {
     pub(super) key: Key,
-    pub(super) standing: watch::Sender<Standing>,
+    pub(super) standing: watch::Sender<LeaseStatus>,
     cluster: Cluster,
     kind: Kind,
     /// The Lease's name without its shard.
@@ -176,7 +129,7 @@ impl Election {
                 tracing::warn!(%error, "leader election is failing");
             }
             let now = Instant::now();
-            self.standing.send_replace(Standing {
+            self.standing.send_replace(LeaseStatus {
                 term: self.machine.term(now),
                 failure: failure.map(Arc::new),
             });
@@ -252,7 +205,12 @@ impl Election {
         };
         let mut leases = Vec::new();
         match self
-            .in_time(self.cluster.list(&scope, true, |lease| leases.push(lease)))
+            .in_time(self.cluster.list(
+                &scope.kind,
+                || scope.call("list"),
+                true,
+                |lease| leases.push(lease),
+            ))
             .await
         {
             // Only shards are required to have this right.
@@ -266,7 +224,7 @@ impl Election {
             shard => shard
                 .strip_prefix('-')?
                 .replace("-of-", "/")
-                .parse::<crate::Shard>()
+                .parse::<crate::object::Shard>()
                 .ok()
                 .map(|shard| Some(shard.count)),
         };
@@ -290,7 +248,7 @@ impl Election {
 
     /// Lets a standby take over at once. Call it only when no pass is running.
     pub(super) async fn release(&mut self) {
-        self.standing.send_replace(Standing::default());
+        self.standing.send_replace(LeaseStatus::default());
         let release = async {
             loop {
                 let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else {

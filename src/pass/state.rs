@@ -1,0 +1,28 @@
+//! The state that all the reconciles of one controller share.
+
+use std::sync::Arc;
+
+use super::{Publisher, Rehearsal};
+use crate::{
+    object::Cluster,
+    queue::SharedQueue,
+    source::{PollState, Sources},
+    util::Slots,
+};
+
+/// One run of a controller: what its passes share.
+pub(crate) struct Shared {
+    pub(crate) name: String,
+    pub(crate) manager: Arc<str>,
+    pub(crate) cluster: Cluster,
+    pub(crate) sources: Arc<Sources>,
+    pub(crate) polls: Vec<PollState>,
+    pub(crate) queue: Arc<SharedQueue>,
+    pub(crate) state: Arc<Slots>,
+    pub(crate) all_events: bool,
+    pub(crate) events: Publisher,
+    pub(crate) dry_run: Option<Rehearsal>,
+    /// Whether passes are recorded for the inspector.
+    pub(crate) is_inspected: bool,
+    pub(crate) queue_wait: metrics::Histogram,
+}

@@ -1,0 +1,10 @@
+//! Utilities that know nothing of Kubernetes.
+
+mod function;
+mod slots;
+pub(crate) mod table;
+mod tls;
+
+pub(crate) use function::Function;
+pub(crate) use slots::Slots;
+pub(crate) use tls::choose_cryptography;
