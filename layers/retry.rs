@@ -221,7 +221,7 @@ impl<K, S: Stack<K>> Service<Request<K>> for Retry<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         self.layer.declaration.enter(req, |req| {
-            let mut guard = Guard(Some((self.layer.clone(), req.context().clone())));
+            let mut guard = RetryOnDrop(Some((self.layer.clone(), req.context().clone())));
             let pass = self.inner.call(req);
             async move {
                 let result = pass.await.map_err(Into::into);
@@ -233,9 +233,9 @@ impl<K, S: Stack<K>> Service<Request<K>> for Retry<S> {
 }
 
 /// Sets the retry also when the pass is dropped, by a time-out further out or by a panic.
-struct Guard(Option<(RetryLayer, Context)>);
+struct RetryOnDrop(Option<(RetryLayer, Context)>);
 
-impl Guard {
+impl RetryOnDrop {
     fn settle(&mut self, error: Option<&BoxError>) {
         if let (Some((layer, cx)), Some(error)) = (self.0.take(), error) {
             layer.schedule(&cx, error);
@@ -243,7 +243,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for RetryOnDrop {
     fn drop(&mut self) {
         if self.0.is_some() {
             self.settle(Some(&"the pass was cut short".into()));

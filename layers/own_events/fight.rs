@@ -78,7 +78,7 @@ impl Fights {
     }
 
     /// How long to wait, if all of `triggers` come from objects that are being fought over. A new spec never waits.
-    pub(super) fn truce(
+    pub(super) fn backoff_remaining(
         &mut self,
         triggers: &[&Trigger],
         primary: &Snapshot,

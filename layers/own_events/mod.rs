@@ -182,7 +182,7 @@ impl<K: 'static, S: Stack<K>> Service<Request<K>> for OwnEvents<S> {
         let next = Next::take(&mut self.inner);
         self.layer.declaration.enter(req, |mut req| {
             let (cx, primary) = (req.context().clone(), req.snapshot().clone());
-            let filter = Arc::new(Filter {
+            let filter = Arc::new(OwnEventsPass {
                 state: cx.object_state(),
                 mode: self.layer.mode,
                 primary,
@@ -206,14 +206,14 @@ struct State {
 }
 
 /// The layer's part in one pass.
-struct Filter {
+struct OwnEventsPass {
     state: Arc<Mutex<State>>,
     mode: Mode,
     primary: Snapshot,
     cx: Context,
 }
 
-impl Filter {
+impl OwnEventsPass {
     /// One pass runs at a time, so every write of the last has ended, and it does not matter whether an echo came
     /// before its response or after.
     fn calls_for_a_pass<K>(&self, req: &Request<K>) -> bool {
@@ -232,7 +232,7 @@ impl Filter {
             self.cx.mark_echo();
             return false;
         }
-        if let Some(wait) = state.fights.truce(&foreign, &self.primary, now) {
+        if let Some(wait) = state.fights.backoff_remaining(&foreign, &self.primary, now) {
             self.cx.wake_within(wait);
             return false;
         }

@@ -24,13 +24,13 @@ type Name = (Kind, Key);
 type Causes = HashMap<Name, Vec<Cause>>;
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Writer {
+pub(super) struct WritingPass {
     pub(super) controller: Arc<str>,
     pub(super) pass: TraceParent,
 }
 
 #[derive(PartialEq)]
-struct Cause(Writer, Effect);
+struct Cause(WritingPass, Effect);
 
 #[derive(PartialEq)]
 enum Effect {
@@ -69,7 +69,11 @@ impl Drop for Flight {
     }
 }
 
-pub(super) async fn note(writer: Writer, inner: write::Writer, write: Write) -> Result<Written> {
+pub(super) async fn note(
+    writer: WritingPass,
+    inner: write::Writer,
+    write: Write,
+) -> Result<Written> {
     let flight = Flight(
         name(write.target()),
         Cause(writer.clone(), Effect::InFlight),

@@ -184,7 +184,7 @@ fn link<K: Object>(req: &mut Request<K>, span: &Span, parent: &TraceParent) {
     {
         named.link_from(span, "annotation");
     }
-    let writer = causes::Writer {
+    let writer = causes::WritingPass {
         controller: cx.controller().into(),
         pass: parent.clone(),
     };

@@ -17,7 +17,7 @@ use super::{
     desired::Wish,
     graph::Reach,
     node::{Value, Values},
-    prune::{self, Written},
+    prune::{self, NodeObjects},
     state,
     work::{Job, Made, Work, for_all},
 };
@@ -214,7 +214,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         key: Key,
         mut object: Box<T>,
     ) -> Result<Snapshot, Error> {
-        let written = job.cx().object_state::<Written>();
+        let written = job.cx().object_state::<NodeObjects>();
         // Annotations are easily lost, so an object that we are known to have written is claimed again.
         let known = job
             .node

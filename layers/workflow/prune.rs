@@ -12,9 +12,9 @@ use super::work::{Job, for_all};
 
 /// The uids of the objects that each node has written for one primary. They lead to one that has lost its marks.
 #[derive(Default)]
-pub(super) struct Written(Mutex<HashMap<(usize, Key), Box<str>>>);
+pub(super) struct NodeObjects(Mutex<HashMap<(usize, Key), Box<str>>>);
 
-impl Written {
+impl NodeObjects {
     pub(super) fn note(&self, node: usize, object: &Snapshot) {
         let (mut uids, place) = (self.0.lock(), (node, object.key().clone()));
         if uids.get(&place).is_none_or(|uid| **uid != *object.uid()) {
@@ -45,7 +45,7 @@ impl Written {
 
 /// Gives those that are still terminating.
 pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
-    let (kind, written) = (job.kind()?, job.cx().object_state::<Written>());
+    let (kind, written) = (job.kind()?, job.cx().object_state::<NodeObjects>());
     let mut unwanted = Vec::new();
     for object in job
         .related()
@@ -95,7 +95,7 @@ pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, E
 
 async fn delete<K: Object>(
     job: Job<'_, K>,
-    written: &Written,
+    written: &NodeObjects,
     object: Snapshot,
 ) -> Result<Option<Snapshot>, Error> {
     if object.is_terminating() {

@@ -2,12 +2,12 @@
 
 mod backoff;
 mod index;
+mod parse_cache;
 mod query;
 mod reflect;
 mod registry;
 mod scope;
 mod store;
-mod twins;
 
 use std::{
     collections::BTreeMap,
@@ -25,13 +25,13 @@ use crate::{
     object::{Key, Snapshot, Target, Version},
 };
 pub(crate) use index::{BY_OWNER, Index, guarded};
+use parse_cache::ParseCache;
 pub use query::Answer;
 pub(crate) use query::Query;
 pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Recheck, Scope};
 pub(crate) use store::{Change, Waker};
 use store::{Past, Store};
-use twins::Twins;
 
 /// Hears of each change once the cache shows it. Calls come one at a time, in order.
 pub(crate) trait Subscriber: Send + Sync {
@@ -43,12 +43,12 @@ pub(crate) trait Subscriber: Send + Sync {
     fn doubt_everything(&self);
     /// The watch works again, so what failed meanwhile may too.
     fn recovered(&self);
-    fn contact_changed(&self);
+    fn status_changed(&self);
 }
 
 /// How a watch stands with the server.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Contact {
+pub(crate) struct WatchStatus {
     /// Whether the first list is in.
     pub(crate) synced: bool,
     /// Whether the kind is optional and not installed.
@@ -64,8 +64,8 @@ pub(crate) struct Contact {
     answered: u64,
 }
 
-impl Contact {
-    pub(crate) fn is_current(&self) -> bool {
+impl WatchStatus {
+    pub(crate) fn is_up_to_date(&self) -> bool {
         self.synced && !self.lost && self.answered == self.wanted
     }
 }
@@ -81,15 +81,15 @@ struct Inner {
     store: RwLock<Store>,
     /// Held while a change is stored and told, so that one who joins hears of it exactly once.
     subscribers: Mutex<Vec<Arc<dyn Subscriber>>>,
-    contact: watch::Sender<Contact>,
+    status: watch::Sender<WatchStatus>,
     /// When the server last sent anything for it, or else when it started.
     heard: Mutex<Instant>,
-    twins: Mutex<Twins>,
+    parse_cache: Mutex<ParseCache>,
 }
 
 impl Watch {
     fn new(scope: Scope) -> Self {
-        let (store, subscribers, contact) = (
+        let (store, subscribers, status) = (
             RwLock::new(Store::new()),
             Mutex::default(),
             watch::Sender::default(),
@@ -98,9 +98,9 @@ impl Watch {
             scope,
             store,
             subscribers,
-            contact,
+            status,
             heard: Mutex::new(Instant::now()),
-            twins: Mutex::default(),
+            parse_cache: Mutex::default(),
         }))
     }
 
@@ -112,7 +112,7 @@ impl Watch {
     /// A number that changes when versions from before stop meaning anything: etcd was restored, the kind was
     /// removed, or the watch has stopped.
     pub fn epoch(&self) -> u64 {
-        self.0.store.read().epoch + u64::from(self.0.contact.borrow().stopped)
+        self.0.store.read().epoch + u64::from(self.0.status.borrow().stopped)
     }
 
     /// The cached object at `key`, with no layer in between.
@@ -131,8 +131,8 @@ impl Watch {
         &self.0.scope
     }
 
-    pub(crate) fn contact(&self) -> Contact {
-        self.0.contact.borrow().clone()
+    pub(crate) fn status(&self) -> WatchStatus {
+        self.0.status.borrow().clone()
     }
 
     pub(crate) fn silence(&self) -> Duration {
@@ -148,18 +148,18 @@ impl Watch {
     }
 
     /// Waits for the cache to be whole. One that is not must not answer: "not cached" would pass for "not there".
-    pub(crate) async fn until_current(&self) -> Result<(), Error> {
-        let is_usable = |contact: &Contact| contact.is_current() && !contact.stopped;
-        if is_usable(&self.0.contact.borrow()) {
+    pub(crate) async fn until_up_to_date(&self) -> Result<(), Error> {
+        let is_usable = |status: &WatchStatus| status.is_up_to_date() && !status.stopped;
+        if is_usable(&self.0.status.borrow()) {
             return Ok(());
         }
-        let mut contact = self.0.contact.subscribe();
-        let settled = contact.wait_for(|contact| {
-            contact.is_current() || contact.failure.is_some() || contact.stopped
+        let mut status = self.0.status.subscribe();
+        let settled = status.wait_for(|status| {
+            status.is_up_to_date() || status.failure.is_some() || status.stopped
         });
         match Box::pin(settled).await.as_deref() {
-            Ok(contact) if is_usable(contact) => Ok(()),
-            Ok(Contact {
+            Ok(status) if is_usable(status) => Ok(()),
+            Ok(WatchStatus {
                 failure: Some(failure),
                 ..
             }) => Err(failure.duplicate()),
@@ -239,13 +239,13 @@ impl Watch {
             .for_each(|uid| self.0.store.write().await_deletion(&target.key, uid));
     }
 
-    fn update_contact(&self, update: impl FnOnce(&mut Contact)) {
-        self.0.contact.send_modify(update);
+    fn update_status(&self, update: impl FnOnce(&mut WatchStatus)) {
+        self.0.status.send_modify(update);
         self.0
             .subscribers
             .lock()
             .iter()
-            .for_each(|subscriber| subscriber.contact_changed());
+            .for_each(|subscriber| subscriber.status_changed());
     }
 
     fn take_event(&self, object: Snapshot, deleted: bool) {
@@ -272,8 +272,8 @@ impl Watch {
             tracing::warn!(watch = %self.scope(), "versions have run backwards, as after a restore of etcd; all is checked again");
         }
         let mut came_or_went = false;
-        self.0.contact.send_modify(|contact| {
-            came_or_went = std::mem::replace(&mut contact.absent, absent) != absent
+        self.0.status.send_modify(|status| {
+            came_or_went = std::mem::replace(&mut status.absent, absent) != absent
         });
         for subscriber in subscribers.iter() {
             if is_first {

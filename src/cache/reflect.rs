@@ -87,9 +87,9 @@ impl Watch {
     /// Lists and watches for ever. When asked to catch up, it starts over with a list.
     pub(super) async fn reflect(self, cluster: Cluster, reporting: Arc<AtomicBool>) {
         let cluster = self.scope().kind.cluster().unwrap_or(&cluster);
-        let mut contact = self.0.contact.subscribe();
+        let mut status = self.0.status.subscribe();
         loop {
-            let wanted = contact.borrow().wanted;
+            let wanted = status.borrow().wanted;
             let cycle = || Cycle {
                 watch: &self,
                 cluster,
@@ -113,7 +113,7 @@ impl Watch {
             };
             tokio::select! {
                 biased;
-                () = contact.wait_for(|contact| contact.wanted != wanted).map(drop) => {}
+                () = status.wait_for(|status| status.wanted != wanted).map(drop) => {}
                 () = run => {}
             }
         }
@@ -152,14 +152,14 @@ impl Watch {
             }
             Err(_) => {
                 // A gateway that has lost its route says 404 too, but says it of everything.
-                if !self.contact().absent {
+                if !self.status().absent {
                     cluster.discover_afresh("v1", "Namespace").await?;
                 }
                 self.take_list(BTreeMap::new(), None, &past);
             }
         }
         self.hear();
-        Ok(!self.contact().absent)
+        Ok(!self.status().absent)
     }
 
     /// Takes in events until the server ends the watch. It notes in `opened` when the server has taken it.
@@ -180,13 +180,13 @@ impl Watch {
             .map_err(io::Error::other);
         self.hear();
         *opened = Some(Instant::now());
-        if self.contact().failure.is_some() {
+        if self.status().failure.is_some() {
             self.0
                 .subscribers
                 .lock()
                 .iter()
                 .for_each(|subscriber| subscriber.recovered());
-            self.update_contact(|contact| contact.failure = None);
+            self.update_status(|status| status.failure = None);
             tracing::info!(watch = %self.scope(), "the watch is back");
         }
         let events = async {
@@ -211,7 +211,7 @@ impl Watch {
         let written = WRITTEN
             .iter()
             .find_map(|opening| line.strip_prefix(opening)?.strip_suffix("}\n"));
-        if let Some(object) = written.and_then(|text| self.0.twins.lock().take(text)) {
+        if let Some(object) = written.and_then(|text| self.0.parse_cache.lock().take(text)) {
             self.take_event(object, false);
             return Ok(());
         }
@@ -224,7 +224,7 @@ impl Watch {
                 let object = object()?;
                 written
                     .into_iter()
-                    .for_each(|text| self.0.twins.lock().note_event(text, &object));
+                    .for_each(|text| self.0.parse_cache.lock().note_event(text, &object));
                 self.take_event(object, false);
             }
             EventType::Deleted => self.take_event(object()?, true),
@@ -282,10 +282,10 @@ impl Cycle<'_> {
                 return Step::List;
             }
         };
-        watch.update_contact(|contact| {
+        watch.update_status(|status| {
             // Only an open watch shows that all is well again, but start-up must not trip on an earlier failure.
-            contact.failure.take_if(|_| !installed || !contact.synced);
-            (contact.synced, contact.lost, contact.answered) = (true, false, wanted);
+            status.failure.take_if(|_| !installed || !status.synced);
+            (status.synced, status.lost, status.answered) = (true, false, wanted);
         });
         if installed == missing_since.is_some() {
             tracing::info!(watch = %watch.scope(), installed, "an optional kind");
@@ -355,13 +355,13 @@ impl Cycle<'_> {
         let wait = self.backoff.next(Some(&error));
         let is_unanswered = error.kind() == ErrorKind::Unreachable;
         let resumes = can_resume && !(is_unanswered && wait > MOMENT);
-        self.watch.update_contact(|contact| {
+        self.watch.update_status(|status| {
             // Another cluster's outage must not hold up the work in ours.
-            contact.lost |= is_unanswered
+            status.lost |= is_unanswered
                 && !resumes
-                && contact.synced
+                && status.synced
                 && self.watch.scope().kind.cluster().is_none();
-            contact.failure = Some(Arc::new(error));
+            status.failure = Some(Arc::new(error));
         });
         sleep(wait).await;
         if resumes { Step::Follow } else { Step::List }

@@ -64,7 +64,7 @@ impl Registry {
             .filter_map(Weak::upgrade)
             .collect();
         for running in all {
-            running.watch.update_contact(|contact| contact.wanted += 1);
+            running.watch.update_status(|status| status.wanted += 1);
         }
     }
 }
@@ -73,7 +73,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.watch
             .0
-            .contact
-            .send_modify(|contact| contact.stopped = true);
+            .status
+            .send_modify(|status| status.stopped = true);
     }
 }

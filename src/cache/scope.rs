@@ -39,7 +39,7 @@ impl Scope {
         }
     }
 
-    pub(crate) fn is_in_all_but_namespace(&self, other: &Self) -> bool {
+    pub(crate) fn equals_except_namespace(&self, other: &Self) -> bool {
         let Self {
             kind,
             namespace: _,

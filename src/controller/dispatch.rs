@@ -13,7 +13,7 @@ use super::pass::begin;
 use crate::{
     error::Error,
     object::Object,
-    pass::{Permit, Shared},
+    pass::{ControllerState, LeaderPermit},
     stack::{OrderCheck, Stack},
 };
 
@@ -21,18 +21,21 @@ use crate::{
 pub(super) const SLOW: Duration = Duration::from_secs(60);
 
 /// One controller's work in one term of leadership.
-pub(super) struct Shift {
-    pub(super) shared: Arc<Shared>,
+pub(super) struct LeaderRun {
+    pub(super) shared: Arc<ControllerState>,
     pub(super) order: Arc<OrderCheck>,
-    pub(super) permit: Permit,
+    pub(super) permit: LeaderPermit,
     pub(super) stop: CancellationToken,
     pub(super) drain_limit: Duration,
 }
 
 /// Runs passes until `stop`, and then gives those in flight `drain_limit` to finish.
-pub(super) async fn run<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
+pub(super) async fn run<K: Object>(
+    leader_run: LeaderRun,
+    stack: impl Stack<K>,
+) -> Result<(), Error> {
     // The caller is usually on the main thread, which is no worker: each pass would cross threads three times.
-    let ended = AbortOnDropHandle::new(tokio::spawn(work(shift, stack))).await;
+    let ended = AbortOnDropHandle::new(tokio::spawn(work(leader_run, stack))).await;
     ended.unwrap_or_else(|error| {
         error
             .try_into_panic()
@@ -40,16 +43,16 @@ pub(super) async fn run<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result
     })
 }
 
-async fn work<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error> {
-    let Shift {
+async fn work<K: Object>(leader_run: LeaderRun, stack: impl Stack<K>) -> Result<(), Error> {
+    let LeaderRun {
         shared,
         stop,
         drain_limit,
         ..
-    } = &shift;
+    } = &leader_run;
     let mut passes = JoinSet::new();
     let result = stop
-        .run_until_cancelled(dispatch(&shift, stack, &mut passes))
+        .run_until_cancelled(dispatch(&leader_run, stack, &mut passes))
         .await
         .unwrap_or(Ok(()));
     if timeout(*drain_limit, async {
@@ -69,19 +72,20 @@ async fn work<K: Object>(shift: Shift, stack: impl Stack<K>) -> Result<(), Error
 }
 
 async fn dispatch<K: Object>(
-    shift: &Shift,
+    leader_run: &LeaderRun,
     mut stack: impl Stack<K>,
     passes: &mut JoinSet<()>,
 ) -> Result<(), Error> {
-    let shared = &shift.shared;
+    let shared = &leader_run.shared;
     // Since when the stack has been asked for readiness that no pass has used.
     let mut asking: Option<Instant> = None;
     loop {
-        shift.order.verdict()?;
+        leader_run.order.verdict()?;
         let (wake_at, can_start) = shared
             .queue
             .with(|queue, now| (queue.advance(now), queue.can_start()));
-        let can_start = can_start && shift.permit.is_valid() && !shift.stop.is_cancelled();
+        let can_start =
+            can_start && leader_run.permit.is_valid() && !leader_run.stop.is_cancelled();
         if can_start {
             asking.get_or_insert_with(Instant::now);
         } else if asking.take().is_some() {
@@ -101,7 +105,7 @@ async fn dispatch<K: Object>(
                 ready.map_err(|error| Error::unbox(error, format!("run controller {}: its stack has failed", shared.name)))?;
                 // Only now are the triggers taken, so that the pass sees all that came while it waited.
                 if let Some(started) = shared.queue.with(|queue, now| queue.start(now))
-                    && let Some(pass) = begin(shift, started, &mut stack)
+                    && let Some(pass) = begin(leader_run, started, &mut stack)
                 {
                     passes.spawn(pass);
                 }

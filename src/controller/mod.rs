@@ -15,12 +15,12 @@ use crate::{
     error::{Error, ErrorKind},
     object::{AnyObject, Key, Kind, Object},
     pass::{Context, write::check_manager},
-    queue::Settings,
+    queue::QueueConfig,
     source::{Link, Namespaces, Notifier, Poller, Source},
     stack::{Declaration, Handler, HandlerFuture, Right, Stack, declaration},
 };
+use pipeline::ControllerConfig;
 pub use pipeline::Pipeline;
-use pipeline::Plan;
 pub(crate) use pipeline::{Overrides, RunningController};
 
 /// Sets up a controller for primaries of kind `K`.
@@ -42,14 +42,14 @@ pub(crate) use pipeline::{Overrides, RunningController};
 #[must_use = "a controller does nothing until it is built and run"]
 pub struct Controller<K> {
     primary: Source<K>,
-    plan: Plan,
+    config: ControllerConfig,
 }
 
 impl<K: Object> Controller<K> {
     /// A controller for every `K` in every namespace. `name` shows in logs, and is the default field manager.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
         let max_interval = Duration::from_secs(10 * 60 * 60);
-        let plan = Plan {
+        let config = ControllerConfig {
             name: name.into(),
             client,
             manager: None,
@@ -59,7 +59,7 @@ impl<K: Object> Controller<K> {
             polls: Vec::new(),
             notifiers: Vec::new(),
             streams: Vec::new(),
-            queue: Settings {
+            queue: QueueConfig {
                 concurrency: 16,
                 debounce: Duration::ZERO,
                 max_interval,
@@ -71,7 +71,7 @@ impl<K: Object> Controller<K> {
         };
         Self {
             primary: Source::new(),
-            plan,
+            config,
         }
     }
 
@@ -97,13 +97,13 @@ impl<K: Object> Controller<K> {
 
     /// Declares a right that the handler needs, for the manifests. Watches and layers declare their own.
     pub fn uses(mut self, right: Right) -> Self {
-        self.plan.rights.push(right);
+        self.config.rights.push(right);
         self
     }
 
     /// Watches and caches a source, with its options and its mapping. It declares only the rights to read.
     pub fn watches<S: AnyObject>(mut self, source: Source<S>) -> Self {
-        self.plan.routes.push(source.route);
+        self.config.routes.push(source.route);
         self
     }
 
@@ -123,63 +123,63 @@ impl<K: Object> Controller<K> {
 
     /// Polls for a `T`. There can be one poller of each type.
     pub fn polls<T>(mut self, poller: Poller<K, T>) -> Self {
-        self.plan.polls.push(poller.poll);
+        self.config.polls.push(poller.poll);
         self
     }
 
     /// Runs a pass over each primary that `keys` yields. The stream is read only while this replica leads.
     pub fn triggered_by(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
-        self.plan.streams.push(keys.fuse().boxed().into());
+        self.config.streams.push(keys.fuse().boxed().into());
         self
     }
 
     /// Runs the passes that `notifier` asks for.
     pub fn notified_by(mut self, notifier: &Notifier) -> Self {
-        self.plan.notifiers.push(notifier.clone());
+        self.config.notifiers.push(notifier.clone());
         self
     }
 
     /// Watches namespaced kinds in these namespaces only, with a watch for each: a list of names, or [`Namespaces`].
     pub fn namespaces(mut self, namespaces: impl Into<Namespaces>) -> Self {
-        self.plan.namespaces = namespaces.into();
+        self.config.namespaces = namespaces.into();
         self
     }
 
     /// Calls the handler in every phase, which it finds in [`Context::phase`]: also while a primary terminates, and
     /// once it is gone. A failed last pass is retried like any other. The handler manages any finalizer itself.
     pub fn all_events(mut self) -> Self {
-        self.plan.queue.all_events = true;
+        self.config.queue.all_events = true;
         self
     }
 
     /// Gives every pass `value`, through [`Context::state`]. There can be one of each type.
     pub fn state<T: Any + Send + Sync>(self, value: T) -> Self {
-        self.plan.state.insert(value);
+        self.config.state.insert(value);
         self
     }
 
     /// Writes as this field manager. It is stored in every object that is written, so keep it once chosen.
     pub fn field_manager(mut self, manager: impl Into<String>) -> Self {
-        self.plan.manager = Some(manager.into());
+        self.config.manager = Some(manager.into());
         self
     }
 
     /// Runs at most this many passes at once. The default is 16.
     pub fn concurrency(mut self, passes: usize) -> Self {
-        self.plan.queue.concurrency = passes;
+        self.config.queue.concurrency = passes;
         self
     }
 
     /// Holds a triggered pass back until no trigger has come for `quiet`, or for ten times as long at most.
     pub fn debounce(mut self, quiet: Duration) -> Self {
-        self.plan.queue.debounce = quiet;
+        self.config.queue.debounce = quiet;
         self
     }
 
     /// Lets no primary go longer than this without a pass, whatever the last one asked for. The default is 10 h.
     /// Each wait is cut by up to a tenth at random.
     pub fn max_interval(mut self, interval: Duration) -> Self {
-        self.plan.queue.max_interval = interval;
+        self.config.queue.max_interval = interval;
         self
     }
 
@@ -213,10 +213,10 @@ impl<K: Object> Controller<K> {
     ) -> Result<Pipeline, Error> {
         let Self {
             mut primary,
-            mut plan,
+            mut config,
         } = self;
         primary.route.link = Link::Primary;
-        check_manager(plan.manager())?;
+        check_manager(config.manager())?;
         let declared = layers
             .iter()
             .flatten()
@@ -224,36 +224,39 @@ impl<K: Object> Controller<K> {
             .map(|(name, route)| route.clone().named(name));
         let routes = [primary.route]
             .into_iter()
-            .chain(std::mem::take(&mut plan.routes))
+            .chain(std::mem::take(&mut config.routes))
             .chain(declared);
-        plan.routes = routes
-            .map(|route| route.bind(&plan.kind, plan.manager()))
+        config.routes = routes
+            .map(|route| route.bind(&config.kind, config.manager()))
             .collect::<Result<_, _>>()?;
-        plan.layers = layers;
-        check(&plan)?;
-        Ok(Pipeline::new(plan.into(), service))
+        config.layers = layers;
+        check(&config)?;
+        Ok(Pipeline::new(config.into(), service))
     }
 }
 
-fn check(plan: &Plan) -> Result<(), Error> {
-    plan.namespaces.check()?;
+fn check(config: &ControllerConfig) -> Result<(), Error> {
+    config.namespaces.check()?;
     let refuse = |cause: &str, remedy| {
-        Err(Error::cannot(ErrorKind::Config, "build controller", &plan.name, cause).remedy(remedy))
+        Err(
+            Error::cannot(ErrorKind::Config, "build controller", &config.name, cause)
+                .remedy(remedy),
+        )
     };
-    if plan.queue.concurrency == 0 {
+    if config.queue.concurrency == 0 {
         return refuse(
             "with a concurrency of 0 no pass would run",
             "give 1 or more",
         );
     }
-    if plan.queue.max_interval.is_zero() {
+    if config.queue.max_interval.is_zero() {
         return refuse(
             "with a maximum interval of 0 passes would never pause",
             "give a longer one",
         );
     }
     let (mut indexes, mut polled) = (HashSet::new(), HashSet::new());
-    for route in &plan.routes {
+    for route in &config.routes {
         if let Some((name, _)) = route
             .indexes
             .iter()
@@ -265,7 +268,7 @@ fn check(plan: &Plan) -> Result<(), Error> {
             );
         }
     }
-    for poll in &plan.polls {
+    for poll in &config.polls {
         if poll.period.is_zero() {
             return refuse(
                 &format!("poller {:?} has a period of 0", poll.name),
@@ -285,7 +288,7 @@ fn check(plan: &Plan) -> Result<(), Error> {
 impl<K> fmt::Debug for Controller<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Controller")
-            .field("name", &self.plan.name)
+            .field("name", &self.config.name)
             .field("primary", &self.primary)
             .finish_non_exhaustive()
     }

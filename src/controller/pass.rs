@@ -11,12 +11,12 @@ use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::dispatch::{SLOW, Shift};
+use super::dispatch::{LeaderRun, SLOW};
 use crate::{
     error::{Error, error_chain},
     object::{Object, Version},
-    pass::{Context, Pass, Recording, SeenGone, Shared},
-    queue::{Action, DEFAULT_RETRY, Ending, Retry, Started, Trigger},
+    pass::{Context, ControllerState, Pass, Recording, SeenGone},
+    queue::{Action, DEFAULT_RETRY, Ending, RetryDecision, Started, Trigger},
     stack::{PassFuture, Request, Stack, catch_panic},
 };
 
@@ -24,14 +24,14 @@ use crate::{
 const INQUIRY_RETRY: Duration = Duration::from_secs(5);
 
 /// A pass's hold on its primary. If the pass is cancelled, its triggers go back to the queue.
-struct Turn {
-    shared: Arc<Shared>,
+struct RunningPass {
+    shared: Arc<ControllerState>,
     started: Option<Started>,
     pass: Option<Arc<Pass>>,
     ending: Ending,
 }
 
-impl Drop for Turn {
+impl Drop for RunningPass {
     fn drop(&mut self) {
         // Contexts that outlive the pass must not write beside the next.
         self.pass.take().map(|pass| pass.end());
@@ -45,35 +45,35 @@ impl Drop for Turn {
 
 /// The last version of a primary that was reported as set aside.
 #[derive(Default)]
-struct SetAside(Mutex<Version>);
+struct ReportedUndecodable(Mutex<Version>);
 
 /// Calls the stack, and gives the rest of the pass. An object that does not decode is set aside and gets none.
 pub(super) fn begin<K: Object>(
-    shift: &Shift,
+    leader_run: &LeaderRun,
     started: Started,
     stack: &mut impl Stack<K>,
 ) -> Option<BoxFuture<'static, ()>> {
-    let shared = &shift.shared;
+    let shared = &leader_run.shared;
     let ending = Ending {
         result: Ok(Action::Deferred(Duration::ZERO)),
         wake_at: None,
     };
-    let mut turn = Turn {
+    let mut running = RunningPass {
         shared: shared.clone(),
         started: Some(started.clone()),
         pass: None,
         ending,
     };
     let Some(phase) = started.phase else {
-        return Some(inquire(turn, started).boxed());
+        return Some(inquire(running, started).boxed());
     };
 
     if shared
         .dry_run
         .as_ref()
-        .is_some_and(|rehearsal| !rehearsal.admit(started.object.uid()))
+        .is_some_and(|dry_run| !dry_run.admit(started.object.uid()))
     {
-        turn.ending.result = Ok(Action::Skipped);
+        running.ending.result = Ok(Action::Skipped);
         return None;
     }
     // A restore of etcd can bring back what we have seen go.
@@ -82,18 +82,18 @@ pub(super) fn begin<K: Object>(
     }
     shared.queue_wait.record(started.waited);
 
-    let pass = turn
+    let pass = running
         .pass
         .insert(Arc::new(Pass::new(
             shared.clone(),
-            shift.permit.clone(),
+            leader_run.permit.clone(),
             &started,
         )))
         .clone();
     let cx = Context::new(pass.clone(), phase);
     let recording = shared.is_inspected.then(|| Recording::begin(&cx, &started));
     let call = || {
-        let req = Request::new(started.triggers.clone(), cx, shift.order.clone())?;
+        let req = Request::new(started.triggers.clone(), cx, leader_run.order.clone())?;
         Ok::<_, Error>(stack.call(req).map_err(Into::into).boxed())
     };
     let future = match catch_unwind(AssertUnwindSafe(call)) {
@@ -102,7 +102,11 @@ pub(super) fn begin<K: Object>(
         Ok(Err(error)) => {
             let version = started.object.version();
             if std::mem::replace(
-                &mut *started.state.get_or_default::<SetAside>().0.lock(),
+                &mut *started
+                    .state
+                    .get_or_default::<ReportedUndecodable>()
+                    .0
+                    .lock(),
                 version.clone(),
             ) != *version
             {
@@ -111,40 +115,47 @@ pub(super) fn begin<K: Object>(
             shared
                 .dry_run
                 .iter()
-                .for_each(|rehearsal| rehearsal.fail(started.object.target(), &error));
+                .for_each(|dry_run| dry_run.fail(started.object.target(), &error));
             shared
                 .queue
-                .update(|queue, now| queue.set_aside(&started.object, now));
-            turn.ending.result = Ok(Action::Skipped);
+                .update(|queue, now| queue.mark_undecodable(&started.object, now));
+            running.ending.result = Ok(Action::Skipped);
             return None;
         }
     };
-    Some(complete(turn, pass, future, recording).boxed())
+    Some(complete(running, pass, future, recording).boxed())
 }
 
 /// A watch reports an object that leaves its selector just as it does one that is deleted. Only the server can tell.
-async fn inquire(mut turn: Turn, started: Started) {
+async fn inquire(mut running: RunningPass, started: Started) {
     let target = started.object.target();
     let found = match started.state.get::<SeenGone>() {
         Some(_) => Ok(None),
-        None => turn.shared.cluster.get(target.kind(), target.key()).await,
+        None => {
+            running
+                .shared
+                .cluster
+                .get(target.kind(), target.key())
+                .await
+        }
     };
     match found {
         Ok(found) => {
             let live = found.filter(|live| live.uid() == started.object.uid());
-            turn.shared
+            running
+                .shared
                 .queue
                 .with(|queue, _| queue.explain(&started.object, live));
         }
         Err(error) => {
-            tracing::warn!(controller = turn.shared.name, %error, "cannot tell whether it was deleted or left the selector");
-            turn.ending.result = Ok(Action::Deferred(INQUIRY_RETRY));
+            tracing::warn!(controller = running.shared.name, %error, "cannot tell whether it was deleted or left the selector");
+            running.ending.result = Ok(Action::Deferred(INQUIRY_RETRY));
         }
     }
 }
 
 async fn complete(
-    mut turn: Turn,
+    mut running: RunningPass,
     pass: Arc<Pass>,
     future: PassFuture,
     recording: Option<Recording>,
@@ -165,25 +176,25 @@ async fn complete(
         never = watchdog => never,
     };
     // Set first, since what follows runs users' `Drop` and `Display`, which may panic.
-    turn.ending.result = Err(Retry::Undecided);
-    let wishes = pass.end();
-    turn.ending = Ending {
-        result: result.as_ref().copied().map_err(|_| wishes.retry),
-        wake_at: wishes.wake_at,
+    running.ending.result = Err(RetryDecision::Undecided);
+    let decisions = pass.end();
+    running.ending = Ending {
+        result: result.as_ref().copied().map_err(|_| decisions.retry),
+        wake_at: decisions.wake_at,
     };
-    if let (Some(rehearsal), Ok(Action::Deferred(_))) = (&pass.controller.dry_run, &result) {
-        rehearsal.defer(pass.object.uid());
+    if let (Some(dry_run), Ok(Action::Deferred(_))) = (&pass.controller.dry_run, &result) {
+        dry_run.defer(pass.object.uid());
     }
     recording
         .into_iter()
-        .for_each(|recording| recording.end(&result, wishes.is_echo));
+        .for_each(|recording| recording.end(&result, decisions.is_echo));
     if let Err(error) = &result {
         pass.controller
             .dry_run
             .iter()
-            .for_each(|rehearsal| rehearsal.fail(object, &**error));
-        let error = (!wishes.failure_reported).then(|| error_chain(&**error));
-        if wishes.retry == Retry::Undecided {
+            .for_each(|dry_run| dry_run.fail(object, &**error));
+        let error = (!decisions.failure_reported).then(|| error_chain(&**error));
+        if decisions.retry == RetryDecision::Undecided {
             tracing::warn!(controller, %object, error, "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}");
         } else if error.is_some() {
             tracing::warn!(controller, %object, error, "pass failed");

@@ -9,12 +9,12 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::dispatch::{self, Shift};
+use super::dispatch::{self, LeaderRun};
 use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind, LabelSelector, Object, Shard},
-    pass::{Permit, Publisher, Rehearsal, Shared},
+    pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
     queue::{self, Lane, SharedQueue, Trigger},
     source::{Link, Namespaces, Notifier, Poll, PollState, Route, Sources},
     stack::{Declaration, OrderCheck, Right, Stack},
@@ -25,8 +25,8 @@ use crate::{
 #[derive(Clone)]
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline {
-    plan: Arc<Plan>,
-    dispatch: Arc<dyn Fn(Shift) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
+    config: Arc<ControllerConfig>,
+    dispatch: Arc<dyn Fn(LeaderRun) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
     #[cfg(feature = "testkit")]
     stack: Arc<dyn std::any::Any + Send + Sync>,
 }
@@ -36,7 +36,7 @@ type Erased<K> =
     tower::util::BoxCloneService<crate::stack::Request<K>, crate::queue::Action, tower::BoxError>;
 
 /// All that was said to a `Controller`, with its type erased.
-pub(super) struct Plan {
+pub(super) struct ControllerConfig {
     pub(super) name: String,
     pub(super) client: Client,
     pub(super) manager: Option<String>,
@@ -47,14 +47,14 @@ pub(super) struct Plan {
     pub(super) notifiers: Vec<Notifier>,
     /// Locked by the run that reads them, and left where they are for the next.
     pub(super) streams: Vec<tokio::sync::Mutex<BoxStream<'static, Key>>>,
-    pub(super) queue: queue::Settings,
+    pub(super) queue: queue::QueueConfig,
     pub(super) state: Arc<Slots>,
     pub(super) rights: Vec<Right>,
     /// What the layers declared, from the top down, if `build` saw them.
     pub(super) layers: Option<Vec<Declaration>>,
 }
 
-impl Plan {
+impl ControllerConfig {
     pub(super) fn manager(&self) -> &str {
         self.manager.as_deref().unwrap_or(&self.name)
     }
@@ -77,12 +77,12 @@ pub(crate) struct Overrides {
 /// A controller whose watches have been started.
 #[derive(Clone)]
 pub(crate) struct RunningController {
-    pub(crate) state: Arc<Shared>,
+    pub(crate) state: Arc<ControllerState>,
     pub(crate) order: Arc<OrderCheck>,
 }
 
 impl Pipeline {
-    pub(super) fn new<K: Object>(plan: Arc<Plan>, stack: impl Stack<K>) -> Self {
+    pub(super) fn new<K: Object>(config: Arc<ControllerConfig>, stack: impl Stack<K>) -> Self {
         #[cfg(feature = "testkit")]
         let erased = Arc::new(Mutex::new(Erased::new(tower::ServiceExt::map_err(
             stack.clone(),
@@ -90,8 +90,10 @@ impl Pipeline {
         ))));
         let stack = Mutex::new(stack);
         Self {
-            plan,
-            dispatch: Arc::new(move |shift| dispatch::run(shift, stack.lock().clone()).boxed()),
+            config,
+            dispatch: Arc::new(move |leader_run| {
+                dispatch::run(leader_run, stack.lock().clone()).boxed()
+            }),
             #[cfg(feature = "testkit")]
             stack: erased,
         }
@@ -99,24 +101,24 @@ impl Pipeline {
 
     /// The controller's name.
     pub fn name(&self) -> &str {
-        &self.plan.name
+        &self.config.name
     }
 
     pub(crate) fn client(&self) -> &Client {
-        &self.plan.client
+        &self.config.client
     }
 
     pub(crate) fn kind(&self) -> &Kind {
-        &self.plan.kind
+        &self.config.kind
     }
 
     pub(crate) fn namespaces(&self) -> &Namespaces {
-        &self.plan.namespaces
+        &self.config.namespaces
     }
 
     /// What its watches take, and what it and its layers declare.
     pub(crate) fn rights(&self) -> Result<Vec<Right>, Error> {
-        let layers = self.plan.layers.as_ref().ok_or_else(|| {
+        let layers = self.config.layers.as_ref().ok_or_else(|| {
             Error::cannot(
                 ErrorKind::Config,
                 "tell the rights of controller",
@@ -127,7 +129,7 @@ impl Pipeline {
         })?;
         // With `get`, by which a write that meets a conflict finds out why.
         let watched = self
-            .plan
+            .config
             .routes
             .iter()
             .map(|route| Right::along(route, &["get", "list", "watch"]));
@@ -136,7 +138,7 @@ impl Pipeline {
                 layers
                     .iter()
                     .flat_map(Declaration::rights)
-                    .chain(&self.plan.rights)
+                    .chain(&self.config.rights)
                     .cloned(),
             )
             .collect())
@@ -153,7 +155,7 @@ impl Pipeline {
             .downcast_ref::<Mutex<Erased<K>>>()?
             .lock()
             .clone();
-        Some(Self::new(self.plan.clone(), layer.layer(stack)))
+        Some(Self::new(self.config.clone(), layer.layer(stack)))
     }
 
     /// Starts its watches.
@@ -162,13 +164,14 @@ impl Pipeline {
         registry: &Arc<Registry>,
         overrides: &Overrides,
     ) -> RunningController {
-        let plan = &self.plan;
-        let concurrency = overrides.concurrency.unwrap_or(plan.queue.concurrency);
-        let queue = Arc::new(SharedQueue::new(queue::Settings {
+        let config = &self.config;
+        let concurrency = overrides.concurrency.unwrap_or(config.queue.concurrency);
+        let queue = Arc::new(SharedQueue::new(queue::QueueConfig {
             concurrency,
-            ..plan.queue
+            ..config.queue
         }));
-        plan.notifiers
+        config
+            .notifiers
             .iter()
             .for_each(|notifier| notifier.attach(&queue));
         let narrow = |mut route: Route| {
@@ -181,34 +184,34 @@ impl Pipeline {
             }
             Arc::new(route)
         };
-        let routes = plan.routes.iter().cloned().map(narrow).collect();
+        let routes = config.routes.iter().cloned().map(narrow).collect();
         let namespaces = overrides
             .namespaces
             .clone()
-            .unwrap_or_else(|| plan.namespaces.clone());
-        let state = Arc::new(Shared {
-            name: plan.name.clone(),
-            manager: plan.manager().into(),
-            cluster: Cluster::new("", plan.client.clone()),
+            .unwrap_or_else(|| config.namespaces.clone());
+        let state = Arc::new(ControllerState {
+            name: config.name.clone(),
+            manager: config.manager().into(),
+            cluster: Cluster::new("", config.client.clone()),
             sources: Sources::start(
-                plan.kind.clone(),
+                config.kind.clone(),
                 routes,
                 namespaces,
                 registry.clone(),
                 queue.clone(),
             ),
-            polls: plan.polls.iter().cloned().map(PollState::new).collect(),
+            polls: config.polls.iter().cloned().map(PollState::new).collect(),
             queue,
-            state: plan.state.clone(),
-            all_events: plan.queue.all_events,
-            events: Publisher::new(&plan.name),
-            dry_run: overrides.dry_run.then(Rehearsal::default),
+            state: config.state.clone(),
+            all_events: config.queue.all_events,
+            events: Publisher::new(&config.name),
+            dry_run: overrides.dry_run.then(DryRunState::default),
             is_inspected: overrides.is_inspected,
-            queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => plan.name.clone()),
+            queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => config.name.clone()),
         });
         RunningController {
             state,
-            order: Arc::new(OrderCheck::new(plan.layers.clone())),
+            order: Arc::new(OrderCheck::new(config.layers.clone())),
         }
     }
 
@@ -216,7 +219,7 @@ impl Pipeline {
     pub(crate) fn lead(
         &self,
         controller: RunningController,
-        permit: Permit,
+        permit: LeaderPermit,
         stop: CancellationToken,
         drain_limit: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
@@ -224,9 +227,9 @@ impl Pipeline {
             state: shared,
             order,
         } = controller;
-        let (plan, passes) = (
-            self.plan.clone(),
-            (self.dispatch)(Shift {
+        let (config, passes) = (
+            self.config.clone(),
+            (self.dispatch)(LeaderRun {
                 shared: shared.clone(),
                 order,
                 permit,
@@ -238,7 +241,8 @@ impl Pipeline {
             let polls = join_all(shared.polls.iter().map(|state| state.run(&shared.queue)));
             // Reading a stream may take its messages from the operator that is really running.
             let streams = join_all(
-                plan.streams
+                config
+                    .streams
                     .iter()
                     .filter(|_| shared.dry_run.is_none())
                     .map(async |stream| {
@@ -271,7 +275,7 @@ impl Pipeline {
 impl fmt::Debug for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pipeline")
-            .field("name", &self.plan.name)
+            .field("name", &self.config.name)
             .finish_non_exhaustive()
     }
 }

@@ -14,7 +14,7 @@ use super::Install;
 use crate::{
     api::{client_for, impersonating, infer_config, read_kubeconfig},
     error::{Error, ErrorKind, Result, error_chain},
-    object::{Key, is_label, is_subdomain},
+    object::{Key, is_dns_label, is_dns_subdomain},
     operator::{Operator, Settings},
 };
 
@@ -165,7 +165,7 @@ fn account(text: &str) -> Result<Key, &'static str> {
     let parts = text
         .trim()
         .split_once('/')
-        .filter(|(namespace, name)| is_label(namespace) && is_subdomain(name));
+        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name));
     parts
         .map(|(namespace, name)| Key::new(Some(namespace), name))
         .ok_or("write a namespace and a name, as in default/hello")

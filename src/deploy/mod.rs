@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     error::{Error, ErrorKind},
-    object::is_label,
+    object::is_dns_label,
     operator::{Operator, Settings},
 };
 pub use check::Check;
@@ -91,11 +91,11 @@ impl Install {
                 &format!("no pod can have the image {:?}", self.image),
                 "give one, with no space around it",
             ),
-            _ if !is_label(&self.own_namespace) => refuse(
+            _ if !is_dns_label(&self.own_namespace) => refuse(
                 &format!("no namespace can be called {:?}", self.own_namespace),
                 as_a_label,
             ),
-            _ if !is_label(name) => refuse(
+            _ if !is_dns_label(name) => refuse(
                 &format!("no container can be called {name:?}"),
                 &format!("give --name, and {as_a_label}"),
             ),
@@ -145,7 +145,7 @@ impl Install {
 }
 
 /// What the manifests are made from.
-struct Plan<'a> {
+struct ManifestInputs<'a> {
     operator: &'a Operator,
     install: &'a Install,
     name: &'a str,
@@ -177,7 +177,7 @@ impl Operator {
         let mut settings = self.settings.clone();
         settings.leader_elect |= install.replicas > 1 || install.shards.is_some();
         install.check(name, &settings)?;
-        let plan = Plan {
+        let plan = ManifestInputs {
             operator: self,
             install,
             name,

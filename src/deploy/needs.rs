@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     controller::Pipeline,
     error::{Error, ErrorKind},
-    object::{Kind, Shard, is_label, is_subdomain},
+    object::{Kind, Shard, is_dns_label, is_dns_subdomain},
     operator::{Operator, Settings},
     source::Choice,
     stack::{Reach, Right},
@@ -85,7 +85,7 @@ impl Needs {
             .iter()
             .flat_map(|need| need.places("default"))
             .flatten()
-            .find(|name| !is_label(name))
+            .find(|name| !is_dns_label(name))
         {
             return Err(Error::cannot(
                 ErrorKind::Config,
@@ -193,7 +193,7 @@ fn lease_rights(
         .iter()
         .map(|shard| settings.lease_name(operator, *shard))
         .collect();
-    if let Some(name) = names.iter().find(|name| !is_subdomain(name)) {
+    if let Some(name) = names.iter().find(|name| !is_dns_subdomain(name)) {
         return Err(Error::cannot(
             ErrorKind::Config,
             "elect a leader on Lease",

@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{Plan, needs::Rules};
+use super::{ManifestInputs, needs::Rules};
 use crate::{
     error::{Error, ErrorKind},
-    object::{Kind, is_subdomain},
+    object::{Kind, is_dns_subdomain},
     stack::Reach,
 };
 
 /// OLM has no field for them.
 const OPTIONAL_KINDS: &str = "lapstrake.dev/optional-kinds";
 
-impl Plan<'_> {
+impl ManifestInputs<'_> {
     pub(super) fn cluster_service_version(&self, version: &str) -> Result<Value, Error> {
         // A version's build metadata comes after a `+`, which no name can hold.
         let name = format!(
@@ -20,7 +20,7 @@ impl Plan<'_> {
             self.name,
             version.replace('+', "-").to_lowercase()
         );
-        if version.parse::<semver::Version>().is_err() || !is_subdomain(&name) {
+        if version.parse::<semver::Version>().is_err() || !is_dns_subdomain(&name) {
             return Err(Error::cannot(
                 ErrorKind::Config,
                 "make",

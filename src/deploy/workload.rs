@@ -4,13 +4,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::{Plan, labels, metadata};
+use super::{ManifestInputs, labels, metadata};
 
 const ADMIN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8081);
 /// After the drain, for releasing the Lease and sending the last Events and spans.
 const EXIT_SECONDS: u64 = 10;
 
-impl Plan<'_> {
+impl ManifestInputs<'_> {
     pub(super) fn workload(&self) -> Value {
         let kind = if self.install.shards.is_some() {
             "StatefulSet"

@@ -21,7 +21,7 @@ pub(crate) use select::{FieldSelector, escape};
 pub use select::{LabelSelector, Shard};
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};
-pub(crate) use target::{is_label, is_subdomain};
+pub(crate) use target::{is_dns_label, is_dns_subdomain};
 pub(crate) use text::Received;
 pub use version::Version;
 

@@ -104,12 +104,12 @@ impl fmt::Display for Target {
 }
 
 /// Whether a namespace could have this name.
-pub(crate) fn is_label(name: &str) -> bool {
-    name.len() <= 63 && !name.contains('.') && is_subdomain(name)
+pub(crate) fn is_dns_label(name: &str) -> bool {
+    name.len() <= 63 && !name.contains('.') && is_dns_subdomain(name)
 }
 
 /// Whether most other objects could.
-pub(crate) fn is_subdomain(name: &str) -> bool {
+pub(crate) fn is_dns_subdomain(name: &str) -> bool {
     let is_word = |word: &str| {
         !word.is_empty()
             && word

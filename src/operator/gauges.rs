@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use parking_lot::Mutex;
 
-use crate::{controller::RunningController, queue::Census};
+use crate::{controller::RunningController, queue::QueueStats};
 
 /// The gauges that were last set. One that no longer applies goes to 0, since a recorder cannot drop it.
 #[derive(Default)]
@@ -98,14 +98,14 @@ fn read(running: &RunningController, readings: &mut Readings) {
         .iter()
         .for_each(|layer| layer.keep_up(&controller.name));
     let label = Label::new("controller", controller.name.clone());
-    let Census {
+    let QueueStats {
         primaries,
         failing,
         undecodable,
         due,
         running,
         oldest_pass,
-    } = controller.queue.with(|queue, now| queue.census(now));
+    } = controller.queue.with(|queue, now| queue.stats(now));
     let counts = [
         ("lapstrake_primaries", primaries as f64),
         ("lapstrake_failing_primaries", failing as f64),
@@ -121,16 +121,16 @@ fn read(running: &RunningController, readings: &mut Readings) {
 
     // By kind and not by watch: a namespace is an object too, and they come and go.
     for watch in controller.sources.view().all() {
-        let (kind, contact) = (watch.scope().kind.label(), watch.contact());
+        let (kind, status) = (watch.scope().kind.label(), watch.status());
         counter!("lapstrake_watch_restarts_total", "kind" => kind.clone()).increment(0);
         let key = |name| (name, vec![label.clone(), Label::new("kind", kind.clone())]);
         *readings.entry(key("lapstrake_cache_objects")).or_default() += watch.size() as f64;
         *readings.entry(key("lapstrake_watches_down")).or_default() +=
-            f64::from(!contact.synced || contact.failure.is_some());
+            f64::from(!status.synced || status.failure.is_some());
         let longest = readings
             .entry(key("lapstrake_watch_silence_seconds"))
             .or_default();
-        *longest = longest.max(if contact.absent {
+        *longest = longest.max(if status.absent {
             0.0
         } else {
             watch.silence().as_secs_f64()

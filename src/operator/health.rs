@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     error::{Error, ErrorKind},
-    pass::Shared,
+    pass::ControllerState,
 };
 
 /// How an operator stands, from [`Operator::health`](crate::Operator::health). It displays as the text of `/readyz`.
@@ -84,11 +84,11 @@ impl SourceHealth {
         }
     }
 
-    pub(super) fn all_of(controller: &Shared) -> Vec<Self> {
+    pub(super) fn all_of(controller: &ControllerState) -> Vec<Self> {
         let mut sources = Vec::new();
         for watch in controller.sources.view().all() {
-            let contact = watch.contact();
-            let state = match (contact.synced, contact.absent) {
+            let status = watch.status();
+            let state = match (status.synced, status.absent) {
                 (false, _) => SourceState::Unsynced,
                 (true, true) => SourceState::NotInstalled,
                 (true, false) => SourceState::Healthy,
@@ -96,7 +96,7 @@ impl SourceHealth {
             sources.push(Self::new(
                 &controller.name,
                 watch.scope().to_string(),
-                contact.failure.as_deref(),
+                status.failure.as_deref(),
                 state,
             ));
         }

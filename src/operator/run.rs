@@ -32,7 +32,7 @@ use crate::{
     controller::RunningController,
     error::{Error, ErrorKind},
     object::{Cluster, Key},
-    pass::{DryRun, LeaseStatus, Permit},
+    pass::{DryRun, LeaderPermit, LeaseStatus},
 };
 
 /// How often start-up looks at the watches, and how often it says what it is still waiting for.
@@ -97,7 +97,7 @@ pub(super) async fn run(
             .collect();
         let lease = election
             .as_ref()
-            .map(|election| (election.key.clone(), election.standing.subscribe()));
+            .map(|election| (election.key.clone(), election.lease_status.subscribe()));
         let run = Arc::new(Run {
             name: operator.name.clone(),
             registry,
@@ -141,12 +141,12 @@ pub(super) async fn run(
         }
         tracing::info!(operator = operator.name, "running");
         let Some(election) = &mut election else {
-            return run.lead(&operator, Permit::default(), &stop).await;
+            return run.lead(&operator, LeaderPermit::default(), &stop).await;
         };
-        let standing = election.standing.subscribe();
+        let lease_status = election.lease_status.subscribe();
         // The Lease is renewed for as long as passes drain.
         let result = tokio::select! {
-            result = run.lead_each_term(&operator, standing, &stop) => result,
+            result = run.lead_each_term(&operator, lease_status, &stop) => result,
             never = election.run() => match never {},
         };
         election.release().await;
@@ -181,8 +181,8 @@ impl Run {
             .iter()
             .flat_map(|controller| SourceHealth::all_of(&controller.state))
             .collect();
-        if let Some((key, standing)) = &self.lease {
-            let failure = standing.borrow().failure.clone();
+        if let Some((key, lease_status)) = &self.lease {
+            let failure = lease_status.borrow().failure.clone();
             sources.push(SourceHealth::new(
                 &self.name,
                 format!("Lease {key}"),
@@ -198,15 +198,15 @@ impl Run {
     }
 
     fn is_leading(&self) -> bool {
-        let holds = |standing: &LeaseStatus| {
-            standing
+        let holds = |lease_status: &LeaseStatus| {
+            lease_status
                 .term
                 .as_ref()
                 .is_some_and(|term| Instant::now() < term.until)
         };
         self.lease
             .as_ref()
-            .is_none_or(|(_, standing)| holds(&standing.borrow()))
+            .is_none_or(|(_, lease_status)| holds(&lease_status.borrow()))
     }
 
     pub(super) fn measure(&self) {
@@ -224,19 +224,19 @@ impl Run {
 
     /// Leads until every primary has had its pass.
     async fn rehearse(&self, operator: &Operator, stop: &CancellationToken) -> Result<(), Error> {
-        let rehearsals = || {
+        let dry_runs = || {
             self.controllers
                 .iter()
                 .filter_map(|shared| Some((shared.state.dry_run.as_ref()?, &*shared.state.queue)))
         };
-        rehearsals().for_each(|(rehearsal, queue)| rehearsal.begin(queue));
+        dry_runs().for_each(|(dry_run, queue)| dry_run.begin(queue));
         let end = async {
-            join_all(rehearsals().map(|(rehearsal, queue)| rehearsal.until_over(queue))).await;
+            join_all(dry_runs().map(|(dry_run, queue)| dry_run.until_over(queue))).await;
             stop.cancel();
             std::future::pending().await
         };
         tokio::select! {
-            result = self.lead(operator, Permit::default(), stop) => result,
+            result = self.lead(operator, LeaderPermit::default(), stop) => result,
             never = end => never,
         }
     }
@@ -281,14 +281,14 @@ impl Run {
             let waiting: Vec<_> = views
                 .iter()
                 .flat_map(|view| view.all())
-                .filter(|watch| !watch.contact().synced)
+                .filter(|watch| !watch.status().synced)
                 .collect();
             let Some(first) = waiting.first() else {
                 return Ok(());
             };
             let failures: Vec<_> = waiting
                 .iter()
-                .filter_map(|watch| Some((*watch, watch.contact().failure?)))
+                .filter_map(|watch| Some((*watch, watch.status().failure?)))
                 .collect();
             patience.failing_since.take_if(|_| failures.is_empty());
             for (watch, error) in failures {
@@ -310,11 +310,11 @@ impl Run {
     async fn lead_each_term(
         &self,
         operator: &Operator,
-        standing: watch::Receiver<LeaseStatus>,
+        lease_status: watch::Receiver<LeaseStatus>,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         loop {
-            let mut acquire = pin!(Permit::acquire(standing.clone()));
+            let mut acquire = pin!(LeaderPermit::acquire(lease_status.clone()));
             let permit = loop {
                 tokio::select! {
                     biased;
@@ -342,7 +342,7 @@ impl Run {
     async fn lead(
         &self,
         operator: &Operator,
-        permit: Permit,
+        permit: LeaderPermit,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         let start = |(pipeline, controller): (&crate::controller::Pipeline, &RunningController)| {

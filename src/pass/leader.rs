@@ -25,19 +25,18 @@ pub(crate) struct LeaseStatus {
 
 /// Leave to write, for one term. With no election it never ends.
 #[derive(Clone, Default)]
-pub(crate) struct Permit(Option<(u64, watch::Receiver<LeaseStatus>)>);
+pub(crate) struct LeaderPermit(Option<(u64, watch::Receiver<LeaseStatus>)>);
 
-impl Permit {
+impl LeaderPermit {
     /// Waits for a term to begin.
-    pub(crate) async fn acquire(mut standing: watch::Receiver<LeaseStatus>) -> Self {
-        let current =
-            |standing: &LeaseStatus| standing.term.filter(|term| Instant::now() < term.until);
-        let term = standing
-            .wait_for(|standing| current(standing).is_some())
+    pub(crate) async fn acquire(mut status: watch::Receiver<LeaseStatus>) -> Self {
+        let current = |status: &LeaseStatus| status.term.filter(|term| Instant::now() < term.until);
+        let term = status
+            .wait_for(|status| current(status).is_some())
             .await
             .ok()
-            .and_then(|standing| standing.term);
-        Self(Some((term.map_or(0, |term| term.number), standing)))
+            .and_then(|status| status.term);
+        Self(Some((term.map_or(0, |term| term.number), status)))
     }
 
     /// Reads the clock, and so also holds for a process that has just woken from being stopped.
@@ -46,20 +45,20 @@ impl Permit {
     }
 
     pub(crate) async fn lost(&self) {
-        let Some((_, mut standing)) = self.0.clone() else {
+        let Some((_, mut status)) = self.0.clone() else {
             return std::future::pending().await;
         };
         while let Some(deadline) = self.deadline() {
             tokio::select! {
                 () = sleep_until(deadline) => {}
-                Ok(()) = standing.changed() => {}
+                Ok(()) = status.changed() => {}
             }
         }
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let (number, standing) = self.0.as_ref()?;
-        standing
+        let (number, status) = self.0.as_ref()?;
+        status
             .borrow()
             .term
             .filter(|term| term.number == *number && Instant::now() < term.until)

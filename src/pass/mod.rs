@@ -19,34 +19,34 @@ use crate::{
     cache::{Waker, Watch},
     error::{Error, ErrorKind},
     object::Snapshot,
-    queue::{Lane, Retry, Started, Trigger},
+    queue::{Lane, RetryDecision, Started, Trigger},
     util::Slots,
 };
 pub use context::Context;
 pub use dry_run::DryRun;
-pub(crate) use dry_run::Rehearsal;
+pub(crate) use dry_run::DryRunState;
 pub(crate) use events::Publisher;
 pub use history::Progress;
 pub(crate) use history::{History, Recording};
-pub(crate) use leader::{LeaseStatus, Permit, Term};
+pub(crate) use leader::{LeaderPermit, LeaseStatus, Term};
 pub use port::Port;
-pub(crate) use state::Shared;
-use write::{Ledger, Write, Written};
+pub(crate) use state::ControllerState;
+use write::{Write, WriteLog, Written};
 
 pub(crate) type WriteObserver = Arc<dyn Fn(&Write, Result<&Written, &Error>) + Send + Sync>;
 
 /// What all the contexts of one pass share.
 pub(crate) struct Pass {
-    pub(crate) controller: Arc<Shared>,
+    pub(crate) controller: Arc<ControllerState>,
     /// The primary as the pass began with it.
     pub(crate) object: Snapshot,
-    permit: Permit,
-    pub(crate) ledger: Mutex<Ledger>,
+    permit: LeaderPermit,
+    pub(crate) write_log: Mutex<WriteLog>,
     attempt: u32,
     waited: Duration,
     pub(crate) object_state: Arc<Slots>,
     extensions: Slots,
-    wishes: Mutex<Wishes>,
+    decisions: Mutex<LayerDecisions>,
 }
 
 /// In a primary's state: one of our own writes has seen it go.
@@ -54,8 +54,8 @@ pub(crate) struct SeenGone;
 
 /// What the layers have asked for so far.
 #[derive(Default)]
-pub(crate) struct Wishes {
-    pub(crate) retry: Retry,
+pub(crate) struct LayerDecisions {
+    pub(crate) retry: RetryDecision,
     pub(crate) wake_at: Option<Instant>,
     pub(crate) failure_reported: bool,
     pub(crate) is_echo: bool,
@@ -64,23 +64,27 @@ pub(crate) struct Wishes {
 }
 
 impl Pass {
-    pub(crate) fn new(controller: Arc<Shared>, permit: Permit, started: &Started) -> Self {
+    pub(crate) fn new(
+        controller: Arc<ControllerState>,
+        permit: LeaderPermit,
+        started: &Started,
+    ) -> Self {
         Self {
             controller,
             object: started.object.clone(),
             permit,
-            ledger: Mutex::default(),
+            write_log: Mutex::default(),
             attempt: started.attempt,
             waited: started.waited,
             object_state: started.state.clone(),
             extensions: Slots::default(),
-            wishes: Mutex::default(),
+            decisions: Mutex::default(),
         }
     }
 
     /// Keeps a context that outlived its pass from writing beside the next one.
     pub(crate) fn ensure_running(&self, write: &Write) -> Result<(), Error> {
-        if self.wishes.lock().ended {
+        if self.decisions.lock().ended {
             return Err(write
                 .error(
                     ErrorKind::PassEnded,
@@ -99,7 +103,7 @@ impl Pass {
 
     /// Call it before a request for objects that `watches` cover, and call what it gives with those that come back.
     /// This primary is then woken if a relist hides what became of them.
-    pub(crate) fn witness(&self, watches: Vec<Watch>) -> impl Fn(&Snapshot) + use<> {
+    pub(crate) fn wake_on_relist(&self, watches: Vec<Watch>) -> impl Fn(&Snapshot) + use<> {
         let (queue, key) = (
             Arc::downgrade(&self.controller.queue),
             self.object.key().clone(),
@@ -121,19 +125,19 @@ impl Pass {
     }
 
     pub(crate) fn observers(&self) -> Vec<WriteObserver> {
-        self.wishes.lock().observers.clone()
+        self.decisions.lock().observers.clone()
     }
 
     /// Also drops observers and extensions, which may hold a context and so this pass.
-    pub(crate) fn end(&self) -> Wishes {
-        let wishes = std::mem::replace(
-            &mut *self.wishes.lock(),
-            Wishes {
+    pub(crate) fn end(&self) -> LayerDecisions {
+        let decisions = std::mem::replace(
+            &mut *self.decisions.lock(),
+            LayerDecisions {
                 ended: true,
-                ..Wishes::default()
+                ..LayerDecisions::default()
             },
         );
         self.extensions.clear();
-        wishes
+        decisions
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Publisher, Rehearsal};
+use super::{DryRunState, Publisher};
 use crate::{
     object::Cluster,
     queue::SharedQueue,
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// One run of a controller: what its passes share.
-pub(crate) struct Shared {
+pub(crate) struct ControllerState {
     pub(crate) name: String,
     pub(crate) manager: Arc<str>,
     pub(crate) cluster: Cluster,
@@ -21,7 +21,7 @@ pub(crate) struct Shared {
     pub(crate) state: Arc<Slots>,
     pub(crate) all_events: bool,
     pub(crate) events: Publisher,
-    pub(crate) dry_run: Option<Rehearsal>,
+    pub(crate) dry_run: Option<DryRunState>,
     /// Whether passes are recorded for the inspector.
     pub(crate) is_inspected: bool,
     pub(crate) queue_wait: metrics::Histogram,

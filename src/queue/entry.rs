@@ -2,7 +2,7 @@ use std::{mem, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Departure, Ending, Lane, Retry, Settings, Started};
+use super::{Departure, Ending, Lane, QueueConfig, RetryDecision, Started};
 use crate::{
     object::Snapshot,
     queue::{Action, Phase, Trigger, Triggers},
@@ -24,7 +24,7 @@ pub(super) struct Entry {
     pub(super) lane: Lane,
     pub(super) place: Place,
     pub(super) departure: Option<(Departure, Instant)>,
-    pub(super) set_aside: bool,
+    pub(super) is_undecodable: bool,
     state: Arc<Slots>,
     timer: Option<Timer>,
     /// A timer that has fired, until a pass does the work that it was set for.
@@ -72,11 +72,11 @@ pub(crate) enum Purpose {
     not(feature = "admin"),
     expect(dead_code, reason = "only the inspector looks")
 )]
-pub(crate) struct Standing {
+pub(crate) struct EntryView {
     pub(crate) object: Snapshot,
     pub(crate) state: Arc<Slots>,
     pub(crate) failures: u32,
-    pub(crate) set_aside: bool,
+    pub(crate) is_undecodable: bool,
     pub(crate) triggers: usize,
     pub(crate) next: Option<(Instant, Purpose)>,
 }
@@ -89,7 +89,7 @@ impl Entry {
             lane: Lane::Backlog,
             place: Place::Nowhere,
             departure: None,
-            set_aside: false,
+            is_undecodable: false,
             state: Arc::default(),
             timer: None,
             fired: None,
@@ -106,13 +106,13 @@ impl Entry {
         &mut self,
         trigger: Trigger,
         lane: Lane,
-        settings: &Settings,
+        config: &QueueConfig,
         now: Instant,
     ) {
-        if lane == Lane::Fresh && !settings.debounce.is_zero() {
-            let latest = after(now, settings.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS));
+        if lane == Lane::Fresh && !config.debounce.is_zero() {
+            let latest = after(now, config.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS));
             self.debounce = Some((
-                after(now, settings.debounce),
+                after(now, config.debounce),
                 self.debounce.map_or(latest, |(_, latest)| latest),
             ));
         }
@@ -156,7 +156,7 @@ impl Entry {
         if mem::replace(&mut self.intent, intent) != intent {
             (self.failures, self.retry_at) = (0, None);
         }
-        (self.deferred_until, self.debounce, self.set_aside) = (None, None, false);
+        (self.deferred_until, self.debounce, self.is_undecodable) = (None, None, false);
         Started {
             object: self.object.clone(),
             phase: match self.departure {
@@ -189,16 +189,16 @@ impl Entry {
         not(feature = "admin"),
         expect(dead_code, reason = "only the inspector looks")
     )]
-    pub(super) fn standing(&self, now: Instant) -> Standing {
+    pub(super) fn view(&self, now: Instant) -> EntryView {
         let held = self
             .next_pass(now)
             .filter(|at| *at > now)
             .map(|at| (at, Purpose::Held));
-        Standing {
+        EntryView {
             object: self.object.clone(),
             state: self.state.clone(),
             failures: self.failures,
-            set_aside: self.set_aside,
+            is_undecodable: self.is_undecodable,
             triggers: self.triggers.len(),
             next: if self.triggers.is_empty() {
                 self.timer.map(|timer| (timer.at, timer.purpose))
@@ -243,9 +243,9 @@ impl Entry {
                 // A pass that something else brought forward neither uses up an attempt nor moves the retry.
                 if pass.counts || self.retry_at.is_none() {
                     self.retry_at = match retry {
-                        Retry::Undecided => Some(after(now, DEFAULT_RETRY)),
-                        Retry::After(delay) => Some(after(now, delay)),
-                        Retry::Never => None,
+                        RetryDecision::Undecided => Some(after(now, DEFAULT_RETRY)),
+                        RetryDecision::After(delay) => Some(after(now, delay)),
+                        RetryDecision::Never => None,
                     };
                 }
                 self.fired = None;

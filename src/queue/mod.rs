@@ -1,10 +1,10 @@
 //! Decides which primary gets a pass, and when. A state machine: no I/O, and the time is an argument.
 
 mod action;
-mod census;
 mod entry;
 mod gate;
 mod shared;
+mod stats;
 #[cfg(test)]
 mod tests;
 mod trigger;
@@ -23,13 +23,13 @@ use crate::{
     util::{Slots, table},
 };
 pub use action::{Action, Phase};
-pub(crate) use census::Census;
 pub(crate) use entry::{DEFAULT_RETRY, after};
 use entry::{Entry, Place};
 #[cfg(feature = "admin")]
-pub(crate) use entry::{Purpose, Standing};
+pub(crate) use entry::{EntryView, Purpose};
 pub(crate) use gate::Gate;
 pub(crate) use shared::SharedQueue;
+pub(crate) use stats::QueueStats;
 pub use trigger::{Trigger, Triggers};
 
 /// While both lanes have work, one pass in this many goes to the backlog.
@@ -40,7 +40,7 @@ const NEAR_RETRY: Duration = Duration::from_secs(2);
 type Uid = Arc<str>;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Settings {
+pub(crate) struct QueueConfig {
     pub(crate) concurrency: usize,
     pub(crate) debounce: Duration,
     pub(crate) max_interval: Duration,
@@ -82,13 +82,13 @@ pub(crate) struct Started {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ending {
-    pub(crate) result: Result<Action, Retry>,
+    pub(crate) result: Result<Action, RetryDecision>,
     pub(crate) wake_at: Option<Instant>,
 }
 
 /// What the layers decided about a failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Retry {
+pub(crate) enum RetryDecision {
     #[default]
     Undecided,
     After(Duration),
@@ -98,7 +98,7 @@ pub(crate) enum Retry {
 /// State is kept by uid, so that a re-created object inherits nothing. Passes exclude each other by key, so that
 /// its first pass still waits for its predecessor's last.
 pub(crate) struct Queue {
-    settings: Settings,
+    config: QueueConfig,
     gate: Gate,
     entries: HashMap<Uid, Entry>,
     /// The uid that each key has now. Other entries have departed, and wait for their last pass.
@@ -113,9 +113,9 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(settings: Settings, seed: u64) -> Self {
+    pub(crate) fn new(config: QueueConfig, seed: u64) -> Self {
         Self {
-            settings,
+            config,
             gate: Gate::default(),
             entries: HashMap::new(),
             current: HashMap::new(),
@@ -146,15 +146,15 @@ impl Queue {
             .entry(uid.clone())
             .or_insert_with(|| Entry::new(object.clone()));
         (entry.object, entry.departure) = (object.clone(), None);
-        is_new || entry.set_aside
+        is_new || entry.is_undecodable
     }
 
     /// Says that `object` does not decode, so that any later state of it gets a pass.
-    pub(crate) fn set_aside(&mut self, object: &Snapshot, now: Instant) {
+    pub(crate) fn mark_undecodable(&mut self, object: &Snapshot, now: Instant) {
         let Some(entry) = self.entries.get_mut(object.uid()) else {
             return;
         };
-        entry.set_aside = true;
+        entry.is_undecodable = true;
         if entry.object.version() != object.version() {
             self.trigger(object.key(), Trigger::Relisted, Lane::Fresh, now);
         }
@@ -168,7 +168,7 @@ impl Queue {
             return;
         }
         self.current.remove(last.key());
-        if !self.settings.all_events
+        if !self.config.all_events
             && (departure == Departure::Deleted || last.finalizer_count() == 0)
         {
             return self.forget(uid);
@@ -186,7 +186,7 @@ impl Queue {
         let Some(entry) = self.entries.get_mut(last.uid()).filter(is_unknown) else {
             return;
         };
-        if live.is_none() && !self.settings.all_events {
+        if live.is_none() && !self.config.all_events {
             return self.forget(last.shared_uid());
         }
         let departure = if live.is_some() {
@@ -253,7 +253,7 @@ impl Queue {
             return;
         };
         if let Some(entry) = self.entries.get_mut(&uid) {
-            entry.trigger(trigger, lane, &self.settings, now);
+            entry.trigger(trigger, lane, &self.config, now);
             self.schedule(&uid, now);
         }
     }
@@ -268,7 +268,7 @@ impl Queue {
     }
 
     /// Gives a pass to each primary whose retry is still far off, behind fresh changes.
-    pub(crate) fn hasten_retries(&mut self, now: Instant) {
+    pub(crate) fn retry_now(&mut self, now: Instant) {
         let waiting = self
             .entries
             .values()
@@ -303,7 +303,7 @@ impl Queue {
     }
 
     pub(crate) fn can_start(&self) -> bool {
-        !self.gate.closed && !self.due.is_empty() && self.running.len() < self.settings.concurrency
+        !self.gate.closed && !self.due.is_empty() && self.running.len() < self.config.concurrency
     }
 
     pub(crate) fn start(&mut self, now: Instant) -> Option<Started> {
@@ -350,15 +350,15 @@ impl Queue {
             .filter(|entry| entry.began(&pass))
         {
             // Up to a tenth early, so that objects listed together drift apart.
-            let interval = self.settings.max_interval
-                - self.settings.max_interval.mul_f64(self.jitter.f64() / 10.0);
+            let interval = self.config.max_interval
+                - self.config.max_interval.mul_f64(self.jitter.f64() / 10.0);
             let (uid, was_last) = (
                 pass.object.shared_uid().clone(),
                 matches!(pass.phase, Some(Phase::Gone | Phase::Unwatched)),
             );
             let is_over = matches!(
                 ending.result,
-                Ok(Action::Done | Action::Skipped) | Err(Retry::Never)
+                Ok(Action::Done | Action::Skipped) | Err(RetryDecision::Never)
             ) && ending.wake_at.is_none();
             entry.finish(pass, ending, interval, now);
             if was_last && is_over && entry.departure.is_some() && entry.triggers.is_empty() {

@@ -1,7 +1,7 @@
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Queue, Settings};
+use super::{Queue, QueueConfig};
 
 /// The queue as watches, passes and the dispatcher share it.
 pub(crate) struct SharedQueue {
@@ -10,9 +10,9 @@ pub(crate) struct SharedQueue {
 }
 
 impl SharedQueue {
-    pub(crate) fn new(settings: Settings) -> Self {
+    pub(crate) fn new(config: QueueConfig) -> Self {
         Self {
-            queue: Mutex::new(Queue::new(settings, fastrand::u64(..))),
+            queue: Mutex::new(Queue::new(config, fastrand::u64(..))),
             changed: Notify::new(),
         }
     }

@@ -11,7 +11,7 @@ use crate::object::{Kind, Version};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3600);
-const SETTINGS: Settings = Settings {
+const CONFIG: QueueConfig = QueueConfig {
     concurrency: 2,
     debounce: Duration::ZERO,
     max_interval: HOUR,
@@ -37,16 +37,16 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(settings: Settings) -> Self {
+    fn new(config: QueueConfig) -> Self {
         Self {
-            queue: Queue::new(settings, 0),
+            queue: Queue::new(config, 0),
             now: Instant::now(),
         }
     }
 
     /// One object, called `a`, with its first pass due.
-    fn with_one(settings: Settings) -> Self {
-        let mut bench = Self::new(settings);
+    fn with_one(config: QueueConfig) -> Self {
+        let mut bench = Self::new(config);
         bench.put("a", "1", 1, Lane::Fresh);
         bench
     }
@@ -67,7 +67,7 @@ impl Bench {
         self.queue.start(self.now)
     }
 
-    fn finish(&mut self, pass: Started, result: Result<Action, Retry>) {
+    fn finish(&mut self, pass: Started, result: Result<Action, RetryDecision>) {
         self.queue.finish(
             pass,
             Ending {
@@ -79,7 +79,7 @@ impl Bench {
     }
 
     /// Runs the pass that is due, and gives its attempt.
-    fn pass(&mut self, result: Result<Action, Retry>) -> u32 {
+    fn pass(&mut self, result: Result<Action, RetryDecision>) -> u32 {
         let pass = self.start().expect("a pass is due");
         let attempt = pass.attempt;
         self.finish(pass, result);
@@ -93,7 +93,7 @@ impl Bench {
 
 #[test]
 fn a_burst_of_primaries_leaves_no_large_table_behind() {
-    let mut bench = Bench::with_one(SETTINGS);
+    let mut bench = Bench::with_one(CONFIG);
     let names: Vec<_> = (0..1000).map(|index| format!("burst-{index}")).collect();
     names
         .iter()
@@ -113,7 +113,7 @@ fn a_burst_of_primaries_leaves_no_large_table_behind() {
 
 #[test]
 fn done_cancels_a_requeue_and_skipped_keeps_it() {
-    let mut bench = Bench::with_one(SETTINGS);
+    let mut bench = Bench::with_one(CONFIG);
     bench.pass(Ok(Action::Requeue(10 * SECOND)));
     bench.poke(change(2));
     bench.pass(Ok(Action::Skipped));
@@ -126,7 +126,7 @@ fn done_cancels_a_requeue_and_skipped_keeps_it() {
 #[test]
 fn a_timer_that_fired_into_a_skipped_pass_is_armed_again() {
     for (requeue, again) in [(10 * SECOND, 10 * SECOND), (Duration::ZERO, SECOND)] {
-        let mut bench = Bench::with_one(SETTINGS);
+        let mut bench = Bench::with_one(CONFIG);
         bench.pass(Ok(Action::Requeue(requeue)));
         bench.now += requeue;
         bench.pass(Ok(Action::Skipped));
@@ -136,7 +136,7 @@ fn a_timer_that_fired_into_a_skipped_pass_is_armed_again() {
 
 #[test]
 fn a_deferred_pass_gets_its_triggers_back_and_is_not_brought_forward() {
-    let mut bench = Bench::with_one(SETTINGS);
+    let mut bench = Bench::with_one(CONFIG);
     bench.pass(Ok(Action::Deferred(5 * SECOND)));
     bench.poke(change(2));
     assert!(bench.start().is_none());
@@ -149,21 +149,21 @@ fn a_deferred_pass_gets_its_triggers_back_and_is_not_brought_forward() {
 
 #[test]
 fn only_first_failures_and_retries_count() {
-    let mut bench = Bench::with_one(SETTINGS);
-    assert_eq!(bench.pass(Err(Retry::After(10 * SECOND))), 0);
+    let mut bench = Bench::with_one(CONFIG);
+    assert_eq!(bench.pass(Err(RetryDecision::After(10 * SECOND))), 0);
     for version in 2..5 {
         bench.now += SECOND;
         bench.poke(change(version));
-        assert_eq!(bench.pass(Err(Retry::After(20 * SECOND))), 1);
+        assert_eq!(bench.pass(Err(RetryDecision::After(20 * SECOND))), 1);
     }
     assert_eq!(bench.next_wake(), 7 * SECOND);
     bench.now += 7 * SECOND;
-    assert_eq!(bench.pass(Err(Retry::Undecided)), 1);
+    assert_eq!(bench.pass(Err(RetryDecision::Undecided)), 1);
     assert_eq!(bench.next_wake(), DEFAULT_RETRY);
     bench.poke(change(5));
-    assert_eq!(bench.pass(Err(Retry::Never)), 2);
+    assert_eq!(bench.pass(Err(RetryDecision::Never)), 2);
     bench.put("a", "1", 2, Lane::Fresh);
-    assert_eq!(bench.pass(Err(Retry::Never)), 0);
+    assert_eq!(bench.pass(Err(RetryDecision::Never)), 0);
     assert!(bench.next_wake() >= HOUR * 9 / 10);
 }
 
@@ -173,9 +173,9 @@ fn the_earliest_wake_wins_whatever_the_result_and_is_no_retry() {
         Ok(Action::Done),
         Ok(Action::Requeue(Duration::MAX)),
         Ok(Action::Skipped),
-        Err(Retry::After(HOUR)),
+        Err(RetryDecision::After(HOUR)),
     ] {
-        let mut bench = Bench::with_one(SETTINGS);
+        let mut bench = Bench::with_one(CONFIG);
         let pass = bench.start().unwrap();
         bench.queue.finish(
             pass,
@@ -193,7 +193,7 @@ fn the_earliest_wake_wins_whatever_the_result_and_is_no_retry() {
 
 #[test]
 fn triggers_are_bounded() {
-    let mut bench = Bench::with_one(SETTINGS);
+    let mut bench = Bench::with_one(CONFIG);
     (0..1000).for_each(|version| bench.poke(change(version)));
     let triggers = bench.start().unwrap().triggers;
     assert_eq!(
@@ -204,9 +204,9 @@ fn triggers_are_bounded() {
 
 #[test]
 fn debounce_waits_for_quiet_but_not_for_ever() {
-    let mut bench = Bench::with_one(Settings {
+    let mut bench = Bench::with_one(QueueConfig {
         debounce: 2 * SECOND,
-        ..SETTINGS
+        ..CONFIG
     });
     assert_eq!(bench.next_wake(), 2 * SECOND);
     for version in 1..20 {
@@ -221,7 +221,7 @@ fn debounce_waits_for_quiet_but_not_for_ever() {
 
 #[test]
 fn fresh_changes_go_first_and_the_backlog_still_drains() {
-    let mut bench = Bench::new(SETTINGS);
+    let mut bench = Bench::new(CONFIG);
     (0..100).for_each(|n| bench.put(&format!("old-{n}"), &format!("{n}"), 1, Lane::Backlog));
     bench.put("old-99", "99", 2, Lane::Fresh);
     bench.put("busy", "busy", 1, Lane::Fresh);
@@ -252,7 +252,7 @@ enum Step {
     Delete(u8),
     Trigger(u8, Lane),
     Start,
-    Finish(usize, Result<Action, Retry>),
+    Finish(usize, Result<Action, RetryDecision>),
     Wait(u64),
 }
 
@@ -263,9 +263,9 @@ fn step() -> impl Strategy<Value = Step> {
         Just(Ok(Action::Skipped)),
         delay().prop_map(|delay| Ok(Action::Requeue(delay))),
         delay().prop_map(|delay| Ok(Action::Deferred(delay))),
-        delay().prop_map(|delay| Err(Retry::After(delay))),
-        Just(Err(Retry::Undecided)),
-        Just(Err(Retry::Never)),
+        delay().prop_map(|delay| Err(RetryDecision::After(delay))),
+        Just(Err(RetryDecision::Undecided)),
+        Just(Err(RetryDecision::Never)),
     ];
     prop_oneof![
         2 => (0..4u8).prop_map(Step::Create),
@@ -338,16 +338,23 @@ impl Model {
                         .all(|other| other.object.key() != pass.object.key()),
                     "two passes at once"
                 );
-                assert!(self.running.len() < SETTINGS.concurrency);
-                let is_current = self
+                assert!(self.running.len() < CONFIG.concurrency);
+                let is_up_to_date = self
                     .uids
                     .get(pass.object.key().name())
                     .is_some_and(|uid| uid == pass.object.uid());
                 assert_eq!(
                     pass.phase,
-                    Some(if is_current { Phase::Live } else { Phase::Gone })
+                    Some(if is_up_to_date {
+                        Phase::Live
+                    } else {
+                        Phase::Gone
+                    })
                 );
-                assert!(is_current || self.all_events, "a pass over a deleted uid");
+                assert!(
+                    is_up_to_date || self.all_events,
+                    "a pass over a deleted uid"
+                );
                 self.owed_a_last_pass.remove(pass.object.uid());
                 assert!(!pass.triggers.is_empty());
                 let first_uid = pass
@@ -378,10 +385,11 @@ impl Model {
                     });
                     match result {
                         Ok(Action::Done) => _ = self.owed_a_pass.remove(&uid),
-                        Ok(Action::Requeue(_)) | Err(Retry::After(_) | Retry::Undecided) => {
+                        Ok(Action::Requeue(_))
+                        | Err(RetryDecision::After(_) | RetryDecision::Undecided) => {
                             _ = self.owed_a_pass.insert(uid)
                         }
-                        Err(Retry::Never) => _ = self.owed_a_pass.remove(&uid),
+                        Err(RetryDecision::Never) => _ = self.owed_a_pass.remove(&uid),
                         _ => {}
                     }
                 }
@@ -410,7 +418,7 @@ proptest! {
         debounce in 0..2u64,
         all_events: bool,
     ) {
-        let mut bench = Bench::new(Settings { debounce: Duration::from_secs(debounce), all_events, ..SETTINGS });
+        let mut bench = Bench::new(QueueConfig { debounce: Duration::from_secs(debounce), all_events, ..CONFIG });
         let mut model = Model { all_events, ..Model::default() };
         for step in steps {
             model.step(&mut bench, step);

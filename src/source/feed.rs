@@ -130,11 +130,11 @@ impl Subscriber for Feed {
 
     fn recovered(&self) {
         if let Some(sources) = self.sources.upgrade() {
-            sources.queue.update(|queue, now| queue.hasten_retries(now));
+            sources.queue.update(|queue, now| queue.retry_now(now));
         }
     }
 
-    fn contact_changed(&self) {
+    fn status_changed(&self) {
         if let Some(sources) = self.sources.upgrade() {
             sources.changed.notify_one();
         }

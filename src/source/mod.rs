@@ -32,7 +32,7 @@ pub use poller::Poller;
 pub(crate) use poller::{Poll, PollState};
 pub(crate) use route::{Link, Route};
 use route::{Mapper, index_of, placed};
-pub(crate) use set::{Claim, Sources};
+pub(crate) use set::{SourceHandle, Sources};
 
 /// The label that names the field manager of an object's controller: see [`Source::managed`].
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

@@ -4,7 +4,7 @@ use tokio::sync::watch;
 
 use crate::{
     error::{Error, ErrorKind},
-    object::{LabelSelector, is_label},
+    object::{LabelSelector, is_dns_label},
 };
 
 /// The namespaces that a controller watches. Any list of names converts into it.
@@ -74,7 +74,7 @@ impl Namespaces {
         };
         names
             .iter()
-            .find(|name| !is_label(name))
+            .find(|name| !is_dns_label(name))
             .map_or(Ok(()), |name| {
                 Err(Error::cannot(
                     ErrorKind::Config,

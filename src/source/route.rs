@@ -64,7 +64,7 @@ impl Route {
     /// Whether `watch` is one of those that this route could have started.
     pub(crate) fn uses(&self, watch: &Watch) -> bool {
         let scope = watch.scope();
-        scope.is_in_all_but_namespace(&self.scope)
+        scope.equals_except_namespace(&self.scope)
             && (!scope.kind.is_namespaced()
                 || self
                     .namespaces

@@ -33,7 +33,7 @@ pub(crate) struct Sources {
 #[derive(Default)]
 struct State {
     /// Sources that passes have added, by name, for as long as a primary claims them.
-    added: BTreeMap<String, (Arc<Route>, Weak<Claim>)>,
+    added: BTreeMap<String, (Arc<Route>, Weak<SourceHandle>)>,
     bindings: HashMap<Scope, Binding>,
     namespace_route: Option<Arc<Route>>,
 }
@@ -46,7 +46,7 @@ struct Binding {
 }
 
 /// Keeps an added source running.
-pub(crate) struct Claim(Weak<Sources>);
+pub(crate) struct SourceHandle(Weak<Sources>);
 
 impl Sources {
     /// The first of `routes` is the primary's.
@@ -94,13 +94,13 @@ impl Sources {
         name: &str,
         route: Route,
         manager: &str,
-    ) -> Result<Arc<Claim>, Error> {
+    ) -> Result<Arc<SourceHandle>, Error> {
         let mut state = self.state.lock();
         if let Some(claim) = state.added.get(name).and_then(|(_, claim)| claim.upgrade()) {
             return Ok(claim);
         }
         let route = route.named(name).bind(&self.primary, manager)?;
-        let claim = Arc::new(Claim(Arc::downgrade(self)));
+        let claim = Arc::new(SourceHandle(Arc::downgrade(self)));
         state
             .added
             .insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
@@ -179,7 +179,7 @@ impl Sources {
             .bindings
             .get(&scope)
             .map(|binding| &binding.running.watch)
-            .filter(|watch| watch.contact().synced);
+            .filter(|watch| watch.status().synced);
         let names = match watch {
             Some(watch) => watch
                 .find(None, &Query::All)
@@ -310,7 +310,7 @@ impl Sources {
     fn gate(&self, state: &State) -> Gate {
         let mut gate = Gate::default();
         for (scope, binding) in &state.bindings {
-            let contact = binding.running.watch.contact();
+            let status = binding.running.watch.status();
             let is_fixed = |route: &&Arc<Route>| {
                 matches!(route.link, Link::Namespaces)
                     || self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
@@ -321,7 +321,7 @@ impl Sources {
                 .read()
                 .iter()
                 .filter(is_fixed)
-                .filter(|_| !contact.is_current())
+                .filter(|_| !status.is_up_to_date())
             {
                 match scope
                     .namespace
@@ -332,7 +332,7 @@ impl Sources {
                         _ = gate.closed_in.insert(namespace.clone())
                     }
                     // A cluster-scoped primary uses every namespace, and one that is forbidden must not hold it up.
-                    Some(_) if contact.failure.is_some() && !contact.lost => {}
+                    Some(_) if status.failure.is_some() && !status.lost => {}
                     _ => gate.closed = true,
                 }
             }
@@ -364,7 +364,7 @@ fn indexes(routes: &[Arc<Route>], referring: &[Arc<Route>]) -> Vec<Index> {
     named.chain(mapped).chain(referred).cloned().collect()
 }
 
-impl Drop for Claim {
+impl Drop for SourceHandle {
     fn drop(&mut self) {
         if let Some(sources) = self.0.upgrade() {
             sources.changed.notify_one();

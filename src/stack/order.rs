@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::Declaration;
 use crate::{
     error::{Error, ErrorKind},
-    pass::Shared,
-    source::Claim,
+    pass::ControllerState,
+    source::SourceHandle,
 };
 
 /// What one run of a controller knows about the layers in its stack.
@@ -24,7 +24,7 @@ pub(crate) struct OrderCheck {
     /// The layers that have declared themselves, from the outermost to the innermost.
     layers: Mutex<Vec<Declaration>>,
     /// Keeps the watches of hidden layers running, by the name of their source.
-    claims: Mutex<HashMap<String, Arc<Claim>>>,
+    claims: Mutex<HashMap<String, Arc<SourceHandle>>>,
     /// The message of the first rule that the stack has broken.
     refusal: OnceLock<String>,
 }
@@ -59,7 +59,7 @@ impl OrderCheck {
         &self,
         layer: &Declaration,
         entered: &mut Vec<Declaration>,
-        controller: &Shared,
+        controller: &ControllerState,
     ) -> Result<(), Error> {
         if self.checked_by_build {
             return Ok(());
@@ -75,7 +75,7 @@ impl OrderCheck {
     }
 
     /// Records a layer that `build` did not see, and starts its watches.
-    fn meet(&self, layer: &Declaration, controller: &Shared) -> Result<(), Error> {
+    fn meet(&self, layer: &Declaration, controller: &ControllerState) -> Result<(), Error> {
         let mut layers = self.layers.lock();
         if layers.iter().all(|met| met.name() != layer.name()) {
             layers.push(layer.clone());

@@ -88,21 +88,21 @@ fn rest(run: &Run) -> Result<(), String> {
             .sources
             .view()
             .all()
-            .find(|watch| !watch.contact().is_current())
+            .find(|watch| !watch.status().is_up_to_date())
         {
             return Err(format!("{watch:?} has not listed"));
         }
-        let (census, triggered) = controller
+        let (stats, triggered) = controller
             .queue
-            .with(|queue, now| (queue.census(now), queue.has_triggers()));
-        if census.failing + census.undecodable > 0 {
+            .with(|queue, now| (queue.stats(now), queue.has_triggers()));
+        if stats.failing + stats.undecodable > 0 {
             return Err(format!(
                 "{} primaries of {} are failing",
-                census.failing + census.undecodable,
+                stats.failing + stats.undecodable,
                 controller.name
             ));
         }
-        if triggered || census.due + census.running > 0 {
+        if triggered || stats.due + stats.running > 0 {
             return Err(format!("{} has passes to run", controller.name));
         }
     }

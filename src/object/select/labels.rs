@@ -99,7 +99,7 @@ fn key(text: &str) -> Option<String> {
     let (prefix, name) = text
         .split_once('/')
         .map_or((None, text), |(prefix, name)| (Some(prefix), name));
-    let valid = prefix.is_none_or(crate::object::is_subdomain)
+    let valid = prefix.is_none_or(crate::object::is_dns_subdomain)
         && value(name).is_some_and(|value| !value.is_empty() && value == name);
     valid.then(|| text.into())
 }

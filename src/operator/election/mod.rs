@@ -26,7 +26,7 @@ use machine::{Machine, Observer, Record};
 
 pub(super) struct Election {
     pub(super) key: Key,
-    pub(super) standing: watch::Sender<LeaseStatus>,
+    pub(super) lease_status: watch::Sender<LeaseStatus>,
     cluster: Cluster,
     kind: Kind,
     /// The Lease's name without its shard.
@@ -57,8 +57,8 @@ impl Election {
             ),
             &name,
         );
-        if !crate::object::is_subdomain(&name)
-            || !key.namespace().is_some_and(crate::object::is_label)
+        if !crate::object::is_dns_subdomain(&name)
+            || !key.namespace().is_some_and(crate::object::is_dns_label)
         {
             return Err(Error::cannot(
                 ErrorKind::Config,
@@ -74,10 +74,10 @@ impl Election {
             format!("{host}_{:016x}", fastrand::u64(..)),
             settings.renew_deadline,
         );
-        let (standing, rivals, said) = Default::default();
+        let (lease_status, rivals, said) = Default::default();
         Ok(Self {
             key,
-            standing,
+            lease_status,
             cluster,
             kind: Kind::of::<Lease>(),
             family,
@@ -129,7 +129,7 @@ impl Election {
                 tracing::warn!(%error, "leader election is failing");
             }
             let now = Instant::now();
-            self.standing.send_replace(LeaseStatus {
+            self.lease_status.send_replace(LeaseStatus {
                 term: self.machine.term(now),
                 failure: failure.map(Arc::new),
             });
@@ -248,7 +248,7 @@ impl Election {
 
     /// Lets a standby take over at once. Call it only when no pass is running.
     pub(super) async fn release(&mut self) {
-        self.standing.send_replace(LeaseStatus::default());
+        self.lease_status.send_replace(LeaseStatus::default());
         let release = async {
             loop {
                 let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else {

@@ -9,8 +9,8 @@ use crate::{
     controller::RunningController,
     object::Key,
     operator::{Run, SourceState},
-    pass::Shared,
-    queue::{Purpose, Standing},
+    pass::ControllerState,
+    queue::{EntryView, Purpose},
     stack::Declaration,
 };
 
@@ -30,7 +30,7 @@ enum State {
 
 struct Row {
     state: State,
-    standing: Standing,
+    entry: EntryView,
     running_since: Option<Instant>,
 }
 
@@ -100,8 +100,8 @@ pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
     let row = rows(shared, |other| other == key)
         .into_iter()
         .min_by_key(|row| row.state)?;
-    let (mut view, object) = (row.summary(), &row.standing.object);
-    let next = row.standing.next.map(|(at, purpose)| {
+    let (mut view, object) = (row.summary(), &row.entry.object);
+    let next = row.entry.next.map(|(at, purpose)| {
         let why = match purpose {
             Purpose::Requeue => "the last pass asked for a requeue",
             Purpose::Retry => "a retry",
@@ -120,26 +120,27 @@ pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
     Some(view)
 }
 
-fn rows(shared: &Shared, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
-    let classify = |(standing, running_since): (Standing, Option<Instant>)| {
+fn rows(shared: &ControllerState, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
+    let classify = |(entry, running_since): (EntryView, Option<Instant>)| {
         let mut row = Row {
             state: State::Settled,
-            standing,
+            entry,
             running_since,
         };
-        row.state = match &row.standing {
-            Standing {
-                set_aside: true, ..
+        row.state = match &row.entry {
+            EntryView {
+                is_undecodable: true,
+                ..
             } => State::Undecodable,
-            Standing { failures: 1.., .. } => State::Failing,
+            EntryView { failures: 1.., .. } => State::Failing,
             _ if running_since.is_some() => State::Running,
-            Standing {
+            EntryView {
                 triggers: 1..,
                 next: None,
                 ..
             } => State::Queued,
-            Standing { triggers: 1.., .. } => State::Waiting,
-            Standing { object, .. } if object.is_terminating() => State::Waiting,
+            EntryView { triggers: 1.., .. } => State::Waiting,
+            EntryView { object, .. } if object.is_terminating() => State::Waiting,
             _ if row.history(|history| history.graph.iter().any(|part| part.detail.is_some())) => {
                 State::Waiting
             }
@@ -149,7 +150,7 @@ fn rows(shared: &Shared, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
     };
     shared
         .queue
-        .with(|queue, now| queue.standings(filter, now))
+        .with(|queue, now| queue.views(filter, now))
         .into_iter()
         .map(classify)
         .collect()
@@ -157,11 +158,11 @@ fn rows(shared: &Shared, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
 
 impl Row {
     fn key(&self) -> &Key {
-        self.standing.object.key()
+        self.entry.object.key()
     }
 
     fn history<T: Default>(&self, look: impl FnOnce(&History) -> T) -> T {
-        self.standing
+        self.entry
             .state
             .get::<Mutex<History>>()
             .map(|history| look(&history.lock()))
@@ -194,7 +195,7 @@ impl Row {
                 self.running_since
                     .map(|since| format!("for {:.1?}", since.elapsed())),
             ),
-            State::Waiting if self.standing.triggers > 0 => {
+            State::Waiting if self.entry.triggers > 0 => {
                 ("waiting", Some("its next pass is held back".into()))
             }
             State::Waiting => (
@@ -211,7 +212,7 @@ impl Row {
             }
             State::Settled => ("settled", None),
         };
-        let (key, failures) = (self.key(), self.standing.failures);
+        let (key, failures) = (self.key(), self.entry.failures);
         json!({"namespace": key.namespace(), "name": key.name(), "state": state, "why": why, "failures": failures})
     }
 }

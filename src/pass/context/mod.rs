@@ -23,7 +23,7 @@ use crate::{
         read::{self, Reader},
         write::{self, Write, Writer, Written},
     },
-    queue::{Lane, Phase, Retry, Trigger, after},
+    queue::{Lane, Phase, RetryDecision, Trigger, after},
 };
 
 /// A pass's way to the cluster, the caches and the queue. Cheap to clone.
@@ -135,18 +135,18 @@ impl Context {
 
     /// Says that this pass has no cause but our own writes, so that traces and the inspector can leave it out.
     pub fn mark_echo(&self) {
-        self.pass.wishes.lock().is_echo = true;
+        self.pass.decisions.lock().is_echo = true;
     }
 
     /// Whether a layer has said so.
     pub fn is_echo(&self) -> bool {
-        self.pass.wishes.lock().is_echo
+        self.pass.decisions.lock().is_echo
     }
 
     /// Asks for a pass no later than `delay` from now, however this one ends. The earliest request wins.
     pub fn wake_within(&self, delay: Duration) {
         let at = after(Instant::now(), delay);
-        let wake_at = &mut self.pass.wishes.lock().wake_at;
+        let wake_at = &mut self.pass.decisions.lock().wake_at;
         *wake_at = Some(wake_at.map_or(at, |earlier| earlier.min(at)));
     }
 
@@ -154,12 +154,12 @@ impl Context {
     ///
     /// When a trigger brought this pass forward, the retry that was already pending stands.
     pub fn retry_after(&self, delay: Option<Duration>) {
-        self.pass.wishes.lock().retry = delay.map_or(Retry::Never, Retry::After);
+        self.pass.decisions.lock().retry = delay.map_or(RetryDecision::Never, RetryDecision::After);
     }
 
     /// Says that this pass's failure has been logged. Otherwise the runtime logs it, so that none is silent.
     pub fn mark_failure_reported(&self) {
-        self.pass.wishes.lock().failure_reported = true;
+        self.pass.decisions.lock().failure_reported = true;
     }
 
     /// Whether triggers have come since this pass began, other than the echoes of its writes.
@@ -170,7 +170,7 @@ impl Context {
         let Pass {
             controller,
             object: primary,
-            ledger,
+            write_log,
             ..
         } = &*self.pass;
         let pending = controller
@@ -178,7 +178,7 @@ impl Context {
             .with(|queue, _| queue.pending(primary.uid()).to_vec());
         let due = pending
             .iter()
-            .any(|trigger| !ledger.lock().explains(trigger));
+            .any(|trigger| !write_log.lock().explains(trigger));
         if due {
             controller.queue.update(|queue, now| {
                 queue.trigger(primary.key(), Trigger::External, Lane::Fresh, now)
@@ -192,7 +192,11 @@ impl Context {
         &self,
         observer: impl Fn(&Write, Result<&Written, &Error>) + Send + Sync + 'static,
     ) {
-        self.pass.wishes.lock().observers.push(Arc::new(observer));
+        self.pass
+            .decisions
+            .lock()
+            .observers
+            .push(Arc::new(observer));
     }
 
     /// The namespace for an object of `kind`: none if that is cluster-scoped, else the given one or the primary's.

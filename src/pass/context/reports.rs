@@ -49,9 +49,9 @@ impl Context {
     /// ```
     #[must_use]
     pub fn would(&self, deed: impl fmt::Display) -> bool {
-        let rehearsal = self.pass.controller.dry_run.as_ref();
-        rehearsal
-            .inspect(|rehearsal| rehearsal.would(self.primary(), &deed))
+        let dry_run = self.pass.controller.dry_run.as_ref();
+        dry_run
+            .inspect(|dry_run| dry_run.would(self.primary(), &deed))
             .is_some()
     }
 }

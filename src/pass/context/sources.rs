@@ -11,12 +11,12 @@ use crate::{
     error::{Error, ErrorKind},
     object::{AnyObject, Kind},
     pass::Context,
-    source::{Claim, PollState, Source},
+    source::{PollState, Source, SourceHandle},
 };
 
 /// The sources that one primary has added, by name.
 #[derive(Default)]
-struct Claims(Mutex<HashMap<String, Arc<Claim>>>);
+struct SourceHandles(Mutex<HashMap<String, Arc<SourceHandle>>>);
 
 impl Context {
     /// Starts watching `source` while the controller runs. Reads of its kind wait until its cache is whole.
@@ -29,7 +29,7 @@ impl Context {
             .controller
             .sources
             .claim(name, source.route, self.field_manager())?;
-        self.object_state::<Claims>()
+        self.object_state::<SourceHandles>()
             .0
             .lock()
             .insert(name.into(), claim);
@@ -38,7 +38,7 @@ impl Context {
 
     /// Says that this primary no longer needs the source that it added as `name`.
     pub fn remove_source(&self, name: &str) {
-        self.object_state::<Claims>().0.lock().remove(name);
+        self.object_state::<SourceHandles>().0.lock().remove(name);
     }
 
     /// Whether the server serves a kind that is watched as [optional](Source::optional).
@@ -56,8 +56,8 @@ impl Context {
             )
             .remedy("watch it with an optional `Source`")
         })?;
-        watch.until_current().await?;
-        Ok(!watch.contact().absent)
+        watch.until_up_to_date().await?;
+        Ok(!watch.status().absent)
     }
 
     /// The controller's watches that cover `kind` in `namespace`, or anywhere if that is `None`.

@@ -48,13 +48,13 @@ enum Sort {
 
 /// One controller's part in a dry run.
 #[derive(Default)]
-pub(crate) struct Rehearsal {
+pub(crate) struct DryRunState {
     /// The uids that are still to have their pass.
     pending: Mutex<HashSet<Box<str>>>,
     found: Mutex<DryRun>,
 }
 
-impl Rehearsal {
+impl DryRunState {
     /// Reports something that the reconcile of `primary` would have done outside the cluster.
     pub(super) fn would(&self, primary: &Target, deed: &dyn fmt::Display) {
         self.find(primary, Sort::Other, format!("would {deed}"), Vec::new());
@@ -152,12 +152,12 @@ impl Rehearsal {
 }
 
 impl DryRun {
-    pub(crate) fn of<'a>(rehearsals: impl Iterator<Item = &'a Rehearsal>) -> Self {
+    pub(crate) fn of<'a>(dry_runs: impl Iterator<Item = &'a DryRunState>) -> Self {
         let mut all = Self::default();
-        for rehearsal in rehearsals {
-            let found = std::mem::take(&mut *rehearsal.found.lock());
+        for dry_run in dry_runs {
+            let found = std::mem::take(&mut *dry_run.found.lock());
             all.passes += found.passes;
-            all.missed += rehearsal.pending.lock().len();
+            all.missed += dry_run.pending.lock().len();
             all.findings.extend(found.findings);
         }
         all.findings.sort_by(|a, b| a.primary.cmp(&b.primary));

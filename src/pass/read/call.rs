@@ -330,8 +330,8 @@ impl Common {
         // A namespace that has never been listed, and cannot be, must not hold up a read of all the others.
         let is_barred = |watch: &Watch| {
             watch.scope().namespace.is_some()
-                && !watch.contact().synced
-                && watch.contact().failure.is_some()
+                && !watch.status().synced
+                && watch.status().failure.is_some()
         };
         let are_named = self
             .route

@@ -66,7 +66,7 @@ pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error
     let Some(watch) = &read.watch else {
         return Box::pin(ask_server(&pass, &read)).await;
     };
-    watch.until_current().await?;
+    watch.until_up_to_date().await?;
     Ok(watch.find(read.namespace.as_deref(), &read.query))
 }
 
@@ -78,7 +78,7 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
         .sources
         .view()
         .covering(&read.kind, namespace);
-    let witness = pass.witness(watches.clone());
+    let wake_on_relist = pass.wake_on_relist(watches.clone());
     let position = match read.key() {
         Some(key) => {
             let seen: Vec<_> = watches
@@ -106,6 +106,6 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
                 .await?
         }
     };
-    objects.iter().for_each(witness);
+    objects.iter().for_each(wake_on_relist);
     Ok(Answer { objects, position })
 }

@@ -7,7 +7,8 @@ use smol_str::SmolStr;
 use tracing::Instrument;
 
 use super::{
-    Body, Known, Parts, Write, Written, edit::without_nulls, metadata_mut, ownership::Claim, span,
+    Body, Known, Parts, Write, Written, edit::without_nulls, metadata_mut, ownership::DesiredOwner,
+    span,
 };
 use crate::{
     cache::Query,
@@ -209,7 +210,7 @@ impl Draft {
         let Target { kind, key, .. } = &*target;
         let mut current = Vec::new();
         for watch in cx.watches(kind, key.namespace()) {
-            match watch.until_current().await {
+            match watch.until_up_to_date().await {
                 Ok(()) => current.push(Some(watch.clone())),
                 // It says nothing of the object, and yet its next list may be older than this write.
                 Err(error) if error.recourse() == Recourse::RetrySoon => {}
@@ -226,12 +227,12 @@ impl Draft {
                 .into();
         }
         {
-            let ledger = cx.pass.ledger.lock();
-            *known = ledger.latest(target, std::mem::replace(known, Known::Nothing));
+            let write_log = cx.pass.write_log.lock();
+            *known = write_log.latest(target, std::mem::replace(known, Known::Nothing));
             for version in [lock, given_version] {
                 *version = version
                     .take()
-                    .map(|version| ledger.carry(target, version, *status));
+                    .map(|version| write_log.carry(target, version, *status));
             }
         }
 
@@ -281,17 +282,17 @@ impl Draft {
             _ => None,
         };
         shape(&mut body, &target.kind, self.status);
-        let claim = Claim {
+        let owner = DesiredOwner {
             primary: primary.clone(),
             adopt: self.adopt,
             annotation: self.annotation,
         };
         let reference = body
             .object_mut()
-            .and_then(|object| claim.find_in(object))
+            .and_then(|object| owner.find_in(object))
             .map(|found| found["controller"] == true);
         if let Some(object) = body.object_mut().filter(|_| self.owned && !self.status) {
-            claim.stamp(object);
+            owner.stamp(object);
         }
         let manager = match (self.manager, &body) {
             (Some(manager), _) => check_manager(&manager).map(|()| manager.into())?,
@@ -310,7 +311,7 @@ impl Draft {
             given_version: self.version,
             prove: false,
             rebuild: None,
-            claim: (self.owned || reference == Some(true)).then(|| claim.clone()),
+            owner: (self.owned || reference == Some(true)).then(|| owner.clone()),
             known: Known::Nothing,
             watches: Vec::new(),
             dry_run: cx.is_dry_run(),
@@ -336,8 +337,8 @@ impl Draft {
                 "give the object a name of its own",
             );
         }
-        if self.owned && claim.annotation.is_none() || reference.is_some() {
-            claim.check_reach(&write)?;
+        if self.owned && owner.annotation.is_none() || reference.is_some() {
+            owner.check_reach(&write)?;
         }
         Ok(write)
     }

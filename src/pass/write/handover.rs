@@ -20,11 +20,13 @@ impl Write {
     /// those over and removes any that it leaves out, so it may change an object that seems to match it.
     pub fn inherits_fields_of(&self, live: &[ManagedFields]) -> bool {
         matches!(self.body(), super::Body::Apply(_))
-            && live.iter().any(|entry| self.bequest(entry).is_some())
+            && live
+                .iter()
+                .any(|entry| self.split_managed_fields(entry).is_some())
     }
 
     /// Splits an entry into the fields to hand over and those to keep, if there are any of the first.
-    fn bequest(&self, entry: &ManagedFields) -> Option<[Value; 2]> {
+    fn split_managed_fields(&self, entry: &ManagedFields) -> Option<[Value; 2]> {
         if entry.is_applied()
             || !entry.is_of(&self.0.manager, self.0.status)
             || entry.api_version != self.0.target.kind.api_version()
@@ -66,7 +68,7 @@ pub(super) fn handed_over(write: &Write, live: &Snapshot) -> Result<Option<Value
     for (entry, mut as_stored) in entries.iter().zip(stored) {
         if entry.is_applied() && entry.is_of(&write.0.manager, write.0.status) {
             unite(&mut applied["fieldsV1"], entry.tree());
-        } else if let Some([given, kept]) = write.bequest(entry) {
+        } else if let Some([given, kept]) = write.split_managed_fields(entry) {
             unite(&mut applied["fieldsV1"], given);
             if kept != json!({}) {
                 as_stored["fieldsV1"] = kept;

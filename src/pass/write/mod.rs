@@ -15,7 +15,7 @@
 mod call;
 mod edit;
 mod handover;
-mod ledger;
+mod log;
 mod ownership;
 mod send;
 mod span;
@@ -36,8 +36,8 @@ use crate::{
 pub use call::WriteCall;
 pub(crate) use call::check_manager;
 pub use edit::Edit;
-pub(crate) use ledger::Ledger;
-use ownership::Claim;
+pub(crate) use log::WriteLog;
+use ownership::DesiredOwner;
 pub(crate) use send::perform;
 pub use span::ending;
 pub use written::{Outcome, Written};
@@ -60,7 +60,7 @@ struct Parts {
     given_version: Option<Version>,
     prove: bool,
     rebuild: Option<Arc<Rebuild>>,
-    claim: Option<Claim>,
+    owner: Option<DesiredOwner>,
     known: Known,
     watches: Vec<Watch>,
     dry_run: bool,
@@ -169,9 +169,9 @@ impl Write {
                     .is_none_or(|lock| lock == live.version())
                 && self
                     .0
-                    .claim
+                    .owner
                     .as_ref()
-                    .is_none_or(|claim| claim.is_held(live))
+                    .is_none_or(|owner| owner.is_held(live))
         })
     }
 

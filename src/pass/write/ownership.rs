@@ -13,7 +13,7 @@ use crate::{
 
 /// A write's claim that its object belongs to the primary.
 #[derive(Clone)]
-pub(super) struct Claim {
+pub(super) struct DesiredOwner {
     pub(super) primary: Target,
     pub(super) adopt: bool,
     /// The key of the annotation that stands for an owner reference.
@@ -22,7 +22,7 @@ pub(super) struct Claim {
 
 /// Why a claim may go ahead.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Ownership {
     Held,
     Adopting,
     /// The controller has the primary's kind and name, and another uid.
@@ -37,7 +37,7 @@ enum Holder {
     Nobody,
 }
 
-impl Claim {
+impl DesiredOwner {
     /// Refuses references that the server accepts and the garbage collector then punishes.
     pub(super) fn check_reach(&self, write: &Write) -> Result<(), Error> {
         let cause = match (self.primary.key.namespace(), write.0.target.key.namespace()) {
@@ -109,12 +109,12 @@ impl Claim {
         ]
     }
 
-    pub(super) fn standing(&self, write: &Write, live: &Snapshot) -> Result<Standing, Error> {
+    pub(super) fn standing(&self, write: &Write, live: &Snapshot) -> Result<Ownership, Error> {
         let refuse =
             |cause: String, remedy| Err(write.error(ErrorKind::Ownership, cause).remedy(remedy));
         match self.holder(live) {
-            Holder::Primary => Ok(Standing::Held),
-            Holder::Nobody if self.adopt => Ok(Standing::Adopting),
+            Holder::Primary => Ok(Ownership::Held),
+            Holder::Nobody if self.adopt => Ok(Ownership::Adopting),
             Holder::Nobody => refuse(
                 "it exists and has no controller".into(),
                 "choose another name, or take it over with `.adopt()`",
@@ -130,7 +130,7 @@ impl Claim {
                 ),
                 "wait until it is gone",
             ),
-            Holder::Namesake => Ok(Standing::Succeeding),
+            Holder::Namesake => Ok(Ownership::Succeeding),
         }
     }
 

@@ -8,15 +8,15 @@ use serde_json::Value;
 
 use super::{
     Body, Known, Outcome, Write, Written, handover,
-    ownership::{Claim, Standing},
-    wire::{self, Guard},
+    ownership::{DesiredOwner, Ownership},
+    wire::{self, Preconditions},
 };
 use crate::{
     api::{Call, Reply},
     cache::Watch,
     error::{Error, ErrorKind},
     object::{Snapshot, Version},
-    pass::{Pass, Rehearsal, SeenGone},
+    pass::{DryRunState, Pass, SeenGone},
 };
 
 /// A write that keeps losing the race gives up its proof after this many conflicts.
@@ -25,7 +25,7 @@ const CONFLICTS_FOR_PROOF: u32 = 3;
 const MAX_ROUNDS: u32 = 16;
 
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
-    let witness = pass.witness(write.watches().to_vec());
+    let wake_on_relist = pass.wake_on_relist(write.watches().to_vec());
     let (known, lock) = (write.0.known.clone(), write.0.lock.clone());
     let mut sender = Sender {
         pass: &pass,
@@ -36,8 +36,8 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
         conflicts: 0,
         own_versions: Vec::new(),
     };
-    if let Some(rehearsal) = &pass.controller.dry_run {
-        return Box::pin(sender.rehearse(rehearsal)).await;
+    if let Some(dry_run) = &pass.controller.dry_run {
+        return Box::pin(sender.rehearse(dry_run)).await;
     }
     let result = sender.run().await;
     if sender.conflicts > 0 {
@@ -46,7 +46,7 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
     let mut written = result?;
     written.own_versions = sender.own_versions;
     match written.snapshot() {
-        Some(object) => witness(object),
+        Some(object) => wake_on_relist(object),
         None => {
             write
                 .watches()
@@ -72,24 +72,24 @@ struct Sender<'a> {
     own_versions: Vec<Version>,
 }
 
-enum Plan {
+enum NextStep {
     Read,
     /// Patch the object itself from the first state to the second, and then plan again.
     Prepare(Snapshot, Value),
-    Send(Guard),
+    Send(Preconditions),
     AlreadyGone,
 }
 
 impl Sender<'_> {
     /// The answer to a dry run has the old version whatever it changes, so only a comparison tells.
-    async fn rehearse(&mut self, rehearsal: &Rehearsal) -> Result<Written, Error> {
+    async fn rehearse(&mut self, dry_run: &DryRunState) -> Result<Written, Error> {
         if !matches!(self.write.body(), Body::Create(_)) {
             self.read().await?;
         }
         let before = self.known.object().cloned();
         let mut written = self.run().await?;
         let before = before.filter(|before| Some(before.uid()) == written.target.uid());
-        if rehearsal.record(
+        if dry_run.record(
             self.pass.object.target(),
             self.write,
             before.as_ref(),
@@ -104,14 +104,14 @@ impl Sender<'_> {
     async fn run(&mut self) -> Result<Written, Error> {
         for _ in 0..MAX_ROUNDS {
             match self.plan().await {
-                Ok(Plan::Send(guard)) => {
+                Ok(NextStep::Send(preconditions)) => {
                     let call = wire::request(
                         self.write,
-                        &guard,
+                        &preconditions,
                         self.known.object(),
                         self.pass.object.target(),
                     )?;
-                    let Some(written) = self.send(call, &guard).await? else {
+                    let Some(written) = self.send(call, &preconditions).await? else {
                         continue;
                     };
                     // With no watch to show it beforehand, the response is the first sign of fields to hand over.
@@ -128,20 +128,20 @@ impl Sender<'_> {
                         _ => return Ok(written),
                     }
                 }
-                Ok(Plan::Prepare(live, wanted)) => {
+                Ok(NextStep::Prepare(live, wanted)) => {
                     if let Some(written) = self
                         .send(
                             wire::preparation(self.write, &live, &wanted)?,
-                            &Guard::at(&live),
+                            &Preconditions::at(&live),
                         )
                         .await?
                     {
                         self.learn(written);
                     }
                 }
-                Ok(Plan::AlreadyGone) => return Ok(self.gone(Outcome::Unchanged, None)),
+                Ok(NextStep::AlreadyGone) => return Ok(self.gone(Outcome::Unchanged, None)),
                 Err(refusal) if self.fresh => return Err(refusal),
-                Ok(Plan::Read) | Err(_) => self.read().await?,
+                Ok(NextStep::Read) | Err(_) => self.read().await?,
             }
         }
         Err(self
@@ -153,29 +153,31 @@ impl Sender<'_> {
             .remedy("retry later"))
     }
 
-    async fn plan(&self) -> Result<Plan, Error> {
+    async fn plan(&self) -> Result<NextStep, Error> {
         let write = self.write;
-        let as_given = Guard {
+        let as_given = Preconditions {
             uid: write.0.target.uid.clone(),
             version: self.lock.clone(),
         };
         match &self.known {
-            _ if matches!(write.body(), Body::Create(_)) => Ok(Plan::Send(Guard::default())),
-            Known::At(live) if !live.is_whole() && self.needs_content() => Ok(Plan::Read),
+            _ if matches!(write.body(), Body::Create(_)) => {
+                Ok(NextStep::Send(Preconditions::default()))
+            }
+            Known::At(live) if !live.is_whole() && self.needs_content() => Ok(NextStep::Read),
             Known::At(live) if write.0.target.uid().is_none_or(|uid| uid == live.uid()) => {
                 self.plan_for(live, as_given).await
             }
-            Known::Nothing if self.can_go_unseen() => Ok(Plan::Send(as_given)),
-            Known::Nothing => Ok(Plan::Read),
+            Known::Nothing if self.can_go_unseen() => Ok(NextStep::Send(as_given)),
+            Known::Nothing => Ok(NextStep::Read),
             Known::Absent if self.may_create() => {
                 // No object has version 1, so this creates, or conflicts with one that we have not seen.
-                Ok(Plan::Send(Guard {
+                Ok(NextStep::Send(Preconditions {
                     uid: None,
                     version: self.wants_lock().then(|| "1".into()),
                 }))
             }
-            _ if !self.fresh => Ok(Plan::Read),
-            _ if matches!(write.body(), Body::Delete(_)) => Ok(Plan::AlreadyGone),
+            _ if !self.fresh => Ok(NextStep::Read),
+            _ if matches!(write.body(), Body::Delete(_)) => Ok(NextStep::AlreadyGone),
             Known::Absent => Err(write.error(ErrorKind::Gone, "it does not exist")),
             Known::At(_) => Err(write.error(
                 ErrorKind::Gone,
@@ -184,7 +186,7 @@ impl Sender<'_> {
         }
     }
 
-    async fn plan_for(&self, live: &Snapshot, as_given: Guard) -> Result<Plan, Error> {
+    async fn plan_for(&self, live: &Snapshot, as_given: Preconditions) -> Result<NextStep, Error> {
         let write = self.write;
         if self
             .lock
@@ -199,36 +201,36 @@ impl Sender<'_> {
                 .error(ErrorKind::Conflict, cause)
                 .remedy("read it again and repeat the change"));
         }
-        if let Some(claim) = &write.0.claim {
-            let standing = claim.standing(write, live)?;
-            if standing != Standing::Held && !matches!(write.body(), Body::Delete(_)) {
+        if let Some(owner) = &write.0.owner {
+            let standing = owner.standing(write, live)?;
+            if standing != Ownership::Held && !matches!(write.body(), Body::Delete(_)) {
                 Box::pin(self.ensure_primary_exists()).await?;
             }
             // An apply cannot remove a reference that another entry owns, and a patch sets none by itself.
             let must_prepare = match write.body() {
                 Body::Apply(_) if !write.0.status => {
-                    standing == Standing::Succeeding && claim.annotation.is_none()
+                    standing == Ownership::Succeeding && owner.annotation.is_none()
                 }
                 Body::Update(_) if !write.0.status => false,
                 Body::Delete(_) => false,
-                _ => standing != Standing::Held,
+                _ => standing != Ownership::Held,
             };
             if must_prepare {
                 let mut wanted = live.decode()?;
-                claim.stamp(&mut wanted);
-                return Ok(Plan::Prepare(live.clone(), wanted));
+                owner.stamp(&mut wanted);
+                return Ok(NextStep::Prepare(live.clone(), wanted));
             }
         }
         if live.is_whole()
             && let Some(wanted) = handover::handed_over(write, live)?
         {
-            return Ok(Plan::Prepare(live.clone(), wanted));
+            return Ok(NextStep::Prepare(live.clone(), wanted));
         }
-        Ok(Plan::Send(match write.body() {
-            _ if self.lock.is_some() || self.wants_lock() => Guard::at(live),
-            Body::Delete(_) => Guard {
+        Ok(NextStep::Send(match write.body() {
+            _ if self.lock.is_some() || self.wants_lock() => Preconditions::at(live),
+            Body::Delete(_) => Preconditions {
                 version: None,
-                ..Guard::at(live)
+                ..Preconditions::at(live)
             },
             _ => as_given,
         }))
@@ -267,7 +269,7 @@ impl Sender<'_> {
             _ => write.0.status && write.0.target.uid.is_some(),
         };
         needs_lock
-            || write.0.claim.is_some()
+            || write.0.owner.is_some()
             || write.0.prove && self.conflicts < CONFLICTS_FOR_PROOF
     }
 
@@ -275,11 +277,11 @@ impl Sender<'_> {
     fn needs_content(&self) -> bool {
         let write = self.write;
         let is_claimed =
-            |claim: &Claim| self.known.object().is_some_and(|live| claim.is_held(live));
+            |owner: &DesiredOwner| self.known.object().is_some_and(|live| owner.is_held(live));
         matches!(write.body(), Body::JsonPatch(_))
             || matches!(write.body(), Body::Apply(_))
                 && write.0.target.is_namesake_of(self.pass.object.target())
-            || !write.0.claim.iter().all(is_claimed)
+            || !write.0.owner.iter().all(is_claimed)
     }
 
     /// Whether the write is fully guarded without a look at the object.
@@ -289,7 +291,7 @@ impl Sender<'_> {
             self.lock.is_some(),
             self.write.0.target.uid.is_some(),
         );
-        write.0.claim.is_none()
+        write.0.owner.is_none()
             && write.0.rebuild.is_none()
             && match write.body() {
                 Body::JsonPatch(_) => false,
@@ -323,7 +325,11 @@ impl Sender<'_> {
     }
 
     /// `None` means that the object was not as we believed. It has been read again, for the next plan.
-    async fn send(&mut self, mut call: Call<'_>, guard: &Guard) -> Result<Option<Written>, Error> {
+    async fn send(
+        &mut self,
+        mut call: Call<'_>,
+        preconditions: &Preconditions,
+    ) -> Result<Option<Written>, Error> {
         self.pass.ensure_running(self.write)?;
         let expected = self.write.watches().iter().find_map(Watch::expect_response);
         let error = match self.pass.controller.cluster.send(&mut call).await {
@@ -335,13 +341,14 @@ impl Sender<'_> {
                 let written = self.interpret(
                     object.map_err(|_| call.unreachable("a malformed response"))?,
                     created,
-                    guard,
+                    preconditions,
                 );
                 if !self.write.0.dry_run {
-                    self.pass
-                        .ledger
-                        .lock()
-                        .record(self.write, guard.version.clone(), &written);
+                    self.pass.write_log.lock().record(
+                        self.write,
+                        preconditions.version.clone(),
+                        &written,
+                    );
                 }
                 return Ok(Some(written));
             }
@@ -359,11 +366,11 @@ impl Sender<'_> {
         let was_absent = self.fresh && matches!(self.known, Known::Absent);
         self.read().await?;
         let stood_still = self.known.object().map_or(was_absent, |live| {
-            guard
+            preconditions
                 .uid
                 .as_ref()
                 .is_none_or(|uid| uid == live.shared_uid())
-                && guard
+                && preconditions
                     .version
                     .as_ref()
                     .is_none_or(|version| version == live.version())
@@ -397,10 +404,15 @@ impl Sender<'_> {
         }
     }
 
-    fn interpret(&mut self, object: Snapshot, created: bool, guard: &Guard) -> Written {
+    fn interpret(
+        &mut self,
+        object: Snapshot,
+        created: bool,
+        preconditions: &Preconditions,
+    ) -> Written {
         // A delete that is final answers with a `Status`, or for some kinds with the object as it was.
         if matches!(self.write.body(), Body::Delete(_)) && !object.is_terminating() {
-            return self.gone(Outcome::Deleted, guard.uid.as_deref());
+            return self.gone(Outcome::Deleted, preconditions.uid.as_deref());
         }
         if object.is_gone() {
             return Written::absent(
@@ -409,7 +421,7 @@ impl Sender<'_> {
                 object.version().clone(),
             );
         }
-        let before = guard
+        let before = preconditions
             .version
             .as_ref()
             .or(self.known.object().map(Snapshot::version));
@@ -419,7 +431,7 @@ impl Sender<'_> {
             _ => Outcome::Changed,
         };
         // Versions with no order cannot keep a read from going back, so their echoes must bring a pass.
-        if (created || guard.version.is_some() && outcome == Outcome::Changed)
+        if (created || preconditions.version.is_some() && outcome == Outcome::Changed)
             && object.version().is_ordered()
         {
             self.own_versions.push(object.version().clone());

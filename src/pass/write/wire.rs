@@ -18,12 +18,12 @@ const JSON: &str = "application/json";
 
 /// What must be true on the server for a request to land.
 #[derive(Clone, Default)]
-pub(super) struct Guard {
+pub(super) struct Preconditions {
     pub(super) uid: Option<Arc<str>>,
     pub(super) version: Option<Version>,
 }
 
-impl Guard {
+impl Preconditions {
     pub(super) fn at(live: &Snapshot) -> Self {
         Self {
             uid: Some(live.shared_uid().clone()),
@@ -32,10 +32,10 @@ impl Guard {
     }
 }
 
-/// `live` is the state that `guard` locks on, where the body depends on it. `primary` is the writer's.
+/// `live` is the state that `preconditions` locks on, where the body depends on it. `primary` is the writer's.
 pub(super) fn request<'a>(
     write: &'a Write,
-    guard: &Guard,
+    preconditions: &Preconditions,
     live: Option<&Snapshot>,
     primary: &Target,
 ) -> Result<Call<'a>, Error> {
@@ -44,7 +44,7 @@ pub(super) fn request<'a>(
         serde_json::to_string(&Identified {
             object,
             target: &write.0.target,
-            guard,
+            preconditions,
         })
         .map_err(|error| write.error(ErrorKind::Usage, error))
     };
@@ -55,7 +55,7 @@ pub(super) fn request<'a>(
             let status = object.get("status").cloned().unwrap_or_else(|| json!({}));
             json_patch(
                 call,
-                guard,
+                preconditions,
                 vec![json!({"op": "add", "path": "/status", "value": status})],
             )
         }
@@ -88,11 +88,11 @@ pub(super) fn request<'a>(
             guarded(patch)?.into(),
         ),
         Body::JsonPatch(edit) => match live {
-            Some(live) => json_patch(call, guard, operations(&edit.changes(live)?)),
-            None => json_patch(call, guard, Vec::new()),
+            Some(live) => json_patch(call, preconditions, operations(&edit.changes(live)?)),
+            None => json_patch(call, preconditions, Vec::new()),
         },
         Body::Delete(propagation) => {
-            let preconditions = json!({"uid": guard.uid, "resourceVersion": guard.version.as_ref().map(Version::as_str)});
+            let preconditions = json!({"uid": preconditions.uid, "resourceVersion": preconditions.version.as_ref().map(Version::as_str)});
             let mut options =
                 json!({"propagationPolicy": propagation, "preconditions": preconditions});
             // The server ignores the query of a DELETE that has a body.
@@ -112,7 +112,7 @@ pub(super) fn preparation<'a>(
 ) -> Result<Call<'a>, Error> {
     Ok(json_patch(
         call(write, false),
-        &Guard::at(live),
+        &Preconditions::at(live),
         operations(&json_patch::diff(&live.decode()?, wanted)),
     ))
 }
@@ -136,13 +136,13 @@ fn operations(changes: &[PatchOperation]) -> Vec<Value> {
     changes.iter().map(|operation| json!(operation)).collect()
 }
 
-fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a> {
-    let uid = guard
+fn json_patch<'a>(call: Call<'a>, preconditions: &Preconditions, changes: Vec<Value>) -> Call<'a> {
+    let uid = preconditions
         .uid
         .iter()
         .map(|uid| json!({"op": "test", "path": "/metadata/uid", "value": uid}));
     // A stale `replace` of the version is a proper 409, where a failed `test` looks like any other bad patch.
-    let version = guard
+    let version = preconditions
         .version
         .iter()
         .map(|version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version.as_str()}));
@@ -154,11 +154,11 @@ fn json_patch<'a>(call: Call<'a>, guard: &Guard, changes: Vec<Value>) -> Call<'a
     )
 }
 
-/// Serialises as `object` with the name and namespace of `target` and the preconditions of `guard`, and copies nothing.
+/// Serialises as `object` with the name and namespace of `target` and the preconditions of `preconditions`, and copies nothing.
 struct Identified<'a> {
     object: &'a Value,
     target: &'a Target,
-    guard: &'a Guard,
+    preconditions: &'a Preconditions,
 }
 
 struct Metadata<'a>(&'a Identified<'a>);
@@ -183,7 +183,7 @@ impl Serialize for Metadata<'_> {
         let Identified {
             object,
             target,
-            guard,
+            preconditions,
         } = self.0;
         let identity = [
             (
@@ -191,10 +191,10 @@ impl Serialize for Metadata<'_> {
                 Some(target.key.name()).filter(|name| !name.is_empty()),
             ),
             ("namespace", target.key.namespace()),
-            ("uid", guard.uid.as_deref()),
+            ("uid", preconditions.uid.as_deref()),
             (
                 "resourceVersion",
-                guard.version.as_ref().map(Version::as_str),
+                preconditions.version.as_ref().map(Version::as_str),
             ),
         ];
         let mut map = json.serialize_map(None)?;

@@ -8,7 +8,7 @@ use crate::{
 
 /// What this pass has written. It spares a pass from conflicting with itself while the cache lags.
 #[derive(Default)]
-pub(crate) struct Ledger(HashMap<(Kind, Key), Record>);
+pub(crate) struct WriteLog(HashMap<(Kind, Key), Record>);
 
 #[derive(Default)]
 struct Record {
@@ -23,7 +23,7 @@ struct Step {
     status: bool,
 }
 
-impl Ledger {
+impl WriteLog {
     pub(super) fn record(&mut self, write: &Write, locked_on: Option<Version>, written: &Written) {
         let record = self
             .0

@@ -11,7 +11,7 @@ const MAX_KEPT: usize = 64;
 const MAX_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
-pub(super) struct Twins {
+pub(super) struct ParseCache {
     writes_in_flight: usize,
     firsts: VecDeque<First>,
 }
@@ -22,7 +22,7 @@ struct First {
     is_event: bool,
 }
 
-impl Twins {
+impl ParseCache {
     pub(super) fn take(&mut self, text: &str) -> Option<Snapshot> {
         let place = self.firsts.iter().position(|first| first.text == text)?;
         self.firsts.remove(place).map(|first| first.object)
@@ -57,7 +57,7 @@ impl Watch {
     /// `None` if the watch's events are not whole objects.
     pub(crate) fn expect_response(&self) -> Option<Expected<'_>> {
         (!self.scope().metadata_only).then(|| {
-            self.0.twins.lock().writes_in_flight += 1;
+            self.0.parse_cache.lock().writes_in_flight += 1;
             Expected(self)
         })
     }
@@ -66,12 +66,12 @@ impl Watch {
 impl Expected<'_> {
     pub(crate) fn parse(self, mut text: String) -> serde_json::Result<Snapshot> {
         text.truncate(text.trim_end().len());
-        if let Some(object) = self.0.0.twins.lock().take(&text) {
+        if let Some(object) = self.0.0.parse_cache.lock().take(&text) {
             return Ok(object);
         }
         let object = Snapshot::parse(&self.0.scope().kind, &text)?;
         if text.len() <= MAX_BYTES && *object.version() > self.0.position() {
-            self.0.0.twins.lock().keep(First {
+            self.0.0.parse_cache.lock().keep(First {
                 text,
                 object: object.clone(),
                 is_event: false,
@@ -83,10 +83,10 @@ impl Expected<'_> {
 
 impl Drop for Expected<'_> {
     fn drop(&mut self) {
-        let mut twins = self.0.0.twins.lock();
-        twins.writes_in_flight -= 1;
-        if twins.writes_in_flight == 0 {
-            twins.firsts.retain(|first| !first.is_event);
+        let mut parse_cache = self.0.0.parse_cache.lock();
+        parse_cache.writes_in_flight -= 1;
+        if parse_cache.writes_in_flight == 0 {
+            parse_cache.firsts.retain(|first| !first.is_event);
         }
     }
 }

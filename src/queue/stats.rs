@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Queue;
 
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct QueueStats {
     pub(crate) primaries: usize,
     pub(crate) failing: usize,
     pub(crate) undecodable: usize,
@@ -18,25 +18,25 @@ pub(crate) struct Census {
 }
 
 impl Queue {
-    pub(crate) fn census(&self, now: Instant) -> Census {
+    pub(crate) fn stats(&self, now: Instant) -> QueueStats {
         let oldest_pass = self
             .running
             .values()
             .map(|(since, _)| now - *since)
             .max()
             .unwrap_or_default();
-        let mut census = Census {
+        let mut stats = QueueStats {
             primaries: self.entries.len(),
             running: self.running.len(),
             oldest_pass,
-            ..Census::default()
+            ..QueueStats::default()
         };
         for entry in self.entries.values() {
-            census.failing += usize::from(entry.is_failing());
-            census.undecodable += usize::from(entry.set_aside);
-            census.due += usize::from(entry.next_pass(now).is_some_and(|at| at <= now));
+            stats.failing += usize::from(entry.is_failing());
+            stats.undecodable += usize::from(entry.is_undecodable);
+            stats.due += usize::from(entry.next_pass(now).is_some_and(|at| at <= now));
         }
-        census
+        stats
     }
 
     pub(crate) fn knows(&self, uid: &str) -> bool {
@@ -57,11 +57,11 @@ impl Queue {
 
     /// The primaries whose keys pass `filter`, each with the start of its pass if one is in flight.
     #[cfg(feature = "admin")]
-    pub(crate) fn standings(
+    pub(crate) fn views(
         &self,
         filter: impl Fn(&crate::object::Key) -> bool,
         now: Instant,
-    ) -> Vec<(super::Standing, Option<Instant>)> {
+    ) -> Vec<(super::EntryView, Option<Instant>)> {
         let entries = self
             .entries
             .values()
@@ -69,7 +69,7 @@ impl Queue {
         entries
             .map(|entry| {
                 (
-                    entry.standing(now),
+                    entry.view(now),
                     self.running
                         .get(entry.object.key())
                         .map(|(since, _)| *since),
