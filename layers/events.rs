@@ -21,6 +21,9 @@ use lapstrake::{
 };
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "EventsLayer";
+
 /// Publishes Events. See the [module's docs](self).
 #[derive(Clone, Debug)]
 pub struct EventsLayer {
@@ -31,7 +34,7 @@ impl EventsLayer {
     /// A layer that publishes what goes wrong below it.
     pub fn new() -> Self {
         Self {
-            declaration: Declaration::new("EventsLayer").uses(Right::events()),
+            declaration: Declaration::new(NAME).uses(Right::events()),
         }
     }
 }

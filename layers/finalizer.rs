@@ -43,6 +43,9 @@ use tracing::{Instrument, field::Empty};
 
 use super::own_events::{Mode, OwnEventsExt};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "FinalizerLayer";
+
 /// Keeps a finalizer on each primary. See the [module's docs](self).
 pub struct FinalizerLayer<K> {
     names: Arc<Names>,
@@ -65,7 +68,7 @@ impl<K: Object> FinalizerLayer<K> {
             "{current:?} is not a valid finalizer name; write a domain, a `/`, and up to 63 letters, digits, `-`, `_` \
              and `.`, as in \"example.com/cleanup\""
         );
-        let declaration = super::writing_layer("FinalizerLayer")
+        let declaration = super::writing_layer(NAME)
             .require(is_qualified(&current), fault)
             .uses(Right::of::<K>(&["patch"]));
         Self {
@@ -235,7 +238,7 @@ impl<K> Clone for FinalizerLayer<K> {
 
 impl<K> fmt::Debug for FinalizerLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FinalizerLayer")
+        f.debug_struct(NAME)
             .field("names", &self.names)
             .finish_non_exhaustive()
     }

@@ -32,6 +32,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "MetricsLayer";
+
 const OUTCOMES: [&str; 6] = ["done", "requeue", "skipped", "echo", "deferred", "failed"];
 const TRIGGERS: [&str; 6] = [
     "changed", "deleted", "relisted", "timer", "external", "overflow",
@@ -47,7 +50,7 @@ impl MetricsLayer {
     /// A layer that records every pass.
     pub fn new() -> Self {
         Self {
-            declaration: Declaration::new("MetricsLayer"),
+            declaration: Declaration::new(NAME),
         }
     }
 }

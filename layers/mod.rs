@@ -52,12 +52,12 @@ fn outcome(cx: &Context, result: &Result<Action>) -> &'static str {
 fn writing_layer(name: &'static str) -> Declaration {
     Declaration::new(name)
         .below(
-            "ReadAfterWriteLayer",
+            read_after_write::NAME,
             "it would read stale objects, and later reads would miss its writes",
         )
-        .below("OwnEventsLayer", "its writes would trigger further passes")
-        .below("RateLimitLayer", "its writes would escape the rate limit")
-        .below("RetryLayer", "its failures would escape the retry policy")
+        .below(own_events::NAME, "its writes would trigger further passes")
+        .below(rate_limit::NAME, "its writes would escape the rate limit")
+        .below(retry::NAME, "its failures would escape the retry policy")
 }
 
 /// Keeps the extension traits to our types, so that they can grow.

@@ -28,6 +28,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "RateLimitLayer";
+
 /// Limits the rate of passes. See the [module's docs](self).
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer {
@@ -49,7 +52,7 @@ impl RateLimitLayer {
         Self {
             per_object,
             overall: None,
-            declaration: per_object.check(Declaration::new("RateLimitLayer")),
+            declaration: per_object.check(Declaration::new(NAME)),
         }
     }
 

@@ -36,6 +36,9 @@ use lapstrake::{
 };
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "RetryLayer";
+
 /// Decides when a failed pass is retried. Closures of the same shape as [`delay`](Self::delay) are policies.
 pub trait Policy: Send + Sync + 'static {
     /// How long to wait before retry number `retry`, which counts from 1. `None` gives up.
@@ -140,7 +143,7 @@ impl RetryLayer {
         Self {
             policy: Arc::new(by_recourse),
             max_retries: None,
-            declaration: Declaration::new("RetryLayer"),
+            declaration: Declaration::new(NAME),
         }
     }
 
@@ -185,7 +188,7 @@ impl Default for RetryLayer {
 
 impl fmt::Debug for RetryLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RetryLayer")
+        f.debug_struct(NAME)
             .field("max_retries", &self.max_retries)
             .finish_non_exhaustive()
     }

@@ -51,6 +51,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "OwnEventsLayer";
+
 const ECHOES: &str = "lapstrake_echoes_dropped_total";
 const FIGHTS: &str = "lapstrake_fights_total";
 
@@ -112,12 +115,12 @@ pub struct OwnEventsLayer {
 impl OwnEventsLayer {
     /// A layer whose default is [`Mode::MatchAndFilter`].
     pub fn new() -> Self {
-        let declaration = Declaration::new("OwnEventsLayer")
+        let declaration = Declaration::new(NAME)
             .needs_above(
-                "ReadAfterWriteLayer",
+                super::read_after_write::NAME,
                 "a pass could read stale data and the echo that corrects it be dropped",
             )
-            .above("RateLimitLayer", "echoes would use up the limit")
+            .above(super::rate_limit::NAME, "echoes would use up the limit")
             .upkeep(|controller| {
                 metrics::describe_counter!(
                     ECHOES,

@@ -33,6 +33,9 @@ use overlay::{Overlay, State};
 use parking_lot::Mutex;
 use tower::{Layer, Service};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "ReadAfterWriteLayer";
+
 /// Lays our writes over the caches. See the [module's docs](self).
 #[derive(Clone, Debug)]
 pub struct ReadAfterWriteLayer {
@@ -43,7 +46,7 @@ impl ReadAfterWriteLayer {
     /// A layer whose overlay all of a controller's primaries share.
     pub fn new() -> Self {
         Self {
-            declaration: Declaration::new("ReadAfterWriteLayer"),
+            declaration: Declaration::new(NAME),
         }
     }
 }

@@ -53,6 +53,9 @@ use tower::{Layer, Service};
 
 use super::own_events::{Mode, OwnEventsExt};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "StatusLayer";
+
 const READY: &str = "Ready";
 
 type ErrorHook<K> = dyn Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send + Sync;
@@ -88,7 +91,7 @@ impl<K: Object> StatusLayer<K> {
             ready_condition: false,
             observed_generation,
             on_error: None,
-            declaration: super::writing_layer("StatusLayer")
+            declaration: super::writing_layer(NAME)
                 .uses(lapstrake::Right::of::<K>(&["patch"]).subresource("status")),
         }
     }
@@ -269,7 +272,7 @@ impl<K> Clone for StatusLayer<K> {
 
 impl<K> fmt::Debug for StatusLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StatusLayer")
+        f.debug_struct(NAME)
             .field("ready_condition", &self.ready_condition)
             .finish_non_exhaustive()
     }

@@ -37,6 +37,9 @@ use parking_lot::Mutex;
 use tower::{Layer, Service};
 use tracing::{Instrument, Span, field::Empty};
 
+/// The name by which the ordering rules of a [`Declaration`] refer to this layer.
+pub const NAME: &str = "TraceLayer";
+
 /// Traces passes. See the [module's docs](self).
 #[derive(Clone, Debug)]
 pub struct TraceLayer {
@@ -49,7 +52,7 @@ impl TraceLayer {
     pub fn new() -> Self {
         Self {
             export_echoes: false,
-            declaration: Declaration::new("TraceLayer"),
+            declaration: Declaration::new(NAME),
         }
     }
 

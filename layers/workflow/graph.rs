@@ -227,9 +227,15 @@ impl<K: Object> Graph<K> {
 }
 
 fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
-    let mut declaration = super::super::writing_layer("WorkflowLayer")
-        .below("StatusLayer", "its failures would never reach the status")
-        .below("FinalizerLayer", "dependents would outlive the finalizer")
+    let mut declaration = super::super::writing_layer(super::NAME)
+        .below(
+            super::super::status::NAME,
+            "its failures would never reach the status",
+        )
+        .below(
+            super::super::finalizer::NAME,
+            "dependents would outlive the finalizer",
+        )
         .once("each would delete the other's dependents as unwanted; put all the nodes in one")
         .upkeep(|_| {
             metrics::describe_counter!(NODE_OUTCOMES, "What became of workflow nodes, in each run.")
@@ -244,7 +250,7 @@ fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
             "nothing would hold the primary while it deletes for {}",
             ordered.join(" and ")
         );
-        declaration = declaration.needs_above("FinalizerLayer", harm);
+        declaration = declaration.needs_above(super::super::finalizer::NAME, harm);
     }
     if nodes
         .iter()

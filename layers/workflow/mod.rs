@@ -73,6 +73,9 @@ use tower::{Layer, Service};
 
 use super::status::StatusExt;
 
+/// The name by which the ordering rules of a [`Declaration`](lapstrake::Declaration) refer to this layer.
+pub const NAME: &str = "WorkflowLayer";
+
 /// When a pass comes again that left failures to the handler, or a deletion unfinished, if no event brings it sooner.
 const SAFETY_NET: Duration = Duration::from_secs(60);
 
@@ -267,7 +270,7 @@ impl<K: Object> Default for WorkflowLayer<K> {
 
 impl<K> fmt::Debug for WorkflowLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorkflowLayer")
+        f.debug_struct(NAME)
             .field("nodes", &self.nodes)
             .field("manner", &self.manner)
             .finish()

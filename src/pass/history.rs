@@ -63,6 +63,12 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// The outcome of a part that waits only because a part that it depends on is held up.
+    ///
+    /// When the inspector says in one line why a primary is waiting, it passes over such parts and
+    /// shows the `detail` of the part that is the cause.
+    pub const BLOCKED: &'static str = "blocked";
+
     /// A part with its `outcome` in one word. `detail` says what holds it up, and `None` that nothing does. `after` has
     /// the places of the earlier parts that it depends on.
     ///

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::pass::History;
+use crate::pass::{History, Progress};
 use crate::{
     controller::RunningController,
     object::Key,
@@ -175,7 +175,7 @@ impl Row {
             let causes = history
                 .graph
                 .iter()
-                .filter(|part| part.outcome != "blocked");
+                .filter(|part| part.outcome != Progress::BLOCKED);
             causes
                 .filter_map(|part| Some(format!("{}: {}", part.name, part.detail.as_ref()?)))
                 .next()
