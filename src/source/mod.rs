@@ -7,6 +7,8 @@ mod notifier;
 mod poller;
 mod route;
 mod set;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::{
@@ -107,8 +109,14 @@ impl<K: AnyObject> Source<K> {
     }
 
     /// Watches only the objects that a field selector, such as `type=kubernetes.io/tls`, selects.
-    pub fn fields(self, selector: &str) -> Self {
-        self.parsed(selector.parse(), |scope, fields| scope.fields = fields)
+    ///
+    /// A source has one field selector. This call replaces the selector of an earlier `fields` or
+    /// [`one`](Self::one), and [`Controller::build`](crate::Controller::build) warns if a term is
+    /// lost. To require several terms, separate them with commas in one selector.
+    pub fn fields(mut self, selector: &str) -> Self {
+        let remedy = "put all the terms in one selector, with commas between";
+        self.route.set_fields(selector, "Source::fields", remedy);
+        self
     }
 
     fn parsed<T>(mut self, setting: Result<T, Error>, set: impl FnOnce(&mut Scope, T)) -> Self {
@@ -162,8 +170,12 @@ impl<K: AnyObject> Source<K> {
     }
 
     /// Lets only the changes that pass `filter` trigger.
+    ///
+    /// A source has one filter. A second call replaces the first filter, and
+    /// [`Controller::build`](crate::Controller::build) warns about that. To use several filters,
+    /// combine them with [`Filter::and`] or [`Filter::or`].
     pub fn filter(mut self, filter: Filter<K>) -> Self {
-        self.route.filter = Some(filter.passes);
+        self.route.set_filter(filter.passes);
         self
     }
 
@@ -257,16 +269,21 @@ impl<K: AnyObject> Source<K> {
 
     /// Watches just one object, such as the operator's settings, and triggers every primary when it changes. With a
     /// bare name, each primary has the one in its own namespace.
-    pub fn one(self, key: impl Into<Key>) -> Self {
+    ///
+    /// This sets the source's namespaces, and sets its field selector to `metadata.name=NAME`. It
+    /// therefore replaces the selector of an earlier [`fields`](Self::fields), and a later `fields`
+    /// replaces this one. [`Controller::build`](crate::Controller::build) warns if a term is lost
+    /// either way. To add terms, call `fields("metadata.name=NAME,OTHER=VALUE")` after `one`.
+    pub fn one(mut self, key: impl Into<Key>) -> Self {
         let key = key.into();
-        let mut source = self.fields(&format!(
-            "metadata.name={}",
-            crate::object::escape(key.name())
-        ));
-        source.route.namespaces = key
+        let selector = format!("metadata.name={}", crate::object::escape(key.name()));
+        let remedy = "call `Source::fields` after `Source::one`, and put all the terms in that \
+                      one selector, with commas between";
+        self.route.set_fields(&selector, "Source::one", remedy);
+        self.route.namespaces = key
             .namespace()
             .map(|namespace| vec![Some(namespace.into())]);
-        source.referred(Arc::new(move |_| vec![key.clone()]))
+        self.referred(Arc::new(move |_| vec![key.clone()]))
     }
 
     fn referred(mut self, names: Arc<Mapper>) -> Self {

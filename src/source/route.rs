@@ -4,7 +4,7 @@ use super::{Namespaces, filter::Passes};
 use crate::{
     cache::{Change, Index, Scope, Watch},
     error::{Error, ErrorKind},
-    object::{Key, Kind, LabelSelector, Snapshot},
+    object::{FieldSelector, Key, Kind, LabelSelector, Snapshot},
     source::MANAGED_BY,
 };
 
@@ -26,6 +26,10 @@ pub(crate) struct Route {
     pub(super) filter: Option<Arc<Passes>>,
     /// The first bad setting, which `build` reports.
     pub(super) fault: Option<String>,
+    /// One message for each setting that a later builder call replaced. `Controller::build` logs
+    /// them.
+    #[allow(dead_code)]
+    pub(crate) warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -51,7 +55,43 @@ impl Route {
             indexes: Vec::new(),
             filter: None,
             fault: None,
+            warnings: Vec::new(),
         }
+    }
+
+    /// Replaces the field selector, and records a warning if the new selector lacks a term of the
+    /// old one. The warning names the builder `method` that was called, and ends with `remedy`.
+    pub(super) fn set_fields(&mut self, selector: &str, method: &str, remedy: &str) {
+        let fields: FieldSelector = match selector.parse() {
+            Ok(fields) => fields,
+            Err(error) => {
+                self.fault.get_or_insert(error.to_string());
+                return;
+            }
+        };
+        let old = self.scope.fields.to_string();
+        let new = fields.to_string();
+        let is_kept = |term: &str| new.split(',').any(|other| other == term);
+        if !old.split_terminator(',').all(is_kept) {
+            self.warnings.push(format!(
+                "in the source of {}, `{method}` replaced the field selector {old:?} with \
+                 {new:?}; {remedy}",
+                self.scope.kind
+            ));
+        }
+        self.scope.fields = fields;
+    }
+
+    /// Replaces the filter, and records a warning if there was one already.
+    pub(super) fn set_filter(&mut self, filter: Arc<Passes>) {
+        if self.filter.is_some() {
+            self.warnings.push(format!(
+                "in the source of {}, a second `Source::filter` replaced the first filter; \
+                 combine them with `Filter::and` or `Filter::or`",
+                self.scope.kind
+            ));
+        }
+        self.filter = Some(filter);
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
