@@ -78,8 +78,9 @@ fn text(span: &SpanData, name: &str) -> String {
 fn translate(span: &mut SpanData) {
     let kind = text(span, "kind");
     span.name = match &*span.name {
+        _ if kind.is_empty() => span.name.clone(),
         "pass" => format!("pass {kind}").into(),
-        "node" => format!("node {}", text(span, "node")).into(),
+        "write" if field(span, "verb").is_none() => span.name.clone(),
         "write" if field(span, "subresource").is_some() => {
             format!("{} {kind}/status", text(span, "verb")).into()
         }
@@ -113,8 +114,6 @@ fn translate(span: &mut SpanData) {
             "attempt" => "lapstrake.pass.attempt",
             "queued" => "lapstrake.pass.queue_wait",
             "outcome" => "lapstrake.outcome",
-            "node" => "lapstrake.node.name",
-            "reason" => "lapstrake.node.reason",
             "verb" => "lapstrake.write.verb",
             "subresource" => "lapstrake.write.subresource",
             "mode" => "lapstrake.write.mode",

@@ -1,6 +1,7 @@
-//! Logs and OpenTelemetry traces.
+//! Sets up logs and OpenTelemetry traces, and helps layers to open spans of their own.
 //!
-//! With the `otel` feature, one call sets both up from the environment. Keep what it gives until the program ends:
+//! With the `otel` feature, one call configures logs and traces from environment variables. Keep
+//! the guard that it returns until the program ends:
 //!
 //! ```no_run
 //! # #[cfg(feature = "otel")] fn example() -> lapstrake::Result<()> {
@@ -8,7 +9,72 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The rest of this module is for layers that open spans of their own, and needs no feature.
+//! [`record_failure`] and [`TraceParent`] are for layers, and need no feature.
+//!
+//! # Spans of your own layer
+//!
+//! lapstrake's spans use short field names, which keep log lines short, and the exporter translates
+//! those names to OpenTelemetry attributes. Any span can opt in to that translation by having a
+//! `tracing` target that starts with `lapstrake::`. Other spans keep their field names. As with any
+//! target, a `RUST_LOG` directive for `lapstrake` then applies to the span too.
+//!
+//! ```
+//! use lapstrake::{prelude::*, telemetry::record_failure};
+//! use tracing::{Instrument, field::Empty};
+//!
+//! async fn backup<K: Object>(req: Request<K>, next: Next<K>) -> Result<Action> {
+//!     let span = tracing::info_span!(
+//!         target: "lapstrake::backup",
+//!         "backup",
+//!         // These two are exported as `k8s.namespace.name` and `lapstrake.object.name`.
+//!         namespace = req.object().namespace(),
+//!         name = req.object().name_any(),
+//!         // This field is exported as it is.
+//!         backup.bucket = "nightly",
+//!         // `record_failure` fills in these two.
+//!         error = Empty,
+//!         "error.type" = Empty,
+//!         // Log lines mention this span only at level `debug` or finer.
+//!         lapstrake.detail = Empty,
+//!     );
+//!     let result = next.run(req).instrument(span.clone()).await;
+//!     if let Err(error) = &result {
+//!         record_failure(&span, &**error);
+//!     }
+//!     result
+//! }
+//! ```
+//!
+//! | Field | Exported attribute |
+//! |---|---|
+//! | `namespace` | `k8s.namespace.name` |
+//! | `api_version`, `kind`, `name`, `uid`, `generation` | `lapstrake.object.FIELD` |
+//! | `controller`, `outcome` | `lapstrake.FIELD` |
+//! | `triggers`, `attempt` | `lapstrake.pass.FIELD` |
+//! | `queued` | `lapstrake.pass.queue_wait` |
+//! | `verb`, `subresource`, `mode`, `effect`, `conflicts` | `lapstrake.write.FIELD` |
+//! | `error`, `target`, `trace_id` | None |
+//! | Any other field, such as one with a dot in its name | The same name |
+//!
+//! If `kind` is a built-in kind that OpenTelemetry's semantic conventions cover, `name` and `uid`
+//! are also exported under their conventional names, such as `k8s.deployment.name`.
+//!
+//! A span is exported under its own name, or under the value of its `otel.name` field. Two names
+//! are expanded in a span that has opted in: `pass` with a `kind` field becomes `pass KIND`, and
+//! `write` with `verb` and `kind` fields becomes `VERB KIND`, or `VERB KIND/status` if the span has
+//! a `subresource`.
+//!
+//! These fields have an effect on every span, whatever its target:
+//!
+//! | Field | Effect |
+//! |---|---|
+//! | `lapstrake.detail`, left empty | Logs omit the span unless `RUST_LOG` enables `debug`. |
+//! | `export = false` | The span is not exported. |
+//! | `error` with `error.type` | The span gets the error status, with `error` as its message. |
+//!
+//! Declare `lapstrake.detail` on a span that is opened often. The logger formats a span's fields
+//! when the span opens, even if nothing is ever logged inside it, and the field saves that work.
+//! It has no effect on export.
 
 #[cfg(feature = "otel")]
 mod export;

@@ -57,7 +57,7 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
     // A span is formatted whether or not anything is logged in it, and these two sorts are most of them.
     let is_detailed = filter.max_level_hint() > Some(LevelFilter::INFO);
     let is_detail = |span: &tracing::Metadata<'_>| {
-        matches!(span.name(), "write" | "node") && span.target().starts_with("lapstrake::")
+        span.is_span() && span.fields().field("lapstrake.detail").is_some()
     };
     let details = filter_fn(move |span| is_detailed || !is_detail(span));
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);

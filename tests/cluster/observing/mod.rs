@@ -3,6 +3,7 @@
 mod collector;
 mod dry_run;
 mod events;
+mod foreign_spans;
 mod inspector;
 mod metrics;
 mod traces;
