@@ -78,8 +78,8 @@ pub use pass::{Context, DryRun, Port, Progress, read, write};
 pub use queue::{Action, Phase, Trigger, Triggers};
 pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};
 pub use stack::{
-    Declaration, FromFn, FromFnLayer, Handler, HandlerFuture, HandlerOutput, Next, PassFuture,
-    Request, Right, Stack, from_fn, no_handler,
+    Declaration, Declared, DeclaredLayer, FromFn, FromFnLayer, Handler, HandlerFuture,
+    HandlerOutput, Next, PassFuture, Request, Right, Stack, from_fn, no_handler,
 };
 pub use tower::BoxError;
 pub use {clap, json_patch, k8s_openapi, kube, serde_json, tower};

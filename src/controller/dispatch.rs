@@ -80,7 +80,7 @@ async fn dispatch<K: Object>(
     // Since when the stack has been asked for readiness that no pass has used.
     let mut asking: Option<Instant> = None;
     loop {
-        leader_run.order.verdict()?;
+        shared.ensure_not_refused()?;
         let (wake_at, can_start) = shared
             .queue
             .with(|queue, now| (queue.advance(now), queue.can_start()));

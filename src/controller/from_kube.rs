@@ -13,7 +13,7 @@ use crate::{
     object::Object,
     pass::Context,
     queue::Action,
-    stack::{Handler, Stack, declaration},
+    stack::{Handler, Stack, collect},
 };
 
 impl<K: Object> Controller<K> {
@@ -71,8 +71,7 @@ impl<K: Object> Controller<K> {
                 }
             }
         };
-        let (service, layers) =
-            declaration::checked(|| stack.service(Handler::new(handler).while_it_exists()))?;
+        let (service, layers) = collect(|| stack.service(Handler::new(handler).while_it_exists()));
         self.finish(service, Some(layers))
     }
 }

@@ -14,10 +14,12 @@ use tower::{Layer, ServiceBuilder};
 use crate::{
     error::{Error, ErrorKind},
     object::{AnyObject, Key, Kind, Object},
-    pass::{Context, write::check_manager},
+    pass::{Context, Warnings, write::check_manager},
     queue::QueueConfig,
     source::{Link, Namespaces, Notifier, Poller, Source},
-    stack::{Declaration, Handler, HandlerFuture, Right, Stack, declaration},
+    stack::{
+        Declaration, Handler, HandlerFuture, Right, Stack, check_order, collect, report_mistakes,
+    },
 };
 use pipeline::ControllerConfig;
 pub use pipeline::Pipeline;
@@ -49,8 +51,10 @@ impl<K: Object> Controller<K> {
     /// A controller for every `K` in every namespace. `name` shows in logs, and is the default field manager.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
         let max_interval = Duration::from_secs(10 * 60 * 60);
+        let name: String = name.into();
         let config = ControllerConfig {
-            name: name.into(),
+            warnings: Arc::new(Warnings::new(&name, false)),
+            name,
             client,
             manager: None,
             kind: Kind::of::<K>(),
@@ -183,6 +187,25 @@ impl<K: Object> Controller<K> {
         self
     }
 
+    /// Turns the warnings about this controller's configuration into errors.
+    ///
+    /// Some settings are legal but almost certainly not what was meant. By default the controller
+    /// logs one warning for each of these, and runs:
+    ///
+    /// - A second [`Source::fields`] or [`Source::filter`] replaces the first, or [`Source::one`]
+    ///   and [`Source::fields`] replace each other.
+    /// - A [`Declaration::above`] or [`Declaration::below`] rule misspells the name of a layer.
+    /// - A layer calls [`Declaration::enter`] but not [`Declaration::register`].
+    /// - A layer reports a mistake in its own settings with [`Declaration::warn_unless`].
+    ///
+    /// A strict controller fails with [`ErrorKind::Config`] instead. [`build`](Self::build) returns
+    /// that error if it can see the mistake. Otherwise the first reconcile that meets the mistake
+    /// fails, and the controller stops with the error.
+    pub fn strict(mut self) -> Self {
+        self.config.warnings = Arc::new(Warnings::new(&self.config.name, true));
+        self
+    }
+
     /// Puts `stack` around `handler`, and checks the settings and the order of the layers.
     ///
     /// The handler is an `async fn(Arc<K>, Context) -> Result<Action, E>`, for any `E: Into<BoxError>`.
@@ -195,7 +218,7 @@ impl<K: Object> Controller<K> {
         L: Layer<Handler<K>, Service: Stack<K>>,
         F: HandlerFuture,
     {
-        let (service, layers) = declaration::checked(|| stack.service(Handler::new(handler)))?;
+        let (service, layers) = collect(|| stack.service(Handler::new(handler)));
         self.finish(service, Some(layers))
     }
 
@@ -215,6 +238,7 @@ impl<K: Object> Controller<K> {
             mut primary,
             mut config,
         } = self;
+        check_order(layers.as_deref().unwrap_or_default())?;
         primary.route.link = Link::Primary;
         check_manager(config.manager())?;
         let declared = layers
@@ -231,8 +255,22 @@ impl<K: Object> Controller<K> {
             .collect::<Result<_, _>>()?;
         config.layers = layers;
         check(&config)?;
+        report_warnings(&config)?;
         Ok(Pipeline::new(config.into(), service))
     }
+}
+
+/// Reports the probable mistakes in the sources and the layers. Fails if the controller is strict
+/// and there is a mistake.
+fn report_warnings(config: &ControllerConfig) -> Result<(), Error> {
+    // A route with a name was declared by a layer, and is reported with that layer below.
+    for route in config.routes.iter().filter(|route| route.name.is_none()) {
+        for warning in &route.warnings {
+            config.warnings.report(warning)?;
+        }
+    }
+    let layers = config.layers.as_deref().unwrap_or_default();
+    report_mistakes(layers, &config.warnings)
 }
 
 fn check(config: &ControllerConfig) -> Result<(), Error> {

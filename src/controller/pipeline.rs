@@ -1,4 +1,8 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use futures::{
     FutureExt, StreamExt,
@@ -14,7 +18,7 @@ use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind, LabelSelector, Object, Shard},
-    pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
+    pass::{ControllerState, DryRunState, LeaderPermit, Publisher, Warnings},
     queue::{self, Lane, SharedQueue, Trigger},
     source::{Link, Namespaces, Notifier, Poll, PollState, Route, Sources},
     stack::{Declaration, OrderCheck, Right, Stack},
@@ -52,6 +56,7 @@ pub(super) struct ControllerConfig {
     pub(super) rights: Vec<Right>,
     /// What the layers declared, from the top down, if `build` saw them.
     pub(super) layers: Option<Vec<Declaration>>,
+    pub(super) warnings: Arc<Warnings>,
 }
 
 impl ControllerConfig {
@@ -207,6 +212,8 @@ impl Pipeline {
             events: Publisher::new(&config.name),
             dry_run: overrides.dry_run.then(DryRunState::default),
             is_inspected: overrides.is_inspected,
+            warnings: config.warnings.clone(),
+            refusal: OnceLock::new(),
             queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => config.name.clone()),
         });
         RunningController {

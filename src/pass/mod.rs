@@ -8,6 +8,7 @@ mod leader;
 mod port;
 pub mod read;
 mod state;
+mod warnings;
 pub mod write;
 
 use std::{sync::Arc, time::Duration};
@@ -31,6 +32,7 @@ pub(crate) use history::{History, Recording};
 pub(crate) use leader::{LeaderPermit, LeaseStatus, Term};
 pub use port::Port;
 pub(crate) use state::ControllerState;
+pub(crate) use warnings::Warnings;
 use write::{Write, WriteLog, Written};
 
 pub(crate) type WriteObserver = Arc<dyn Fn(&Write, Result<&Written, &Error>) + Send + Sync>;

@@ -1,9 +1,10 @@
 //! The state that all the reconciles of one controller share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::{DryRunState, Publisher};
+use super::{DryRunState, Publisher, Warnings};
 use crate::{
+    error::{Error, ErrorKind},
     object::Cluster,
     queue::SharedQueue,
     source::{PollState, Sources},
@@ -25,4 +26,24 @@ pub(crate) struct ControllerState {
     /// Whether passes are recorded for the inspector.
     pub(crate) is_inspected: bool,
     pub(crate) queue_wait: metrics::Histogram,
+    pub(crate) warnings: Arc<Warnings>,
+    /// The message of the first configuration error that a reconcile has found.
+    pub(crate) refusal: OnceLock<String>,
+}
+
+impl ControllerState {
+    /// Records a configuration `error` that a reconcile has found, and returns it. The controller
+    /// then stops, even if a layer or the handler swallows the error.
+    pub(crate) fn refuse(&self, error: Error) -> Error {
+        self.refusal.get_or_init(|| error.to_string());
+        error
+    }
+
+    /// Fails once a reconcile has found a configuration error. The controller must then stop.
+    pub(crate) fn ensure_not_refused(&self) -> Result<(), Error> {
+        match self.refusal.get() {
+            Some(refusal) => Err(Error::new(ErrorKind::Config, refusal)),
+            None => Ok(()),
+        }
+    }
 }

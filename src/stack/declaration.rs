@@ -1,21 +1,17 @@
-use std::{cell::RefCell, future::ready, sync::Arc};
+use std::{future::ready, sync::Arc};
 
 use futures::FutureExt;
 
+use super::{DeclaredLayer, registration};
 use crate::{
     error::{Error, ErrorKind, Result},
     object::AnyObject,
+    pass::Warnings,
     queue::Action,
     source::{Route, Source},
     stack::{PassFuture, Request, Right},
     util::Function,
 };
-
-tokio::task_local! {
-    /// Gathers declarations while `build` applies a `ServiceBuilder`. Boxing and `buffer` hide a layer's type from
-    /// the controller, but not this call.
-    static COLLECTOR: RefCell<Vec<Declaration>>;
-}
 
 /// What a layer says of itself: its name, where in a stack it can do its job, and the watches and rights that it needs.
 ///
@@ -41,6 +37,7 @@ struct Inner {
     name: &'static str,
     rules: Vec<Rule>,
     faults: Vec<String>,
+    warnings: Vec<String>,
     routes: Vec<(String, Route)>,
     rights: Vec<Right>,
     upkeep: Option<Function<Upkeep>>,
@@ -70,6 +67,7 @@ impl Declaration {
             name,
             rules: Vec::new(),
             faults: Vec::new(),
+            warnings: Vec::new(),
             routes: Vec::new(),
             rights: Vec::new(),
             upkeep: None,
@@ -151,6 +149,17 @@ impl Declaration {
         self
     }
 
+    /// Reports a setting that is probably a mistake, unless `holds` is true.
+    ///
+    /// The controller logs `warning` once and runs. A strict controller refuses the stack instead.
+    #[must_use]
+    pub fn warn_unless(mut self, holds: bool, warning: impl Into<String>) -> Self {
+        if !holds {
+            Arc::make_mut(&mut self.0).warnings.push(warning.into());
+        }
+        self
+    }
+
     fn rule(mut self, relation: Relation, other: &'static str, harm: impl Into<String>) -> Self {
         Arc::make_mut(&mut self.0).rules.push(Rule {
             relation,
@@ -162,8 +171,46 @@ impl Declaration {
 
     /// Tells the controller whose `build` is applying the stack, if there is one.
     pub fn register(&self) {
-        // No collector: the user is finishing the service, and `enter` will speak for the layer.
-        _ = COLLECTOR.try_with(|collected| collected.borrow_mut().push(self.clone()));
+        registration::register(self);
+    }
+
+    /// Attaches this declaration to any tower `layer`.
+    ///
+    /// The returned layer calls [`register`](Self::register) and [`enter`](Self::enter), so `layer`
+    /// itself need not know about lapstrake.
+    ///
+    /// ```
+    /// use lapstrake::{Declaration, layers::retry, prelude::*, tower::timeout::TimeoutLayer};
+    ///
+    /// let timeout = Declaration::new("timeout")
+    ///     .below(retry::NAME, "time-outs would escape the retry policy")
+    ///     .wrap(TimeoutLayer::new(Duration::from_secs(30)));
+    /// let stack = ServiceBuilder::new()
+    ///     .layer(RetryLayer::new())
+    ///     .layer(timeout);
+    /// ```
+    #[must_use]
+    pub fn wrap<L>(self, layer: L) -> DeclaredLayer<L> {
+        DeclaredLayer::new(self, layer)
+    }
+
+    /// Returns the names in this layer's `above` and `below` rules. The stack may lack those layers.
+    pub(super) fn optional_neighbours(&self) -> impl Iterator<Item = &'static str> {
+        self.0
+            .rules
+            .iter()
+            .filter(|rule| matches!(rule.relation, Relation::Above | Relation::Below))
+            .map(|rule| rule.other)
+    }
+
+    /// Reports the warnings of this layer and of the sources that it watches. Fails if the
+    /// controller is strict and there is a warning.
+    pub(super) fn report_warnings(&self, warnings: &Warnings) -> Result<(), Error> {
+        let of_sources = self.0.routes.iter().flat_map(|(_, route)| &route.warnings);
+        for warning in self.0.warnings.iter().chain(of_sources) {
+            warnings.report(&format!("{}: {warning}", self.0.name))?;
+        }
+        Ok(())
     }
 
     /// Starts the layer's work on a pass, if its rules hold.
@@ -220,17 +267,4 @@ impl Declaration {
         }
         Ok(())
     }
-}
-
-/// Runs `apply`, which applies layers, and checks all that they declare, which it gives from the top down.
-pub(crate) fn checked<S>(apply: impl FnOnce() -> S) -> Result<(S, Vec<Declaration>), Error> {
-    let (service, innermost_first) = COLLECTOR.sync_scope(RefCell::default(), || {
-        (apply(), COLLECTOR.with(RefCell::take))
-    });
-    let mut above = Vec::new();
-    for layer in innermost_first.into_iter().rev() {
-        layer.check(&above)?;
-        above.push(layer);
-    }
-    Ok((service, above))
 }

@@ -106,6 +106,9 @@ impl<K: Send + Sync + 'static> Service<Request<K>> for Handler<K> {
     }
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
+        if let Err(error) = req.reach_handler() {
+            return ready(Err(error.into())).boxed();
+        }
         let is_called = req.phase() == Phase::Live
             || req.phase() == Phase::Terminating && self.sees_terminating;
         if is_called || req.context().pass.controller.all_events {

@@ -63,6 +63,12 @@ impl<K> Request<K> {
             .enter(layer, &mut self.entered, &self.cx.pass.controller)
     }
 
+    /// Makes the checks that need the whole stack, now that the request has entered every layer.
+    pub(super) fn reach_handler(&self) -> Result<(), Error> {
+        self.order
+            .reach_handler(&self.entered, &self.cx.pass.controller)
+    }
+
     /// The primary.
     pub fn object(&self) -> &Arc<K> {
         &self.object

@@ -31,6 +31,7 @@ mod sources;
 mod stacks;
 mod startup;
 mod status;
+mod strict;
 mod testkit;
 mod trials;
 mod workflow;

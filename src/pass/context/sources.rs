@@ -24,6 +24,16 @@ impl Context {
     /// Sources are told apart by `name`, so this can be called in every pass: if one of that name is running, it is
     /// shared. It stops when every primary that added it has removed it or is gone.
     pub fn add_source<S: AnyObject>(&self, name: &str, source: Source<S>) -> Result<(), Error> {
+        let controller = &self.pass.controller;
+        for (position, warning) in source.route.warnings.iter().enumerate() {
+            // The source's name and its selectors can differ for each primary, so the topic holds
+            // neither. Otherwise one mistake would be logged once for every primary.
+            let topic = format!("warning {position} of an added source of {}", source.kind());
+            controller
+                .warnings
+                .report_topic(&topic, warning)
+                .map_err(|error| controller.refuse(error))?;
+        }
         let claim = self
             .pass
             .controller
