@@ -3,6 +3,7 @@
 mod backoff;
 mod index;
 mod parse_cache;
+mod pending;
 mod query;
 mod reflect;
 mod registry;
@@ -26,12 +27,14 @@ use crate::{
 };
 pub(crate) use index::{BY_OWNER, Index, guarded};
 use parse_cache::ParseCache;
+use pending::KnownHistory;
+pub(crate) use pending::Waker;
 pub use query::Answer;
 pub(crate) use query::Query;
 pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Recheck, Scope};
-pub(crate) use store::{Change, Waker};
-use store::{Past, Store};
+pub(crate) use store::Change;
+use store::Store;
 
 /// Hears of each change once the cache shows it. Calls come one at a time, in order.
 pub(crate) trait Subscriber: Send + Sync {
@@ -264,7 +267,12 @@ impl Watch {
     }
 
     /// With no `version`, the kind is not installed.
-    fn take_list(&self, listed: BTreeMap<Key, Snapshot>, version: Option<Version>, past: &Past) {
+    fn take_list(
+        &self,
+        listed: BTreeMap<Key, Snapshot>,
+        version: Option<Version>,
+        past: &KnownHistory,
+    ) {
         let subscribers = self.0.subscribers.lock();
         let (is_first, absent) = (self.lists() == 0, version.is_none());
         let replaced = self.0.store.write().replace(listed, version, past);
@@ -284,11 +292,11 @@ impl Watch {
                 .changes
                 .iter()
                 .for_each(|change| subscriber.changed(change, None));
-            if replaced.in_doubt || came_or_went {
+            if replaced.is_incomplete || came_or_went {
                 subscriber.doubt_everything();
             }
         }
-        replaced.witnesses.iter().for_each(|wake| wake());
+        replaced.wakers.iter().for_each(|wake| wake());
     }
 }
 

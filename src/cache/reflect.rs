@@ -122,7 +122,7 @@ impl Watch {
     /// Says whether the kind is installed.
     async fn list(&self, cluster: &Cluster, paged: bool) -> Result<bool, Error> {
         let scope = self.scope();
-        let (mut listed, past) = (BTreeMap::new(), self.0.store.read().past());
+        let (mut listed, past) = (BTreeMap::new(), self.0.store.read().history());
         let list = async {
             // A list would be refused for want of rights before the server said that there is no such kind.
             if scope.recheck.is_some() {

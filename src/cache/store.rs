@@ -1,58 +1,44 @@
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
+//! The contents of one watch's cache, and how events and lists change them. No I/O happens here.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    Query,
+    index::{BY_OWNER, Index, Postings},
+    pending::{KnownHistory, PendingEvents, Waker},
 };
+use crate::object::{Key, Snapshot, Version};
 
-use foldhash::HashMap;
-
-use super::index::{BY_OWNER, Index, Postings};
-use crate::{
-    cache::Query,
-    object::{Key, Snapshot, Version},
-    util::table,
-};
-
-/// How many versions one watch awaits. Past that, a relist wakes every primary.
-const AWAITED_LIMIT: usize = 4096;
-
-/// One object's change. At least one side is there.
+/// A change to one object. `old` is `None` for a creation, and `new` is `None` for a deletion.
 pub(crate) struct Change {
     pub(crate) old: Option<Snapshot>,
     pub(crate) new: Option<Snapshot>,
 }
 
-/// Asks for a pass over the primary that has seen a version ahead of the watch.
-pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
-
-/// What a list did to a store.
+/// The result of replacing a store's contents with a list.
 pub(super) struct Replaced {
+    /// The differences between the list and what the cache or a pending response had shown.
     pub(super) changes: Vec<Change>,
-    /// Those who await events that the list may have swallowed.
-    pub(super) witnesses: Vec<Waker>,
-    /// Whether the changes and the witnesses may not cover everyone who needs a pass.
-    pub(super) in_doubt: bool,
+    /// Callbacks for the primaries that were waiting for events which the list may have skipped.
+    pub(super) wakers: Vec<Waker>,
+    /// Whether `changes` and `wakers` may miss a primary that needs a reconcile.
+    pub(super) is_incomplete: bool,
+    /// Whether the list is older than what was seen before it, or the kind is not installed.
     pub(super) ran_backwards: bool,
 }
 
-/// The cache of one watch. No I/O.
+/// The cached objects of one watch, with their indexes.
 pub(super) struct Store {
     objects: BTreeMap<Key, Snapshot>,
     indexes: Vec<Postings>,
+    /// The watch's last resourceVersion. The store reflects every change up to that version.
     pub(super) position: Version,
+    /// How many lists the store has taken in.
     pub(super) lists: u64,
+    /// How many of the lists made earlier resourceVersions meaningless, because etcd had been
+    /// restored or the kind was not installed.
     pub(super) epoch: u64,
-    /// Responses whose events are still to come, roughly in order of version.
-    awaited: VecDeque<(Snapshot, Waker)>,
-    overflowed: bool,
-    /// The uids that responses have shown gone, and that the cache holds or awaits.
-    departing: HashMap<Key, Arc<str>>,
-}
-
-/// What was known to have happened before a list was asked for. A list that denies any of it shows that etcd was
-/// restored, even if the server's versions have caught up since.
-pub(super) struct Past {
-    newest: Version,
-    gone: HashMap<Key, Arc<str>>,
+    pending: PendingEvents,
 }
 
 impl Store {
@@ -63,32 +49,31 @@ impl Store {
             position: Version::default(),
             lists: 0,
             epoch: 0,
-            awaited: VecDeque::new(),
-            overflowed: false,
-            departing: HashMap::default(),
+            pending: PendingEvents::new(),
         }
     }
 
-    /// Controllers that share a watch and an index each have their own copy of it, and take that away again.
+    /// Changes one controller's indexes from `old` to `new`.
+    ///
+    /// Controllers that share a watch and an index each add their own copy of the index. Only one
+    /// copy is removed here, so the other controllers keep theirs.
     pub(super) fn reindex(&mut self, old: &[Index], new: &[Index]) {
         for index in old.iter().filter(|index| !new.contains(index)) {
-            if let Some(place) = self
-                .indexes
-                .iter()
-                .position(|postings| postings.index == *index)
-            {
+            let is_copy = |postings: &Postings| postings.index == *index;
+            if let Some(place) = self.indexes.iter().position(is_copy) {
                 self.indexes.remove(place);
             }
         }
         for index in new.iter().filter(|index| !old.contains(index)) {
             let mut postings = Postings::new(index.clone());
-            self.objects
-                .iter()
-                .for_each(|(key, object)| postings.set(key, Some(object)));
+            for (key, object) in &self.objects {
+                postings.set(key, Some(object));
+            }
             self.indexes.push(postings);
         }
     }
 
+    /// Returns the number of cached objects.
     pub(super) fn size(&self) -> usize {
         self.objects.len()
     }
@@ -97,35 +82,34 @@ impl Store {
         self.objects.get(key)
     }
 
+    /// Returns the objects in `namespace` that match `query`. With no namespace, a query by name
+    /// looks for a cluster-scoped object, and the other queries search every namespace.
     pub(super) fn find(&self, namespace: Option<&str>, query: &Query) -> Vec<Snapshot> {
-        let within =
-            |key: &Key| namespace.is_none_or(|namespace| key.namespace() == Some(namespace));
+        let is_in_namespace = |key: &Key| namespace.is_none() || key.namespace() == namespace;
         match query {
-            Query::Name(name) => self
-                .get(&Key::new(namespace, name))
-                .cloned()
-                .into_iter()
+            Query::Name(name) => Vec::from_iter(self.get(&Key::new(namespace, name)).cloned()),
+            // Keys sort by namespace first, so the objects of one namespace are adjacent.
+            Query::All => self
+                .objects
+                .range(Key::new(namespace, "")..)
+                .take_while(|(key, _)| is_in_namespace(key))
+                .map(|(_, object)| object.clone())
                 .collect(),
-            Query::All => {
-                let from = self.objects.range(Key::new(namespace, "")..);
-                from.take_while(|(key, _)| within(key))
-                    .map(|(_, object)| object.clone())
-                    .collect()
-            }
             Query::Index(index, value) => {
-                let postings = self
-                    .indexes
-                    .iter()
-                    .find(|postings| postings.index == *index)
-                    .into_iter();
-                let keys = postings
-                    .flat_map(|postings| postings.get(value))
-                    .filter(|key| within(key));
-                keys.filter_map(|key| self.get(key).cloned()).collect()
+                let is_wanted = |postings: &&Postings| postings.index == *index;
+                let Some(postings) = self.indexes.iter().find(is_wanted) else {
+                    return Vec::new();
+                };
+                postings
+                    .get(value)
+                    .filter(|key| is_in_namespace(key))
+                    .filter_map(|key| self.get(key).cloned())
+                    .collect()
             }
         }
     }
 
+    /// Stores `new` at `key`, or removes the object at `key` if `new` is `None`.
     pub(super) fn set(&mut self, key: &Key, new: Option<Snapshot>) -> Change {
         for postings in &mut self.indexes {
             postings.set(key, new.as_ref());
@@ -134,132 +118,101 @@ impl Store {
             Some(new) => self.objects.insert(key.clone(), new.clone()),
             None => self.objects.remove(key),
         };
-        if let Some(old) = old
-            .as_ref()
-            .filter(|old| new.as_ref().is_none_or(|new| new.uid() != old.uid()))
-            && self.departing.get(key) == Some(old.shared_uid())
+        if let Some(old) = &old
+            && new.as_ref().is_none_or(|new| new.uid() != old.uid())
         {
-            self.departing.remove(key);
-            table::trim(&mut self.departing);
+            self.pending.deletion_delivered(old);
         }
         Change { old, new }
     }
 
-    /// Moves the position, after an event or a bookmark.
+    /// Sets the watch's last resourceVersion, after an event or a bookmark.
     pub(super) fn reach(&mut self, version: Version) {
-        while self
-            .awaited
-            .pop_front_if(|(object, _)| *object.version() <= version)
-            .is_some()
-        {}
+        self.pending.delivered_up_to(&version);
         self.position = version;
     }
 
-    /// Remembers who has seen `object` ahead of the watch, until the watch delivers it. Were a list to pass that
-    /// version instead, an object that was created and deleted in between would leave no trace, and they would go on
-    /// thinking it there.
-    pub(super) fn await_event(&mut self, object: &Snapshot, witness: Waker) {
+    /// Remembers that a response showed `object`, unless the watch has already reached its
+    /// resourceVersion. If a list arrives before the event, [`Store::replace`] returns `waker`.
+    pub(super) fn await_event(&mut self, object: &Snapshot, waker: Waker) {
         if *object.version() <= self.position {
             return;
         }
-        if self.awaited.len() == AWAITED_LIMIT {
-            self.awaited.pop_front();
-            self.overflowed = true;
-        }
-        self.awaited.push_back((object.clone(), witness));
+        self.pending.expect_event(object.clone(), waker);
     }
 
-    /// The latest state at `key` that an event or a response has shown.
+    /// Returns the latest state at `key` that an event or a response has shown.
     pub(super) fn last_seen(&self, key: &Key) -> Option<&Snapshot> {
-        self.awaited
-            .iter()
-            .rev()
-            .map(|(object, _)| object)
-            .find(|object| object.key() == key)
-            .or_else(|| self.get(key))
+        self.pending.latest(key).or_else(|| self.get(key))
     }
 
-    /// Remembers that `uid` is gone, until the watch says so too.
+    /// Remembers that a response showed the object with `uid` deleted, until the watch agrees.
     pub(super) fn await_deletion(&mut self, key: &Key, uid: &Arc<str>) {
-        if self.knows(key, uid) {
-            self.departing.insert(key.clone(), uid.clone());
-        }
+        self.pending
+            .expect_deletion(key, uid, self.objects.get(key));
     }
 
-    fn knows(&self, key: &Key, uid: &str) -> bool {
-        self.get(key).is_some_and(|cached| cached.uid() == uid)
-            || self.awaited.iter().any(|(object, _)| object.uid() == uid)
+    /// Returns the facts that a list requested from now on must agree with.
+    pub(super) fn history(&self) -> KnownHistory {
+        self.pending.history(&self.position)
     }
 
-    pub(super) fn past(&self) -> Past {
-        let awaited = self.awaited.iter().map(|(object, _)| object.version());
-        let newest = awaited.fold(&self.position, |newest, version| {
-            if version > newest { version } else { newest }
-        });
-        Past {
-            newest: newest.clone(),
-            gone: self.departing.clone(),
-        }
-    }
-
-    /// Takes in a whole list at once, so that no reader sees half of it. With no `version` the kind is gone.
+    /// Replaces the contents with a complete list in one step, so that no reader sees half a list.
+    ///
+    /// `version` is the list's resourceVersion, or `None` if the kind is not installed. `history`
+    /// must have been taken before the list was requested.
     pub(super) fn replace(
         &mut self,
         listed: BTreeMap<Key, Snapshot>,
         version: Option<Version>,
-        past: &Past,
+        history: &KnownHistory,
     ) -> Replaced {
+        let mut changes = Vec::new();
         let missing: Vec<Key> = self
             .objects
             .keys()
             .filter(|key| !listed.contains_key(key))
             .cloned()
             .collect();
-        let mut changes: Vec<Change> = missing.iter().map(|key| self.set(key, None)).collect();
+        for key in &missing {
+            changes.push(self.set(key, None));
+        }
+
         let mut ran_backwards = version
             .as_ref()
-            .is_none_or(|version| *version < past.newest);
+            .is_none_or(|version| *version < history.newest);
         for (key, object) in listed {
-            ran_backwards |= past.gone.get(&key) == Some(object.shared_uid())
-                || self
-                    .get(&key)
-                    .is_some_and(|cached| object.version() < cached.version());
-            if !self
-                .get(&key)
-                .is_some_and(|cached| cached.is_same_as(&object))
-            {
+            let cached = self.get(&key);
+            let was_deleted = history.deleted.get(&key) == Some(object.shared_uid());
+            let is_older = cached.is_some_and(|cached| object.version() < cached.version());
+            ran_backwards |= was_deleted || is_older;
+            if !cached.is_some_and(|cached| cached.is_same_as(&object)) {
                 changes.push(self.set(&key, Some(object)));
             }
         }
+
         let version = version.unwrap_or_default();
-        let mut witnesses = Vec::new();
-        for (object, witness) in std::mem::take(&mut self.awaited) {
-            witnesses.push(witness.clone());
-            let listed = self.get(object.key()).cloned();
-            if *object.version() > version && !ran_backwards {
-                self.awaited.push_back((object, witness));
-            } else if listed
-                .as_ref()
-                .is_none_or(|listed| listed.version() != object.version())
-            {
-                changes.push(Change {
-                    old: Some(object),
-                    new: listed,
-                });
-            }
+        let settled = self.pending.settle(&self.objects, &version, ran_backwards);
+        for missed in settled.missed {
+            let new = self.get(missed.key()).cloned();
+            changes.push(Change {
+                old: Some(missed),
+                new,
+            });
         }
-        let mut departing = std::mem::take(&mut self.departing);
-        departing.retain(|key, uid| !ran_backwards && self.knows(key, uid));
-        self.departing = departing;
-        self.epoch += u64::from(ran_backwards);
+
+        if ran_backwards {
+            self.epoch += 1;
+        }
         self.lists += 1;
         self.position = version;
+        // The position is empty, and so has no order, if the kind is merely not installed.
+        let was_restored = ran_backwards && self.position.is_ordered();
         Replaced {
             changes,
-            witnesses,
+            wakers: settled.wakers,
+            is_incomplete: settled.overflowed || was_restored,
             ran_backwards,
-            in_doubt: std::mem::take(&mut self.overflowed)
-                || ran_backwards && self.position.is_ordered(),
         }
     }
 }
