@@ -1,20 +1,26 @@
-//! Builds the whole status to apply, from what a pass has staged and what the object has.
+//! Builds the complete status to apply, from the changes that a reconcile has staged and from the
+//! status that the object already has.
 
 use std::collections::HashMap;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use lapstrake::{Error, Snapshot};
+use lapstrake::{Error, ManagedFields, Snapshot};
 use serde_json::{Map, Value, json};
 
 const CONDITIONS: &str = "conditions";
 const OBSERVED_GENERATION: &str = "observedGeneration";
+const LAST_TRANSITION_TIME: &str = "lastTransitionTime";
 
+/// The changes to a primary's status that a reconcile has asked for.
 #[derive(Clone, Default)]
 pub(super) struct Staged {
-    /// The fields other than conditions. With `None`, ours stay as they are.
+    /// The new values of all our status fields other than `conditions`. If this is `None`, the
+    /// fields that our field manager owns keep their current values.
     pub(super) fields: Option<Map<String, Value>>,
-    /// By type, in order. `None` removes the condition.
+    /// The type and the new value of each changed condition, in the order in which they were last
+    /// set. The value `None` removes the condition.
     pub(super) conditions: Vec<(String, Option<Value>)>,
+    /// The new `status.observedGeneration`, or `None` to leave that field alone.
     pub(super) observed_generation: Option<i64>,
 }
 
@@ -23,7 +29,11 @@ impl Staged {
         self.fields.is_none() && self.conditions.is_empty() && self.observed_generation.is_none()
     }
 
-    /// Takes a whole status. Of its conditions only those count that `original` lacks: the rest were copied from it.
+    /// Stages a whole status, which replaces any fields that were staged before.
+    ///
+    /// A handler often builds its status from a copy of the primary's status. Conditions that are
+    /// unchanged from `original`, the primary at the start of the reconcile, are therefore not
+    /// staged. They may belong to other writers, or have been set again during this reconcile.
     pub(super) fn set_status(
         &mut self,
         mut status: Map<String, Value>,
@@ -31,180 +41,281 @@ impl Staged {
     ) -> Result<(), Error> {
         if let Some(Value::Array(conditions)) = status.remove(CONDITIONS) {
             let original: Value = original.decode()?;
-            // The time tells a copy from a condition that the pass has built anew.
-            let copied = |condition: &Value| {
-                let same_text = |old: &Value| {
-                    ["type", "status", "reason", "message", "lastTransitionTime"]
-                        .iter()
-                        .all(|name| text(old, name) == text(condition, name))
-                };
-                list(original["status"].get(CONDITIONS)).iter().any(|old| {
-                    same_text(old) && old[OBSERVED_GENERATION] == condition[OBSERVED_GENERATION]
-                })
-            };
-            for condition in conditions
-                .into_iter()
-                .filter(|condition| !copied(condition))
-            {
-                self.set_condition(text(&condition, "type").to_owned(), Some(condition));
+            let original_conditions = conditions_of(&original);
+            for condition in conditions {
+                let is_copied = original_conditions
+                    .iter()
+                    .any(|original| is_copy_of(&condition, original));
+                if !is_copied {
+                    let name = text_field(&condition, "type").to_owned();
+                    self.set_condition(name, Some(condition));
+                }
             }
         }
         self.fields = Some(status);
         Ok(())
     }
 
+    /// Stages the condition of the type `name`, or its removal if `condition` is `None`.
     pub(super) fn set_condition(&mut self, name: String, condition: Option<Value>) {
         self.conditions.retain(|(other, _)| *other != name);
         self.conditions.push((name, condition));
     }
 
-    /// The object to apply on top of `live`. What an apply leaves out is removed, so it repeats all of ours that
-    /// this pass has not replaced.
+    /// Returns the body of a server-side apply that makes the staged changes to the status of
+    /// `live`.
+    ///
+    /// An apply removes the fields that its manager owns but does not send. The body therefore
+    /// repeats everything that `manager` owns in the status and that has not been replaced.
     pub(super) fn compose(&self, live: &Snapshot, manager: &str) -> Result<Value, Error> {
-        let (object, entries): (Value, _) = (live.decode()?, live.managed_fields()?);
-        let trees: Vec<(bool, Value)> = entries
-            .iter()
-            .filter(|entry| entry.fields.contains("f:status"))
-            .map(|entry| (entry.is_of(manager, true), entry.tree()))
-            .collect();
-        let owned: Vec<&Value> = trees
-            .iter()
-            .filter(|(ours, _)| *ours)
-            .filter_map(|(_, tree)| tree.get("f:status"))
-            .collect();
-        let mut ours = project(&object["status"], &owned)
-            .as_object()
-            .cloned()
-            .unwrap_or_default();
+        let object: Value = live.decode()?;
+        let entries = live.managed_fields()?;
+        let ownership = StatusOwnership::new(&entries, manager);
+        let mut our_status = ownership.our_part_of(&object["status"]);
 
-        let mut status = self.fields.clone().unwrap_or_else(|| ours.clone());
+        let mut status = match &self.fields {
+            Some(fields) => fields.clone(),
+            None => our_status.clone(),
+        };
+        // These two fields are staged separately, so replacing the other fields keeps them.
         for name in [CONDITIONS, OBSERVED_GENERATION] {
-            if let Some(value) = ours.remove(name) {
+            if let Some(value) = our_status.remove(name) {
                 status.entry(name).or_insert(value);
             }
         }
-        status.extend(
-            self.observed_generation
-                .map(|generation| (OBSERVED_GENERATION.into(), generation.into())),
-        );
+        if let Some(generation) = self.observed_generation {
+            status.insert(OBSERVED_GENERATION.into(), generation.into());
+        }
 
         if !self.conditions.is_empty() {
-            let all = list(object["status"].get(CONDITIONS));
-            // Unless the schema keys the list by type, it is replaced whole, and must then hold others' conditions too.
-            let lists = trees
-                .iter()
-                .filter_map(|(_, tree)| tree.pointer("/f:status/f:conditions")?.as_object());
-            let is_keyed = lists.flat_map(Map::keys).any(|key| key.starts_with("k:"));
-            let mut conditions = if is_keyed {
-                list(status.get(CONDITIONS))
+            let live_conditions = conditions_of(&object);
+            // If the schema keys the conditions by type, an apply merges them and we send only our
+            // own. Otherwise an apply replaces the list, so we must send other writers' too.
+            let mut conditions = if ownership.are_conditions_keyed {
+                items_of(status.get(CONDITIONS)).to_vec()
             } else {
-                all
-            }
-            .to_vec();
-            for (name, condition) in &self.conditions {
-                let is_it = |other: &Value| text(other, "type") == name;
-                let new = condition
-                    .clone()
-                    .map(|new| with_transition_time(new, all.iter().find(|old| is_it(old))));
-                let place = conditions
-                    .iter()
-                    .position(is_it)
-                    .map_or(conditions.len()..conditions.len(), |place| place..place + 1);
-                conditions.splice(place, new);
-            }
+                live_conditions.to_vec()
+            };
+            self.update_conditions(&mut conditions, live_conditions);
             status.insert(CONDITIONS.into(), conditions.into());
         }
+
         let kind = live.target().kind();
         Ok(json!({"apiVersion": kind.api_version(), "kind": kind.name(), "status": status}))
     }
-}
 
-/// The time is that of the last change of `status`, whatever else changes.
-fn with_transition_time(mut new: Value, old: Option<&Value>) -> Value {
-    let kept = old
-        .filter(|old| old["status"] == new["status"])
-        .and_then(|old| old.get("lastTransitionTime"))
-        .cloned();
-    if let Some(fields) = new.as_object_mut() {
-        let time = kept
-            .or_else(|| fields.remove("lastTransitionTime"))
-            .unwrap_or_else(|| json!(Time(Timestamp::now())));
-        fields.insert("lastTransitionTime".into(), time);
-    }
-    new
-}
-
-/// The part of `value` that any of the `managedFields` trees in `owned` covers. Null if that is nothing.
-fn project(value: &Value, owned: &[&Value]) -> Value {
-    let keys = || {
-        owned
-            .iter()
-            .filter_map(|tree| tree.as_object())
-            .flatten()
-            .filter(|(key, _)| *key != ".")
-    };
-    let part =
-        |value: &Value, below: Vec<&Value>| (!below.is_empty()).then(|| project(value, &below));
-    match value {
-        _ if owned.is_empty() => Value::Null,
-        _ if keys().next().is_none() => value.clone(),
-        Value::Object(fields) => {
-            let below = |name: &str| {
-                owned
-                    .iter()
-                    .filter_map(|tree| tree.get(format!("f:{name}")))
-                    .collect()
+    /// Makes the staged changes to `conditions`. A changed condition keeps its place in the list,
+    /// and a new condition goes at the end. `live_conditions` supplies the transition times.
+    fn update_conditions(&self, conditions: &mut Vec<Value>, live_conditions: &[Value]) {
+        for (name, staged) in &self.conditions {
+            let has_this_type = |condition: &Value| text_field(condition, "type") == name;
+            let index = conditions.iter().position(has_this_type);
+            let Some(staged) = staged else {
+                if let Some(index) = index {
+                    conditions.remove(index);
+                }
+                continue;
             };
-            fields
-                .iter()
-                .filter_map(|(name, value)| Some((name.clone(), part(value, below(name))?)))
-                .collect()
-        }
-        Value::Array(items) => {
-            // By the names of a key's fields, which a set has none of, and then by the key.
-            let mut index = HashMap::<Vec<String>, HashMap<Value, Vec<&Value>>>::new();
-            for (key, below) in keys()
-                .filter_map(|(key, below)| Some((key.get(2..)?.parse::<Value>().ok()?, below)))
-            {
-                let names = key
-                    .as_object()
-                    .map(|key| key.keys().cloned().collect())
-                    .unwrap_or_default();
-                index
-                    .entry(names)
-                    .or_default()
-                    .entry(key)
-                    .or_default()
-                    .push(below);
+            let live = live_conditions.iter().find(|live| has_this_type(live));
+            let updated = with_transition_time(staged.clone(), live);
+            match index.and_then(|index| conditions.get_mut(index)) {
+                Some(existing) => *existing = updated,
+                None => conditions.push(updated),
             }
-            let key_of = |item: &Value, names: &[String]| match names {
-                [] => item.clone(),
-                _ => names
-                    .iter()
-                    .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
-                    .collect(),
-            };
-            let below = |item: &Value| {
-                index
-                    .iter()
-                    .filter_map(|(names, keys)| keys.get(&key_of(item, names)))
-                    .flatten()
-                    .copied()
-                    .collect()
-            };
-            items
-                .iter()
-                .filter_map(|item| part(item, below(item)))
-                .collect()
         }
-        scalar => scalar.clone(),
     }
 }
 
-fn list(value: Option<&Value>) -> &[Value] {
+/// Returns `true` if `condition` is an unchanged copy of the condition `original`.
+///
+/// `lastTransitionTime` is compared too. It tells a copy from a condition that the handler has
+/// built afresh with the same status, reason and message.
+fn is_copy_of(condition: &Value, original: &Value) -> bool {
+    let has_same_text = ["type", "status", "reason", "message", LAST_TRANSITION_TIME]
+        .iter()
+        .all(|name| text_field(original, name) == text_field(condition, name));
+    has_same_text && original[OBSERVED_GENERATION] == condition[OBSERVED_GENERATION]
+}
+
+/// Sets the `lastTransitionTime` of `condition`, which replaces the condition `live`.
+///
+/// The time from `live` is kept while the condition's `status` is unchanged, even if its reason or
+/// message has changed. Otherwise the time is the one in `condition`, or else the current time.
+fn with_transition_time(mut condition: Value, live: Option<&Value>) -> Value {
+    let kept_time = match live {
+        Some(live) if live["status"] == condition["status"] => live.get(LAST_TRANSITION_TIME),
+        _ => None,
+    };
+    if let Some(fields) = condition.as_object_mut() {
+        let time = kept_time
+            .cloned()
+            .or_else(|| fields.remove(LAST_TRANSITION_TIME))
+            .unwrap_or_else(|| json!(Time(Timestamp::now())));
+        fields.insert(LAST_TRANSITION_TIME.into(), time);
+    }
+    condition
+}
+
+/// What an object's `managedFields` show about its status.
+struct StatusOwnership {
+    /// The field sets of the entries in which our field manager has written to the status.
+    our_field_sets: Vec<Value>,
+    /// Whether any manager owns individual conditions. If so, the schema keys the list by type.
+    are_conditions_keyed: bool,
+}
+
+impl StatusOwnership {
+    fn new(entries: &[ManagedFields], manager: &str) -> Self {
+        let mut our_field_sets = Vec::new();
+        let mut are_conditions_keyed = false;
+        for entry in entries {
+            // Searching the text avoids parsing the entries that cannot own any of the status.
+            if !entry.fields.contains("f:status") {
+                continue;
+            }
+            let field_set = entry.tree();
+            if let Some(Value::Object(conditions)) = field_set.pointer("/f:status/f:conditions")
+                && conditions.keys().any(|key| key.starts_with("k:"))
+            {
+                are_conditions_keyed = true;
+            }
+            if entry.is_of(manager, true) {
+                our_field_sets.push(field_set);
+            }
+        }
+        Self {
+            our_field_sets,
+            are_conditions_keyed,
+        }
+    }
+
+    /// Returns the fields of `status` that our field manager owns, with their current values.
+    fn our_part_of(&self, status: &Value) -> Map<String, Value> {
+        let owned = owned_in_field(&self.our_field_sets, "status");
+        match project(status, &owned) {
+            Some(Value::Object(fields)) => fields,
+            _ => Map::new(),
+        }
+    }
+}
+
+/// Returns the part of `value` that any of the `managedFields` subtrees in `owned` covers, or
+/// `None` if `owned` is empty. If no subtree has children, `value` is owned as a whole.
+fn project(value: &Value, owned: &[&Value]) -> Option<Value> {
+    if owned.is_empty() {
+        return None;
+    }
+    let is_owned_whole = owned.iter().all(|set| children(set).next().is_none());
+    let part = match value {
+        _ if is_owned_whole => value.clone(),
+        Value::Object(fields) => project_fields(fields, owned),
+        Value::Array(items) => project_items(items, owned),
+        scalar => scalar.clone(),
+    };
+    Some(part)
+}
+
+/// Returns an object with the parts of `fields` that the `managedFields` subtrees in `owned` cover.
+fn project_fields(fields: &Map<String, Value>, owned: &[&Value]) -> Value {
+    let mut parts = Map::new();
+    for (name, value) in fields {
+        let owned = owned_in_field(owned.iter().copied(), name);
+        if let Some(part) = project(value, &owned) {
+            parts.insert(name.clone(), part);
+        }
+    }
+    Value::Object(parts)
+}
+
+/// Returns a list with the parts of `items` that the `managedFields` subtrees in `owned` cover.
+fn project_items(items: &[Value], owned: &[&Value]) -> Value {
+    let index = ItemIndex::new(owned);
+    items
+        .iter()
+        .filter_map(|item| project(item, &index.owned_in(item)))
+        .collect()
+}
+
+/// Returns the subtree for the field `name` from each of the field sets that has one.
+fn owned_in_field<'a>(
+    field_sets: impl IntoIterator<Item = &'a Value>,
+    name: &str,
+) -> Vec<&'a Value> {
+    field_sets
+        .into_iter()
+        .filter_map(|set| set.get(format!("f:{name}")))
+        .collect()
+}
+
+/// Iterates over the children of a `managedFields` subtree. The key `.` is not a child.
+fn children(field_set: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    let entries = field_set.as_object().into_iter().flatten();
+    entries.filter(|(key, _)| *key != ".")
+}
+
+/// Finds the `managedFields` subtrees that belong to an item of a list, without a linear search.
+struct ItemIndex<'a> {
+    /// The subtrees, grouped first by the names of the fields in an item's key, and then by the key
+    /// itself. The keys of a set of scalars have no field names.
+    by_key_names: HashMap<Vec<String>, SubtreesByKey<'a>>,
+}
+
+type SubtreesByKey<'a> = HashMap<Value, Vec<&'a Value>>;
+
+impl<'a> ItemIndex<'a> {
+    /// Indexes the children of `owned`, which holds the `managedFields` subtrees for one list.
+    fn new(owned: &[&'a Value]) -> Self {
+        let mut by_key_names: HashMap<_, SubtreesByKey<'a>> = HashMap::new();
+        for (label, subtree) in owned.iter().flat_map(|set| children(set)) {
+            // An item's label is the prefix `k:` or `v:`, followed by the item's key as JSON.
+            let Some(key) = label.get(2..).and_then(|json| json.parse().ok()) else {
+                continue;
+            };
+            let key_names = match &key {
+                Value::Object(fields) => fields.keys().cloned().collect(),
+                _ => Vec::new(),
+            };
+            let by_key = by_key_names.entry(key_names).or_default();
+            by_key.entry(key).or_default().push(subtree);
+        }
+        Self { by_key_names }
+    }
+
+    /// Returns the subtrees that describe what is owned in `item`. There are none if the item is
+    /// not owned.
+    fn owned_in(&self, item: &Value) -> Vec<&'a Value> {
+        let mut owned = Vec::new();
+        for (key_names, by_key) in &self.by_key_names {
+            if let Some(subtrees) = by_key.get(&key_of(item, key_names)) {
+                owned.extend_from_slice(subtrees);
+            }
+        }
+        owned
+    }
+}
+
+/// Returns the key by which `managedFields` identifies a list item.
+fn key_of(item: &Value, key_names: &[String]) -> Value {
+    if key_names.is_empty() {
+        return item.clone();
+    }
+    key_names
+        .iter()
+        .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
+        .collect()
+}
+
+/// Returns the `status.conditions` of `object`, or an empty slice if it has none.
+fn conditions_of(object: &Value) -> &[Value] {
+    items_of(object["status"].get(CONDITIONS))
+}
+
+/// Returns the items of `value`, or no items if it is missing or is not a list.
+fn items_of(value: Option<&Value>) -> &[Value] {
     value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
-fn text<'a>(condition: &'a Value, name: &str) -> &'a str {
+/// Returns the field `name` of `condition`, or `""` if the field is missing or is not a string.
+fn text_field<'a>(condition: &'a Value, name: &str) -> &'a str {
     condition[name].as_str().unwrap_or_default()
 }

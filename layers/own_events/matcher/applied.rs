@@ -1,277 +1,402 @@
-//! The stateless proof that an apply is needless: our manager owns exactly the fields that are sent, and each has the
-//! value that is sent. It walks the request, the stored object and our `managedFields` entry together.
+//! Proves from the cached object alone that a server-side apply would change nothing.
+//!
+//! An apply changes nothing if our field manager owns exactly the fields that are sent, and each of
+//! those fields already has the value that is sent. The proof walks three trees together: the
+//! request (`sent`), the cached object (`stored`) and our `managedFields` entry (`owned`).
 
 use std::cell::LazyCell;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use foldhash::{HashMap, HashSet};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     built_in,
-    compare::{BOOKKEEPING, Comparison, NONE, Verdict},
-    field_set::{FieldSet, NOTHING},
+    compare::{Comparison, Fields, NO_FIELDS, UNMANAGED_METADATA, Verdict, is_empty},
+    field_set::{EMPTY_FIELD_SET, FieldSet},
 };
 
-type Fields = Map<String, Value>;
-
-/// `ours` is the set of fields that our manager has applied, and `all` are those of every manager.
+/// Checks that applying `sent` to `stored` would change neither a value nor the fields that we own.
+///
+/// `our_fields` is the `fieldsV1` JSON of our field manager's apply entry in `managedFields`, and
+/// `all_fields` has the `fieldsV1` JSON of every entry.
 pub(super) fn compare(
-    at: Comparison<'_>,
+    comparison: Comparison<'_>,
     sent: &Value,
     mut stored: Value,
-    ours: &str,
-    all: &[&str],
+    our_fields: &str,
+    all_fields: &[&str],
 ) -> Verdict {
-    let (Value::Object(sent), Value::Object(stored), Some(ours)) =
-        (sent, &mut stored, FieldSet::parse(ours))
-    else {
-        return Err("/metadata/managedFields".into());
-    };
-    if at.built_in == Some("Secret") {
+    let malformed = || String::from("/metadata/managedFields");
+    let sent = sent.as_object().ok_or_else(malformed)?;
+    let stored = stored.as_object_mut().ok_or_else(malformed)?;
+    let owned = FieldSet::parse(our_fields).ok_or_else(malformed)?;
+    if comparison.built_in_kind == Some("Secret") {
         restore_string_data(stored);
     }
-    let keyed = LazyCell::new(|| {
-        let mut found = HashSet::default();
-        for owned in all.iter().filter_map(|json| FieldSet::parse(json)) {
-            find_keyed_lists(&owned, &mut Vec::new(), &mut found);
-        }
-        found
-    });
-    let is_keyed = |route: &[&str]| keyed.contains(&route.join("\0"));
-    fields(
-        &mut Comparison {
-            is_keyed: &is_keyed,
-            ..at
-        },
-        sent,
-        stored,
-        &ours,
-    )
+
+    // Finding the keyed lists parses every manager's entry, so it is done only if it is needed.
+    let keyed_lists = LazyCell::new(|| KeyedLists::find(all_fields));
+    let is_keyed_list = |field_path: &[&str]| keyed_lists.contains(field_path);
+    let mut comparison = Comparison {
+        is_keyed_list: &is_keyed_list,
+        ..comparison
+    };
+    compare_fields(&mut comparison, sent, stored, &owned)
 }
 
-fn find_keyed_lists<'a>(
-    owned: &'a FieldSet<'a>,
-    route: &mut Vec<&'a str>,
-    found: &mut HashSet<String>,
-) {
-    for (key, below) in owned.children() {
-        let depth = route.len();
-        match key.strip_prefix("f:") {
-            Some(name) => route.push(name),
-            None => _ = found.insert(route.join("\0")),
+/// The lists of one object in which some field manager owns individual items.
+///
+/// The matcher has no schema, so this is how it learns that an apply merges a list item by item and
+/// does not replace the list as a whole.
+#[derive(Default)]
+struct KeyedLists {
+    /// For each list, the names of the fields that lead to it, joined with NUL characters.
+    field_paths: HashSet<String>,
+}
+
+impl KeyedLists {
+    /// Finds the keyed lists in the `fieldsV1` JSON of an object's `managedFields` entries.
+    fn find(all_fields: &[&str]) -> Self {
+        let mut lists = Self::default();
+        for owned in all_fields.iter().filter_map(|json| FieldSet::parse(json)) {
+            lists.add_from(&owned, &mut Vec::new());
         }
-        find_keyed_lists(below, route, found);
-        route.truncate(depth);
+        lists
+    }
+
+    /// Adds the keyed lists in `owned`, which is the part of a field set at `field_path`.
+    fn add_from<'a>(&mut self, owned: &'a FieldSet<'a>, field_path: &mut Vec<&'a str>) {
+        for (key, child) in owned.children() {
+            if let Some(name) = key.strip_prefix("f:") {
+                field_path.push(name);
+                self.add_from(child, field_path);
+                field_path.pop();
+            } else {
+                // A child that is not a field is an item, so its parent is a keyed list.
+                self.field_paths.insert(field_path.join("\0"));
+                self.add_from(child, field_path);
+            }
+        }
+    }
+
+    fn contains(&self, field_path: &[&str]) -> bool {
+        self.field_paths.contains(&field_path.join("\0"))
     }
 }
 
-/// Whether a field of the object at `route` is one that a manager can own.
-fn can_be_owned(route: &[&str], name: &str, value: &Value) -> bool {
-    match (route, name, value) {
-        ([], "metadata", Value::Object(metadata)) => metadata
-            .keys()
-            .any(|name| !BOOKKEEPING.contains(&name.as_str())),
-        ([], "metadata", other) => !super::compare::is_empty(other),
-        ([], ..) => name != "apiVersion" && name != "kind",
-        (["metadata"], ..) => !BOOKKEEPING.contains(&name),
+/// Returns `true` if sending `value` for the field `name`, in the object at `parent_path`, would
+/// make our field manager own something. No manager owns `apiVersion`, `kind`, or metadata such as
+/// `name` and `uid`.
+fn can_be_owned(parent_path: &[&str], name: &str, value: &Value) -> bool {
+    match parent_path {
+        [] if name == "metadata" => match value {
+            Value::Object(metadata) => metadata
+                .keys()
+                .any(|name| !UNMANAGED_METADATA.contains(&name.as_str())),
+            other => !is_empty(other),
+        },
+        [] => name != "apiVersion" && name != "kind",
+        ["metadata"] => !UNMANAGED_METADATA.contains(&name),
         _ => true,
     }
 }
 
-/// `stringData` is owned under that name, and stored encoded in `data`.
+/// Adds a `stringData` field to a stored Secret, with the decoded text of its `data`.
+///
+/// `managedFields` records an applied `stringData` under that name, but the API server stores the
+/// values in `data`, encoded as base64. Values that are not UTF-8 are left out.
 fn restore_string_data(secret: &mut Fields) {
-    let decode =
-        |value: &Value| String::from_utf8(BASE64_STANDARD.decode(value.as_str()?).ok()?).ok();
-    let data = secret
-        .get("data")
-        .and_then(Value::as_object)
-        .into_iter()
-        .flatten();
-    let text: Value = data
-        .filter_map(|(key, value)| Some((key.clone(), Value::from(decode(value)?))))
-        .collect();
-    secret.insert("stringData".into(), text);
+    let mut string_data = Fields::new();
+    if let Some(Value::Object(data)) = secret.get("data") {
+        for (key, encoded) in data {
+            if let Some(text) = decode_base64_text(encoded) {
+                string_data.insert(key.clone(), Value::String(text));
+            }
+        }
+    }
+    secret.insert("stringData".into(), Value::Object(string_data));
 }
 
-/// An object whose fields are owned one by one.
-fn fields<'a>(
-    at: &mut Comparison<'a>,
+fn decode_base64_text(encoded: &Value) -> Option<String> {
+    let bytes = BASE64_STANDARD.decode(encoded.as_str()?).ok()?;
+    String::from_utf8(bytes).ok()
+}
+
+/// Compares a JSON object whose fields are owned individually. Every field that is sent must be
+/// owned and unchanged, and every field that is owned must be sent.
+fn compare_fields<'a>(
+    comparison: &mut Comparison<'a>,
     sent: &'a Fields,
     stored: &'a Fields,
     owned: &'a FieldSet<'a>,
 ) -> Verdict {
     for (name, value) in sent {
-        if can_be_owned(&at.route, name, value) {
-            at.field(name, |at| {
-                field(at, value, stored.get(name), stored, owned.field(name))
+        if can_be_owned(&comparison.field_path, name, value) {
+            comparison.in_field(name, |comparison| {
+                let stored_value = stored.get(name);
+                match owned.field(name) {
+                    Some(owned) if owned.has_children() => {
+                        compare_owned_in_parts(comparison, value, stored_value, owned)
+                    }
+                    Some(_) => compare_owned_whole(comparison, value, stored_value, stored),
+                    None => compare_unowned(comparison, value, stored_value),
+                }
             })?;
         }
     }
-    for (key, below) in owned.children() {
-        match key.strip_prefix("f:") {
-            Some(name)
-                if sent
-                    .get(name)
-                    .is_some_and(|value| can_be_owned(&at.route, name, value)) => {}
-            // Ours and no longer sent, so the apply would remove it.
-            Some(name) if below.has_children() => {
-                at.field(name, |at| fields(at, &NONE, &NONE, below))?
-            }
-            Some(name) => at.field(name, |at| at.require(false))?,
-            None => at.require(false)?,
+    require_owned_fields_are_sent(comparison, sent, owned)
+}
+
+/// Reports a difference if we own a field that is not in `sent`, because the apply would remove it.
+fn require_owned_fields_are_sent<'a>(
+    comparison: &mut Comparison<'a>,
+    sent: &Fields,
+    owned: &'a FieldSet<'a>,
+) -> Verdict {
+    for (key, child) in owned.children() {
+        let Some(name) = key.strip_prefix("f:") else {
+            // We own a list item here, and the request does not contain it.
+            return comparison.differs();
+        };
+        let is_sent = sent
+            .get(name)
+            .is_some_and(|value| can_be_owned(&comparison.field_path, name, value));
+        if is_sent {
+            continue;
         }
+        comparison.in_field(name, |comparison| {
+            if child.has_children() {
+                // The caller may have asked to ignore everything that we own inside this field.
+                require_owned_fields_are_sent(comparison, &NO_FIELDS, child)
+            } else {
+                comparison.differs()
+            }
+        })?;
     }
     Ok(())
 }
 
-fn field<'a>(
-    at: &mut Comparison<'a>,
+/// Compares a field inside which our field manager owns individual fields or list items.
+fn compare_owned_in_parts<'a>(
+    comparison: &mut Comparison<'a>,
     sent: &'a Value,
     stored: Option<&'a Value>,
-    siblings: &Fields,
-    owned: Option<&'a FieldSet<'a>>,
+    owned: &'a FieldSet<'a>,
 ) -> Verdict {
-    let is_built_in = at.built_in.is_some();
-    let stored_fields = stored.and_then(Value::as_object).unwrap_or(&NONE);
-    match (sent, owned) {
-        (Value::Object(sent), Some(owned)) if owned.has_children() => {
-            at.require(!sent.is_empty())?;
-            fields(at, sent, stored_fields, owned)
+    match sent {
+        Value::Object(sent) if !sent.is_empty() => {
+            compare_fields(comparison, sent, fields_of(stored), owned)
         }
-        (Value::Array(sent), Some(owned)) if owned.has_children() => items(
-            at,
-            sent,
-            stored.and_then(Value::as_array).map_or(&[], Vec::as_slice),
-            owned,
-        ),
-        (_, Some(owned)) if owned.has_children() => at.require(false),
-        // Owned whole: it is atomic, or else we last sent it empty, and would now come to own what is in it.
-        (Value::Object(inner), Some(_))
-            if !(inner.is_empty() || is_built_in && built_in::is_atomic(&at.route)) =>
-        {
-            at.require(false)
-        }
-        (Value::Object(inner), Some(_))
-            if inner.is_empty() && is_built_in && built_in::is_granular(&at.route) =>
-        {
-            Ok(())
-        }
-        // So is a keyed list that we last sent as null.
-        (Value::Array(_), Some(_)) if (at.is_keyed)(&at.route) => at.require(false),
-        (Value::Array(items), Some(_))
-            if items.is_empty() && is_built_in && !built_in::is_atomic_list(&at.route) =>
-        {
-            at.require(false)
-        }
-        (_, Some(_)) => at.member(sent, stored, siblings),
-        // Not ours. This can only end well if all that is in it is ignored.
-        (Value::Object(sent), None) if !sent.is_empty() => {
-            fields(at, sent, stored_fields, &NOTHING)
-        }
-        // An empty keyed list names no item, and so is never owned.
-        (Value::Array(sent), None) if sent.is_empty() => {
-            at.require((at.is_keyed)(&at.route) || is_built_in && built_in::is_keyed(&at.route))
-        }
-        (_, None) => at.require(false),
+        Value::Array(sent) => compare_items(comparison, sent, items_of(stored), owned),
+        _ => comparison.differs(),
     }
 }
 
-/// A keyed list or a set. Others' items may stand anywhere, but an apply puts ours in the order in which they are sent.
-fn items<'a>(
-    at: &mut Comparison<'a>,
+/// Compares a field that our `managedFields` entry lists without any children. `siblings` is the
+/// stored object that contains the field.
+///
+/// Such an entry is ambiguous for objects and lists. Either the field is atomic, so that we own all
+/// of it, or we last applied it empty or null, so that we own nothing inside it.
+fn compare_owned_whole<'a>(
+    comparison: &mut Comparison<'a>,
+    sent: &'a Value,
+    stored: Option<&'a Value>,
+    siblings: &Fields,
+) -> Verdict {
+    let is_built_in = comparison.is_built_in();
+    let field_path = &comparison.field_path;
+    match sent {
+        Value::Object(fields) => {
+            // An apply merges a granular object, so sending it empty leaves its contents alone.
+            if fields.is_empty() && is_built_in && built_in::is_granular(field_path) {
+                return Ok(());
+            }
+            // Unless the object is atomic, the apply would make us an owner of the fields in it.
+            let is_atomic = || is_built_in && built_in::is_atomic(field_path);
+            if !fields.is_empty() && !is_atomic() {
+                return comparison.differs();
+            }
+        }
+        Value::Array(items) => {
+            // A keyed list is listed without children only if we last applied it as null. Applying
+            // a list in its place would change what we own. An empty list in a built-in kind is
+            // assumed to be such a list, unless it is known to be atomic.
+            let may_be_keyed = (comparison.is_keyed_list)(field_path)
+                || (items.is_empty() && is_built_in && !built_in::is_atomic_list(field_path));
+            if may_be_keyed {
+                return comparison.differs();
+            }
+        }
+        _ => {}
+    }
+    comparison.compare_field_values(sent, stored, siblings)
+}
+
+/// Compares a field that is sent, but that our field manager does not own. The apply would make us
+/// an owner of the field, which nearly always counts as a difference.
+fn compare_unowned<'a>(
+    comparison: &mut Comparison<'a>,
+    sent: &'a Value,
+    stored: Option<&'a Value>,
+) -> Verdict {
+    match sent {
+        // This object matches only if the caller has asked to ignore everything in it.
+        Value::Object(sent) if !sent.is_empty() => {
+            compare_fields(comparison, sent, fields_of(stored), &EMPTY_FIELD_SET)
+        }
+        // A manager owns the items of a keyed list and not the list itself, so applying an empty
+        // keyed list makes us the owner of nothing.
+        Value::Array(sent) if sent.is_empty() => {
+            let field_path = &comparison.field_path;
+            let is_keyed = (comparison.is_keyed_list)(field_path)
+                || (comparison.is_built_in() && built_in::is_keyed_list(field_path));
+            comparison.require(is_keyed)
+        }
+        _ => comparison.differs(),
+    }
+}
+
+/// Compares a list whose items are owned individually, which is a keyed list or a set.
+///
+/// The items of other managers may be anywhere in the stored list. Our own items must be stored in
+/// the order in which they are sent, because an apply would otherwise reorder them.
+fn compare_items<'a>(
+    comparison: &mut Comparison<'a>,
     sent: &'a [Value],
     stored: &'a [Value],
     owned: &'a FieldSet<'a>,
 ) -> Verdict {
-    let Some(mut ours) = OwnedItems::index(owned, stored) else {
-        return at.require(false);
+    let Some(mut our_items) = OwnedItems::new(owned, stored) else {
+        return comparison.differs();
     };
-    let mut last_place = None;
-    for (index, item) in sent.iter().enumerate() {
-        let found = ours.take(item);
-        at.item(index, |at| {
-            let Some((place, stored, owned)) = found else {
-                return at.require(false);
+    let mut previous_index = None;
+    for (sent_index, sent_item) in sent.iter().enumerate() {
+        let our_item = our_items.take(sent_item);
+        comparison.in_item(sent_index, |comparison| {
+            let Some(our_item) = our_item else {
+                return comparison.differs();
             };
-            at.require(last_place.replace(place) < Some(place))?;
-            match (item, stored) {
-                (Value::Object(sent), Value::Object(stored)) if owned.has_children() => {
-                    fields(at, sent, stored, owned)
-                }
-                _ => at.values(item, Some(stored)),
-            }
+            let is_in_order = previous_index.is_none_or(|previous| previous < our_item.index);
+            previous_index = Some(our_item.index);
+            comparison.require(is_in_order)?;
+            compare_item(comparison, sent_item, our_item)
         })?;
     }
-    at.require(ours.items.is_empty())
+    // Any item that is left is owned but no longer sent, so the apply would remove it.
+    comparison.require(our_items.by_key.is_empty())
 }
 
-/// Our items of a list, each with its place, its stored value and its owned fields, found by what was sent of its key.
+fn compare_item<'a>(
+    comparison: &mut Comparison<'a>,
+    sent: &'a Value,
+    item: OwnedItem<'a>,
+) -> Verdict {
+    match (sent, item.stored) {
+        (Value::Object(sent), Value::Object(stored)) if item.owned.has_children() => {
+            compare_fields(comparison, sent, stored, item.owned)
+        }
+        _ => comparison.compare_values(sent, Some(item.stored)),
+    }
+}
+
+/// Returns the fields of `value`, or no fields if it is missing or is not an object.
+fn fields_of(value: Option<&Value>) -> &Fields {
+    value.and_then(Value::as_object).unwrap_or(&NO_FIELDS)
+}
+
+/// Returns the items of `value`, or no items if it is missing or is not a list.
+fn items_of(value: Option<&Value>) -> &[Value] {
+    value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+/// An item of a stored list that our field manager owns.
+#[derive(Clone, Copy)]
+struct OwnedItem<'a> {
+    /// The index of the item in the stored list.
+    index: usize,
+    stored: &'a Value,
+    /// The fields of the item that our field manager owns.
+    owned: &'a FieldSet<'a>,
+}
+
+/// The items of one stored list that our field manager owns.
 struct OwnedItems<'a> {
-    /// The fields that make up a key. None do in a set, whose members are their own keys.
+    /// The names of the fields that identify an item, such as `port` and `protocol`. This is empty
+    /// for a set, whose items are their own keys.
     key_names: Vec<String>,
-    items: HashMap<Value, (usize, &'a Value, &'a FieldSet<'a>)>,
+    /// The items, by their keys as we last applied them. Such a key lacks any key field that the
+    /// API server filled in with a default.
+    by_key: HashMap<Value, OwnedItem<'a>>,
 }
 
 impl<'a> OwnedItems<'a> {
-    /// `None` if one of ours is not stored, or if two items cannot be told apart.
-    fn index(owned: &'a FieldSet<'a>, stored: &'a [Value]) -> Option<Self> {
-        let mut keys = Vec::new();
+    /// Finds the items that `owned` names in the list `stored`.
+    ///
+    /// Returns `None` if `owned` does not describe a list, if an item that we own is not stored, or
+    /// if two items have the same key.
+    fn new(owned: &'a FieldSet<'a>, stored: &'a [Value]) -> Option<Self> {
+        let mut owned_keys = Vec::new();
         let mut key_names = Vec::new();
-        for (name, below) in owned.children() {
-            let key: Value = serde_json::from_str(
-                name.strip_prefix("k:")
-                    .or_else(|| name.strip_prefix("v:"))?,
-            )
-            .ok()?;
-            for name in key
-                .as_object()
-                .filter(|_| name.starts_with("k:"))
-                .into_iter()
-                .flat_map(Fields::keys)
-            {
-                if !key_names.contains(name) {
-                    key_names.push(name.clone());
+        for (label, owned_fields) in owned.children() {
+            let json = label.strip_prefix("k:").or(label.strip_prefix("v:"))?;
+            let key: Value = serde_json::from_str(json).ok()?;
+            if label.starts_with("k:") {
+                for name in fields_of(Some(&key)).keys() {
+                    if !key_names.contains(name) {
+                        key_names.push(name.clone());
+                    }
                 }
             }
-            keys.push((key, below));
+            owned_keys.push((key, owned_fields));
         }
-        let mut index = Self {
-            key_names,
-            items: HashMap::default(),
-        };
-        let places: HashMap<Value, (usize, &Value)> = stored
+
+        let stored_indexes: HashMap<Value, usize> = stored
             .iter()
             .enumerate()
-            .map(|(place, item)| (index.key_of(item), (place, item)))
+            .map(|(index, item)| (key_of(item, &key_names), index))
             .collect();
-        if places.len() != stored.len() {
+        if stored_indexes.len() != stored.len() {
             return None;
         }
-        for (mut key, below) in keys {
-            let &(place, item) = places.get(&key)?;
-            // A key field that we do not own was not sent, and has its default, as a port's protocol does.
-            if let Some(key) = key.as_object_mut().filter(|_| below.has_children()) {
-                key.retain(|name, _| below.field(name).is_some());
+
+        let mut by_key = HashMap::default();
+        for (mut key, owned_fields) in owned_keys {
+            let index = *stored_indexes.get(&key)?;
+            let item = OwnedItem {
+                index,
+                stored: stored.get(index)?,
+                owned: owned_fields,
+            };
+            // If we do not own a key field, we did not send it and the API server defaulted it, as
+            // it does with a port's `protocol`. The same item will be sent without that field.
+            if owned_fields.has_children()
+                && let Some(key_fields) = key.as_object_mut()
+            {
+                key_fields.retain(|name, _| owned_fields.field(name).is_some());
             }
-            if index.items.insert(key, (place, item, below)).is_some() {
+            let duplicate = by_key.insert(key, item);
+            if duplicate.is_some() {
                 return None;
             }
         }
-        Some(index)
+        Some(Self { key_names, by_key })
     }
 
-    fn key_of(&self, item: &Value) -> Value {
-        if self.key_names.is_empty() {
-            return item.clone();
-        }
-        self.key_names
-            .iter()
-            .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
-            .collect()
+    /// Removes and returns the owned item that has the same key as the item `sent`.
+    fn take(&mut self, sent: &Value) -> Option<OwnedItem<'a>> {
+        self.by_key.remove(&key_of(sent, &self.key_names))
     }
+}
 
-    fn take(&mut self, sent: &Value) -> Option<(usize, &'a Value, &'a FieldSet<'a>)> {
-        self.items.remove(&self.key_of(sent))
+/// Returns the key by which `managedFields` identifies a list item: an object with those fields of
+/// `item` that are in `key_names`. A set has no key names, and each of its items is its own key.
+fn key_of(item: &Value, key_names: &[String]) -> Value {
+    if key_names.is_empty() {
+        return item.clone();
     }
+    key_names
+        .iter()
+        .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
+        .collect()
 }

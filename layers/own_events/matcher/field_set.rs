@@ -1,7 +1,15 @@
-//! The set of fields of one `managedFields` entry.
+//! Parses the `fieldsV1` of a `managedFields` entry, which is the set of fields that a manager owns.
 //!
-//! `f:name` is a field, `k:{..}` an item of a keyed list, `v:..` a member of a set, and `.` the parent itself. A node
-//! with nothing below it is owned whole.
+//! The set is a tree of JSON objects with these keys:
+//!
+//! | Key | What it names |
+//! |---|---|
+//! | `f:name` | The field `name` of an object |
+//! | `k:{"port":80}` | The item of a keyed list that has these key fields |
+//! | `v:"text"` | The item of a set that has this value |
+//! | `.` | The parent node itself |
+//!
+//! A node without children is owned as a whole.
 
 use std::{borrow::Cow, fmt};
 
@@ -10,55 +18,75 @@ use serde::{
     de::{MapAccess, Visitor},
 };
 
-/// What is below one node, in order of key and without `.`. Most nodes are leaves, which allocate nothing.
+/// One node in the tree of fields that a field manager owns. It borrows its keys from the JSON text
+/// where it can, and most nodes are leaves, which allocate nothing.
 #[derive(Default)]
-pub(super) struct FieldSet<'a>(Vec<(Cow<'a, str>, FieldSet<'a>)>);
+pub(super) struct FieldSet<'a> {
+    /// The key and the subtree of each child, sorted by key. The key `.` is left out.
+    children: Vec<(Cow<'a, str>, FieldSet<'a>)>,
+}
 
-pub(super) static NOTHING: FieldSet<'static> = FieldSet(Vec::new());
+/// The field set of a manager that owns nothing.
+pub(super) static EMPTY_FIELD_SET: FieldSet<'static> = FieldSet {
+    children: Vec::new(),
+};
 
 impl<'a> FieldSet<'a> {
+    /// Parses the JSON text of a `fieldsV1`. Returns `None` if the text is not a tree of objects,
+    /// or is nested more deeply than `serde_json` allows.
     pub(super) fn parse(json: &'a str) -> Option<Self> {
         serde_json::from_str(json).ok()
     }
 
     pub(super) fn has_children(&self) -> bool {
-        !self.0.is_empty()
+        !self.children.is_empty()
     }
 
+    /// Iterates over the children with their keys, which include the prefix `f:`, `k:` or `v:`.
     pub(super) fn children(&self) -> impl Iterator<Item = (&str, &Self)> {
-        self.0.iter().map(|(key, below)| (&**key, below))
+        self.children.iter().map(|(key, child)| (&**key, child))
     }
 
+    /// Returns the child for the field `name`, which is given without the prefix `f:`.
     pub(super) fn field(&self, name: &str) -> Option<&Self> {
+        // Each key is split after its prefix, so that the search need not allocate `f:{name}`.
         let wanted = ("f:", name);
-        let place = self
-            .0
-            .binary_search_by(|(key, _)| key.split_at_checked(2).unwrap_or((key, "")).cmp(&wanted));
-        self.0.get(place.ok()?).map(|(_, below)| below)
+        let found = self.children.binary_search_by(|(key, _)| {
+            let prefix_and_name = key.split_at_checked(2).unwrap_or((key, ""));
+            prefix_and_name.cmp(&wanted)
+        });
+        let (_, child) = self.children.get(found.ok()?)?;
+        Some(child)
     }
 }
 
 impl<'de> Deserialize<'de> for FieldSet<'de> {
     fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
-        json.deserialize_map(Self::default())
+        json.deserialize_map(FieldSetVisitor)
     }
 }
 
-impl<'de> Visitor<'de> for FieldSet<'de> {
-    type Value = Self;
+struct FieldSetVisitor;
+
+impl<'de> Visitor<'de> for FieldSetVisitor {
+    type Value = FieldSet<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a set of fields")
     }
 
-    fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<FieldSet<'de>, M::Error> {
+        /// A map key that borrows from the input. serde always copies into a bare `Cow`.
         #[derive(Deserialize)]
         struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
-        while let Some((Key(key), below)) = map.next_entry()? {
-            self.0.extend((key != ".").then_some((key, below)));
+        let mut children = Vec::new();
+        while let Some((Key(key), child)) = map.next_entry()? {
+            if key != "." {
+                children.push((key, child));
+            }
         }
-        self.0.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-        Ok(self)
+        children.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
+        Ok(FieldSet { children })
     }
 }

@@ -1,5 +1,8 @@
-//! Matchers say whether a write is needed. A false "differs" costs one request, and a false "matches" leaves drift
-//! unrepaired, so the standard one says "matches" only on proof.
+//! Decides whether a write would change an object, by comparing the write with the cached object.
+//!
+//! The two possible mistakes have very different costs. Wrongly reporting a difference costs one
+//! needless request, but wrongly reporting a match leaves drift unrepaired. The standard matcher
+//! therefore reports a match only when it can prove one.
 
 mod applied;
 mod built_in;
@@ -9,7 +12,7 @@ mod quantity;
 
 use std::sync::Arc;
 
-use compare::{BOOKKEEPING, Comparison};
+use compare::{Comparison, UNMANAGED_METADATA, Verdict};
 use json_patch::PatchOperation;
 use kube::api::PropagationPolicy;
 use lapstrake::{
@@ -18,185 +21,242 @@ use lapstrake::{
 };
 use serde_json::Value;
 
-/// Says whether a write to a `K` is needed.
+/// Decides whether a write to an object of the type `K` is needed, or can be skipped.
 ///
-/// A closure `|wanted: &K, live: &K| -> bool` is a matcher that answers `true` when they match. `wanted` is the object
-/// that is sent or, for a patch or a status write, the live object as that would leave it.
+/// Any closure of the form `|wanted: &K, live: &K| -> bool` is a matcher. It returns `true` if the
+/// two objects match, and the write is then skipped. `live` is the cached object, and `wanted` is
+/// the object that is sent. For a patch or a status write, `wanted` is the cached object with the
+/// write applied to it.
 ///
-/// No matcher is asked about a write that the layer remembers to have left the object just as it now is.
+/// [`OwnEventsLayer`](super::OwnEventsLayer) does not call the matcher if it remembers that the
+/// same request left the object in its current state. It skips such a write in any case.
 pub trait Matcher<K>: Send + Sync + 'static {
-    /// Where `write` would change `live`, for the log, or `None` to skip it. Name a field, never a value.
+    /// Returns the name of a field that `write` would change in `live`, or `None` if the write can
+    /// be skipped. The text is logged, so it must never contain a field's value.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the write, which is then not sent. [`Standard`] and closures fail with
+    /// [`ErrorKind::Decode`] if an object cannot be decoded, and with [`ErrorKind::Usage`] if a
+    /// patch cannot be applied to `live`. [`Standard`] also fails with [`ErrorKind::Usage`] if an
+    /// ignored path is not a JSON pointer.
     fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error>;
 }
 
 impl<K: AnyObject, F: Fn(&K, &K) -> bool + Send + Sync + 'static> Matcher<K> for F {
     fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
-        let wanted = serde_json::from_value(wanted(write, live)?).map_err(|_| {
+        let wanted = serde_json::from_value(wanted_object(write, live)?).map_err(|_| {
             write.error(
                 ErrorKind::Decode,
                 "the result would not fit the Rust type that the matcher takes",
             )
         })?;
-        Ok((!self(&wanted, &live.decode()?)).then(|| "one that the matcher looks at".into()))
+        let is_match = self(&wanted, &live.decode()?);
+        if is_match {
+            Ok(None)
+        } else {
+            Ok(Some("one that the matcher looks at".into()))
+        }
     }
 }
 
-/// The default matcher.
+/// The default matcher, which skips a write only if it can prove that the write changes nothing.
 ///
-/// | Write | Matches when |
-/// |---|---|
-/// | apply | our manager owns exactly the fields that are sent, and each has its value, allowing for the server's known rewrites of built-in kinds |
-/// | update | the object is equal, apart from the server's own metadata |
-/// | either patch | it would leave the object as it is |
-/// | delete | the object is already terminating, under the same propagation |
+/// - A server-side apply is skipped if our field manager owns exactly the fields that are sent, and
+///   each field already has the value that is sent. The comparison allows for the known ways in
+///   which the API server defaults and normalises built-in kinds.
+/// - An update is skipped if the object that is sent equals the cached object, apart from the
+///   metadata that the API server maintains.
+/// - A JSON patch or a merge patch is skipped if it would leave the cached object unchanged.
+/// - A delete is skipped if the object is already being deleted with the same propagation policy.
 #[derive(Clone, Debug, Default)]
 pub struct Standard {
     ignored: Vec<String>,
 }
 
 impl Standard {
-    /// A matcher that ignores nothing.
+    /// Creates a matcher that compares every field.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Makes a difference at or below `path` no reason to write. It is a JSON pointer in which `*` stands for any one
-    /// key or index: `/spec/template/spec/containers/*/image`.
+    /// Ignores differences at and below `path`, so that they alone do not cause a write.
     ///
-    /// A write that is sent for another reason still holds the field. To leave a field to others, do not send it.
+    /// `path` is a JSON pointer in which `*` stands for any one key or index, such as
+    /// `/spec/template/spec/containers/*/image`. If it does not start with `/`, the write fails
+    /// with [`ErrorKind::Usage`].
+    ///
+    /// A write that is sent because of another difference still contains the ignored field, and
+    /// overwrites it. To leave a field to other writers, omit it from the object that you send.
     #[must_use]
     pub fn ignore(mut self, path: impl Into<String>) -> Self {
         self.ignored.push(path.into());
         self
     }
+
+    /// Returns an error for `write` if any of the ignored paths is not a JSON pointer.
+    fn validate_ignored_paths(&self, write: &Write) -> Result<(), Error> {
+        let Some(path) = self.ignored.iter().find(|path| !path.starts_with('/')) else {
+            return Ok(());
+        };
+        let cause = format!("the path to ignore, {path:?}, is not a JSON pointer");
+        let error = write.error(ErrorKind::Usage, cause);
+        Err(error.remedy("write it as in \"/spec/replicas\""))
+    }
+
+    /// Compares the body `sent` of a server-side apply with `stored`, which is `live` as JSON.
+    fn compare_apply(
+        &self,
+        write: &Write,
+        live: &Snapshot,
+        sent: &Value,
+        stored: Value,
+    ) -> Result<Verdict, Error> {
+        let kind = write.target().kind();
+        let entries = live.managed_fields()?;
+        let our_entry = entries
+            .iter()
+            .find(|entry| entry.is_applied() && entry.is_of(write.manager(), write.is_status()));
+
+        // Our `managedFields` entry proves nothing in two cases. The apply may also take over the
+        // fields that our manager wrote by create or update, and remove those that it omits. Or the
+        // entry may name its fields in another API version than the request does.
+        let is_other_version =
+            our_entry.is_some_and(|entry| entry.api_version != kind.api_version());
+        if write.inherits_fields_of(&entries) || is_other_version {
+            return Ok(Err("/metadata/managedFields".into()));
+        }
+
+        let built_in_kind = kind.is_built_in().then(|| kind.name());
+        let comparison = Comparison::new(&self.ignored, built_in_kind);
+        let our_fields = our_entry.map_or("{}", |entry| &entry.fields);
+        let all_fields: Vec<&str> = entries.iter().map(|entry| entry.fields.as_str()).collect();
+        let verdict = applied::compare(comparison, sent, stored, our_fields, &all_fields);
+        Ok(verdict)
+    }
 }
 
 impl<K> Matcher<K> for Standard {
     fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
-        if let Some(path) = self.ignored.iter().find(|path| !path.starts_with('/')) {
-            let error = write.error(
-                ErrorKind::Usage,
-                format!("the path to ignore, {path:?}, is not a JSON pointer"),
-            );
-            return Err(error.remedy("write it as in \"/spec/replicas\""));
-        }
+        self.validate_ignored_paths(write)?;
+
+        // The finalizer layer patches every primary, to add its finalizer and later to remove it.
+        // This shortcut recognises such patches without decoding the object.
         if let Body::JsonPatch(edit) = write.body()
             && self.ignored.is_empty()
-            && let Some(path) = edit.changes(live)?.iter().find_map(certain_change)
+            && let Some(path) = edit.changes(live)?.iter().find_map(changed_finalizer_path)
         {
             return Ok(Some(path.into()));
         }
+
         let mut stored: Value = live.decode()?;
-        let kind = write.target().kind();
-        let result = match write.body() {
-            Body::Apply(sent) => {
-                let entries = live.managed_fields()?;
-                let ours = entries.iter().find(|entry| {
-                    entry.is_applied() && entry.is_of(write.manager(), write.is_status())
-                });
-                if write.inherits_fields_of(&entries)
-                    || ours.is_some_and(|ours| ours.api_version != kind.api_version())
-                {
-                    return Ok(Some("/metadata/managedFields".into()));
-                }
-                let comparison =
-                    Comparison::new(&self.ignored, kind.is_built_in().then(|| kind.name()));
-                let all: Vec<&str> = entries.iter().map(|entry| &*entry.fields).collect();
-                applied::compare(
-                    comparison,
-                    sent,
-                    stored,
-                    ours.map_or("{}", |ours| &ours.fields),
-                    &all,
-                )
-            }
-            Body::Delete(propagation) if is_deleted(propagation, live, &stored) => Ok(()),
+        let verdict = match write.body() {
+            Body::Apply(sent) => self.compare_apply(write, live, sent, stored)?,
             Body::Update(_) | Body::JsonPatch(_) | Body::MergePatch(_) => {
-                let mut wanted = wanted(write, live)?;
-                [&mut wanted, &mut stored]
-                    .into_iter()
-                    .for_each(strip_bookkeeping);
-                Comparison::new(&self.ignored, None).values(&wanted, Some(&stored))
+                let mut wanted = wanted_object(write, live)?;
+                normalize_metadata(&mut wanted);
+                normalize_metadata(&mut stored);
+                Comparison::new(&self.ignored, None).compare_values(&wanted, Some(&stored))
             }
+            Body::Delete(propagation) if is_already_deleting(propagation, live, &stored) => Ok(()),
             _ => Err("/metadata/deletionTimestamp".into()),
         };
-        Ok(result.err())
+        Ok(verdict.err())
     }
 }
 
-/// A matcher that a caller chose, with its type erased.
+/// The matcher that the caller chose for one write. Its object type is erased, so that it can be
+/// stored among the options of a [`Write`], which is not generic.
 #[derive(Clone)]
-pub(super) struct Chosen(Arc<Difference>);
+pub(super) struct Chosen {
+    difference: Arc<DifferenceFn>,
+}
 
-type Difference = dyn Fn(&Write, &Snapshot) -> Result<Option<String>, Error> + Send + Sync;
+/// The signature of [`Matcher::difference`].
+type DifferenceFn = dyn Fn(&Write, &Snapshot) -> Result<Option<String>, Error> + Send + Sync;
 
 impl Chosen {
     pub(super) fn new<K>(matcher: impl Matcher<K>) -> Self {
-        Self(Arc::new(move |write, live| matcher.difference(write, live)))
+        Self {
+            difference: Arc::new(move |write, live| matcher.difference(write, live)),
+        }
     }
 }
 
+/// Returns a field that `write` would change in `live`, or `None` if the write can be skipped. It
+/// asks the `chosen` matcher, or the standard matcher if the caller chose none.
 pub(super) fn difference(
     chosen: Option<&Chosen>,
     write: &Write,
     live: &Snapshot,
 ) -> Result<Option<String>, Error> {
     match chosen {
-        Some(Chosen(difference)) => difference(write, live),
+        Some(chosen) => (chosen.difference)(write, live),
         None => Matcher::<()>::difference(&Standard::new(), write, live),
     }
 }
 
-/// The whole object that a write asks for.
-fn wanted(write: &Write, live: &Snapshot) -> Result<Value, Error> {
+/// Returns the whole object that `write` asks for. That is the object which is sent or, for a patch
+/// or a status write, `live` with the write applied to it.
+fn wanted_object(write: &Write, live: &Snapshot) -> Result<Value, Error> {
     match write.body() {
         Body::JsonPatch(edit) => edit.apply_to(live),
+        Body::MergePatch(patch) => {
+            let mut object: Value = live.decode()?;
+            json_patch::merge(&mut object, patch);
+            Ok(object)
+        }
         Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) if !write.is_status() => {
             Ok(sent.clone())
         }
-        body => {
+        Body::Update(sent) | Body::Apply(sent) => {
             let mut object: Value = live.decode()?;
-            match (body, object.as_object_mut()) {
-                (Body::MergePatch(patch), _) => json_patch::merge(&mut object, patch),
-                (Body::Update(sent) | Body::Apply(sent), Some(fields)) => {
-                    fields.remove("status");
-                    fields.extend(
-                        sent.get("status")
-                            .map(|status| ("status".into(), status.clone())),
-                    );
+            if let Some(fields) = object.as_object_mut() {
+                fields.remove("status");
+                if let Some(status) = sent.get("status") {
+                    fields.insert("status".into(), status.clone());
                 }
-                _ => {}
             }
             Ok(object)
         }
+        _ => live.decode(),
     }
 }
 
-/// Where an operation changes the object, if that is plain without a look at it. It is for finalizers.
-fn certain_change(operation: &PatchOperation) -> Option<&str> {
+/// Returns the path of a JSON patch operation if the operation is certain to change the object's
+/// finalizers. Adding an empty list changes nothing, because the API server stores it as absent.
+fn changed_finalizer_path(operation: &PatchOperation) -> Option<&str> {
+    let path = operation.path().as_str();
     let adds_nothing =
         matches!(operation, PatchOperation::Add(add) if compare::is_empty(&add.value));
-    Some(operation.path().as_str())
-        .filter(|path| path.starts_with("/metadata/finalizers") && !adds_nothing)
+    if path.starts_with("/metadata/finalizers") && !adds_nothing {
+        Some(path)
+    } else {
+        None
+    }
 }
 
-/// Also removes empty labels and the like, which are stored as absent.
-fn strip_bookkeeping(object: &mut Value) {
+/// Removes the metadata that must not count as a difference: the fields that no write can change,
+/// and empty fields such as `labels: {}`, which the API server stores as absent.
+fn normalize_metadata(object: &mut Value) {
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.retain(|name, value| {
-            !BOOKKEEPING.contains(&name.as_str()) && !compare::is_empty(value)
+            !UNMANAGED_METADATA.contains(&name.as_str()) && !compare::is_empty(value)
         });
     }
 }
 
-/// A second delete does nothing, unless it asks for another propagation, which the server keeps as a finalizer.
-fn is_deleted(propagation: &PropagationPolicy, live: &Snapshot, stored: &Value) -> bool {
-    let has = |name: &str| {
-        stored["metadata"]["finalizers"]
-            .as_array()
-            .is_some_and(|all| all.iter().any(|held| held == name))
-    };
+/// Returns `true` if the object is already being deleted with the policy `propagation`.
+///
+/// A second delete request changes nothing unless it asks for another propagation policy. The API
+/// server records the policy as the finalizer `orphan` or `foregroundDeletion`.
+fn is_already_deleting(propagation: &PropagationPolicy, live: &Snapshot, stored: &Value) -> bool {
+    let finalizers = stored["metadata"]["finalizers"].as_array();
+    let has_finalizer =
+        |name: &str| finalizers.is_some_and(|all| all.iter().any(|finalizer| finalizer == name));
+    let wants_orphan = *propagation == PropagationPolicy::Orphan;
+    let wants_foreground = *propagation == PropagationPolicy::Foreground;
     live.is_terminating()
-        && has("orphan") == (*propagation == PropagationPolicy::Orphan)
-        && has("foregroundDeletion") == (*propagation == PropagationPolicy::Foreground)
+        && has_finalizer("orphan") == wants_orphan
+        && has_finalizer("foregroundDeletion") == wants_foreground
 }

@@ -1,58 +1,105 @@
-//! The spelling in which the server stores a quantity: in the same family of suffixes, with the largest one that
-//! leaves a whole number.
+//! Computes the canonical form in which the API server stores a quantity, such as `500m` for `0.5`.
+//!
+//! The canonical form keeps to the family of suffixes that was sent, decimal or binary. It uses the
+//! largest suffix in that family which leaves a whole number.
 
-const NANOS: u128 = 1_000_000_000;
-const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
-const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+/// Amounts are computed in billionths, which are the smallest unit that a quantity can express.
+const NANOS_PER_UNIT: u128 = 1_000_000_000;
+const NANOS_PER_THOUSANDTH: u128 = 1_000_000;
 
-/// `None` for what is not worth being sure about: signs, exponents, huge numbers, and forms such as `1.500` and `01Gi` that the
-/// server may keep as they are.
+/// The decimal suffixes. The suffix at index `i` stands for 1000 to the power `i` billionths.
+const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+
+/// The binary suffixes. The suffix at index `i` stands for 1024 to the power `i` whole units.
+const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+
+/// Returns the form in which the API server stores the quantity `text`. With
+/// `round_to_thousandths`, the amount is first rounded up, as it is in `resources.requests`.
+///
+/// Returns `None` if `text` is invalid, or has a rare form that this function does not try to
+/// predict: a sign, an exponent, a huge number, or a form such as `1.500` or `01Gi`, which the API
+/// server may store unchanged.
 pub(super) fn canonical(text: &str, round_to_thousandths: bool) -> Option<String> {
-    let (number, suffix) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit() && c != '.')
-            .unwrap_or(text.len()),
-    );
+    let is_in_suffix = |c: char| !c.is_ascii_digit() && c != '.';
+    let suffix_start = text.find(is_in_suffix).unwrap_or(text.len());
+    let (number, suffix) = text.split_at(suffix_start);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if number.ends_with('.')
-        || whole.len() > 1 && whole.starts_with('0')
-        || !fraction.is_empty()
-            && fraction.len() % 3 == 0
-            && !whole.trim_start_matches('0').is_empty()
-    {
+    if number.ends_with('.') || may_be_stored_unchanged(whole, fraction) {
         return None;
     }
-    let power = |family: &[&str]| {
-        family
-            .iter()
-            .position(|other| *other == suffix)
-            .and_then(|power| u32::try_from(power).ok())
-    };
-    let (unit, is_binary) = match power(&DECIMAL) {
-        Some(power) => (1000u128.pow(power), false),
-        None => (1024u128.pow(power(&BINARY)?) * NANOS, true),
-    };
+
+    let unit = Unit::of(suffix)?;
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let nanos = digits
-        .checked_mul(unit)?
-        .div_ceil(10u128.checked_pow(fraction.len().try_into().ok()?)?);
-    let nanos = nanos.checked_next_multiple_of(if round_to_thousandths { 1_000_000 } else { 1 })?;
-    match nanos {
-        0 => Some("0".into()),
-        _ if nanos / NANOS > i64::MAX as u128 => None,
-        // A binary quantity below 1Ki, or with a fraction, is written as a decimal one.
-        _ if is_binary && nanos % NANOS == 0 && nanos / NANOS >= 1024 => {
-            reduce(nanos / NANOS, 1024, &BINARY)
-        }
-        _ => reduce(nanos, 1000, &DECIMAL),
+    let decimal_places = u32::try_from(fraction.len()).ok()?;
+    let divisor = 10u128.checked_pow(decimal_places)?;
+    let mut nanos = digits.checked_mul(unit.nanos)?.div_ceil(divisor);
+    if round_to_thousandths {
+        nanos = nanos.checked_next_multiple_of(NANOS_PER_THOUSANDTH)?;
+    }
+
+    if nanos == 0 {
+        return Some("0".into());
+    }
+    let whole_units = nanos / NANOS_PER_UNIT;
+    if whole_units > i64::MAX as u128 {
+        return None;
+    }
+    // The API server writes a binary quantity with a decimal suffix if it is below 1Ki or is not a
+    // whole number.
+    if unit.is_binary && nanos.is_multiple_of(NANOS_PER_UNIT) && whole_units >= 1024 {
+        with_largest_suffix(whole_units, 1024, &BINARY_SUFFIXES)
+    } else {
+        with_largest_suffix(nanos, 1000, &DECIMAL_SUFFIXES)
     }
 }
 
-fn reduce(mut amount: u128, base: u128, suffixes: &[&str]) -> Option<String> {
+/// Returns `true` if the API server may store a number with these digits before and after the
+/// decimal point just as it was sent, although the number is not in canonical form.
+fn may_be_stored_unchanged(whole: &str, fraction: &str) -> bool {
+    let has_leading_zero = whole.len() > 1 && whole.starts_with('0');
+    let is_at_least_one = !whole.trim_start_matches('0').is_empty();
+    let has_groups_of_three_decimals = !fraction.is_empty() && fraction.len().is_multiple_of(3);
+    has_leading_zero || (is_at_least_one && has_groups_of_three_decimals)
+}
+
+/// The unit that a quantity's suffix stands for.
+struct Unit {
+    /// The size of the unit in billionths.
+    nanos: u128,
+    is_binary: bool,
+}
+
+impl Unit {
+    /// Returns the unit for `suffix`, or `None` if it is unknown. The empty suffix is decimal.
+    fn of(suffix: &str) -> Option<Self> {
+        let power_in = |suffixes: &[&str]| {
+            let index = suffixes.iter().position(|other| *other == suffix)?;
+            u32::try_from(index).ok()
+        };
+        if let Some(power) = power_in(&DECIMAL_SUFFIXES) {
+            return Some(Self {
+                nanos: 1000u128.pow(power),
+                is_binary: false,
+            });
+        }
+        let power = power_in(&BINARY_SUFFIXES)?;
+        Some(Self {
+            nanos: 1024u128.pow(power) * NANOS_PER_UNIT,
+            is_binary: true,
+        })
+    }
+}
+
+/// Formats `amount` with the largest of `suffixes` that leaves a whole number. `amount` is in the
+/// unit of the first suffix and must not be zero. Each suffix is `base` times the previous suffix.
+fn with_largest_suffix(mut amount: u128, base: u128, suffixes: &[&str]) -> Option<String> {
     let mut power = 0;
     while amount.is_multiple_of(base) {
-        (amount, power) = (amount / base, power + 1);
+        amount /= base;
+        power += 1;
     }
-    Some(format!("{amount}{}", suffixes.get(power)?))
+    let suffix = suffixes.get(power)?;
+    Some(format!("{amount}{suffix}"))
 }
 
 #[cfg(test)]
@@ -80,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn doubtful_forms_prove_nothing() {
+    fn invalid_and_rare_forms_have_no_canonical_form() {
         for sent in [
             "",
             ".",
