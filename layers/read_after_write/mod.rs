@@ -1,4 +1,5 @@
-//! Makes every read show our own writes and deletes at once, without waiting for the watch.
+//! Makes every read show the controller's own writes and deletes at once, without waiting for the
+//! watch to deliver them.
 //!
 //! ```
 //! use lapstrake::prelude::*;
@@ -6,44 +7,53 @@
 //! let stack = ServiceBuilder::new().layer(ReadAfterWriteLayer::new());
 //! ```
 //!
-//! Once a write returns, no get, list or index lookup of this controller shows anything older, in this pass or a later
-//! one, and neither does a later pass's own object. So it is safe to create a child with a generated name, or to keep
-//! an id in the status. What a read from the server returns is kept in the same way.
+//! Once a write has returned, no get, list or index lookup by this controller shows an older state
+//! of the object, in this reconcile or in any later reconcile. The same holds for the primary that
+//! a later reconcile is given. It is therefore safe to create an object with `generateName`, or to
+//! keep the ID of an external resource in the status.
 //!
-//! When a write ends with no answer, it may have landed. That primary's next pass first asks the server.
+//! The layer keeps the response to each write in an *overlay*, which takes precedence over the
+//! cache until the watch has caught up. Objects that are read directly from the API server are
+//! kept in the overlay too.
+//!
+//! A write that gets no response, for example after a timeout, may still have been stored. Before
+//! the next reconcile of the same primary, the layer reads that write's object from the API server.
 
 mod overlay;
+mod unanswered;
 
 use std::{
     fmt,
     sync::Arc,
     task::{self, Poll},
-    time::Duration,
 };
 
 use foldhash::HashMap;
-use kube::api::DynamicObject;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase,
-    Request, Result, Snapshot, Stack, Target, Version, Watch,
+    Action, BoxError, Context, Declaration, Next, Object, PassFuture, Phase, Request, Result,
+    Snapshot, Stack, Target, Version, Watch,
     read::{Answer, Read, Reader},
     write::{Outcome, Write, Writer, Written},
 };
 use overlay::{Overlay, State};
 use parking_lot::Mutex;
 use tower::{Layer, Service};
+use unanswered::{Unanswered, catch_up, may_have_been_stored};
 
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "ReadAfterWriteLayer";
 
-/// Lays our writes over the caches. See the [module's docs](self).
+/// Makes every read show the controller's own writes, even while the cache lags behind them.
+///
+/// See the [module documentation](self) for the exact guarantee.
 #[derive(Clone, Debug)]
 pub struct ReadAfterWriteLayer {
     declaration: Declaration,
 }
 
 impl ReadAfterWriteLayer {
-    /// A layer whose overlay all of a controller's primaries share.
+    /// Creates the layer. A write that is made while reconciling one primary is also visible to the
+    /// reconciles of the controller's other primaries.
     pub fn new() -> Self {
         Self {
             declaration: Declaration::new(NAME),
@@ -62,11 +72,11 @@ impl<S> Layer<S> for ReadAfterWriteLayer {
 
     fn layer(&self, inner: S) -> ReadAfterWrite<S> {
         let overlays = Overlays::default();
-        let kept = overlays.clone();
+        let upkeep_overlays = overlays.clone();
         let declaration = self
             .declaration
             .clone()
-            .upkeep(move |controller| kept.keep_up(controller));
+            .upkeep(move |controller| upkeep_overlays.upkeep(controller));
         declaration.register();
         ReadAfterWrite {
             declaration,
@@ -76,7 +86,7 @@ impl<S> Layer<S> for ReadAfterWriteLayer {
     }
 }
 
-/// The service of a [`ReadAfterWriteLayer`].
+/// The service that [`ReadAfterWriteLayer`] wraps around an inner service.
 #[derive(Clone, Debug)]
 pub struct ReadAfterWrite<S> {
     declaration: Declaration,
@@ -100,20 +110,25 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for ReadAfterWrite<S> {
     }
 }
 
-/// An overlay for each watch that is behind our writes.
+/// The overlays of one controller. There is an overlay for each watch that has yet to deliver some
+/// of the controller's writes. Clones share the same overlays.
 #[derive(Clone, Default)]
-struct Overlays(Arc<Mutex<HashMap<Watch, Overlay>>>);
-
-/// A primary's writes that have been sent and not answered.
-#[derive(Default)]
-struct Unanswered(Mutex<Vec<Target>>);
+struct Overlays {
+    by_watch: Arc<Mutex<HashMap<Watch, Overlay>>>,
+}
 
 impl Overlays {
-    /// Passes sweep too, but the last write of a primary that is gone has none after it.
-    fn keep_up(&self, controller: &str) {
-        let mut overlays = self.0.lock();
-        overlays.retain(|watch, overlay| overlay.sweep_now(watch));
-        let entries: usize = overlays.values().map(Overlay::size).sum();
+    /// Removes the entries that the caches have caught up with, and updates the gauge of entries.
+    ///
+    /// Each reconcile removes such entries too. This periodic call is still needed because no
+    /// reconcile may follow the last write for a deleted primary.
+    fn upkeep(&self, controller: &str) {
+        let mut overlays = self.by_watch.lock();
+        overlays.retain(|watch, overlay| {
+            overlay.sweep(watch);
+            !overlay.is_empty()
+        });
+        let entries: usize = overlays.values().map(Overlay::len).sum();
         metrics::describe_gauge!(
             "lapstrake_overlay_entries",
             "Writes that the watches have yet to deliver."
@@ -122,220 +137,206 @@ impl Overlays {
             .set(entries as f64);
     }
 
+    /// Runs one reconcile with its reads and writes routed through the overlays, and with the
+    /// latest known state of its primary.
     async fn run<K: Object>(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
-        self.0.lock().retain(|watch, overlay| overlay.sweep(watch));
-        let (outer, overlays) = (req.context().clone(), self.clone());
-        req.wrap_reads(move |read, inner| overlays.clone().read(outer.clone(), inner, read));
-        let (outer, overlays) = (req.context().clone(), self.clone());
-        req.wrap_writes(move |write, inner| overlays.clone().write(outer.clone(), inner, write));
+        self.by_watch.lock().retain(|watch, overlay| {
+            overlay.sweep_if_due(watch);
+            !overlay.is_empty()
+        });
+        self.wrap_reads(&mut req);
+        self.wrap_writes(&mut req);
 
         let cx = req.context().clone();
-        if !cx.object_state::<Unanswered>().0.lock().is_empty() {
+        if !cx.object_state::<Unanswered>().is_empty() {
+            // This path is rare, and boxing it keeps the future of every reconcile small.
             Box::pin(catch_up(&cx)).await?;
         }
-        if matches!(req.phase(), Phase::Live | Phase::Terminating)
-            && !self.is_latest(&cx, req.snapshot())
-        {
-            req.advance(
-                cx.get::<K>(cx.primary().key().name())
-                    .snapshot()
-                    .await?
-                    .as_ref(),
-            )?;
-            // Its departure is on its way through the watch, and ends it in the queue.
+
+        let is_watched = matches!(req.phase(), Phase::Live | Phase::Terminating);
+        if is_watched && !self.is_latest(&cx, req.snapshot()) {
+            let latest = cx.get::<K>(cx.primary().key().name()).snapshot().await?;
+            req.advance(latest.as_ref())?;
             if req.phase() == Phase::Gone {
+                // The watch has yet to report that the primary is gone. When it does, the queue
+                // deals with the deletion, so there is nothing to reconcile now.
                 return Ok(Action::Skipped);
             }
         }
         next.run(req).await
     }
 
-    /// Whether a read would only give `primary` again, as it nearly always would. The overlay is asked first: an entry
-    /// that is swept in between was swept because the cache has it.
-    fn is_latest(&self, cx: &Context, primary: &Snapshot) -> bool {
-        let key = primary.key();
-        let [watch] = &cx.watches(primary.target().kind(), key.namespace())[..] else {
-            return false;
-        };
-        let is_overlaid = self
-            .0
-            .lock()
-            .get(watch)
-            .is_some_and(|overlay| overlay.has(key));
-        !is_overlaid
-            && watch.get(key).is_some_and(|cached| {
-                cached.version() == primary.version() && cached.uid() == primary.uid()
-            })
+    fn wrap_reads<K>(&self, req: &mut Request<K>) {
+        let overlays = self.clone();
+        let cx = req.context().clone();
+        req.wrap_reads(move |read, inner| overlays.clone().read(cx.clone(), inner, read));
     }
 
+    fn wrap_writes<K>(&self, req: &mut Request<K>) {
+        let overlays = self.clone();
+        let cx = req.context().clone();
+        req.wrap_writes(move |write, inner| overlays.clone().write(cx.clone(), inner, write));
+    }
+
+    /// Returns `true` if reading the primary again would certainly return `primary`. That is nearly
+    /// always so, and this check is cheaper than the read.
+    fn is_latest(&self, cx: &Context, primary: &Snapshot) -> bool {
+        let key = primary.key();
+        let watches = cx.watches(primary.target().kind(), key.namespace());
+        let [watch] = watches.as_slice() else {
+            return false;
+        };
+        // The overlay must be checked before the cache. In the other order, the cache could return
+        // the old object, the watch could then deliver our write, and another reconcile could
+        // remove the write from the overlay before we looked there.
+        if let Some(overlay) = self.by_watch.lock().get(watch)
+            && overlay.contains(key)
+        {
+            return false;
+        }
+        watch.get(key).is_some_and(|cached| {
+            cached.version() == primary.version() && cached.uid() == primary.uid()
+        })
+    }
+
+    /// Performs a read. An answer from a cache is corrected with the overlay, and an answer from
+    /// the API server is recorded in the overlays.
     async fn read(self, cx: Context, inner: Reader, read: Read) -> Result<Answer> {
         let Some(watch) = read.watch() else {
-            // What the cache showed before a get that finds nothing is gone. What it learns later may be new.
-            let mut shown = Vec::new();
-            if let Some(key) = read.key() {
-                for watch in cx.watches(read.kind(), key.namespace()) {
-                    let overlaid = self
-                        .0
-                        .lock()
-                        .get(&watch)
-                        .and_then(|overlay| overlay.object(&key));
-                    shown.extend(
-                        overlaid
-                            .or_else(|| watch.get(&key))
-                            .map(|object| (watch, object)),
-                    );
-                }
-            }
-            let found = inner.send(read).await?;
-            for (watch, object) in shown.iter().filter(|_| found.objects.is_empty()) {
-                self.record(watch, object.target(), object.version(), State::Gone);
-            }
-            for object in &found.objects {
-                self.record_object(
-                    &cx.watches(object.target().kind(), object.key().namespace()),
-                    object,
-                );
-            }
-            return Ok(found);
+            // If a get finds nothing, the objects that we knew of before the request are gone. They
+            // are looked up now, because an object that the cache learns of during the request may
+            // have been created after the API server answered.
+            let known_before = self.known_objects(&cx, &read);
+            let answer = inner.send(read).await?;
+            self.record_server_answer(&cx, &answer, &known_before);
+            return Ok(answer);
         };
-        let entries = self
-            .0
-            .lock()
-            .get_mut(watch)
-            .map(|overlay| overlay.entries_for(watch, &read))
-            .unwrap_or_default();
+        let entries = match self.by_watch.lock().get_mut(watch) {
+            Some(overlay) => overlay.entries_for(watch, &read),
+            None => HashMap::default(),
+        };
         if entries.is_empty() {
             return inner.send(read).await;
         }
-        let mut found = inner.send(read.clone()).await?;
-        overlay::merge(entries, &read, &mut found);
-        Ok(found)
+        let mut answer = inner.send(read.clone()).await?;
+        overlay::merge(entries, &read, &mut answer);
+        Ok(answer)
     }
 
+    /// Returns the object that each watch has, in its overlay or else in its cache, under the name
+    /// that `read` asks for. Returns nothing if `read` is a list or an index lookup.
+    fn known_objects(&self, cx: &Context, read: &Read) -> Vec<(Watch, Snapshot)> {
+        let Some(key) = read.key() else {
+            return Vec::new();
+        };
+        let mut known = Vec::new();
+        for watch in cx.watches(read.kind(), key.namespace()) {
+            let overlaid = match self.by_watch.lock().get(&watch) {
+                Some(overlay) => overlay.object(&key),
+                None => None,
+            };
+            if let Some(object) = overlaid.or_else(|| watch.get(&key)) {
+                known.push((watch, object));
+            }
+        }
+        known
+    }
+
+    /// Records the objects that a read from the API server returned. If it returned none, records
+    /// that the objects in `known_before` have been deleted.
+    fn record_server_answer(
+        &self,
+        cx: &Context,
+        answer: &Answer,
+        known_before: &[(Watch, Snapshot)],
+    ) {
+        if answer.objects.is_empty() {
+            for (watch, object) in known_before {
+                self.record(watch, object.target(), object.version(), State::Gone);
+            }
+        }
+        for object in &answer.objects {
+            let watches = cx.watches(object.target().kind(), object.key().namespace());
+            self.record_object(&watches, object);
+        }
+    }
+
+    /// Sends a write, and records its result in the overlay of each watch that covers the object.
     async fn write(self, cx: Context, inner: Writer, write: Write) -> Result<Written> {
-        let (watches, target) = (write.watches().to_vec(), write.target().clone());
-        // Noted beforehand, since a time-out drops this future.
-        let unanswered = (!watches.is_empty()).then(|| cx.object_state::<Unanswered>());
-        unanswered
-            .iter()
-            .for_each(|unanswered| unanswered.0.lock().push(target.clone()));
-        let epochs = || watches.iter().map(Watch::epoch).sum::<u64>();
-        let (before, result) = (epochs(), inner.send(write).await);
-        // etcd was restored meanwhile, and only the server knows on which side of that the write fell.
-        if epochs() != before && result.is_ok() {
+        let watches = write.watches().to_vec();
+        let target = write.target().clone();
+
+        // The write is marked as unanswered before it is sent, because a timeout drops this future
+        // and none of the code after the `await` would then run.
+        let unanswered = if watches.is_empty() {
+            None
+        } else {
+            let unanswered = cx.object_state::<Unanswered>();
+            unanswered.add(target.clone());
+            Some(unanswered)
+        };
+
+        let epochs_before = sum_of_epochs(&watches);
+        let result = inner.send(write).await;
+        if sum_of_epochs(&watches) != epochs_before && result.is_ok() {
+            // etcd may have been restored from a backup during the request. Only the API server
+            // knows whether the restore undid the write, so the object is read from the server and
+            // the response is not recorded.
             Box::pin(catch_up(&cx)).await?;
             return result;
         }
-        if let Some(unanswered) =
-            unanswered.filter(|_| !result.as_ref().is_err_and(may_have_landed))
-        {
-            unanswered.remove(&target);
-        }
 
-        let written = result?;
-        match written.snapshot() {
-            _ if written.outcome() == Outcome::Skipped => {}
-            Some(object) => self.record_object(&watches, object),
-            None => watches.iter().for_each(|watch| {
-                self.record(watch, written.target(), written.version(), State::Gone)
-            }),
+        let is_in_doubt = result.as_ref().is_err_and(may_have_been_stored);
+        if !is_in_doubt && let Some(unanswered) = &unanswered {
+            unanswered.remove_one(&target);
         }
+        let written = result?;
+        self.record_write(&watches, &written);
         Ok(written)
     }
 
+    /// Records the result of a successful write in the overlay of each of `watches`.
+    fn record_write(&self, watches: &[Watch], written: &Written) {
+        if written.outcome() == Outcome::Skipped {
+            return;
+        }
+        match written.snapshot() {
+            Some(object) => self.record_object(watches, object),
+            None => {
+                for watch in watches {
+                    self.record(watch, written.target(), written.version(), State::Gone);
+                }
+            }
+        }
+    }
+
+    /// Records `object` in the overlay of each of `watches`, in the form in which that watch would
+    /// cache it.
     fn record_object(&self, watches: &[Watch], object: &Snapshot) {
         for watch in watches {
-            self.record(
-                watch,
-                object.target(),
-                object.version(),
-                watch.as_cached(object).map_or(State::Unselected, State::At),
-            );
+            let state = match watch.as_cached(object) {
+                Some(as_cached) => State::Present(as_cached),
+                None => State::Unselected,
+            };
+            self.record(watch, object.target(), object.version(), state);
         }
     }
 
     fn record(&self, watch: &Watch, target: &Target, version: &Version, state: State) {
-        self.0
-            .lock()
-            .entry(watch.clone())
-            .or_default()
-            .record(watch, target, version, state);
+        let mut overlays = self.by_watch.lock();
+        let overlay = overlays.entry(watch.clone()).or_default();
+        overlay.record(watch, target, version, state);
     }
 }
 
-impl Unanswered {
-    fn remove(&self, target: &Target) {
-        let mut targets = self.0.lock();
-        if let Some(place) = targets.iter().rposition(|other| other == target) {
-            targets.swap_remove(place);
-        }
-        if targets.is_empty() {
-            targets.shrink_to_fit();
-        }
-    }
-}
-
-/// Only a refusal is certain. A 5xx may come from a proxy, or after the write was stored.
-fn may_have_landed(error: &BoxError) -> bool {
-    error.downcast_ref::<Error>().is_none_or(|error| {
-        error.kind() == ErrorKind::Unreachable
-            || error.status().is_some_and(|status| status.code >= 500)
-    })
-}
-
-/// Reads from the server whatever unanswered writes may have changed, which puts it in the overlay.
-async fn catch_up(cx: &Context) -> Result<(), Error> {
-    let unanswered = cx.object_state::<Unanswered>();
-    loop {
-        let Some(target) = unanswered.0.lock().last().cloned() else {
-            return Ok(());
-        };
-        let (kind, namespace) = (target.kind(), target.key().namespace().unwrap_or_default());
-        let list = || {
-            cx.list::<DynamicObject>()
-                .of_kind(kind)
-                .in_namespace(namespace)
-                .from_server()
-                .snapshots()
-        };
-        let read = match target.key().name() {
-            "" => list().await.map(drop),
-            name => cx
-                .get::<DynamicObject>(name)
-                .of_kind(kind)
-                .in_namespace(namespace)
-                .from_server()
-                .snapshot()
-                .await
-                .map(drop),
-        };
-        // Whoever may watch may list.
-        let read = if read
-            .as_ref()
-            .is_err_and(|error| error.kind() == ErrorKind::Forbidden)
-        {
-            list().await.map(drop)
-        } else {
-            read
-        };
-        match read {
-            Err(error)
-                if !matches!(error.kind(), ErrorKind::UnknownKind | ErrorKind::Forbidden) =>
-            {
-                // The retry layer is usually below this one, and will not see the failure.
-                cx.retry_after(Some(Duration::from_millis(250 << cx.attempt().min(6))));
-                return Err(error);
-            }
-            // Waiting would hold the primary up for good, its deletion included.
-            Err(error) => tracing::warn!(%error, "going on without knowing whether a write landed"),
-            Ok(()) => {}
-        }
-        unanswered.0.lock().retain(|other| *other != target);
-    }
+/// Returns a number that changes whenever the earlier resourceVersions of any of `watches` lose
+/// their meaning, as they do when etcd is restored from a backup.
+fn sum_of_epochs(watches: &[Watch]) -> u64 {
+    watches.iter().map(Watch::epoch).sum()
 }
 
 impl fmt::Debug for Overlays {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.0.lock().keys()).finish()
+        f.debug_set().entries(self.by_watch.lock().keys()).finish()
     }
 }

@@ -1,8 +1,13 @@
-//! Responses and tombstones above one watch's cache. No I/O.
+//! Holds the responses from the API server that one watch's cache has not caught up with yet. This
+//! module does no I/O.
 //!
-//! The cache shows every change up to the watch's position. So an entry beyond the position is newer than what the
-//! cache has under its key, and one at or below it is no longer needed. Tombstones are the exception: a deletion's
-//! version is never told to us, so one stays while the cache holds its uid.
+//! The cache shows every change up to the watch's last resourceVersion, which the code calls the
+//! watch's `position`. An entry with a higher resourceVersion is therefore newer than the cached
+//! object of the same name, and any other entry is no longer needed.
+//!
+//! Tombstones, the entries for deleted objects, are the exception. The API server does not tell us
+//! the resourceVersion of a deletion, so a tombstone also stays for as long as the cache holds an
+//! object with its uid.
 
 use std::{cmp::Ordering, sync::Arc};
 
@@ -12,28 +17,40 @@ use lapstrake::{
     read::{Answer, Read},
 };
 
+/// The states of objects that are known from responses, and that one watch has yet to deliver.
 #[derive(Default)]
 pub(super) struct Overlay {
     entries: HashMap<Key, Arc<Entry>>,
+    /// The [`Watch::epoch`] in which the entries were recorded. resourceVersions from different
+    /// epochs cannot be compared.
     epoch: u64,
+    /// The highest resourceVersion that has been recorded in an entry.
     newest: Version,
+    /// The watch's last resourceVersion at the time when obsolete entries were last removed.
     swept_at: Version,
+    /// How often [`sweep_if_due`](Self::sweep_if_due) has been called since obsolete entries were
+    /// last removed.
     calls_since_sweep: usize,
 }
 
+/// The latest state of one object that a response from the API server has shown.
 pub(super) struct Entry {
     uid: Box<str>,
-    /// For a tombstone, the last version at which the uid is known to have existed.
+    /// The object's resourceVersion. For a deleted object, this is the last resourceVersion at
+    /// which the object is known to have existed, and is empty if none is known.
     version: Version,
     state: State,
-    /// The position when the entry was made.
-    made_at: Version,
+    /// The watch's last resourceVersion at the time when this entry was recorded.
+    recorded_at: Version,
 }
 
+/// What a response from the API server showed about an object.
 pub(super) enum State {
-    At(Snapshot),
-    /// It exists, outside the watch's selector.
+    /// The object exists and the watch selects it.
+    Present(Snapshot),
+    /// The object exists, but it is outside the watch's selector.
     Unselected,
+    /// The object has been deleted. An entry in this state is called a tombstone.
     Gone,
 }
 
@@ -42,26 +59,54 @@ impl Entry {
         matches!(self.state, State::Gone)
     }
 
-    fn is_beyond(&self, position: &Version) -> bool {
-        match self.version.partial_cmp(position) {
-            Some(order) => order == Ordering::Greater,
-            // With no order, all that is certain is that a watch which has not moved has not seen it.
-            None => !self.version.as_str().is_empty() && self.made_at == *position,
+    fn object(&self) -> Option<&Snapshot> {
+        match &self.state {
+            State::Present(object) => Some(object),
+            State::Unselected | State::Gone => None,
         }
     }
 
-    /// The position is read first: once it has passed the version, a cache without the uid has seen it go.
+    /// Returns `true` if a watch whose last resourceVersion is `position` has yet to deliver the
+    /// state in this entry.
+    fn is_ahead_of(&self, position: &Version) -> bool {
+        match self.version.partial_cmp(position) {
+            Some(order) => order == Ordering::Greater,
+            // resourceVersions that are not numbers have no order. The entry is then known to be
+            // ahead only if the watch has not advanced since the entry was recorded.
+            None => !self.version.as_str().is_empty() && self.recorded_at == *position,
+        }
+    }
+
+    /// Returns `true` if this entry has a lower resourceVersion than `other`, or has none.
+    fn is_superseded_by(&self, other: &Self) -> bool {
+        other.version > self.version || self.version.as_str().is_empty()
+    }
+
+    /// Returns `true` if this entry records the deletion of the very object that `cached` shows.
+    fn is_tombstone_of(&self, cached: &Snapshot) -> bool {
+        self.is_tombstone() && *self.uid == *cached.uid()
+    }
+
+    /// Returns `true` if the cache of `watch` could show a stale state without this entry.
+    ///
+    /// `position` is the watch's last resourceVersion, and must be read before this call looks in
+    /// the cache. In the other order, we could miss an object in the cache, the watch could then
+    /// deliver its creation, and we would drop the tombstone although the deletion is still to
+    /// come.
     fn is_needed(&self, key: &Key, position: &Version, watch: &Watch) -> bool {
-        self.is_beyond(position)
-            || self.is_tombstone()
-                && watch
-                    .get(key)
-                    .is_some_and(|cached| *cached.uid() == *self.uid)
+        if self.is_ahead_of(position) {
+            return true;
+        }
+        self.is_tombstone()
+            && watch
+                .get(key)
+                .is_some_and(|cached| self.is_tombstone_of(&cached))
     }
 }
 
 impl Overlay {
-    /// Takes note of what has become of `target`.
+    /// Records that `target` had `state` at the resourceVersion `version`, unless the overlay or
+    /// the cache already has a later state. A target without a uid is not recorded.
     pub(super) fn record(
         &mut self,
         watch: &Watch,
@@ -69,99 +114,115 @@ impl Overlay {
         version: &Version,
         state: State,
     ) {
-        let (key, Some(uid)) = (target.key(), target.uid()) else {
+        let key = target.key();
+        let Some(uid) = target.uid() else {
             return;
         };
-        self.check_epoch(watch);
+        self.clear_if_epoch_changed(watch);
         let position = watch.position();
         let mut entry = Entry {
             uid: uid.into(),
             version: version.clone(),
             state,
-            made_at: position.clone(),
+            recorded_at: position.clone(),
         };
-        // Responses come in any order, and a uid that is gone never returns.
-        match self.entries.get(key) {
-            Some(old) if old.uid == entry.uid && (old.is_tombstone() || entry.is_tombstone()) => {
+
+        // Responses can arrive in any order, so the existing entry may be the newer of the two.
+        if let Some(existing) = self.entries.get(key) {
+            let is_deleted = existing.is_tombstone() || entry.is_tombstone();
+            if existing.uid == entry.uid && is_deleted {
+                // A deleted uid never exists again, so the deletion wins in either order.
                 entry.state = State::Gone;
-                if old.version > entry.version || entry.version.as_str().is_empty() {
-                    entry.version = old.version.clone();
+                if entry.is_superseded_by(existing) {
+                    entry.version = existing.version.clone();
                 }
+            } else if entry.is_superseded_by(existing) {
+                return;
             }
-            Some(old) if old.version > entry.version || entry.version.as_str().is_empty() => return,
-            Some(_) => {}
-            // No event will come for what a watch has never had, and there is nothing to hide.
-            None if matches!(entry.state, State::Unselected) && watch.get(key).is_none() => return,
-            None => {}
+        } else if matches!(entry.state, State::Unselected) && watch.get(key).is_none() {
+            // The cache has no object for this entry to hide, and the watch will send no event
+            // for an object that it has never selected.
+            return;
         }
+
         if entry.is_needed(key, &position, watch) {
             if !self.newest.is_ordered() || entry.version > self.newest {
                 self.newest = entry.version.clone();
             }
-            self.entries.insert(key.clone(), entry.into());
+            self.entries.insert(key.clone(), Arc::new(entry));
         }
     }
 
-    pub(super) fn has(&self, key: &Key) -> bool {
-        self.entries.contains_key(key)
-    }
-
-    pub(super) fn object(&self, key: &Key) -> Option<Snapshot> {
-        if let State::At(object) = &self.entries.get(key)?.state {
-            Some(object.clone())
-        } else {
-            None
-        }
-    }
-
-    /// The entries that could bear on `read`. Take them before asking the cache: one that is swept in between was
-    /// swept because the cache has it.
-    pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Arc<Entry>> {
-        self.check_epoch(watch);
-        match read.key() {
-            Some(key) => self
-                .entries
-                .get(&key)
-                .cloned()
-                .map(|entry| (key, entry))
-                .into_iter()
-                .collect(),
-            None => self.entries.clone(),
-        }
-    }
-
-    /// Drops what the cache has caught up with, and says whether anything is left.
-    pub(super) fn sweep(&mut self, watch: &Watch) -> bool {
-        self.check_epoch(watch);
-        let position = watch.position();
-        self.calls_since_sweep += 1;
-        // Behind a lagging watch the overlay is large, and a sweep on every pass would be quadratic.
-        if position != self.swept_at
-            && (position >= self.newest || self.calls_since_sweep * 8 >= self.entries.len())
-        {
-            return self.sweep_now(watch);
-        }
-        !self.entries.is_empty()
-    }
-
-    /// The same, whatever it costs.
-    pub(super) fn sweep_now(&mut self, watch: &Watch) -> bool {
-        self.check_epoch(watch);
-        let position = watch.position();
-        self.entries
-            .retain(|key, entry| entry.is_needed(key, &position, watch));
-        // Else a burst would hold its memory for good, and each later sweep would walk its empty room.
-        self.entries.shrink_to((self.entries.len() * 4).max(32));
-        (self.swept_at, self.calls_since_sweep) = (position, 0);
-        !self.entries.is_empty()
-    }
-
-    pub(super) fn size(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// After a restore of etcd, what looks newer is gone.
-    fn check_epoch(&mut self, watch: &Watch) {
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub(super) fn contains(&self, key: &Key) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// Returns the object recorded under `key`, unless it is deleted or outside the selector.
+    pub(super) fn object(&self, key: &Key) -> Option<Snapshot> {
+        self.entries.get(key)?.object().cloned()
+    }
+
+    /// Returns the entries that could change the answer to `read`.
+    ///
+    /// Call this before reading the cache. In the other order, the cache could return an old
+    /// object, the watch could then deliver our write, and another reconcile could remove the
+    /// write's entry before we took it.
+    pub(super) fn entries_for(&mut self, watch: &Watch, read: &Read) -> HashMap<Key, Arc<Entry>> {
+        self.clear_if_epoch_changed(watch);
+        let Some(key) = read.key() else {
+            return self.entries.clone();
+        };
+        let mut entries = HashMap::default();
+        if let Some(entry) = self.entries.get(&key) {
+            entries.insert(key, entry.clone());
+        }
+        entries
+    }
+
+    /// Removes the entries that the cache has caught up with, if that is worth the cost now.
+    ///
+    /// The overlay grows large while its watch lags, and scanning it on every reconcile would take
+    /// quadratic time. A scan therefore waits until the watch has reached the newest entry, or
+    /// until there has been one call for every eight entries.
+    pub(super) fn sweep_if_due(&mut self, watch: &Watch) {
+        self.clear_if_epoch_changed(watch);
+        let position = watch.position();
+        self.calls_since_sweep += 1;
+        if position == self.swept_at {
+            return;
+        }
+        let has_caught_up = position >= self.newest;
+        let has_waited_enough = self.calls_since_sweep * 8 >= self.entries.len();
+        if has_caught_up || has_waited_enough {
+            self.sweep(watch);
+        }
+    }
+
+    /// Scans all entries, and removes those that the cache has caught up with.
+    pub(super) fn sweep(&mut self, watch: &Watch) {
+        self.clear_if_epoch_changed(watch);
+        let position = watch.position();
+        self.entries
+            .retain(|key, entry| entry.is_needed(key, &position, watch));
+        // Without shrinking, the map would keep the capacity from a burst of writes for ever, and
+        // every later scan would iterate over its empty buckets.
+        self.entries.shrink_to((self.entries.len() * 4).max(32));
+        self.swept_at = position;
+        self.calls_since_sweep = 0;
+    }
+
+    /// Forgets all entries if the watch's earlier resourceVersions have lost their meaning. After
+    /// etcd is restored from a backup, the entries would look newer than the cache, although the
+    /// restore has undone their writes.
+    fn clear_if_epoch_changed(&mut self, watch: &Watch) {
         let epoch = watch.epoch();
         if self.epoch != epoch {
             *self = Self {
@@ -172,25 +233,23 @@ impl Overlay {
     }
 }
 
-/// Lays `entries` over the cache's answer to `read`.
-pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, found: &mut Answer) {
-    let position = &found.position;
-    found.objects.retain(|cached| {
-        entries.get(cached.key()).is_none_or(|entry| {
-            !entry.is_beyond(position) && (!entry.is_tombstone() || *entry.uid != *cached.uid())
-        })
-    });
-    let newer = entries
-        .values()
-        .filter(|entry| entry.is_beyond(position))
-        .filter_map(|entry| {
-            if let State::At(object) = &entry.state {
-                Some(object)
-            } else {
-                None
-            }
-        });
-    found
-        .objects
-        .extend(newer.filter(|object| read.selects(object)).cloned());
+/// Corrects the cache's `answer` to `read` with the overlay's `entries`. Cached objects that are
+/// stale or deleted are removed, and newer objects that match `read` are added.
+pub(super) fn merge(entries: HashMap<Key, Arc<Entry>>, read: &Read, answer: &mut Answer) {
+    let position = &answer.position;
+    let is_stale = |cached: &Snapshot| {
+        entries
+            .get(cached.key())
+            .is_some_and(|entry| entry.is_ahead_of(position) || entry.is_tombstone_of(cached))
+    };
+    answer.objects.retain(|cached| !is_stale(cached));
+
+    for entry in entries.values() {
+        if entry.is_ahead_of(position)
+            && let Some(object) = entry.object()
+            && read.selects(object)
+        {
+            answer.objects.push(object.clone());
+        }
+    }
 }
