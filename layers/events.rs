@@ -3,12 +3,17 @@
 //! ```
 //! use lapstrake::prelude::*;
 //!
-//! let stack = ServiceBuilder::new().layer(EventsLayer::new()).layer(RetryLayer::new());
+//! let stack = ServiceBuilder::new()
+//!     .layer(EventsLayer::new())
+//!     .layer(RetryLayer::new());
 //! ```
 //!
-//! A failed pass gives a `Warning` with the reason `Failed` and the error's text, and the first success after it a
-//! `Normal` with `Recovered`. Both are folded and limited as [`Context::event`](lapstrake::Context::event) says. The
-//! layer also declares the rights that a handler's own events need.
+//! A failed reconcile publishes a `Warning` Event with the reason `Failed` and the error's text.
+//! The first successful reconcile after a failure publishes a `Normal` Event with the reason
+//! `Recovered`. Repeated Events are aggregated and rate-limited, as [`Context::event`] describes.
+//!
+//! The layer declares the RBAC permissions for publishing Events. They also cover any Events that
+//! the handler publishes itself.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -16,7 +21,7 @@ use std::{
 };
 
 use lapstrake::{
-    Action, BoxError, Declaration, EventType, PassFuture, Request, Result, Right, Stack,
+    Action, BoxError, Context, Declaration, EventType, PassFuture, Request, Result, Right, Stack,
     error_chain,
 };
 use tower::{Layer, Service};
@@ -24,14 +29,16 @@ use tower::{Layer, Service};
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "EventsLayer";
 
-/// Publishes Events. See the [module's docs](self).
+/// Publishes a Kubernetes Event when a reconcile fails, and when the primary recovers.
+///
+/// See the [module documentation](self) for details.
 #[derive(Clone, Debug)]
 pub struct EventsLayer {
     declaration: Declaration,
 }
 
 impl EventsLayer {
-    /// A layer that publishes what goes wrong below it.
+    /// Creates a layer that reports the failures of the handler and of the layers below it.
     pub fn new() -> Self {
         Self {
             declaration: Declaration::new(NAME).uses(Right::events()),
@@ -57,16 +64,12 @@ impl<S> Layer<S> for EventsLayer {
     }
 }
 
-/// The service of an [`EventsLayer`].
+/// The service that [`EventsLayer`] wraps around an inner service.
 #[derive(Clone, Debug)]
 pub struct Events<S> {
     layer: EventsLayer,
     inner: S,
 }
-
-/// Whether a primary's last word was a failure.
-#[derive(Default)]
-struct HasFailed(AtomicBool);
 
 impl<K, S: Stack<K>> Service<Request<K>> for Events<S> {
     type Response = Action;
@@ -79,27 +82,39 @@ impl<K, S: Stack<K>> Service<Request<K>> for Events<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         self.layer.declaration.enter(req, |req| {
-            let (cx, pass) = (req.context().clone(), self.inner.call(req));
+            let cx = req.context().clone();
+            let reconcile = self.inner.call(req);
             async move {
-                let result = pass.await.map_err(Into::into);
-                let had_failed = || {
-                    cx.object_state::<HasFailed>()
-                        .0
-                        .swap(result.is_err(), Ordering::Relaxed)
-                };
-                match &result {
-                    Ok(Action::Skipped | Action::Deferred(_)) => {}
-                    Ok(_) if had_failed() => {
-                        cx.event(EventType::Normal, "Recovered", "a pass has succeeded again")
-                    }
-                    Ok(_) => {}
-                    Err(error) => {
-                        had_failed();
-                        cx.event(EventType::Warning, "Failed", error_chain(&**error));
-                    }
-                }
+                let result = reconcile.await.map_err(Into::into);
+                publish_result(&cx, &result);
                 result
             }
         })
+    }
+}
+
+/// How a primary's latest reconcile ended, not counting skipped and deferred reconciles.
+#[derive(Default)]
+struct LastResult {
+    failed: AtomicBool,
+}
+
+/// Publishes an Event if `result` is a failure, or is the first success after a failure.
+fn publish_result(cx: &Context, result: &Result<Action>) {
+    match result {
+        // No work was done, so the result does not show whether the primary has recovered.
+        Ok(Action::Skipped | Action::Deferred(_)) => {}
+        Ok(_) => {
+            let last_result = cx.object_state::<LastResult>();
+            let had_failed = last_result.failed.swap(false, Ordering::Relaxed);
+            if had_failed {
+                cx.event(EventType::Normal, "Recovered", "a pass has succeeded again");
+            }
+        }
+        Err(error) => {
+            let last_result = cx.object_state::<LastResult>();
+            last_result.failed.store(true, Ordering::Relaxed);
+            cx.event(EventType::Warning, "Failed", error_chain(&**error));
+        }
     }
 }

@@ -1,20 +1,26 @@
-//! The built-in layers. Each uses only the public API that a layer of yours gets.
+//! The built-in layers. They use only the public API, which your own layers can use too.
 //!
-//! A full stack has them in this order. Any can be left out, and a harmful order is refused at start-up.
+//! A full stack has the layers in the order of this table, with the outermost layer first. You can
+//! leave out the layers that you do not need. A controller refuses to start if the order of its
+//! layers would break a guarantee.
 //!
-//! | Layer | Does |
+//! | Layer | What it does |
 //! |---|---|
-//! | [`TraceLayer`] | A span for each pass, and a log line for each failure |
-//! | [`MetricsLayer`] | Counts and times passes and writes |
+//! | [`TraceLayer`] | Opens a span for each reconcile, and logs each failure |
+//! | [`MetricsLayer`] | Counts and times reconciles, and counts writes |
 //! | [`EventsLayer`] | Publishes failures and recoveries as Kubernetes Events |
-//! | [`ReadAfterWriteLayer`] | Makes every read show our writes at once |
-//! | [`OwnEventsLayer`] | Skips writes that would change nothing, and passes that only our own writes caused |
-//! | [`RateLimitLayer`] | Postpones passes that come too often |
-//! | [`RetryLayer`] | Retries failed passes with a growing delay |
-//! | [`StatusLayer`] | Writes the status once per pass, with conditions, also after a failure |
-//! | tower's own | `timeout`, `concurrency_limit`, `buffer`, `load_shed` and the rest |
-//! | [`FinalizerLayer`] | Holds a deleted primary until its cleanup is done |
-//! | [`WorkflowLayer`] | Keeps a graph of dependents, in order, and deletes those no longer wanted |
+//! | [`ReadAfterWriteLayer`] | Makes every read show the controller's own writes at once |
+//! | [`OwnEventsLayer`] | Skips needless writes, and reconciles that only our own writes caused |
+//! | [`RateLimitLayer`] | Postpones reconciles that come too often |
+//! | [`RetryLayer`] | Retries failed reconciles with exponential back-off |
+//! | [`StatusLayer`] | Writes the status and conditions once per reconcile, even a failed one |
+//! | tower's layers | `timeout`, `concurrency_limit`, `buffer`, `load_shed` and others |
+//! | [`FinalizerLayer`] | Keeps a finalizer on each primary, and runs a cleanup on deletion |
+//! | [`WorkflowLayer`] | Manages a graph of dependents |
+//!
+//! Two layers can cause data to be deleted. [`WorkflowLayer`] deletes the dependents that are no
+//! longer wanted, and [`FinalizerLayer`] lets the deletion of a primary finish once its cleanup is
+//! done. The [`workflow`] and [`finalizer`] modules give the exact rules.
 
 pub mod events;
 pub mod finalizer;
@@ -40,15 +46,18 @@ pub use workflow::WorkflowLayer;
 
 use lapstrake::{Action, Context, Declaration, Result};
 
-/// How a pass ended, as spans and metrics have it.
+/// Returns the value of the `outcome` field of spans, and of the `outcome` label of metrics, for a
+/// reconcile that ended with `result`.
 fn outcome(cx: &Context, result: &Result<Action>) -> &'static str {
-    result.as_ref().map_or(
-        "failed",
-        |action| if cx.is_echo() { "echo" } else { action.word() },
-    )
+    match result {
+        Err(_) => "failed",
+        Ok(_) if cx.is_echo() => "echo",
+        Ok(action) => action.word(),
+    }
 }
 
-/// The rules of every layer that writes or fails on its own account.
+/// Declares a layer that sends writes of its own and can fail. Such a layer must be below the
+/// layers that act on writes and failures, because they see only what comes from below them.
 fn writing_layer(name: &'static str) -> Declaration {
     Declaration::new(name)
         .below(
@@ -60,7 +69,8 @@ fn writing_layer(name: &'static str) -> Declaration {
         .below(retry::NAME, "its failures would escape the retry policy")
 }
 
-/// Keeps the extension traits to our types, so that they can grow.
+/// Stops other crates from implementing the layers' extension traits, so that a later release can
+/// add methods to those traits without breaking any program.
 mod sealed {
     pub trait Sealed {}
 

@@ -1,4 +1,4 @@
-//! Retries failed passes, with a delay that grows.
+//! Retries failed reconciles with exponential back-off.
 //!
 //! ```
 //! use lapstrake::prelude::*;
@@ -6,22 +6,31 @@
 //! let stack = ServiceBuilder::new().layer(RetryLayer::new());
 //! ```
 //!
-//! With a limit, and an error that retrying cannot cure:
+//! This example sets its own delays, limits the number of retries, and marks an error that
+//! retrying cannot fix:
 //!
 //! ```
-//! use lapstrake::{layers::retry::{Backoff, permanent}, prelude::*};
+//! use lapstrake::{
+//!     layers::retry::{Backoff, permanent},
+//!     prelude::*,
+//! };
 //!
-//! let layer = RetryLayer::new().policy(Backoff::new(Duration::from_secs(2), Duration::from_secs(60))).max_retries(5);
+//! let backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
+//! let layer = RetryLayer::new().policy(backoff).max_retries(5);
 //!
 //! fn port(text: &str) -> Result<u16> {
 //!     Ok(text.parse().map_err(permanent)?)
 //! }
 //! ```
 //!
-//! The layer neither sleeps nor calls inward twice. It sets the primary's timer and passes the error up, so the retry
-//! gets a fresh object and holds no worker meanwhile. A new generation runs at once and starts the count afresh.
-//! Other triggers run at once too, but neither use up a retry nor move the next. When there is no retry left,
-//! triggers and the maximum interval still bring passes.
+//! The layer does not sleep, and does not call its inner service a second time. It sets the
+//! primary's timer and returns the error to the layers above. The retry is therefore a new
+//! reconcile, which gets the latest state of the object and occupies no worker while it waits.
+//!
+//! A change of the primary's `metadata.generation` is reconciled at once, and resets the count of
+//! retries. Other triggers are reconciled at once too, but they do not count as retries and do not
+//! move the pending retry. When no retries are left, triggers and the resync period still cause
+//! reconciles.
 
 use std::{
     error::Error as StdError,
@@ -39,9 +48,12 @@ use tower::{Layer, Service};
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "RetryLayer";
 
-/// Decides when a failed pass is retried. Closures of the same shape as [`delay`](Self::delay) are policies.
+/// Decides when a failed reconcile is retried.
+///
+/// Any closure of the form `|retry: u32, error: &BoxError| -> Option<Duration>` is a policy.
 pub trait Policy: Send + Sync + 'static {
-    /// How long to wait before retry number `retry`, which counts from 1. `None` gives up.
+    /// Returns how long to wait before retrying after `error`, or `None` to stop retrying. `retry`
+    /// is 1 for the first retry, 2 for the second, and so on.
     fn delay(&self, retry: u32, error: &BoxError) -> Option<Duration>;
 }
 
@@ -51,8 +63,11 @@ impl<F: Fn(u32, &BoxError) -> Option<Duration> + Send + Sync + 'static> Policy f
     }
 }
 
-/// A delay that doubles up to a cap. Each wait is cut by up to a fifth at random, so that objects which failed
-/// together do not retry together.
+/// A retry policy whose delay doubles with each retry, up to a cap.
+///
+/// Each delay is shortened by a random amount of up to a fifth, so that objects which failed at the
+/// same time are not all retried at the same time.
+#[doc(alias = "ExponentialBackoff")]
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     first: Duration,
@@ -60,17 +75,20 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Starts at `first` and never passes `cap`. Both count as at least a millisecond, or failures would spin.
+    /// Creates a policy whose delay starts at `first` and never exceeds `cap`.
+    ///
+    /// A value below one millisecond is raised to one millisecond, so that a failing reconcile
+    /// cannot become a busy loop.
     pub fn new(first: Duration, cap: Duration) -> Self {
-        let least = Duration::from_millis(1);
+        let minimum = Duration::from_millis(1);
         Self {
-            first: first.max(least),
-            cap: cap.max(least),
+            first: first.max(minimum),
+            cap: cap.max(minimum),
         }
     }
 }
 
-/// From half a second to five minutes.
+/// The default back-off starts at half a second and is capped at five minutes.
 impl Default for Backoff {
     fn default() -> Self {
         Self::new(Duration::from_millis(500), Duration::from_secs(300))
@@ -79,16 +97,17 @@ impl Default for Backoff {
 
 impl Policy for Backoff {
     fn delay(&self, retry: u32, _: &BoxError) -> Option<Duration> {
-        let full = self
-            .first
-            .saturating_mul(2u32.saturating_pow(retry.saturating_sub(1)))
-            .min(self.cap);
-        Some(full - full.mul_f64(fastrand::f64() / 5.0))
+        let doublings = retry.saturating_sub(1);
+        let factor = 2u32.saturating_pow(doublings);
+        let delay = self.first.saturating_mul(factor).min(self.cap);
+        let jitter = delay.mul_f64(fastrand::f64() / 5.0);
+        Some(delay - jitter)
     }
 }
 
-/// The policy of [`RetryLayer::new`].
-fn by_recourse(retry: u32, error: &BoxError) -> Option<Duration> {
+/// The default retry policy: an exponential back-off whose first delay is longer for errors that
+/// are unlikely to go away soon.
+fn default_policy(retry: u32, error: &BoxError) -> Option<Duration> {
     let standard = Backoff::default();
     let first = match recourse(&**error) {
         Recourse::AwaitChange => Duration::from_secs(5),
@@ -98,32 +117,43 @@ fn by_recourse(retry: u32, error: &BoxError) -> Option<Duration> {
     Backoff { first, ..standard }.delay(retry, error)
 }
 
+/// Returns what it would take for `error` to go away. An error with no lapstrake error in its chain
+/// of causes is assumed to be temporary.
 pub(super) fn recourse(error: &(dyn StdError + 'static)) -> Recourse {
     Error::find(error).map_or(Recourse::RetrySoon, Error::recourse)
 }
 
-/// Marks an error as one that retrying cannot cure. The primary then waits for a trigger or the maximum interval.
+/// Marks an error as permanent, so that [`RetryLayer`] does not retry the reconcile that returns
+/// it. The primary is then reconciled again at its next trigger, or after the resync period.
 ///
-/// The mark is found anywhere in a chain of causes, also under `anyhow` or `#[error(transparent)]`.
+/// The layer finds the mark anywhere in a chain of causes, even if the error is wrapped by `anyhow`
+/// or by `#[error(transparent)]`.
+#[doc(alias = "terminal")]
 pub fn permanent(error: impl Into<BoxError>) -> Permanent {
     Permanent(Mark(error.into()))
 }
 
-/// The error that [`permanent`] makes.
+/// An error that retrying cannot fix. The function [`permanent`] creates it.
 #[derive(Debug, thiserror::Error)]
 #[error("permanent failure")]
 pub struct Permanent(#[source] Mark);
 
-/// One level down, because wrappers hide the top error of a chain from downcasts.
+/// The type whose presence in a chain of causes shows that an error is permanent.
+///
+/// Wrappers such as `anyhow` and `#[error(transparent)]` hide the error that they wrap from
+/// downcasts, but they expose its source. The mark is therefore the source of [`Permanent`].
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 struct Mark(BoxError);
 
+/// Returns `true` if `error`, or any of its causes, was marked with [`permanent`].
 pub(super) fn is_permanent(error: &(dyn StdError + 'static)) -> bool {
     iter::successors(Some(error), |&error| error.source()).any(|error| error.is::<Mark>())
 }
 
-/// Retries failed passes. See the [module's docs](self).
+/// Retries failed reconciles with exponential back-off, or by a [`Policy`] of your own.
+///
+/// See the [module documentation](self) for details.
 #[derive(Clone)]
 pub struct RetryLayer {
     policy: Arc<dyn Policy>,
@@ -132,22 +162,24 @@ pub struct RetryLayer {
 }
 
 impl RetryLayer {
-    /// Retries for ever, with delays that double up to five minutes. The first depends on the error's [`Recourse`]:
+    /// Creates a layer that retries without limit, with delays that double up to five minutes. The
+    /// first delay depends on the error's [`Recourse`]:
     ///
     /// | Recourse | First delay |
     /// |---|---|
-    /// | `RetrySoon`, and errors that are not the library's | 0.5 s |
+    /// | `RetrySoon`, and errors that do not come from lapstrake | 0.5 s |
     /// | `AwaitChange` | 5 s |
     /// | `Report` | 5 min |
     pub fn new() -> Self {
         Self {
-            policy: Arc::new(by_recourse),
+            policy: Arc::new(default_policy),
             max_retries: None,
             declaration: Declaration::new(NAME),
         }
     }
 
-    /// Takes the delays from `policy`. None is shorter than the server's `Retry-After`.
+    /// Sets the policy that chooses the delays. If the API server's error asks for a longer delay
+    /// with `Retry-After`, the layer waits for that longer delay instead.
     #[must_use]
     pub fn policy(self, policy: impl Policy) -> Self {
         Self {
@@ -156,7 +188,8 @@ impl RetryLayer {
         }
     }
 
-    /// Gives up after this many retries, and so one more failure than that.
+    /// Stops retrying after `max_retries` retries, which is after `max_retries + 1` failures in a
+    /// row.
     #[must_use]
     pub fn max_retries(self, max_retries: u32) -> Self {
         Self {
@@ -165,18 +198,26 @@ impl RetryLayer {
         }
     }
 
+    /// Tells the controller when to retry a reconcile that failed with `error`, or not to retry it.
     fn schedule(&self, cx: &Context, error: &BoxError) {
         let retry = cx.attempt().saturating_add(1);
-        let allowed = !is_permanent(&**error) && self.max_retries.is_none_or(|max| retry <= max);
-        let delay = allowed.then(|| self.policy.delay(retry, error)).flatten();
-        let delay = delay.map(|delay| {
-            Error::find(&**error).map_or(delay, |error| delay.max(error.retry_after()))
-        });
+        let delay = self.delay(retry, error);
         match delay {
             Some(delay) => tracing::debug!(retry, ?delay, "asking for a retry"),
             None => tracing::info!(object = %cx.primary(), "asking for no further retry"),
         }
         cx.retry_after(delay);
+    }
+
+    /// Returns the delay before retry number `retry`, or `None` if there should be no such retry.
+    fn delay(&self, retry: u32, error: &BoxError) -> Option<Duration> {
+        let is_over_limit = self.max_retries.is_some_and(|max| retry > max);
+        if is_permanent(&**error) || is_over_limit {
+            return None;
+        }
+        let policy_delay = self.policy.delay(retry, error)?;
+        let server_delay = Error::find(&**error).map_or(Duration::ZERO, Error::retry_after);
+        Some(policy_delay.max(server_delay))
     }
 }
 
@@ -188,7 +229,7 @@ impl Default for RetryLayer {
 
 impl fmt::Debug for RetryLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct(NAME)
+        f.debug_struct("RetryLayer")
             .field("max_retries", &self.max_retries)
             .finish_non_exhaustive()
     }
@@ -206,7 +247,7 @@ impl<S> Layer<S> for RetryLayer {
     }
 }
 
-/// The service of a [`RetryLayer`].
+/// The service that [`RetryLayer`] wraps around an inner service.
 #[derive(Clone, Debug)]
 pub struct Retry<S> {
     layer: RetryLayer,
@@ -224,32 +265,46 @@ impl<K, S: Stack<K>> Service<Request<K>> for Retry<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         self.layer.declaration.enter(req, |req| {
-            let mut guard = RetryOnDrop(Some((self.layer.clone(), req.context().clone())));
-            let pass = self.inner.call(req);
+            let guard = RetryOnDrop {
+                layer: self.layer.clone(),
+                cx: req.context().clone(),
+                is_finished: false,
+            };
+            let reconcile = self.inner.call(req);
             async move {
-                let result = pass.await.map_err(Into::into);
-                guard.settle(result.as_ref().err());
+                let result = reconcile.await.map_err(Into::into);
+                guard.finish(&result);
                 result
             }
         })
     }
 }
 
-/// Sets the retry also when the pass is dropped, by a time-out further out or by a panic.
-struct RetryOnDrop(Option<(RetryLayer, Context)>);
+/// A guard that schedules a retry if a reconcile's future is dropped before it has finished. That
+/// happens when the reconcile panics, or when a timeout layer above the retry layer cancels it.
+struct RetryOnDrop {
+    layer: RetryLayer,
+    cx: Context,
+    is_finished: bool,
+}
 
 impl RetryOnDrop {
-    fn settle(&mut self, error: Option<&BoxError>) {
-        if let (Some((layer, cx)), Some(error)) = (self.0.take(), error) {
-            layer.schedule(&cx, error);
+    /// Disarms the guard, and schedules a retry if the reconcile returned an error.
+    fn finish(mut self, result: &Result<Action>) {
+        // The flag is set first so that, if the user's policy panics, `drop` does not call the
+        // policy again while the thread unwinds.
+        self.is_finished = true;
+        if let Err(error) = result {
+            self.layer.schedule(&self.cx, error);
         }
     }
 }
 
 impl Drop for RetryOnDrop {
     fn drop(&mut self) {
-        if self.0.is_some() {
-            self.settle(Some(&"the pass was cut short".into()));
+        if !self.is_finished {
+            let error = BoxError::from("the pass was cut short");
+            self.layer.schedule(&self.cx, &error);
         }
     }
 }
@@ -260,10 +315,8 @@ mod tests {
 
     #[test]
     fn delays_double_up_to_the_cap_with_jitter() {
-        let (backoff, error) = (
-            Backoff::new(Duration::from_secs(1), Duration::from_secs(10)),
-            "failed".into(),
-        );
+        let backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
+        let error = BoxError::from("failed");
         for (retry, full) in [(1, 1.0), (2, 2.0), (4, 8.0), (5, 10.0), (u32::MAX, 10.0)] {
             let delays: Vec<f64> = (0..50)
                 .map(|_| backoff.delay(retry, &error).unwrap().as_secs_f64())
@@ -288,11 +341,8 @@ mod tests {
         assert!(is_permanent(&permanent("bad").into()));
         assert!(is_permanent(&Transparent(permanent("bad")).into()));
         assert!(is_permanent(&anyhow::Error::from(permanent("bad")).into()));
-        assert!(is_permanent(
-            &anyhow::Error::from(permanent("bad"))
-                .context("while working")
-                .into()
-        ));
+        let with_context = anyhow::Error::from(permanent("bad")).context("while working");
+        assert!(is_permanent(&with_context.into()));
         assert!(!is_permanent(&"bad".into()));
         assert_eq!(
             lapstrake::error_chain(&permanent("bad port")),

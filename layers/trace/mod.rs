@@ -1,4 +1,4 @@
-//! A span for each pass, and a log line for each failure.
+//! Opens a `tracing` span for each reconcile, and logs each failure.
 //!
 //! ```
 //! use lapstrake::prelude::*;
@@ -6,22 +6,27 @@
 //! let stack = ServiceBuilder::new().layer(TraceLayer::new());
 //! ```
 //!
-//! The span is called `pass`, at level `INFO`. Whatever the layers below and the handler log is inside it, and so are
-//! the spans of writes, workflow nodes and cleanups.
+//! The span is named `pass` and has the level `INFO`. It contains everything that the handler and
+//! the layers below this layer log, including the spans of writes, workflow nodes and cleanups.
 //!
 //! | Field | Value |
 //! |---|---|
-//! | `controller` | The controller's name |
-//! | `api_version`, `kind`, `namespace`, `name`, `uid`, `generation` | The primary's |
-//! | `triggers`, `queued` | Why the pass runs, and for how many seconds it has been due |
-//! | `attempt` | [`Context::attempt`] |
-//! | `trace_id` | If traces are exported |
+//! | `controller` | The name of the controller |
+//! | `api_version`, `kind`, `namespace`, `name`, `uid`, `generation` | The primary's values |
+//! | `triggers` | Why the reconcile runs |
+//! | `queued` | How many seconds the reconcile waited after it became due |
+//! | `attempt` | How many attempts have failed in a row, from [`Context::attempt`] |
+//! | `trace_id` | The OpenTelemetry trace ID, if traces are exported |
 //! | `outcome` | `done`, `requeue`, `skipped`, `echo`, `deferred` or `failed` |
 //!
-//! A failure is logged once, at level `WARN`, with its whole chain of causes.
+//! A failure is logged once, at the level `WARN`, with its whole chain of causes.
 //!
-//! [Exported](lapstrake::telemetry), each pass is a trace. It links to the pass that it retries, to the passes of other
-//! controllers in this process whose writes triggered it, and to what the primary's annotation `traceparent` names.
+//! When traces are [exported](lapstrake::telemetry), each reconcile is a trace of its own. Its
+//! span has links to:
+//!
+//! - the failed reconcile that it retries;
+//! - the reconciles of other controllers in this process whose writes triggered it;
+//! - the span that the primary's `traceparent` annotation names.
 
 mod causes;
 
@@ -29,7 +34,7 @@ use std::task::{self, Poll};
 
 use kube::ResourceExt;
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack,
+    Action, BoxError, Context, Declaration, Object, PassFuture, Request, Result, Stack, Triggers,
     error_chain,
     telemetry::{TraceParent, record_failure},
 };
@@ -40,7 +45,9 @@ use tracing::{Instrument, Span, field::Empty};
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "TraceLayer";
 
-/// Traces passes. See the [module's docs](self).
+/// Opens a span for each reconcile, and logs each failure.
+///
+/// See the [module documentation](self) for the span's fields and links.
 #[derive(Clone, Debug)]
 pub struct TraceLayer {
     export_echoes: bool,
@@ -48,7 +55,7 @@ pub struct TraceLayer {
 }
 
 impl TraceLayer {
-    /// A layer that traces every pass.
+    /// Creates a layer that traces every reconcile.
     pub fn new() -> Self {
         Self {
             export_echoes: false,
@@ -56,7 +63,8 @@ impl TraceLayer {
         }
     }
 
-    /// Also exports the passes that are skipped as echoes of our own writes.
+    /// Also exports the spans of reconciles that were skipped because only the controller's own
+    /// writes had triggered them. By default those spans are not exported.
     #[must_use]
     pub fn export_echoes(self) -> Self {
         Self {
@@ -84,7 +92,7 @@ impl<S> Layer<S> for TraceLayer {
     }
 }
 
-/// The service of a [`TraceLayer`].
+/// The service that [`TraceLayer`] wraps around an inner service.
 #[derive(Clone, Debug)]
 pub struct Trace<S> {
     layer: TraceLayer,
@@ -103,49 +111,33 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Trace<S> {
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let export_echoes = self.layer.export_echoes;
         self.layer.declaration.enter(req, |mut req| {
-            let (cx, span) = (req.context().clone(), open(&req));
-            let exported = TraceParent::of(&span).map(|parent| {
-                link(&mut req, &span, &parent);
-                (parent, req.triggers().clone())
-            });
-            let pass = span.in_scope(|| self.inner.call(req));
-            let traced = span.clone();
+            let cx = req.context().clone();
+            let span = open_span(&req);
+            let exported = ExportedSpan::start(&mut req, &span);
+            let reconcile = span.in_scope(|| self.inner.call(req));
+            let enclosing_span = span.clone();
             async move {
-                let result = pass.await.map_err(Into::into);
-                span.record("outcome", super::outcome(&cx, &result));
-                if let Err(error) = &result {
-                    // The object again, since a filter at `WARN` may leave the span out.
-                    tracing::warn!(object = %cx.primary(), error = error_chain(&**error), "pass failed");
-                    cx.mark_failure_reported();
-                    record_failure(&span, &**error);
-                }
-                match exported {
-                    Some(_) if cx.is_echo() && !export_echoes => _ = span.record("export", false),
-                    Some((parent, triggers)) => {
-                        causes::of(&triggers, cx.controller()).iter().for_each(|cause| cause.link_from(&span, "cause"));
-                        if !matches!(result, Ok(Action::Skipped | Action::Deferred(_))) {
-                            *last_failure(&cx).0.lock() = result.is_err().then_some(parent);
-                        }
+                let result = reconcile.await.map_err(Into::into);
+                record_result(&cx, &span, &result);
+                if let Some(exported) = exported {
+                    if cx.is_echo() && !export_echoes {
+                        // lapstrake's exporter drops any span whose `export` field is false.
+                        span.record("export", false);
+                    } else {
+                        exported.finish(&cx, &span, &result);
                     }
-                    None => {}
                 }
                 result
             }
-            .instrument(traced)
+            .instrument(enclosing_span)
         })
     }
 }
 
-/// A primary's last pass, if that failed.
-#[derive(Default)]
-struct LastFailure(Mutex<Option<TraceParent>>);
-
-fn last_failure(cx: &Context) -> std::sync::Arc<LastFailure> {
-    cx.object_state()
-}
-
-fn open<K>(req: &Request<K>) -> Span {
-    let (cx, primary) = (req.context(), req.snapshot());
+/// Creates the span of a reconcile. The span has no parent, so each reconcile starts a new trace.
+fn open_span<K>(req: &Request<K>) -> Span {
+    let cx = req.context();
+    let primary = req.snapshot();
     tracing::info_span!(
         parent: None,
         "pass",
@@ -167,29 +159,77 @@ fn open<K>(req: &Request<K>) -> Span {
     )
 }
 
-/// Makes the links that are known at the start, and notes the pass's writes for those that they will trigger.
-fn link<K: Object>(req: &mut Request<K>, span: &Span, parent: &TraceParent) {
-    span.record("trace_id", parent.trace_id());
-    let cx = req.context();
-    if let Some(failed) = last_failure(cx)
-        .0
-        .lock()
-        .as_ref()
-        .filter(|_| cx.attempt() > 0)
-    {
-        failed.link_from(span, "retry");
+/// Records in `span` how a reconcile ended, and logs the error if the reconcile failed.
+fn record_result(cx: &Context, span: &Span, result: &Result<Action>) {
+    span.record("outcome", super::outcome(cx, result));
+    if let Err(error) = result {
+        // The log line names the object although the span does too, because a log filter at the
+        // level `WARN` may leave out the span.
+        tracing::warn!(object = %cx.primary(), error = error_chain(&**error), "pass failed");
+        cx.mark_failure_reported();
+        record_failure(span, &**error);
     }
-    if let Some(named) = req
-        .object()
-        .annotations()
-        .get("traceparent")
-        .and_then(|text| TraceParent::parse(text))
-    {
-        named.link_from(span, "annotation");
+}
+
+/// The span of a primary's latest reconcile, if that reconcile failed. A retry links to this span.
+#[derive(Default)]
+struct LastFailure {
+    span: Mutex<Option<TraceParent>>,
+}
+
+/// What the layer keeps during a reconcile whose span is exported to OpenTelemetry, in order to
+/// link that span with the spans of other reconciles.
+struct ExportedSpan {
+    /// The trace ID and span ID by which other spans can link to this span.
+    id: TraceParent,
+    triggers: Triggers,
+}
+
+impl ExportedSpan {
+    /// Adds to `span` the links that are known when a reconcile starts. Also starts recording the
+    /// reconcile's writes, so that the reconciles which they trigger can link back to `span`.
+    ///
+    /// Returns `None`, and does nothing, if `span` is not exported.
+    fn start<K: Object>(req: &mut Request<K>, span: &Span) -> Option<Self> {
+        let id = TraceParent::of(span)?;
+        span.record("trace_id", id.trace_id());
+
+        let cx = req.context();
+        let last_failure = cx.object_state::<LastFailure>();
+        if cx.attempt() > 0
+            && let Some(failed) = &*last_failure.span.lock()
+        {
+            failed.link_from(span, "retry");
+        }
+        if let Some(annotation) = req.object().annotations().get("traceparent")
+            && let Some(annotated) = TraceParent::parse(annotation)
+        {
+            annotated.link_from(span, "annotation");
+        }
+
+        let writer = causes::WritingPass {
+            controller: cx.controller().into(),
+            pass: id.clone(),
+        };
+        req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
+        Some(Self {
+            id,
+            triggers: req.triggers().clone(),
+        })
     }
-    let writer = causes::WritingPass {
-        controller: cx.controller().into(),
-        pass: parent.clone(),
-    };
-    req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
+
+    /// Links `span` to the reconciles whose writes triggered this reconcile. If this reconcile
+    /// failed, also remembers its span so that the retry can link to it.
+    fn finish(self, cx: &Context, span: &Span, result: &Result<Action>) {
+        for cause in causes::of(&self.triggers, cx.controller()) {
+            cause.link_from(span, "cause");
+        }
+        let failed_span = match result {
+            // No work was done, so the retry of an earlier failure is still to come.
+            Ok(Action::Skipped | Action::Deferred(_)) => return,
+            Ok(_) => None,
+            Err(_) => Some(self.id),
+        };
+        *cx.object_state::<LastFailure>().span.lock() = failed_span;
+    }
 }
