@@ -23,6 +23,7 @@
 //! done. The [`workflow`] and [`finalizer`] modules give the exact rules.
 
 pub mod events;
+mod field_set;
 pub mod finalizer;
 pub mod metrics;
 pub mod own_events;

@@ -7,6 +7,8 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use lapstrake::{Error, ManagedFields, Snapshot};
 use serde_json::{Map, Value, json};
 
+use super::super::field_set::{FieldSet, items_of, key_of};
+
 const CONDITIONS: &str = "conditions";
 const OBSERVED_GENERATION: &str = "observedGeneration";
 const LAST_TRANSITION_TIME: &str = "lastTransitionTime";
@@ -157,15 +159,15 @@ fn with_transition_time(mut condition: Value, live: Option<&Value>) -> Value {
 }
 
 /// What an object's `managedFields` show about its status.
-struct StatusOwnership {
+struct StatusOwnership<'a> {
     /// The field sets of the entries in which our field manager has written to the status.
-    our_field_sets: Vec<Value>,
+    our_field_sets: Vec<FieldSet<'a>>,
     /// Whether any manager owns individual conditions. If so, the schema keys the list by type.
     are_conditions_keyed: bool,
 }
 
-impl StatusOwnership {
-    fn new(entries: &[ManagedFields], manager: &str) -> Self {
+impl<'a> StatusOwnership<'a> {
+    fn new(entries: &'a [ManagedFields], manager: &str) -> Self {
         let mut our_field_sets = Vec::new();
         let mut are_conditions_keyed = false;
         for entry in entries {
@@ -173,9 +175,12 @@ impl StatusOwnership {
             if !entry.fields.contains("f:status") {
                 continue;
             }
-            let field_set = entry.tree();
-            if let Some(Value::Object(conditions)) = field_set.pointer("/f:status/f:conditions")
-                && conditions.keys().any(|key| key.starts_with("k:"))
+            let Some(field_set) = FieldSet::parse(&entry.fields) else {
+                continue;
+            };
+            if let Some(status) = field_set.field("status")
+                && let Some(conditions) = status.field(CONDITIONS)
+                && conditions.children().any(|(key, _)| key.starts_with("k:"))
             {
                 are_conditions_keyed = true;
             }
@@ -201,11 +206,11 @@ impl StatusOwnership {
 
 /// Returns the part of `value` that any of the `managedFields` subtrees in `owned` covers, or
 /// `None` if `owned` is empty. If no subtree has children, `value` is owned as a whole.
-fn project(value: &Value, owned: &[&Value]) -> Option<Value> {
+fn project(value: &Value, owned: &[&FieldSet<'_>]) -> Option<Value> {
     if owned.is_empty() {
         return None;
     }
-    let is_owned_whole = owned.iter().all(|set| children(set).next().is_none());
+    let is_owned_whole = owned.iter().all(|set| !set.has_children());
     let part = match value {
         _ if is_owned_whole => value.clone(),
         Value::Object(fields) => project_fields(fields, owned),
@@ -216,7 +221,7 @@ fn project(value: &Value, owned: &[&Value]) -> Option<Value> {
 }
 
 /// Returns an object with the parts of `fields` that the `managedFields` subtrees in `owned` cover.
-fn project_fields(fields: &Map<String, Value>, owned: &[&Value]) -> Value {
+fn project_fields(fields: &Map<String, Value>, owned: &[&FieldSet<'_>]) -> Value {
     let mut parts = Map::new();
     for (name, value) in fields {
         let owned = owned_in_field(owned.iter().copied(), name);
@@ -228,7 +233,7 @@ fn project_fields(fields: &Map<String, Value>, owned: &[&Value]) -> Value {
 }
 
 /// Returns a list with the parts of `items` that the `managedFields` subtrees in `owned` cover.
-fn project_items(items: &[Value], owned: &[&Value]) -> Value {
+fn project_items(items: &[Value], owned: &[&FieldSet<'_>]) -> Value {
     let index = ItemIndex::new(owned);
     items
         .iter()
@@ -238,19 +243,13 @@ fn project_items(items: &[Value], owned: &[&Value]) -> Value {
 
 /// Returns the subtree for the field `name` from each of the field sets that has one.
 fn owned_in_field<'a>(
-    field_sets: impl IntoIterator<Item = &'a Value>,
+    field_sets: impl IntoIterator<Item = &'a FieldSet<'a>>,
     name: &str,
-) -> Vec<&'a Value> {
+) -> Vec<&'a FieldSet<'a>> {
     field_sets
         .into_iter()
-        .filter_map(|set| set.get(format!("f:{name}")))
+        .filter_map(|set| set.field(name))
         .collect()
-}
-
-/// Iterates over the children of a `managedFields` subtree. The key `.` is not a child.
-fn children(field_set: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    let entries = field_set.as_object().into_iter().flatten();
-    entries.filter(|(key, _)| *key != ".")
 }
 
 /// Finds the `managedFields` subtrees that belong to an item of a list, without a linear search.
@@ -260,13 +259,13 @@ struct ItemIndex<'a> {
     by_key_names: HashMap<Vec<String>, SubtreesByKey<'a>>,
 }
 
-type SubtreesByKey<'a> = HashMap<Value, Vec<&'a Value>>;
+type SubtreesByKey<'a> = HashMap<Value, Vec<&'a FieldSet<'a>>>;
 
 impl<'a> ItemIndex<'a> {
     /// Indexes the children of `owned`, which holds the `managedFields` subtrees for one list.
-    fn new(owned: &[&'a Value]) -> Self {
+    fn new(owned: &[&'a FieldSet<'a>]) -> Self {
         let mut by_key_names: HashMap<_, SubtreesByKey<'a>> = HashMap::new();
-        for (label, subtree) in owned.iter().flat_map(|set| children(set)) {
+        for (label, subtree) in owned.iter().flat_map(|set| set.children()) {
             // An item's label is the prefix `k:` or `v:`, followed by the item's key as JSON.
             let Some(key) = label.get(2..).and_then(|json| json.parse().ok()) else {
                 continue;
@@ -283,7 +282,7 @@ impl<'a> ItemIndex<'a> {
 
     /// Returns the subtrees that describe what is owned in `item`. There are none if the item is
     /// not owned.
-    fn owned_in(&self, item: &Value) -> Vec<&'a Value> {
+    fn owned_in(&self, item: &Value) -> Vec<&'a FieldSet<'a>> {
         let mut owned = Vec::new();
         for (key_names, by_key) in &self.by_key_names {
             if let Some(subtrees) = by_key.get(&key_of(item, key_names)) {
@@ -294,25 +293,9 @@ impl<'a> ItemIndex<'a> {
     }
 }
 
-/// Returns the key by which `managedFields` identifies a list item.
-fn key_of(item: &Value, key_names: &[String]) -> Value {
-    if key_names.is_empty() {
-        return item.clone();
-    }
-    key_names
-        .iter()
-        .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
-        .collect()
-}
-
 /// Returns the `status.conditions` of `object`, or an empty slice if it has none.
 fn conditions_of(object: &Value) -> &[Value] {
     items_of(object["status"].get(CONDITIONS))
-}
-
-/// Returns the items of `value`, or no items if it is missing or is not a list.
-fn items_of(value: Option<&Value>) -> &[Value] {
-    value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
 /// Returns the field `name` of `condition`, or `""` if the field is missing or is not a string.

@@ -7,6 +7,7 @@ mod matcher {
     mod applied;
     mod built_in;
     mod compare;
+    #[path = "../../field_set.rs"]
     mod field_set;
     mod quantity;
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{
     built_in,
     compare::{Comparison, Fields, NO_FIELDS, UNMANAGED_METADATA, Verdict, is_empty},
-    field_set::{EMPTY_FIELD_SET, FieldSet},
+    field_set::{EMPTY_FIELD_SET, FieldSet, items_of, key_of},
 };
 
 /// Checks that applying `sent` to `stored` would change neither a value nor the fields that we own.
@@ -305,11 +305,6 @@ fn fields_of(value: Option<&Value>) -> &Fields {
     value.and_then(Value::as_object).unwrap_or(&NO_FIELDS)
 }
 
-/// Returns the items of `value`, or no items if it is missing or is not a list.
-fn items_of(value: Option<&Value>) -> &[Value] {
-    value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
-}
-
 /// An item of a stored list that our field manager owns.
 #[derive(Clone, Copy)]
 struct OwnedItem<'a> {
@@ -387,16 +382,4 @@ impl<'a> OwnedItems<'a> {
     fn take(&mut self, sent: &Value) -> Option<OwnedItem<'a>> {
         self.by_key.remove(&key_of(sent, &self.key_names))
     }
-}
-
-/// Returns the key by which `managedFields` identifies a list item: an object with those fields of
-/// `item` that are in `key_names`. A set has no key names, and each of its items is its own key.
-fn key_of(item: &Value, key_names: &[String]) -> Value {
-    if key_names.is_empty() {
-        return item.clone();
-    }
-    key_names
-        .iter()
-        .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
-        .collect()
 }

@@ -7,7 +7,6 @@
 mod applied;
 mod built_in;
 mod compare;
-mod field_set;
 mod quantity;
 
 use std::sync::Arc;
@@ -20,6 +19,8 @@ use lapstrake::{
     write::{Body, Write},
 };
 use serde_json::Value;
+
+use super::super::field_set;
 
 /// Decides whether a write to an object of the type `K` is needed, or can be skipped.
 ///

@@ -1,4 +1,4 @@
-//! Parses the `fieldsV1` of a `managedFields` entry, which is the set of fields that a manager owns.
+//! Parses the `fieldsV1` of a `managedFields` entry: the set of fields that a field manager owns.
 //!
 //! The set is a tree of JSON objects with these keys:
 //!
@@ -10,6 +10,8 @@
 //! | `.` | The parent node itself |
 //!
 //! A node without children is owned as a whole.
+//!
+//! This module also has the helpers that find a field set's list items in an object.
 
 use std::{borrow::Cow, fmt};
 
@@ -17,6 +19,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
 };
+use serde_json::Value;
 
 /// One node in the tree of fields that a field manager owns. It borrows its keys from the JSON text
 /// where it can, and most nodes are leaves, which allocate nothing.
@@ -89,4 +92,21 @@ impl<'de> Visitor<'de> for FieldSetVisitor {
         children.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
         Ok(FieldSet { children })
     }
+}
+
+/// Returns the key by which `managedFields` identifies a list item: an object with those fields of
+/// `item` that are in `key_names`. A set has no key names, and each of its items is its own key.
+pub(super) fn key_of(item: &Value, key_names: &[String]) -> Value {
+    if key_names.is_empty() {
+        return item.clone();
+    }
+    key_names
+        .iter()
+        .filter_map(|name| Some((name.clone(), item.get(name)?.clone())))
+        .collect()
+}
+
+/// Returns the items of `value`, or no items if it is missing or is not a list.
+pub(super) fn items_of(value: Option<&Value>) -> &[Value] {
+    value.and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
