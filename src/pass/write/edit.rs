@@ -1,3 +1,5 @@
+//! Turns a closure that edits a typed object into a JSON patch for the stored object.
+
 use std::{collections::HashMap, fmt, sync::Arc};
 
 use json_patch::Patch;
@@ -9,25 +11,35 @@ use crate::{
     object::{AnyObject, Snapshot},
 };
 
-type BeforeAndAfter = dyn Fn(&Snapshot) -> Result<[Value; 2], Error> + Send + Sync;
-
-/// The closure of a JSON patch, with its type erased.
+/// The closure that was given to [`Context::patch`](crate::Context::patch), with the object's Rust
+/// type erased.
 #[derive(Clone)]
 pub struct Edit {
-    typed: Arc<BeforeAndAfter>,
+    run: Arc<RunEdit>,
+    /// Whether changes outside the object's `status` are ignored.
     pub(super) status_only: bool,
-    /// The layers and the base service all ask about one state, and so get one answer.
-    last: Arc<Mutex<Option<Worked>>>,
+    /// The latest result. The layers and the base service all ask about the same state of the
+    /// object, and must get the same patch even if the closure is not deterministic.
+    last: Arc<Mutex<Option<LastPatch>>>,
 }
 
-struct Worked {
+/// Decodes an object into its Rust type, and runs the caller's closure on it.
+type RunEdit = dyn Fn(&Snapshot) -> Result<Edited, Error> + Send + Sync;
+
+/// An object as its Rust type serialises it, before and after the caller's closure has run.
+struct Edited {
+    before: Value,
+    after: Value,
+}
+
+struct LastPatch {
     from: Snapshot,
     changes: Arc<Patch>,
 }
 
 impl Edit {
     pub(crate) fn new<K: AnyObject>(edit: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
-        let typed = move |live: &Snapshot| {
+        let run = move |live: &Snapshot| {
             let encode = |object: &K| {
                 serde_json::to_value(object).map_err(|error| {
                     Error::cannot(ErrorKind::Usage, "encode", live.target(), error)
@@ -36,54 +48,61 @@ impl Edit {
             let mut object: K = live.decode()?;
             let before = encode(&object)?;
             edit(&mut object);
-            Ok([before, encode(&object)?])
+            let after = encode(&object)?;
+            Ok(Edited { before, after })
         };
         Self {
-            typed: Arc::new(typed),
+            run: Arc::new(run),
             status_only: false,
             last: Arc::default(),
         }
     }
 
-    /// The whole object that the patch would leave of `live`.
+    /// Returns the whole object that results from applying this edit to `live`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Decode`] if `live` does not fit the closure's Rust type, and with
+    /// [`ErrorKind::Usage`] if the edited object cannot be serialised.
     pub fn apply_to(&self, live: &Snapshot) -> Result<Value, Error> {
         let mut object = live.decode()?;
-        json_patch::patch(&mut object, &self.changes(live)?).map_err(|_| {
-            Error::cannot(
+        if json_patch::patch(&mut object, &self.changes(live)?).is_err() {
+            let cause = "the changes do not fit it";
+            return Err(Error::cannot(
                 ErrorKind::Usage,
                 "patch",
                 live.target(),
-                "the changes do not fit it",
-            )
-        })?;
+                cause,
+            ));
+        }
         Ok(object)
     }
 
-    /// Runs the closure on a copy of `live`, and gives what it has changed.
+    /// Runs the closure on a copy of `live`, and returns its changes as a JSON patch.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Decode`] if `live` does not fit the closure's Rust type, and with
+    /// [`ErrorKind::Usage`] if the edited object cannot be serialised.
     pub fn changes(&self, live: &Snapshot) -> Result<Arc<Patch>, Error> {
-        if let Some(last) = self
-            .last
-            .lock()
-            .as_ref()
-            .filter(|last| last.from.is_same_as(live))
+        if let Some(last) = &*self.last.lock()
+            && last.from.is_same_as(live)
         {
             return Ok(last.changes.clone());
         }
-        let [mut before, mut after] = (self.typed)(live)?;
+
+        let mut edited = (self.run)(live)?;
         if self.status_only {
-            for object in [&mut before, &mut after]
-                .into_iter()
-                .filter_map(Value::as_object_mut)
-            {
-                object.retain(|name, _| name == "status");
-            }
+            keep_only_status(&mut edited.before);
+            keep_only_status(&mut edited.after);
         }
         let mut stored: Value = live.decode()?;
-        narrow(&mut stored, &before, &after);
+        narrow(&mut stored, &edited.before, &edited.after);
         let mut wanted = stored.clone();
-        graft(&mut wanted, &before, after);
+        graft(&mut wanted, &edited.before, edited.after);
+
         let changes = Arc::new(json_patch::diff(&stored, &wanted));
-        *self.last.lock() = Some(Worked {
+        *self.last.lock() = Some(LastPatch {
             from: live.clone(),
             changes: changes.clone(),
         });
@@ -91,32 +110,40 @@ impl Edit {
     }
 }
 
-/// Cuts `stored` down to the fields in which `before` and `after` differ, which are usually very few.
+fn keep_only_status(object: &mut Value) {
+    if let Value::Object(fields) = object {
+        fields.retain(|name, _| name == "status");
+    }
+}
+
+/// Removes from `stored` the fields in which `before` and `after` agree. Few fields usually remain,
+/// which makes the rest of the work cheap.
 fn narrow(stored: &mut Value, before: &Value, after: &Value) {
     let (Value::Object(stored), Value::Object(before), Value::Object(after)) =
         (stored, before, after)
     else {
         return;
     };
-    stored.retain(|name, stored| match (before.get(name), after.get(name)) {
-        (old, new) if old == new => false,
-        (Some(old), Some(new)) => {
-            narrow(stored, old, new);
-            true
+    stored.retain(|name, _| before.get(name) != after.get(name));
+    for (name, stored) in stored {
+        if let (Some(before), Some(after)) = (before.get(name), after.get(name)) {
+            narrow(stored, before, after);
         }
-        _ => true,
-    });
+    }
 }
 
 /// Makes in `stored` the changes that lead from `before` to `after`.
 ///
-/// Those two went through the Rust type, so they lack the fields that it does not know and have nulls and defaults
-/// that the server does not store. A patch from one to the other would name paths that are not there.
+/// `before` and `after` went through the Rust type. They lack the fields that the type does not
+/// know, and they have nulls and defaults that the API server does not store. A patch computed
+/// directly from one to the other would name paths that the stored object does not have.
 fn graft(stored: &mut Value, before: &Value, after: Value) {
+    if *before == after {
+        return;
+    }
     match (stored, before, after) {
-        (_, before, after) if *before == after => {}
         (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
-            graft_fields(stored, before, after)
+            graft_fields(stored, before, after);
         }
         (Value::Array(stored), Value::Array(before), Value::Array(after))
             if stored.len() == before.len() =>
@@ -132,48 +159,62 @@ fn graft_fields(
     before: &Map<String, Value>,
     after: Map<String, Value>,
 ) {
-    for name in before.keys().filter(|name| !after.contains_key(*name)) {
-        stored.remove(name);
+    for name in before.keys() {
+        if !after.contains_key(name) {
+            stored.remove(name);
+        }
     }
     for (name, after) in after {
         let before = before.get(&name).unwrap_or(&Value::Null);
-        match stored.get_mut(&name) {
-            _ if *before == after => {}
-            _ if after.is_null() => _ = stored.remove(&name),
-            Some(stored) => graft(stored, before, after),
-            None => _ = stored.insert(name, without_nulls(after)),
+        if *before == after {
+            continue;
+        }
+        if after.is_null() {
+            stored.remove(&name);
+        } else if let Some(stored) = stored.get_mut(&name) {
+            graft(stored, before, after);
+        } else {
+            stored.insert(name, without_nulls(after));
         }
     }
 }
 
-/// An item keeps its unknown fields if it was moved unchanged, or edited where it stood.
+/// Grafts the changes to a list, whose `stored` items correspond one to one to those of `before`.
+///
+/// An item keeps the fields that the Rust type does not know if the closure only moved it, or if
+/// the closure edited it in place without changing its `name`.
 fn graft_items(stored: &mut Vec<Value>, before: &[Value], after: Vec<Value>) {
+    let mut unused: Vec<Option<Value>> = stored.drain(..).map(Some).collect();
+    let mut take_stored = |place: usize| unused.get_mut(place).and_then(Option::take);
+
+    // Equal items are matched in order, so each list of places is reversed and then popped.
     let mut places = HashMap::<&Value, Vec<usize>>::new();
     for (place, item) in before.iter().enumerate().rev() {
         places.entry(item).or_default().push(place);
     }
-    let origins: Vec<Option<usize>> = after
-        .iter()
-        .map(|item| places.get_mut(item)?.pop())
-        .collect();
-    let mut old: Vec<Option<Value>> = stored.drain(..).map(Some).collect();
-    let mut take = |place: usize| old.get_mut(place)?.take();
-    let moved: Vec<Option<Value>> = origins.into_iter().map(|origin| take(origin?)).collect();
-    for (place, (moved, after)) in moved.into_iter().zip(after).enumerate() {
-        let same_item = before
-            .get(place)
-            .filter(|before| before.get("name") == after.get("name"));
-        stored.push(moved.unwrap_or_else(|| {
-            let (mut item, before) = same_item
-                .and_then(|before| Some((take(place)?, before)))
-                .unwrap_or((Value::Null, &Value::Null));
+    let mut unchanged = Vec::with_capacity(after.len());
+    for item in &after {
+        let old_place = places.get_mut(item).and_then(Vec::pop);
+        unchanged.push(old_place.and_then(&mut take_stored));
+    }
+
+    for (place, (unchanged, after)) in unchanged.into_iter().zip(after).enumerate() {
+        if let Some(item) = unchanged {
+            stored.push(item);
+        } else if let Some(before) = before.get(place)
+            && before.get("name") == after.get("name")
+            && let Some(mut item) = take_stored(place)
+        {
             graft(&mut item, before, after);
-            item
-        }));
+            stored.push(item);
+        } else {
+            stored.push(without_nulls(after));
+        }
     }
 }
 
-/// serde writes `None` as null unless told otherwise, and a schema that is not nullable refuses that.
+/// Removes every field whose value is null. serde writes `None` as null unless it is told
+/// otherwise, and a CRD schema refuses null for a field that is not nullable.
 pub(super) fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(fields) => fields

@@ -1,87 +1,96 @@
+//! The writes that one reconcile has made so far.
+
 use foldhash::HashMap;
 
-use super::{Known, Outcome, Write, Written};
+use super::{Certainty, Known, Outcome, Receipt, Written};
 use crate::{
     object::{Key, Kind, Snapshot, Target, Version},
     queue::Trigger,
 };
 
-/// What this pass has written. It spares a pass from conflicting with itself while the cache lags.
+/// The responses that one reconcile has received, by object.
+///
+/// The cache lags behind our own writes. Without this log, a reconcile that wrote an object twice
+/// would send a stale resourceVersion the second time, and conflict with itself.
 #[derive(Default)]
-pub(crate) struct WriteLog(HashMap<(Kind, Key), Record>);
-
-#[derive(Default)]
-struct Record {
-    latest: Option<Snapshot>,
-    steps: Vec<Step>,
+pub(crate) struct WriteLog {
+    objects: HashMap<(Kind, Key), ObjectLog>,
 }
 
-struct Step {
-    /// The version that the write was locked on, if it was.
+#[derive(Default)]
+struct ObjectLog {
+    /// The object in the latest response, or `None` if that response showed it as deleted.
+    latest: Option<Snapshot>,
+    /// The requests that created, changed or deleted the object, oldest first.
+    changes: Vec<Change>,
+}
+
+struct Change {
+    receipt: Receipt,
+    /// The resourceVersion that the request carried as its precondition, if it had one.
     from: Option<Version>,
-    to: Version,
-    status: bool,
+    is_status: bool,
 }
 
 impl WriteLog {
-    pub(super) fn record(&mut self, write: &Write, locked_on: Option<Version>, written: &Written) {
-        let record = self
-            .0
-            .entry((written.target.kind.clone(), written.target.key.clone()))
-            .or_default();
-        record.latest = written.snapshot.clone();
-        if matches!(written.outcome, Outcome::Created | Outcome::Changed) {
-            record.steps.push(Step {
-                from: locked_on,
-                to: written.version.clone(),
-                status: write.0.status,
+    /// Records the response to a request whose resourceVersion precondition was `from`.
+    pub(super) fn record(&mut self, written: &Written, from: Option<Version>, is_status: bool) {
+        let log = self.objects.entry(name_of(written.target())).or_default();
+        log.latest = written.snapshot().cloned();
+        if written.outcome() != Outcome::Unchanged {
+            log.changes.push(Change {
+                receipt: written.receipt().clone(),
+                from,
+                is_status,
             });
         }
     }
 
-    /// The later of what the cache says and what this pass was last told by the server.
+    /// Returns the newer of the `cached` state and the latest response about `target`.
     pub(super) fn latest(&self, target: &Target, cached: Known) -> Known {
-        match (
-            self.get(target).and_then(|record| record.latest.as_ref()),
-            cached,
-        ) {
-            (Some(written), Known::At(cached)) if cached.version() < written.version() => {
-                Known::At(written.clone())
-            }
-            (Some(written), Known::Nothing) => Known::At(written.clone()),
-            (_, cached) => cached,
+        let log = self.objects.get(&name_of(target));
+        let Some(written) = log.and_then(|log| log.latest.as_ref()) else {
+            return cached;
+        };
+        match cached {
+            Known::At(cached) if cached.version() < written.version() => Known::At(written.clone()),
+            Known::Nothing => Known::At(written.clone()),
+            cached => cached,
         }
     }
 
-    /// Moves a caller's lock past this pass's own writes to the other half of the object: a status write cannot
-    /// undo a write to the rest, nor the reverse.
-    pub(super) fn carry(&self, target: &Target, mut lock: Version, status: bool) -> Version {
-        for step in self
-            .get(target)
-            .into_iter()
-            .flat_map(|record| &record.steps)
-        {
-            if step.status != status && step.from.as_ref() == Some(&lock) {
-                lock = step.to.clone();
+    /// Moves a caller's resourceVersion past this reconcile's writes to the other part of the object.
+    ///
+    /// A write to `/status` cannot undo a write to the rest of the object, nor the reverse. So a
+    /// caller who read the object once may write both parts without a conflict.
+    pub(super) fn advance(&self, target: &Target, version: &mut Version, is_status: bool) {
+        for change in self.changes_to(target) {
+            let is_next = change.from.as_ref() == Some(version);
+            let still_exists = change.receipt.outcome != Outcome::Deleted;
+            if is_next && still_exists && change.is_status != is_status {
+                *version = change.receipt.version.clone();
             }
         }
-        lock
     }
 
-    /// Whether a trigger looks like the echo of one of these writes.
+    /// Returns `true` if `trigger` is proved or likely to be the echo of one of these writes.
     pub(crate) fn explains(&self, trigger: &Trigger) -> bool {
-        match trigger {
-            Trigger::Changed { target, version } => self
-                .get(target)
-                .is_some_and(|record| record.steps.iter().any(|step| step.to == *version)),
-            Trigger::Deleted { target } => self
-                .get(target)
-                .is_some_and(|record| record.latest.is_none()),
-            _ => false,
-        }
+        let (Trigger::Changed { target, .. } | Trigger::Deleted { target }) = trigger else {
+            return false;
+        };
+        self.changes_to(target)
+            .iter()
+            .any(|change| change.receipt.explains(trigger) != Certainty::No)
     }
 
-    fn get(&self, target: &Target) -> Option<&Record> {
-        self.0.get(&(target.kind.clone(), target.key.clone()))
+    fn changes_to(&self, target: &Target) -> &[Change] {
+        match self.objects.get(&name_of(target)) {
+            Some(log) => &log.changes,
+            None => &[],
+        }
     }
+}
+
+fn name_of(target: &Target) -> (Kind, Key) {
+    (target.kind.clone(), target.key.clone())
 }

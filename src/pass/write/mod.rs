@@ -1,138 +1,143 @@
 //! The write service, and the calls on [`Context`](crate::Context) that use it.
 //!
-//! | Call | Request | Goes to |
+//! | Call | Request | Applies to |
 //! |---|---|---|
-//! | `create(object)` | POST | a new object |
-//! | `apply(object)` | server-side apply | the object, which it creates if need be |
-//! | `update(object)` | PUT | the object, locked on its `resourceVersion` |
-//! | `patch(&object, closure)` | JSON patch | the object's latest state |
-//! | `merge_patch(&object, json)` | merge patch | the object |
-//! | `delete(&object)` | DELETE | the object |
+//! | `create(object)` | POST | A new object |
+//! | `apply(object)` | Server-side apply | The object, which is created if it is missing |
+//! | `update(object)` | PUT | The object, with its `resourceVersion` as a precondition |
+//! | `patch(&object, closure)` | JSON patch | The latest state of the object |
+//! | `merge_patch(&object, json)` | JSON merge patch | The object |
+//! | `delete(&object)` | DELETE | The object |
 //!
-//! Each gives a [`WriteCall`], which takes options and is then awaited. It becomes one [`Write`], which a layer
-//! sees through [`Request::wrap_writes`](crate::Request::wrap_writes).
+//! Each call returns a [`WriteCall`], which takes options and is then awaited. Awaiting it sends
+//! one [`Write`] through the layers and on to the API server, and the result is a [`Written`]. A
+//! layer intercepts writes with [`Request::wrap_writes`](crate::Request::wrap_writes).
 
+// A write takes these steps, in this order:
+//
+// 1. `call` and `draft` build and validate the `Write`.
+// 2. `observe` finds the latest known state of the object.
+// 3. The layers change, skip or forward the write.
+// 4. `decide` picks the next request, with no I/O.
+// 5. `send` makes that request. It holds the only loop, which runs over steps 4 to 7.
+// 6. `classify` interprets the response, with no I/O.
+// 7. `record` updates what the runtime remembers.
+
+mod body;
 mod call;
+mod classify;
+mod decide;
+mod draft;
 mod edit;
+#[cfg(test)]
+mod fixtures;
 mod handover;
 mod log;
+mod manager;
+mod normalize;
+mod observe;
 mod ownership;
+mod receipt;
+mod record;
 mod send;
 mod span;
+mod state;
 mod wire;
 mod written;
 
 use std::{any::Any, fmt, sync::Arc};
 
-use kube::api::PropagationPolicy;
 use serde_json::Value;
 
+use super::Port;
 use crate::{
     cache::Watch,
     error::{Error, ErrorKind},
     object::{Snapshot, Target, Version},
-    pass::Port,
 };
+pub use body::Body;
 pub use call::WriteCall;
-pub(crate) use call::check_manager;
 pub use edit::Edit;
 pub(crate) use log::WriteLog;
+pub(crate) use manager::check_manager;
+use observe::Known;
 use ownership::DesiredOwner;
+pub use receipt::{Certainty, Receipt};
 pub(crate) use send::perform;
 pub use span::ending;
 pub use written::{Outcome, Written};
 
-/// The write service of a pass.
+/// The service through which a reconcile's writes reach the API server.
 pub type Writer = Port<Write, Written>;
 
-/// One write, of any kind, on its way to the server. Its `Debug` form shows no contents.
+/// One write to an object of any kind, on its way through the layers to the API server.
+///
+/// Its `Debug` and `Display` forms name the verb and the object, and never show the contents.
 #[derive(Clone)]
 pub struct Write(Arc<Parts>);
 
+/// The contents of a [`Write`]. Clones of a write share them until one of the clones is changed.
 #[derive(Clone)]
 struct Parts {
     target: Target,
-    status: bool,
+    /// Whether the target has the kind, namespace and name of the primary being reconciled.
+    is_primary: bool,
+    /// Whether the write goes to the `status` subresource.
+    is_status: bool,
     body: Arc<Body>,
     manager: Arc<str>,
+    /// Whether an apply takes over fields that other field managers own.
     force: bool,
-    lock: Option<Version>,
+    /// The resourceVersion that the caller requires. A conflict with it is returned to the caller.
+    required_version: Option<Version>,
+    /// The resourceVersion of the object that the caller passed, whether or not it is required.
     given_version: Option<Version>,
-    prove: bool,
+    /// Whether a layer has called [`Write::seek_proof`].
+    seeks_proof: bool,
     rebuild: Option<Arc<Rebuild>>,
+    /// The controller that the object must have, or be given, for the write to go ahead.
     owner: Option<DesiredOwner>,
+    /// What was known about the object when the write entered the layers.
     known: Known,
+    /// The watches that cover the object's kind and namespace.
     watches: Vec<Watch>,
     dry_run: bool,
     options: http::Extensions,
 }
 
+/// Builds the body of an apply from the live object.
 type Rebuild = dyn Fn(&Snapshot) -> Result<Value, Error> + Send + Sync;
 
-/// A write's verb, and what it sends. For a status write, an object holds only `status` beside its identity.
-#[derive(Clone)]
-#[non_exhaustive]
-pub enum Body {
-    /// The object to create.
-    Create(Value),
-    /// The object that replaces the stored one.
-    Update(Value),
-    /// The fields that the manager is to own.
-    Apply(Value),
-    /// A change to make to the latest state.
-    JsonPatch(Edit),
-    /// An RFC 7386 patch.
-    MergePatch(Value),
-    /// A deletion, and what becomes of the object's dependents.
-    Delete(PropagationPolicy),
-}
-
-/// What we believe the server holds under the target's key.
-#[derive(Clone)]
-enum Known {
-    Nothing,
-    Absent,
-    At(Snapshot),
-}
-
-impl Known {
-    fn object(&self) -> Option<&Snapshot> {
-        match self {
-            Self::At(object) => Some(object),
-            Self::Nothing | Self::Absent => None,
-        }
-    }
-}
-
-impl From<Option<Snapshot>> for Known {
-    fn from(object: Option<Snapshot>) -> Self {
-        object.map_or(Self::Absent, Self::At)
-    }
-}
-
 impl Write {
-    /// The object to write. If the target has a uid, the write lands on no other.
+    /// Returns the object to write. If the target has a uid, the write cannot reach a re-created
+    /// object of the same name.
     pub fn target(&self) -> &Target {
-        &self.0.target
+        &self.parts().target
     }
 
-    /// Whether it goes to the `status` subresource.
+    /// Returns `true` if the write goes to the `status` subresource.
     pub fn is_status(&self) -> bool {
-        self.0.status
+        self.parts().is_status
     }
 
-    /// The verb, and what is sent.
+    /// Returns the verb of the write, with the content that it sends.
     pub fn body(&self) -> &Body {
-        &self.0.body
+        &self.parts().body
     }
 
-    /// Lets a layer change what is sent. The object's name, namespace, uid and version are set after the layers.
+    /// Lets a layer change the content that is sent.
+    ///
+    /// The name, namespace, uid and resourceVersion are filled in after the layers have run, so
+    /// changing them in the body has no effect.
     pub fn body_mut(&mut self) -> &mut Body {
         Arc::make_mut(&mut self.parts_mut().body)
     }
 
-    /// For an apply whose object depends on the live one: `rebuild` makes what is sent, from the version that the
-    /// write is locked on. It runs again after a conflict, as the closure of a JSON patch does.
+    /// Makes the body of an apply depend on the live object.
+    ///
+    /// `rebuild` gets the latest known state of the object and returns the object to apply. The
+    /// apply carries that state's resourceVersion as a precondition. After a conflict, the object
+    /// is read again and `rebuild` runs again.
     pub fn rebuild_with(
         &mut self,
         rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static,
@@ -140,83 +145,105 @@ impl Write {
         self.parts_mut().rebuild = Some(Arc::new(rebuild));
     }
 
-    /// Whether an apply takes the fields of other managers.
+    /// Returns `true` if an apply takes over fields that other field managers own.
     pub fn is_forced(&self) -> bool {
-        self.0.force
+        self.parts().force
     }
 
-    /// The field manager.
+    /// Returns the field manager under which the API server records this write in `managedFields`.
     pub fn manager(&self) -> &str {
-        &self.0.manager
+        &self.parts().manager
     }
 
-    /// The watches that will see the write. In a dry run none will, so its response must not be kept.
+    /// Returns the watches that will deliver the event that this write causes.
+    ///
+    /// In a dry run the API server stores nothing, so the list is empty and a layer must not cache
+    /// the response.
     pub fn watches(&self) -> &[Watch] {
-        if self.0.dry_run { &[] } else { &self.0.watches }
+        if self.parts().dry_run {
+            return &[];
+        }
+        &self.parts().watches
     }
 
-    /// The cached object, if a watch has it whole and the write may go to it as it is: the uid, the owner and the
-    /// caller's lock all agree. Only then may a layer skip the write.
+    /// Returns the cached object, if a layer may compare the write with it and skip the write.
+    ///
+    /// That takes a watch that caches the object in full. The cached object must also have the
+    /// uid, the owner and the resourceVersion that the write requires.
     pub fn live(&self) -> Option<&Snapshot> {
-        self.0.known.object().filter(|live| {
-            !self.0.watches.is_empty()
-                && live.is_whole()
-                && self.0.target.uid().is_none_or(|uid| uid == live.uid())
-                && self
-                    .0
-                    .lock
-                    .as_ref()
-                    .is_none_or(|lock| lock == live.version())
-                && self
-                    .0
-                    .owner
-                    .as_ref()
-                    .is_none_or(|owner| owner.is_held(live))
-        })
+        let parts = self.parts();
+        let live = parts.known.object()?;
+        if parts.watches.is_empty() || !live.is_whole() {
+            return None;
+        }
+        let has_owner = match &parts.owner {
+            Some(owner) => owner.controls(live),
+            None => true,
+        };
+        let has_version = match &parts.required_version {
+            Some(required) => required == live.version(),
+            None => true,
+        };
+        (self.is_meant_for(live) && has_owner && has_version).then_some(live)
     }
 
-    /// Makes the version of the object that the caller passed a lock, as it always is for `update` and `apply`:
-    /// if the server has another, the caller gets [`ErrorKind::Conflict`]. Fails if the object had no version.
+    /// Makes the resourceVersion of the object that the caller passed a precondition of the write.
+    ///
+    /// `update` and `apply` always do this. If the API server has another resourceVersion, the
+    /// write then fails with [`ErrorKind::Conflict`].
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Usage`] if the caller's object had no resourceVersion.
     pub fn lock_on_given_version(&mut self) -> Result<(), Error> {
-        self.parts_mut().lock = self
-            .0
-            .lock
-            .as_ref()
-            .or(self.0.given_version.as_ref())
-            .cloned();
-        if self.0.lock.is_none() {
-            return Err(self
-                .error(
-                    ErrorKind::Usage,
-                    "it is to be locked, but has no resourceVersion to lock on",
-                )
-                .remedy(
-                    "pass an object that was read from the cluster, or write without the lock",
-                ));
+        let parts = self.parts_mut();
+        if parts.required_version.is_none() {
+            parts.required_version = parts.given_version.clone();
+        }
+        if parts.required_version.is_none() {
+            let cause = "it is to be locked, but has no resourceVersion to lock on";
+            let remedy = "pass an object that was read from the cluster, or write without the lock";
+            return Err(self.error(ErrorKind::Usage, cause).remedy(remedy));
         }
         Ok(())
     }
 
-    /// Asks for proof of which versions this write makes: see [`Written::own_versions`].
+    /// Asks for proof of which resourceVersions this write produces, so that its [`Receipt`] can
+    /// answer [`Certainty::Proved`].
     ///
-    /// The write is then locked on the cached version. A conflict with that lock does not reach the caller: the
-    /// object is read and the write is sent again, in the end without the lock and so without the proof.
+    /// The write then carries the cached resourceVersion as a precondition. A conflict with that
+    /// precondition does not reach the caller: the object is read and the write is sent again.
+    /// After three conflicts the write is sent without the precondition, and so without proof.
     pub fn seek_proof(&mut self) {
-        self.parts_mut().prove = !self.watches().is_empty();
+        self.parts_mut().seeks_proof = !self.watches().is_empty();
     }
 
-    /// The value of type `T` that the caller left for a layer, with [`WriteCall::option`].
+    /// Returns the value of type `T` that the caller attached with [`WriteCall::option`].
     pub fn option<T: Any + Send + Sync>(&self) -> Option<&T> {
-        self.0.options.get()
+        self.parts().options.get()
+    }
+
+    /// Builds an error whose message names this write's verb and object, followed by `cause`.
+    pub fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
+        Error::cannot(kind, self.operation(), self.target(), cause)
+    }
+
+    fn parts(&self) -> &Parts {
+        &self.0
     }
 
     fn parts_mut(&mut self) -> &mut Parts {
         Arc::make_mut(&mut self.0)
     }
 
-    /// The verb and subresource in words: `apply`, or `patch the status of`.
+    /// Returns `true` unless the write names a uid and `live` has another.
+    fn is_meant_for(&self, live: &Snapshot) -> bool {
+        self.target().uid().is_none_or(|uid| uid == live.uid())
+    }
+
+    /// Returns the verb and subresource as words for a message, such as `patch the status of`.
     fn operation(&self) -> &'static str {
-        match (self.body(), self.0.status) {
+        match (self.body(), self.is_status()) {
             (Body::Update(_), true) => "update the status of",
             (Body::Apply(_), true) => "apply the status of",
             (Body::JsonPatch(_) | Body::MergePatch(_), true) => "patch the status of",
@@ -224,38 +251,11 @@ impl Write {
             (body, _) => body.verb(),
         }
     }
-
-    /// An error that names this write and its object.
-    pub fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
-        Error::cannot(kind, self.operation(), &self.0.target, cause)
-    }
-}
-
-impl Body {
-    /// The name of the method on [`Context`](crate::Context) that makes such a write.
-    pub fn verb(&self) -> &'static str {
-        match self {
-            Self::Create(_) => "create",
-            Self::Update(_) => "update",
-            Self::Apply(_) => "apply",
-            Self::JsonPatch(_) => "patch",
-            Self::MergePatch(_) => "merge_patch",
-            Self::Delete(_) => "delete",
-        }
-    }
-
-    /// The object, for the verbs that send one whole.
-    fn object_mut(&mut self) -> Option<&mut Value> {
-        match self {
-            Self::Create(object) | Self::Update(object) | Self::Apply(object) => Some(object),
-            Self::JsonPatch(_) | Self::MergePatch(_) | Self::Delete(_) => None,
-        }
-    }
 }
 
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.operation(), self.0.target)
+        write!(f, "{} {}", self.operation(), self.target())
     }
 }
 
@@ -263,22 +263,4 @@ impl fmt::Debug for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Write({self})")
     }
-}
-
-impl fmt::Debug for Body {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.verb())
-    }
-}
-
-/// The `metadata` of a JSON object, which is made if it is not there.
-fn metadata_mut(object: &mut Value) -> Option<&mut serde_json::Map<String, Value>> {
-    let metadata = object
-        .as_object_mut()?
-        .entry("metadata")
-        .or_insert(Value::Null);
-    if metadata.is_null() {
-        *metadata = Value::Object(serde_json::Map::new());
-    }
-    metadata.as_object_mut()
 }

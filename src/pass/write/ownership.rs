@@ -1,180 +1,237 @@
-//! Whose object it is. A write that sets an owner checks the owner of the version that it locks on; otherwise it
-//! could take another controller's object, or put back a reference that the garbage collector has just removed.
+//! Decides whether a write may make the primary the controller of an object.
+//!
+//! A write that sets an owner checks the current owner first, and carries the resourceVersion that
+//! it checked as a precondition. Otherwise it could take another controller's object, or put back
+//! an owner reference that the garbage collector has just removed to orphan the object.
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::{Write, metadata_mut};
+use super::{Write, body::metadata_mut};
 use crate::{
     error::{Error, ErrorKind},
     object::{Snapshot, Target},
 };
 
-/// A write's claim that its object belongs to the primary.
+/// The primary that a write wants as the controller of its object.
 #[derive(Clone)]
 pub(super) struct DesiredOwner {
     pub(super) primary: Target,
+    /// Whether the write may take over an existing object that has no controller.
     pub(super) adopt: bool,
-    /// The key of the annotation that stands for an owner reference.
+    /// The key of the annotation that marks the owner, in place of an owner reference.
     pub(super) annotation: Option<Arc<str>>,
 }
 
-/// Why a claim may go ahead.
+/// The reason why a write that sets an owner may change an existing object.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ownership {
+    /// The primary is the object's controller already.
     Held,
+    /// The object has no controller, and the caller has asked to adopt it.
     Adopting,
-    /// The controller has the primary's kind and name, and another uid.
+    /// The object's controller has the kind and name of the primary but another uid, so it is an
+    /// earlier primary that has been deleted.
     Succeeding,
 }
 
 /// Whom an object names as its controller.
 enum Holder {
     Primary,
-    Namesake,
+    /// An object with the kind and name of the primary, but with another uid.
+    Predecessor,
+    /// Some other object, which the text describes.
     Other(String),
     Nobody,
 }
 
 impl DesiredOwner {
-    /// Refuses references that the server accepts and the garbage collector then punishes.
-    pub(super) fn check_reach(&self, write: &Write) -> Result<(), Error> {
-        let cause = match (self.primary.key.namespace(), write.0.target.key.namespace()) {
-            _ if write.0.target.kind.cluster().is_some() => {
+    /// Refuses an owner reference that the API server would accept, but that the garbage collector
+    /// cannot resolve because the owner is in another namespace or cluster.
+    pub(super) fn check_reference_scope(&self, write: &Write) -> Result<(), Error> {
+        let target = write.target();
+        let problem = match (self.primary.key.namespace(), target.key.namespace()) {
+            _ if target.kind.cluster().is_some() => {
                 "is in another cluster, so the garbage collector would delete this object at once"
             }
             (None, _) => return Ok(()),
-            (home, namespace) if home == namespace => return Ok(()),
-            (_, Some(_)) => {
+            (Some(ours), Some(theirs)) if ours == theirs => return Ok(()),
+            (Some(_), Some(_)) => {
                 "is in another namespace, so the garbage collector would delete this object at once"
             }
-            (_, None) => {
-                "is namespaced, so the garbage collector would never delete this cluster-scoped object"
+            (Some(_), None) => {
+                "is namespaced, so the garbage collector would never delete this cluster-scoped \
+                 object"
             }
         };
-        Err(write
-            .error(ErrorKind::Ownership, format!("its owner, {}, {cause}", self.primary))
-            .remedy("write it with `.owned_by_annotation(..)` or no owner, and delete it in a finalizer's cleanup"))
+        let cause = format!("its owner, {}, {problem}", self.primary);
+        let remedy = "write it with `.owned_by_annotation(..)` or no owner, and delete it in a \
+                      finalizer's cleanup";
+        Err(write.error(ErrorKind::Ownership, cause).remedy(remedy))
     }
 
-    pub(super) fn is_held(&self, live: &Snapshot) -> bool {
+    /// Returns `true` if `live` names the primary, by its uid, as its controller.
+    pub(super) fn controls(&self, live: &Snapshot) -> bool {
         matches!(self.holder(live), Holder::Primary)
     }
 
-    fn holder(&self, live: &Snapshot) -> Holder {
-        match (
-            live.owners().iter().find(|owner| owner.controller),
-            &self.annotation,
-        ) {
-            (Some(owner), _) if Some(&*owner.uid) == self.primary.uid() => Holder::Primary,
-            (Some(owner), None) if self.names(&owner.api_version, &owner.kind, &owner.name) => {
-                Holder::Namesake
-            }
-            (Some(owner), _) => Holder::Other(format!("{} {}", owner.kind, owner.name)),
-            (None, None) => Holder::Nobody,
-            (None, Some(key)) => {
-                let mut found = live.annotations();
-                match self
-                    .annotations(key)
-                    .map(|(key, ours)| found.remove(&key).map(|text| (text == ours, text)))
-                {
-                    [None, ..] => Holder::Nobody,
-                    [Some((true, _)), Some((true, _)), Some((true, _))] => Holder::Primary,
-                    [Some((true, _)), Some((true, _)), _] => Holder::Namesake,
-                    [Some((true, _)), None, _] => Holder::Nobody,
-                    [Some((_, name)), kind, _] => Holder::Other(
-                        kind.map_or(name.clone(), |(_, kind)| format!("{kind} {name}")),
-                    ),
-                }
-            }
-        }
-    }
-
-    /// The primary's key, kind and uid, as annotations.
-    fn annotations(&self, key: &str) -> [(String, String); 3] {
-        let Target {
-            kind,
-            key: name,
-            uid,
-        } = &self.primary;
-        let kind = format!("{kind}.{}", kind.group());
-        [
-            (key.into(), name.to_string()),
-            (format!("{key}-kind"), kind.trim_end_matches('.').into()),
-            (
-                format!("{key}-uid"),
-                uid.as_deref().unwrap_or_default().into(),
-            ),
-        ]
-    }
-
-    pub(super) fn standing(&self, write: &Write, live: &Snapshot) -> Result<Ownership, Error> {
-        let refuse =
-            |cause: String, remedy| Err(write.error(ErrorKind::Ownership, cause).remedy(remedy));
+    /// Returns why `write` may change `live`, or fails with `ErrorKind::Ownership`.
+    pub(super) fn check(&self, write: &Write, live: &Snapshot) -> Result<Ownership, Error> {
+        let refuse = |cause: &str, remedy| {
+            let error = write.error(ErrorKind::Ownership, cause);
+            Err(error.remedy(remedy))
+        };
         match self.holder(live) {
             Holder::Primary => Ok(Ownership::Held),
             Holder::Nobody if self.adopt => Ok(Ownership::Adopting),
             Holder::Nobody => refuse(
-                "it exists and has no controller".into(),
+                "it exists and has no controller",
                 "choose another name, or take it over with `.adopt()`",
             ),
             Holder::Other(owner) => refuse(
-                format!("it is controlled by {owner}"),
+                &format!("it is controlled by {owner}"),
                 "choose another name",
             ),
-            Holder::Namesake if live.is_terminating() => refuse(
-                format!(
-                    "it belonged to an earlier {} and is terminating",
-                    self.primary
-                ),
-                "wait until it is gone",
-            ),
-            Holder::Namesake => Ok(Ownership::Succeeding),
+            Holder::Predecessor if live.is_terminating() => {
+                let primary = &self.primary;
+                let cause = format!("it belonged to an earlier {primary} and is terminating");
+                refuse(&cause, "wait until it is gone")
+            }
+            Holder::Predecessor => Ok(Ownership::Succeeding),
         }
     }
 
-    /// Makes the primary the controller of `object`, in place of any earlier namesake.
-    pub(super) fn stamp(&self, object: &mut Value) {
+    /// Fails with `ErrorKind::Gone` unless `found`, which the API server has just returned under
+    /// the primary's name, is the primary and has no deletionTimestamp.
+    pub(super) fn check_primary_is_live(
+        &self,
+        write: &Write,
+        found: Option<&Snapshot>,
+    ) -> Result<(), Error> {
+        match found {
+            Some(found) if Some(found.uid()) == self.primary.uid() && !found.is_terminating() => {
+                Ok(())
+            }
+            _ => {
+                let cause = format!("its owner-to-be, {}, has been deleted", self.primary);
+                Err(write.error(ErrorKind::Gone, cause))
+            }
+        }
+    }
+
+    /// Edits `object` to name the primary as its controller, in place of any earlier primary of
+    /// the same kind and name.
+    pub(super) fn mark(&self, object: &mut Value) {
         let Some(metadata) = metadata_mut(object) else {
             return;
         };
-        if let Some(key) = &self.annotation {
-            let stamps: serde_json::Map<_, _> = self
-                .annotations(key)
-                .map(|(key, text)| (key, text.into()))
-                .into_iter()
-                .collect();
-            return json_patch::merge(
-                metadata.entry("annotations").or_insert(Value::Null),
-                &stamps.into(),
-            );
+        match &self.annotation {
+            Some(key) => self.set_annotations(metadata, key),
+            None => self.set_reference(metadata),
         }
-        let mut references = match metadata.remove("ownerReferences") {
-            Some(Value::Array(references)) => references,
-            _ => Vec::new(),
-        };
-        let text =
-            |reference: &Value, field| reference[field].as_str().unwrap_or_default().to_owned();
-        references
-            .retain(|r| !self.names(&text(r, "apiVersion"), &text(r, "kind"), &text(r, "name")));
-        let Target { kind, key, uid } = &self.primary;
-        references.push(json!({
-            "apiVersion": kind.api_version(), "kind": kind.name(), "name": key.name(), "uid": uid,
-            "controller": true, "blockOwnerDeletion": true,
-        }));
-        metadata.insert("ownerReferences".into(), references.into());
     }
 
-    /// The reference to the primary that the caller put in `object`, if any.
-    pub(super) fn find_in<'a>(&self, object: &'a Value) -> Option<&'a Value> {
+    /// Returns the owner reference to the primary that the caller put in `object`, if there is one.
+    pub(super) fn reference_in<'a>(&self, object: &'a Value) -> Option<&'a Value> {
         let references = object["metadata"]["ownerReferences"].as_array()?;
         references
             .iter()
             .find(|reference| reference["uid"].as_str() == self.primary.uid())
     }
 
-    fn names(&self, api_version: &str, kind: &str, name: &str) -> bool {
+    fn holder(&self, live: &Snapshot) -> Holder {
+        let Some(controller) = live.owners().iter().find(|owner| owner.controller) else {
+            return match &self.annotation {
+                Some(key) => self.holder_by_annotations(live, key),
+                None => Holder::Nobody,
+            };
+        };
+        if Some(&*controller.uid) == self.primary.uid() {
+            return Holder::Primary;
+        }
+        if self.annotation.is_none()
+            && self.has_name(&controller.api_version, &controller.kind, &controller.name)
+        {
+            return Holder::Predecessor;
+        }
+        Holder::Other(format!("{} {}", controller.kind, controller.name))
+    }
+
+    fn holder_by_annotations(&self, live: &Snapshot, key: &str) -> Holder {
+        let found = live.annotations();
+        let [name, kind, uid] = self.annotations(key);
+        let Some(found_name) = found.get(&name.key) else {
+            return Holder::Nobody;
+        };
+        match found.get(&kind.key) {
+            // A person may set the name alone, to link an object to a primary that does not own it.
+            None if *found_name == name.value => Holder::Nobody,
+            None => Holder::Other(found_name.clone()),
+            Some(found_kind) if *found_name != name.value || *found_kind != kind.value => {
+                Holder::Other(format!("{found_kind} {found_name}"))
+            }
+            Some(_) if found.get(&uid.key) == Some(&uid.value) => Holder::Primary,
+            Some(_) => Holder::Predecessor,
+        }
+    }
+
+    /// Returns the annotations that hold the primary's name, kind and uid, in that order.
+    fn annotations(&self, key: &str) -> [Annotation; 3] {
+        let kind = &self.primary.kind;
+        let kind_and_group = format!("{kind}.{}", kind.group());
+        [
+            Annotation {
+                key: key.into(),
+                value: self.primary.key.to_string(),
+            },
+            Annotation {
+                key: format!("{key}-kind"),
+                value: kind_and_group.trim_end_matches('.').into(),
+            },
+            Annotation {
+                key: format!("{key}-uid"),
+                value: self.primary.uid().unwrap_or_default().into(),
+            },
+        ]
+    }
+
+    fn set_annotations(&self, metadata: &mut Map<String, Value>, key: &str) {
+        let mut ours = Map::new();
+        for Annotation { key, value } in self.annotations(key) {
+            ours.insert(key, value.into());
+        }
+        let annotations = metadata.entry("annotations").or_insert(Value::Null);
+        json_patch::merge(annotations, &ours.into());
+    }
+
+    fn set_reference(&self, metadata: &mut Map<String, Value>) {
+        let mut references = match metadata.remove("ownerReferences") {
+            Some(Value::Array(references)) => references,
+            _ => Vec::new(),
+        };
+        references.retain(|reference| {
+            let field = |name| reference[name].as_str().unwrap_or_default();
+            !self.has_name(field("apiVersion"), field("kind"), field("name"))
+        });
+        references.push(json!({
+            "apiVersion": self.primary.kind.api_version(),
+            "kind": self.primary.kind.name(),
+            "name": self.primary.key.name(),
+            "uid": self.primary.uid,
+            "controller": true,
+            "blockOwnerDeletion": true,
+        }));
+        metadata.insert("ownerReferences".into(), references.into());
+    }
+
+    /// Returns `true` if an owner reference with these fields has the primary's kind and name.
+    fn has_name(&self, api_version: &str, kind: &str, name: &str) -> bool {
         self.primary.kind.is(api_version, kind) && self.primary.key.name() == name
     }
+}
+
+struct Annotation {
+    key: String,
+    value: String,
 }

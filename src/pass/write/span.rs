@@ -1,4 +1,4 @@
-//! The span of one write. Layers fill in `mode`, and the base service `conflicts`.
+//! The tracing span that covers one write, from the innermost layer to the API server and back.
 
 use tracing::{Span, field::Empty};
 
@@ -8,8 +8,10 @@ use crate::{
     telemetry::record_failure,
 };
 
+/// Opens the span of `write`. `OwnEventsLayer` fills in the field `mode`.
 pub(super) fn open(write: &Write) -> Span {
-    let (kind, key) = (write.0.target.kind(), write.0.target.key());
+    let kind = write.target().kind();
+    let key = write.target().key();
     tracing::info_span!(
         "write",
         verb = write.body().verb(),
@@ -17,31 +19,43 @@ pub(super) fn open(write: &Write) -> Span {
         kind = kind.name(),
         namespace = key.namespace(),
         name = key.name(),
-        subresource = write.0.status.then_some("status"),
+        subresource = write.is_status().then_some("status"),
         mode = Empty,
         conflicts = Empty,
         outcome = Empty,
         effect = Empty,
         error = Empty,
         "error.type" = Empty,
+        lapstrake.detail = Empty,
     )
 }
 
+/// Records in the current span how many of a write's requests met a conflict, if any did.
+pub(super) fn record_conflicts(conflicts: u32) {
+    if conflicts > 0 {
+        Span::current().record("conflicts", i64::from(conflicts));
+    }
+}
+
+/// Records in `span` how its write ended.
 pub(super) fn close(span: &Span, result: &Result<Written, Error>) {
     span.record("outcome", ending(result.as_ref()));
     match result {
         Ok(written) if written.outcome() == Outcome::Skipped => {}
-        Ok(written) => _ = span.record("effect", written.outcome().word()),
+        Ok(written) => {
+            span.record("effect", written.outcome().word());
+        }
         Err(error) => record_failure(span, error),
     }
 }
 
-/// How a write ended, as spans and metrics have it: `sent`, `skipped`, `conflicted` or `failed`.
+/// Returns the word by which spans and metrics report the result of a write: `sent`, `skipped`,
+/// `conflicted` or `failed`.
 pub fn ending(result: Result<&Written, &Error>) -> &'static str {
-    match result.map(Written::outcome).map_err(Error::kind) {
-        Ok(Outcome::Skipped) => "skipped",
+    match result {
+        Ok(written) if written.outcome() == Outcome::Skipped => "skipped",
         Ok(_) => "sent",
-        Err(ErrorKind::Conflict) => "conflicted",
+        Err(error) if error.kind() == ErrorKind::Conflict => "conflicted",
         Err(_) => "failed",
     }
 }

@@ -1,28 +1,33 @@
+//! The result of a write.
+
 use std::{marker::PhantomData, sync::Arc};
 
+use super::Receipt;
 use crate::{
     error::{Error, ErrorKind},
     object::{AnyObject, Snapshot, Target, Version},
 };
 
-/// What a write did.
+/// What a write did to its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The object is new.
+    /// The write created the object.
     Created,
-    /// The object is at another version than before. Without a lock, someone else may have put it there.
+    /// The object has a different resourceVersion than before the write. If the write had no
+    /// resourceVersion precondition, another writer may have caused that change.
     Changed,
-    /// The server had nothing to do.
+    /// The API server had nothing to change.
     Unchanged,
-    /// A layer did not send the write.
+    /// A layer did not send the write, because the object was already as wanted.
     Skipped,
-    /// The object is gone: it was deleted, or lost its last finalizer. One that is left terminating has `Changed`.
+    /// The object no longer exists, because the write deleted it or removed its last finalizer. A
+    /// delete that only sets the object's deletionTimestamp has the outcome `Changed`.
     Deleted,
 }
 
 impl Outcome {
-    /// Its name in lower case.
+    /// Returns the name of the variant in lower case, as spans and the inspector show it.
     pub fn word(self) -> &'static str {
         match self {
             Self::Created => "created",
@@ -34,98 +39,111 @@ impl Outcome {
     }
 }
 
-/// The result of a write. `K` is the caller's type; layers see none.
+/// The result of a successful write.
+///
+/// `K` is the Rust type of the object that the caller wrote. Layers handle writes of every kind, so
+/// they see a `Written<()>`.
 #[derive(Clone, Debug)]
 pub struct Written<K = ()> {
-    pub(super) outcome: Outcome,
-    pub(super) target: Target,
-    pub(super) version: Version,
+    pub(super) receipt: Receipt,
     pub(super) snapshot: Option<Snapshot>,
-    pub(super) own_versions: Vec<Version>,
     object: PhantomData<fn() -> K>,
 }
 
 impl Written {
-    /// The answer of a layer that does not send a write, because `live` is already as wanted.
+    /// Builds the result that a layer returns in place of sending a write, when the object `live`
+    /// is already as the write would leave it.
     pub fn skipped(live: Snapshot) -> Self {
         Self::present(Outcome::Skipped, live)
     }
 
+    /// Builds the result of a write after which `object` exists.
     pub(super) fn present(outcome: Outcome, object: Snapshot) -> Self {
-        let absent = Self::absent(outcome, object.target().clone(), object.version().clone());
-        Self {
-            snapshot: Some(object),
-            ..absent
-        }
+        let mut written = Self::absent(outcome, object.target().clone(), object.version().clone());
+        written.snapshot = Some(object);
+        written
     }
 
+    /// Builds the result of a write after which `target` does not exist.
     pub(super) fn absent(outcome: Outcome, target: Target, version: Version) -> Self {
         Self {
-            outcome,
-            target,
-            version,
+            receipt: Receipt {
+                target,
+                outcome,
+                version,
+                own_versions: Vec::new(),
+            },
             snapshot: None,
-            own_versions: Vec::new(),
             object: PhantomData,
         }
     }
 
     pub(super) fn typed<K>(self) -> Written<K> {
-        let Self {
-            outcome,
-            target,
-            version,
-            snapshot,
-            own_versions,
-            ..
-        } = self;
         Written {
-            outcome,
-            target,
-            version,
-            snapshot,
-            own_versions,
+            receipt: self.receipt,
+            snapshot: self.snapshot,
             object: PhantomData,
         }
     }
 }
 
 impl<K> Written<K> {
-    /// What the write did.
+    /// Returns what the write did to its object.
     pub fn outcome(&self) -> Outcome {
-        self.outcome
+        self.receipt.outcome
     }
 
-    /// The object that was written, with its uid and any name that the server gave it.
+    /// Identifies the object that was written, with its uid and any name that the API server
+    /// generated for it.
     pub fn target(&self) -> &Target {
-        &self.target
+        &self.receipt.target
     }
 
-    /// The object's version after the write. For one that is gone, the last that is known, which may be empty.
+    /// Returns the object's resourceVersion after the write.
+    ///
+    /// For an object that no longer exists, this is the last known resourceVersion, and is empty if
+    /// none is known.
     pub fn version(&self) -> &Version {
-        &self.version
+        &self.receipt.version
     }
 
-    /// The object after the write, unless it is gone.
+    /// Returns the object as it is after the write, or `None` if it no longer exists.
     pub fn snapshot(&self) -> Option<&Snapshot> {
         self.snapshot.as_ref()
     }
 
-    /// The versions that this write is proved to have made.
+    /// Returns the resourceVersions that this write is proved to have produced.
     ///
-    /// A response's version proves nothing: a write that changes nothing returns the version of whoever wrote last.
-    /// Proof is a 201, or a lock that held and a version that moved. There can be more than one, since an apply
-    /// may first have to hand fields or an owner reference over.
+    /// The resourceVersion in a response proves nothing by itself, because a write that changes
+    /// nothing returns that of whoever wrote last. Proof is a 201 Created, or a resourceVersion
+    /// that moved while the write's precondition held. There can be several, because an apply may
+    /// first have to patch the object's `managedFields` or `ownerReferences`.
     pub fn own_versions(&self) -> &[Version] {
-        &self.own_versions
+        &self.receipt.own_versions
+    }
+
+    /// Returns the receipt with which a layer can recognise the watch event of this write.
+    pub fn receipt(&self) -> &Receipt {
+        &self.receipt
     }
 }
 
 impl<K: AnyObject> Written<K> {
-    /// Decodes the object as it is after the write. Fails with [`ErrorKind::Gone`] if it is gone.
+    /// Decodes the object as it is after the write.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Gone`] if the object no longer exists, and with
+    /// [`ErrorKind::Decode`] if it does not fit `K`.
     pub fn object(&self) -> Result<Arc<K>, Error> {
-        self.snapshot()
-            .ok_or_else(|| Error::cannot(ErrorKind::Gone, "read", &self.target, "it is gone"))?
-            .decode()
+        match self.snapshot() {
+            Some(snapshot) => snapshot.decode(),
+            None => Err(Error::cannot(
+                ErrorKind::Gone,
+                "read",
+                self.target(),
+                "it is gone",
+            )),
+        }
     }
 }

@@ -1,0 +1,93 @@
+//! Updates what the runtime remembers about writes. No other step of a write changes those records.
+
+use std::mem;
+
+use super::{Outcome, Write, Written, classify::Sent, span, state::WriteState};
+use crate::{
+    error::Error,
+    object::{Snapshot, Version},
+    pass::{DryRunState, Pass, SeenGone},
+};
+
+/// Records the responses of one write.
+pub(super) struct Recorder<'a> {
+    pass: &'a Pass,
+    write: &'a Write,
+    /// Queues the primary again if a relist skips the watch event for the given object.
+    wake_on_relist: Box<dyn Fn(&Snapshot) + Send + Sync>,
+    /// The resourceVersions that the write's requests are proved to have produced.
+    own_versions: Vec<Version>,
+    /// In a dry run, the stored object with which the response is compared.
+    before: Option<Snapshot>,
+}
+
+impl<'a> Recorder<'a> {
+    /// Starts recording. Call this before the first request, because it counts the lists that the
+    /// watches have made so far, and a relist during a request must show as a change in that count.
+    pub(super) fn begin(pass: &'a Pass, write: &'a Write) -> Self {
+        Self {
+            pass,
+            write,
+            wake_on_relist: Box::new(pass.wake_on_relist(write.watches().to_vec())),
+            own_versions: Vec::new(),
+            before: None,
+        }
+    }
+
+    /// Records the result of reading the object, which a dry run needs for its report.
+    pub(super) fn read(&mut self, object: Option<&Snapshot>, state: &WriteState) {
+        if self.write.parts().dry_run && state.tries == 0 {
+            self.before = object.cloned();
+        }
+    }
+
+    /// Records a request that the API server accepted. Each is recorded at once, so that a
+    /// preparatory patch is in the reconcile's log even if the write itself then fails.
+    pub(super) fn response(&mut self, sent: &Sent, written: &Written) {
+        if self.write.parts().dry_run {
+            return;
+        }
+        self.own_versions.extend_from_slice(written.own_versions());
+        let required = sent.preconditions.version.clone();
+        let mut log = self.pass.write_log.lock();
+        log.record(written, required, self.write.is_status());
+    }
+
+    /// Records the end of the write, and completes its result.
+    pub(super) fn finish(
+        mut self,
+        result: Result<Written, Error>,
+        state: &WriteState,
+    ) -> Result<Written, Error> {
+        span::record_conflicts(state.conflicts);
+        let mut written = result?;
+        written.receipt.own_versions = mem::take(&mut self.own_versions);
+        match (&self.pass.controller.dry_run, written.snapshot()) {
+            (Some(dry_run), _) => self.report(dry_run, &mut written),
+            (None, Some(object)) => (self.wake_on_relist)(object),
+            (None, None) => self.note_deletion(&written),
+        }
+        Ok(written)
+    }
+
+    /// Adds the write to the report of a dry run.
+    fn report(&self, dry_run: &DryRunState, written: &mut Written) {
+        let is_same_object = |before: &&Snapshot| Some(before.uid()) == written.target().uid();
+        let before = self.before.as_ref().filter(is_same_object);
+        let primary = self.pass.object.target();
+        let would_change = dry_run.record(primary, self.write, before, written.snapshot());
+        // The response to a dry run keeps the old resourceVersion, so it always looks unchanged.
+        if would_change && written.outcome() == Outcome::Unchanged {
+            written.receipt.outcome = Outcome::Changed;
+        }
+    }
+
+    fn note_deletion(&self, written: &Written) {
+        for watch in self.write.watches() {
+            watch.await_deletion(written.target());
+        }
+        if written.target().uid() == Some(self.pass.object.uid()) {
+            self.pass.object_state.insert(SeenGone);
+        }
+    }
+}
