@@ -1,93 +1,97 @@
+//! Remembers the watch events that our own writes will cause, until they have arrived.
+
 use std::{collections::VecDeque, time::Duration};
 
 use lapstrake::{
-    Target, Trigger, Version,
-    write::{Outcome, Written},
+    Target, Trigger,
+    write::{Certainty, Outcome, Receipt, Written},
 };
 use tokio::time::Instant;
 
-/// Forgetting an echo costs one pass, so these bounds need only be roomy.
+/// One primary keeps at most this many receipts. Forgetting one costs only an extra reconcile.
 const LIMIT: usize = 1024;
+
+/// A receipt whose events have not arrived after this long is forgotten.
 const LIFETIME: Duration = Duration::from_secs(600);
 
-/// The events that one primary's writes are proved to cause, until they have come.
+/// The receipts of one primary's writes whose echoes are still to come, oldest first.
 #[derive(Default)]
-pub(super) struct Echoes(VecDeque<Echo>);
+pub(super) struct Echoes {
+    expected: VecDeque<Expected>,
+}
 
-struct Echo {
-    uid: Box<str>,
-    /// `None` is the object's deletion. Its event has a version that no response tells, but a uid goes only once.
-    version: Option<Version>,
-    /// How many watches have yet to deliver it.
-    copies: usize,
-    /// How many lists those watches had taken in. After another, the version may be used again.
+struct Expected {
+    receipt: Receipt,
+    /// How many events are still to come. Each watch that covers the object delivers its own.
+    events: usize,
+    /// How many lists those watches had made before the write. Another list may reveal a restore of
+    /// etcd, after which the same resourceVersion can stand for another writer's change.
     lists: u64,
     expires: Instant,
 }
 
 impl Echoes {
-    pub(super) fn expect(&mut self, written: &Written, copies: usize, lists: u64, now: Instant) {
-        let Some(uid) = written.target().uid() else {
-            return;
-        };
-        let deletion = (written.outcome() == Outcome::Deleted).then_some(None);
-        for version in written
-            .own_versions()
-            .iter()
-            .cloned()
-            .map(Some)
-            .chain(deletion)
-        {
-            if self.0.len() == LIMIT {
-                self.0.pop_front();
-            }
-            self.0.push_back(Echo {
-                uid: uid.into(),
-                version,
-                copies,
-                lists,
-                expires: now + LIFETIME,
-            });
+    /// Expects each of `watches` watches to deliver the events that `written` is proved to cause.
+    pub(super) fn expect(&mut self, written: &Written, watches: usize, lists: u64, now: Instant) {
+        let mut events = written.own_versions().len();
+        if written.outcome() == Outcome::Deleted {
+            events += 1;
         }
+        if events == 0 {
+            return;
+        }
+        if self.expected.len() == LIMIT {
+            self.expected.pop_front();
+        }
+        self.expected.push_back(Expected {
+            receipt: written.receipt().clone(),
+            events: events * watches,
+            lists,
+            expires: now + LIFETIME,
+        });
     }
 
-    /// The triggers that are not echoes.
+    /// Returns the triggers that are not proved to be echoes, and ticks off those that are.
+    ///
+    /// `lists` returns how many lists the watches that cover an object have made so far.
     pub(super) fn remove_from<'a>(
         &mut self,
         triggers: &'a [Trigger],
         lists: impl Fn(&Target) -> u64,
         now: Instant,
     ) -> Vec<&'a Trigger> {
-        let foreign = triggers
-            .iter()
-            .filter(|trigger| !self.take(trigger, &lists))
-            .collect();
-        // A relist may have swallowed echoes.
-        let lost = triggers
-            .iter()
-            .any(|trigger| matches!(trigger, Trigger::Relisted | Trigger::Overflow));
-        self.0
-            .retain(|echo| !lost && echo.copies > 0 && echo.expires > now);
-        if self.0.is_empty() {
-            self.0 = VecDeque::new();
+        let mut foreign = Vec::new();
+        for trigger in triggers {
+            if !self.tick_off(trigger, &lists) {
+                foreign.push(trigger);
+            }
+        }
+
+        // After a relist or an overflow, some of the expected events will never be seen.
+        if triggers.contains(&Trigger::Relisted) || triggers.contains(&Trigger::Overflow) {
+            self.expected.clear();
+        }
+        self.expected
+            .retain(|expected| expected.events > 0 && expected.expires > now);
+        // Most primaries are idle most of the time, so an empty queue gives its memory back.
+        if self.expected.is_empty() {
+            self.expected = VecDeque::new();
         }
         foreign
     }
 
-    fn take(&mut self, trigger: &Trigger, lists: impl Fn(&Target) -> u64) -> bool {
-        let (target, version) = match trigger {
-            Trigger::Changed {
-                target, version, ..
-            } => (target, Some(version)),
-            Trigger::Deleted { target, .. } => (target, None),
-            _ => return false,
+    /// Returns `true` if `trigger` is an expected echo, and counts it as having arrived.
+    fn tick_off(&mut self, trigger: &Trigger, lists: impl Fn(&Target) -> u64) -> bool {
+        let (Trigger::Changed { target, .. } | Trigger::Deleted { target, .. }) = trigger else {
+            return false;
         };
-        let echo = self.0.iter_mut().find(|echo| {
-            Some(&*echo.uid) == target.uid()
-                && echo.version.as_ref() == version
-                && echo.lists == lists(target)
-        });
-        echo.map(|echo| echo.copies = echo.copies.saturating_sub(1))
-            .is_some()
+        for expected in &mut self.expected {
+            let is_proved = expected.receipt.explains(trigger) == Certainty::Proved;
+            if is_proved && expected.lists == lists(target) {
+                expected.events = expected.events.saturating_sub(1);
+                return true;
+            }
+        }
+        false
     }
 }

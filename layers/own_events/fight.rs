@@ -1,122 +1,134 @@
-//! Notices someone undoing our write again and again, and slows our side down.
+//! Detects a *fight*, in which another writer keeps undoing our write, and slows our side of it.
 
 use std::time::Duration;
 
-use foldhash::HashMap;
 use lapstrake::{
-    ManagedFields, Snapshot, Target, Trigger, Version,
-    write::{Outcome, Write, Written},
+    ManagedFields, Snapshot, Target, Version,
+    write::{Write, Written},
 };
 use tokio::time::Instant;
 
-use super::memory::slot;
+use super::last_writes::Attempt;
 
-/// How many times running a write must be undone.
+/// A write that has been undone this many times in a row is in a fight.
 const THRESHOLD: u32 = 5;
-/// How soon after our write, beyond any delay of our own, the next must be needed for it to count as running.
-const PROMPTLY: Duration = Duration::from_secs(10);
+
+/// A write counts as undone "in a row" if we must repeat it within this time, not counting any
+/// delay that we have added ourselves.
+const WINDOW: Duration = Duration::from_secs(10);
+
+/// In a fight, our delay before each repair doubles from the first of these to the second.
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_secs(300);
 
-/// One primary's recent writes that changed something.
-#[derive(Default)]
-pub(super) struct Fights(HashMap<u64, Round>);
-
-struct Round {
+/// A recent write that changed its object, and how often the same write has been undone before.
+pub(super) struct Round {
     request: u64,
+    /// The resourceVersion at which the write left the object.
     version: Version,
     undone: u32,
-    /// When the next repair may run. In a fight that is later than the write.
+    /// When the next repair may run. Outside a fight, this is the time of the write.
     resumes: Instant,
-    /// In a fight: the object, and the primary as it was.
-    over: Option<Box<(Target, Snapshot)>>,
+    fight: Option<Box<Fight>>,
 }
 
-impl Fights {
-    /// Says whether the write is a round of a fight.
-    pub(super) fn record(
-        &mut self,
-        write: &Write,
-        request: u64,
+struct Fight {
+    /// The object that is being fought over.
+    object: Target,
+    /// The primary as it was at our last write. Once its spec changes, we no longer wait.
+    primary: Snapshot,
+}
+
+impl Round {
+    /// Describes the write that has just been made, given the `last` one to the same destination.
+    /// It logs a warning if the two are part of a fight.
+    pub(super) fn new(
+        last: Option<&Self>,
+        attempt: &Attempt<'_>,
         written: &Written,
         primary: &Snapshot,
         now: Instant,
-    ) -> bool {
-        // Each create with a generated name makes another object.
-        if written.outcome() == Outcome::Unchanged || write.target().key().name().is_empty() {
-            return false;
-        }
-        let touched = |last: &&Round| {
-            write
-                .live()
-                .is_none_or(|live| *live.version() != last.version)
+    ) -> Self {
+        let undone = match last {
+            Some(last) if last.was_undone_before(attempt, now) => last.undone + 1,
+            _ => 0,
         };
-        let last = self
-            .0
-            .get(&slot(write))
-            .filter(|last| last.request == request && now <= last.resumes + PROMPTLY);
-        let undone = last.filter(touched).map_or(0, |last| last.undone + 1);
-        let mut round = Round {
-            request,
+        let mut round = Self {
+            request: attempt.request,
             version: written.version().clone(),
             undone,
             resumes: now,
-            over: None,
+            fight: None,
         };
-        if let Some(excess) = undone.checked_sub(THRESHOLD) {
-            let delay = FIRST_DELAY
-                .saturating_mul(2u32.saturating_pow(excess))
-                .min(MAX_DELAY);
-            tracing::warn!(%write, undone, by = opponent(write, written), ?delay, "this write keeps being undone; backing off");
-            (round.resumes, round.over) = (
-                now + delay,
-                Some((write.target().clone(), primary.clone()).into()),
+        if let Some(doublings) = undone.checked_sub(THRESHOLD) {
+            let write = attempt.write;
+            let factor = 2u32.saturating_pow(doublings);
+            let delay = FIRST_DELAY.saturating_mul(factor).min(MAX_DELAY);
+            tracing::warn!(
+                %write,
+                undone,
+                by = opponent(write, written),
+                ?delay,
+                "this write keeps being undone; backing off"
             );
+            round.resumes = now + delay;
+            round.fight = Some(Box::new(Fight {
+                object: write.target().clone(),
+                primary: primary.clone(),
+            }));
         }
-        self.0.insert(slot(write), round);
-        undone >= THRESHOLD
+        round
     }
 
-    /// How long to wait, if all of `triggers` come from objects that are being fought over. A new spec never waits.
+    pub(super) fn is_fight(&self) -> bool {
+        self.fight.is_some()
+    }
+
+    pub(super) fn has_expired(&self, now: Instant) -> bool {
+        now > self.resumes + WINDOW
+    }
+
+    /// Returns how long a change to `object` must still wait for its repair, if this round is part
+    /// of a fight over that object and the primary's spec has not changed since.
     pub(super) fn backoff_remaining(
-        &mut self,
-        triggers: &[&Trigger],
+        &self,
+        object: &Target,
         primary: &Snapshot,
         now: Instant,
     ) -> Option<Duration> {
-        self.0.retain(|_, round| now <= round.resumes + PROMPTLY);
-        let wait = |trigger: &&Trigger| {
-            let (Trigger::Changed { target, .. } | Trigger::Deleted { target, .. }) = trigger
-            else {
-                return None;
-            };
-            let is_over_it = |(object, was): &(Target, Snapshot)| {
-                object.is_namesake_of(target) && was.asks_the_same_as(primary)
-            };
-            let round = self.0.values().find(|round| {
-                round.resumes > now && round.over.as_deref().is_some_and(is_over_it)
-            })?;
-            Some(round.resumes - now)
-        };
-        // `None` sorts first, so one other trigger ends the wait.
-        triggers.iter().map(wait).min().flatten()
+        let fight = self.fight.as_ref()?;
+        let applies = self.resumes > now
+            && fight.object.is_namesake_of(object)
+            && fight.primary.asks_the_same_as(primary);
+        applies.then(|| self.resumes - now)
+    }
+
+    /// Returns `true` if `attempt` repeats this write because someone has changed the object since.
+    fn was_undone_before(&self, attempt: &Attempt<'_>, now: Instant) -> bool {
+        let live = attempt.write.live();
+        let is_untouched = live.is_some_and(|live| *live.version() == self.version);
+        self.request == attempt.request && !self.has_expired(now) && !is_untouched
     }
 }
 
-/// The manager that our write took fields from, or else the last other one to write.
+/// Names the field manager that our write took fields from, or else the last other one to write.
 fn opponent(write: &Write, written: &Written) -> String {
-    let entries = |object: Option<&Snapshot>| {
-        object
-            .and_then(|object| object.managed_fields().ok())
-            .unwrap_or_default()
-    };
-    let (before, after) = (entries(write.live()), entries(written.snapshot()));
-    let others = before
+    let after = managed_fields(written.snapshot());
+    let likeliest = managed_fields(write.live())
         .into_iter()
-        .filter(|entry| entry.manager != write.manager());
-    let rank = |entry: &ManagedFields| (!after.contains(entry), entry.time.clone());
-    others.max_by_key(rank).map_or_else(
-        || "someone who left no field manager's name".into(),
-        |entry| entry.manager,
-    )
+        .filter(|entry| entry.manager != write.manager())
+        .max_by_key(|entry| {
+            let has_lost_fields = !after.contains(entry);
+            (has_lost_fields, entry.time.clone())
+        });
+    match likeliest {
+        Some(entry) => entry.manager,
+        None => "someone who left no field manager's name".into(),
+    }
+}
+
+fn managed_fields(object: Option<&Snapshot>) -> Vec<ManagedFields> {
+    object
+        .and_then(|object| object.managed_fields().ok())
+        .unwrap_or_default()
 }

@@ -1,7 +1,8 @@
-//! The remembered proof: the same request, on the state that it produced last time, changes nothing.
+//! Proves a write needless from memory: sending the same request again, to the state that it
+//! produced last time, changes nothing.
 //!
-//! That holds whatever the server and its webhooks make of the request, so it needs no knowledge of any kind. Only
-//! hashes are kept, and only in memory.
+//! That holds whatever the API server and its webhooks make of the request, so it needs no knowledge
+//! of any kind of object. Only hashes are kept, and only in the operator's memory.
 
 use std::{
     hash::{BuildHasher, Hash, Hasher, RandomState},
@@ -9,131 +10,84 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
 use lapstrake::{
-    Error, Snapshot, Version,
+    Snapshot, Version,
     write::{Body, Write, Written},
 };
 use tokio::time::Instant;
 
-/// A webhook or a CRD's defaults can change what a request comes to, with no event.
+use super::last_writes::Attempt;
+
+/// A change to a webhook or to a CRD's defaults can alter the effect of a request without any watch
+/// event. The result of a request is therefore trusted only for this long.
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-/// Keyed at random, so that nobody can craft a change that hashes like none.
+/// Hashes objects, which other people can write. It is SipHash with a random key, so that nobody
+/// can craft a change that leaves the hash as it was.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-/// Quicker, and also seeded at random, for what only we and the primary's author choose.
-static OWN_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
-#[derive(Default)]
-pub(super) struct Memory(HashMap<u64, Record>);
-
-struct Record {
+/// A request, and the state in which it left its object.
+pub(super) struct Remembered {
     request: u64,
-    /// It stands for one state only until the next list, which may find etcd restored or a schema changed.
+    /// The resourceVersion in the response. It identifies the state only until the next list, which
+    /// may find that etcd has been restored or that a CRD's defaults have changed.
     version: Version,
+    /// How many lists the watches that cover the object had made before the request.
     lists: u64,
     fingerprint: u64,
     expires: Instant,
 }
 
-impl Memory {
-    pub(super) fn proves_needless(
-        &self,
-        write: &Write,
-        request: u64,
-        live: &Snapshot,
-        lists: u64,
-    ) -> bool {
-        self.0.get(&slot(write)).is_some_and(|record| {
-            record.request == request
-                && (record.version == *live.version() && record.lists == lists
-                    || fingerprint(write, live) == Some(record.fingerprint))
+impl Remembered {
+    /// Returns `None` for a write that removed its object, or whose verb is not idempotent.
+    pub(super) fn new(attempt: &Attempt<'_>, written: &Written, now: Instant) -> Option<Self> {
+        let (Body::Apply(_) | Body::Update(_) | Body::MergePatch(_)) = attempt.write.body() else {
+            return None;
+        };
+        Some(Self {
+            request: attempt.request,
+            version: written.version().clone(),
+            lists: attempt.lists,
+            fingerprint: fingerprint(attempt.write, written.snapshot()?)?,
+            expires: now + LIFETIME,
         })
     }
 
-    pub(super) fn record(
-        &mut self,
-        write: &Write,
-        request: u64,
-        written: &Written,
-        lists: u64,
-        now: Instant,
-    ) {
-        let repeatable = matches!(
-            write.body(),
-            Body::Apply(_) | Body::Update(_) | Body::MergePatch(_)
-        );
-        match written
-            .snapshot()
-            .filter(|_| repeatable)
-            .and_then(|after| fingerprint(write, after))
-        {
-            Some(fingerprint) => {
-                let record = Record {
-                    request,
-                    version: written.version().clone(),
-                    lists,
-                    fingerprint,
-                    expires: now + LIFETIME,
-                };
-                self.0.insert(slot(write), record)
-            }
-            None => self.0.remove(&slot(write)),
-        };
-    }
-
-    pub(super) fn expire(&mut self, now: Instant) {
-        self.0.retain(|_, record| record.expires > now);
-    }
-}
-
-/// Names what a write goes to, and as whom.
-pub(super) fn slot(write: &Write) -> u64 {
-    OWN_HASHER.hash_one((
-        write.target().kind(),
-        write.target().key(),
-        write.is_status(),
-        write.manager(),
-    ))
-}
-
-/// Names what a write asks for.
-pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
-    let head = (write.body().verb(), write.is_forced());
-    Ok(match (write.body(), write.live()) {
-        (
-            Body::Create(sent) | Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent),
-            _,
-        ) => OWN_HASHER.hash_one((head, sent)),
-        (Body::JsonPatch(edit), Some(live)) => {
-            OWN_HASHER.hash_one((head, serde_json::to_vec(&*edit.changes(live)?).ok()))
+    /// Returns `true` if `attempt` repeats this request, and `live` is as this request left it.
+    pub(super) fn proves_needless(&self, attempt: &Attempt<'_>, live: &Snapshot) -> bool {
+        if self.request != attempt.request {
+            return false;
         }
-        _ => OWN_HASHER.hash_one(head),
-    })
+        let is_untouched = self.version == *live.version() && self.lists == attempt.lists;
+        is_untouched || fingerprint(attempt.write, live) == Some(self.fingerprint)
+    }
+
+    pub(super) fn has_expired(&self, now: Instant) -> bool {
+        self.expires <= now
+    }
 }
 
-/// Hashes all that the write could depend on or change. That is more than our own fields: a Secret's `stringData`
-/// is stored in `data`, which nobody owns.
+/// Hashes every part of `object` that `write` could depend on or change.
+///
+/// Hashing only the fields that we own would not be enough. For example, the API server stores a
+/// Secret's `stringData` in `data`, which no field manager then owns.
 fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
     let mut hasher = HASHER.build_hasher();
     object.uid().hash(&mut hasher);
-    for ours in object
-        .managed_fields()
-        .ok()?
-        .iter()
-        .filter(|entry| entry.is_of(write.manager(), write.is_status()))
-    {
-        (&ours.operation, &ours.api_version, &ours.fields).hash(&mut hasher);
+    for entry in object.managed_fields().ok()? {
+        if entry.is_of(write.manager(), write.is_status()) {
+            (&entry.operation, &entry.api_version, &entry.fields).hash(&mut hasher);
+        }
     }
     if !write.is_status() {
         object.hash_content(&mut hasher);
     }
-    // A kind with no status subresource keeps its status with the rest.
-    let reaches_status = match write.body() {
+    // If a kind has no status subresource, a write to the object itself can change its status.
+    let may_change_status = match write.body() {
         Body::Apply(sent) | Body::MergePatch(sent) => sent.get("status").is_some(),
         _ => true,
     };
-    if reaches_status || write.is_status() {
+    if may_change_status || write.is_status() {
         object.hash_status(&mut hasher);
     }
     Some(hasher.finish())

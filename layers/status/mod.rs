@@ -1,4 +1,4 @@
-//! Writes the primary's status once per pass, also after a failure.
+//! Writes the primary's status once in each reconcile, also when the reconcile fails.
 //!
 //! ```
 //! use lapstrake::{prelude::*, serde_json::json};
@@ -13,7 +13,7 @@
 //! let layer = StatusLayer::<Site>::new().ready_condition();
 //! ```
 //!
-//! With a hook that records failures:
+//! A hook can record failures in the status:
 //!
 //! ```
 //! # use lapstrake::prelude::*;
@@ -23,16 +23,19 @@
 //! });
 //! ```
 //!
-//! Two applies under one manager erase each other's fields. So the handler and the layers below stage their parts,
-//! through [`StatusExt`], and this layer applies them together. An `apply_status` below it is still sent at once, with
-//! the conditions kept.
+//! Two server-side applies under one field manager erase each other's fields. The handler and the
+//! layers below this one therefore stage their parts of the status through [`StatusExt`], and this
+//! layer sends all the parts in one apply. A call of `Context::apply_status` below this layer is
+//! still sent at once, and the layer adds our conditions to it so that they are kept.
 //!
-//! The layer sets `status.observedGeneration` on custom resources. A condition keeps its transition time until its
-//! status changes, and other writers' conditions stay. The status schema needs `observedGeneration` and, if any are
-//! set, `conditions` of Kubernetes' standard type.
+//! On a custom resource the layer also sets `status.observedGeneration`. A condition keeps its
+//! `lastTransitionTime` until its status changes, and the conditions of other writers are left as
+//! they are. The CRD's status schema must have `observedGeneration`. If conditions are set, it must
+//! also have `conditions`, as a list of Kubernetes' standard `Condition` type.
 
 mod compose;
 mod stage;
+mod writes;
 
 use std::{
     fmt,
@@ -41,26 +44,28 @@ use std::{
 };
 
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Error, ErrorKind, Next, Object, PassFuture, Phase,
-    Request, Result, Stack, Trigger, Version, error_chain,
-    write::{Body, Write, Writer, Written},
+    Action, BoxError, Context, Declaration, Error, ErrorKind, Kind, Next, Object, PassFuture,
+    Phase, Request, Result, Right, Stack, error_chain,
 };
 use parking_lot::Mutex;
 use serde_json::json;
-use stage::Stage;
-pub use stage::StatusExt;
 use tower::{Layer, Service};
 
 use super::own_events::{Mode, OwnEventsExt};
+use stage::Stage;
+pub use stage::StatusExt;
+use writes::{Final, Trail};
 
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "StatusLayer";
 
+/// The type of the condition that [`StatusLayer::ready_condition`] maintains.
 const READY: &str = "Ready";
 
 type ErrorHook<K> = dyn Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send + Sync;
 
-/// Writes the status. See the [module's docs](self).
+/// Writes the primary's status once in each reconcile. The [module's documentation](self) has
+/// examples.
 pub struct StatusLayer<K> {
     ready_condition: bool,
     observed_generation: bool,
@@ -68,36 +73,25 @@ pub struct StatusLayer<K> {
     declaration: Declaration,
 }
 
-/// Marks the write with which the layer ends a pass.
-#[derive(Clone)]
-struct Final;
-
-/// What has become of a primary through our writes.
-#[derive(Default)]
-struct Trail {
-    last_status: Option<Version>,
-    last_failed: bool,
-    /// In this pass only: a restore of etcd can bring a uid back.
-    gone: bool,
-}
-
 impl<K: Object> StatusLayer<K> {
-    /// A layer that writes what is staged, and `observedGeneration`.
+    /// Creates a layer that writes what each reconcile stages, and `status.observedGeneration`.
+    ///
+    /// A built-in kind gets no `observedGeneration`, because Kubernetes' own controller sets it.
     pub fn new() -> Self {
-        let kind = lapstrake::Kind::of::<K>();
-        // A built-in kind's own controller keeps that field.
-        let observed_generation = !kind.is_built_in();
+        let patch_status = Right::of::<K>(&["patch"]).subresource("status");
         Self {
             ready_condition: false,
-            observed_generation,
+            observed_generation: !Kind::of::<K>().is_built_in(),
             on_error: None,
-            declaration: super::writing_layer(NAME)
-                .uses(lapstrake::Right::of::<K>(&["patch"]).subresource("status")),
+            declaration: super::writing_layer(NAME).uses(patch_status),
         }
     }
 
-    /// Keeps a `Ready` condition: false with the error after a failure, false while terminating, and otherwise true,
-    /// unless the pass has set it.
+    /// Maintains a `Ready` condition on the primary.
+    ///
+    /// After a failed reconcile the condition is false, with the error as its message. After a
+    /// successful one it is what the reconcile has set. If the reconcile did not set it, it is false
+    /// for a primary that is being deleted, and otherwise true.
     #[must_use]
     pub fn ready_condition(self) -> Self {
         Self {
@@ -106,7 +100,7 @@ impl<K: Object> StatusLayer<K> {
         }
     }
 
-    /// Leaves `status.observedGeneration` out, for a schema that lacks it.
+    /// Stops the layer from writing `status.observedGeneration`, for a CRD that has no such field.
     #[must_use]
     pub fn without_observed_generation(self) -> Self {
         Self {
@@ -115,7 +109,9 @@ impl<K: Object> StatusLayer<K> {
         }
     }
 
-    /// Calls `hook` when the pass fails, so that it can stage a status. [`Context::attempt`] has the count.
+    /// Calls `hook` when a reconcile fails, so that it can stage a status that shows the failure.
+    ///
+    /// [`Context::attempt`] tells the hook how many earlier attempts have failed in a row.
     #[must_use]
     pub fn on_error(
         self,
@@ -127,131 +123,116 @@ impl<K: Object> StatusLayer<K> {
         }
     }
 
+    /// Runs the layers below, and then writes the status that they have staged.
     async fn run(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
-        let (outer, object, phase) = (req.context().clone(), req.object().clone(), req.phase());
-        outer.insert_extension(Stage {
-            primary: req.snapshot().clone(),
-            staged: Mutex::default(),
-        });
+        let object = req.object().clone();
+        let phase = req.phase();
+        let outer = req.context().clone();
+        outer.insert_extension(Stage::new(req.snapshot().clone()));
+        let stage = Stage::of(&outer)?;
         let trail = outer.object_state::<Mutex<Trail>>();
-        trail.lock().gone = false;
-        let is_echo = |trigger: &Trigger| matches!(trigger, Trigger::Changed { version, .. } if Some(version) == trail.lock().last_status.as_ref());
-        let echoes_a_failure = req.triggers().iter().all(is_echo) && trail.lock().last_failed;
-        req.wrap_writes(move |write, inner| complete(outer.clone(), inner, write));
+        let is_echo_of_failure = trail.lock().is_echo_of_failure(req.triggers());
+        req.wrap_writes(move |write, inner| writes::intercept(outer.clone(), inner, write));
         let cx = req.context().clone();
 
         let result = next.run(req).await;
-        // Where echoes are not filtered, an error whose text keeps changing would trigger itself for ever.
-        if matches!(phase, Phase::Gone | Phase::Unwatched)
-            || trail.lock().gone
-            || echoes_a_failure && result.is_err()
-        {
+        if matches!(phase, Phase::Gone | Phase::Unwatched) || stage.is_gone() {
             return result;
         }
-        trail.lock().last_failed = result.is_err();
-        match (self.send(&cx, &object, phase, &result).await, result) {
-            (Err(error), Ok(_)) => Err(error.into()),
-            (Err(error), failed) => {
-                tracing::warn!(
-                    error = error_chain(&error),
-                    "the failure is not in the status"
-                );
-                failed
+        // In a stack that does not filter echoes, writing a failure to the status triggers another
+        // reconcile. If the error's text differed each time, writing it again would loop for ever.
+        if is_echo_of_failure && result.is_err() {
+            return result;
+        }
+
+        self.stage_result(&cx, &stage, &object, phase, &result)?;
+        let sent = send(&cx, &stage, &*object).await;
+        trail.lock().end_pass(result.is_err());
+        match (result, sent) {
+            (result, Ok(())) => result,
+            (Ok(_), Err(refusal)) => Err(refusal.into()),
+            (Err(failure), Err(refusal)) => {
+                let error = error_chain(&refusal);
+                tracing::warn!(error, "the failure is not in the status");
+                Err(failure)
             }
-            (Ok(()), result) => result,
         }
     }
 
-    async fn send(
+    /// Stages what this layer itself says about the `result` of a reconcile.
+    fn stage_result(
         &self,
         cx: &Context,
+        stage: &Stage,
         object: &K,
         phase: Phase,
         result: &Result<Action>,
     ) -> Result<(), Error> {
-        let stage = Stage::of(cx)?;
-        let worked = !matches!(result, Ok(Action::Skipped | Action::Deferred(_)));
-        if self.ready_condition && worked {
-            let is_set = stage
-                .staged
-                .lock()
-                .conditions
-                .iter()
-                .any(|(name, _)| name == READY);
-            match result {
-                Err(error) => cx.set_condition(READY, false, "Failed", &error_chain(&**error))?,
-                Ok(_) if is_set => {}
-                Ok(_) if phase == Phase::Terminating => {
-                    cx.set_condition(READY, false, "Terminating", "it is being deleted")?
-                }
-                Ok(_) => cx.set_condition(READY, true, "Reconciled", "")?,
-            }
+        let has_run = !matches!(result, Ok(Action::Skipped | Action::Deferred(_)));
+        if self.ready_condition && has_run {
+            stage_ready(cx, stage, phase, result)?;
         }
-        if let (Some(hook), Err(error)) = (&self.on_error, result)
-            && let Err(error) = hook(object, error, cx)
+        if let Err(failure) = result
+            && let Some(hook) = &self.on_error
+            && let Err(error) = hook(object, failure, cx)
         {
             tracing::warn!(error = error_chain(&error), "the error hook failed");
         }
-        {
-            let mut staged = stage.staged.lock();
-            // After a failure that the status does not show, a new generation there would read as success.
-            let shows_failures =
-                self.ready_condition || self.on_error.is_some() && !staged.is_empty();
-            if self.observed_generation && worked && (result.is_ok() || shows_failures) {
-                staged.observed_generation = stage.primary.generation();
-            } else if let Some(fields) = &mut staged.fields {
-                fields.retain(|name, _| !self.observed_generation || name != "observedGeneration");
-            }
-            if staged.is_empty() {
-                return Ok(());
-            }
+        if !self.observed_generation {
+            return Ok(());
         }
-        match cx
-            .apply_status(object, json!({}))
-            .option(Final)
-            .mode(Mode::MatchAndFilter)
-            .await
-        {
-            Err(error) if error.to_string().contains("not declared in schema") => {
-                Err(error.remedy("add that field to the status in the CRD"))
-            }
-            Err(error) if error.kind() != ErrorKind::Gone => Err(error),
-            _ => Ok(()),
+
+        // Clients take a current `observedGeneration` without any sign of failure for success. So
+        // after a failure it is updated only if the status also shows that failure.
+        let mut staged = stage.staged.lock();
+        let shows_failure = self.ready_condition || (self.on_error.is_some() && !staged.is_empty());
+        if has_run && (result.is_ok() || shows_failure) {
+            staged.observed_generation = stage.primary.generation();
+        } else if let Some(fields) = &mut staged.fields {
+            fields.remove("observedGeneration");
         }
+        Ok(())
     }
 }
 
-/// Makes each apply of the primary's status whole, and notes what writes do to the primary.
-async fn complete(cx: Context, inner: Writer, mut write: Write) -> Result<Written> {
-    if write.target().uid() != cx.primary().uid() {
-        return inner.send(write).await;
-    }
-    let is_status = write.is_status();
-    if let Body::Apply(sent) = write.body()
-        && is_status
-        && write.manager() == cx.field_manager()
-    {
-        let stage = Stage::of(&cx)?;
-        let mut pending = stage.staged.lock();
-        if write.option::<Final>().is_none() {
-            pending.set_status(
-                sent["status"].as_object().cloned().unwrap_or_default(),
-                &stage.primary,
-            )?;
+/// Stages the `Ready` condition that goes with the `result` of a reconcile.
+fn stage_ready(
+    cx: &Context,
+    stage: &Stage,
+    phase: Phase,
+    result: &Result<Action>,
+) -> Result<(), Error> {
+    let is_set = stage
+        .staged
+        .lock()
+        .conditions
+        .iter()
+        .any(|(name, _)| name == READY);
+    match result {
+        Err(error) => cx.set_condition(READY, false, "Failed", &error_chain(&**error)),
+        Ok(_) if is_set => Ok(()),
+        Ok(_) if phase == Phase::Terminating => {
+            cx.set_condition(READY, false, "Terminating", "it is being deleted")
         }
-        let (staged, manager) = (pending.clone(), cx.field_manager().to_owned());
-        pending.fields = None;
-        *write.body_mut() =
-            Body::Apply(staged.compose(write.live().unwrap_or(&stage.primary), &manager)?);
-        write.rebuild_with(move |live| staged.compose(live, &manager));
+        Ok(_) => cx.set_condition(READY, true, "Reconciled", ""),
     }
-    let written = inner.send(write).await?;
-    let trail = cx.object_state::<Mutex<Trail>>();
-    trail.lock().gone = written.snapshot().is_none();
-    if is_status {
-        trail.lock().last_status = written.own_versions().last().cloned();
+}
+
+/// Applies everything that is staged. A primary that has been deleted meanwhile is no error.
+async fn send<K: Object>(cx: &Context, stage: &Stage, object: &K) -> Result<(), Error> {
+    if stage.staged.lock().is_empty() {
+        return Ok(());
     }
-    Ok(written)
+    // The apply is empty here, and `writes::intercept` fills it with what is staged.
+    let apply = cx.apply_status(object, json!({})).option(Final);
+    match apply.mode(Mode::MatchAndFilter).await {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::Gone => Ok(()),
+        Err(error) if error.to_string().contains("not declared in schema") => {
+            Err(error.remedy("add that field to the status in the CRD"))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 impl<K: Object> Default for StatusLayer<K> {
@@ -272,7 +253,7 @@ impl<K> Clone for StatusLayer<K> {
 
 impl<K> fmt::Debug for StatusLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct(NAME)
+        f.debug_struct("StatusLayer")
             .field("ready_condition", &self.ready_condition)
             .finish_non_exhaustive()
     }
@@ -290,7 +271,7 @@ impl<K, S> Layer<S> for StatusLayer<K> {
     }
 }
 
-/// The service of a [`StatusLayer`].
+/// The service that a [`StatusLayer`] wraps around the layers below it.
 #[derive(Clone, Debug)]
 pub struct Status<K, S> {
     layer: StatusLayer<K>,

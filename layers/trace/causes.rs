@@ -1,15 +1,18 @@
-//! The recent writes of every controller in this process, so that a pass can be linked to the one that caused it
-//! with no mark on the object.
+//! Remembers the recent writes of every controller in this process.
+//!
+//! When one controller's write triggers another controller, this lets the second trace link to the
+//! first, without storing a trace id on the object.
 
 use std::{
     collections::HashMap,
+    mem,
     sync::{Arc, LazyLock},
 };
 
 use lapstrake::{
-    Key, Kind, Result, Target, Trigger, Version,
+    Key, Kind, Result, Target, Trigger,
     telemetry::TraceParent,
-    write::{self, Outcome, Write, Written},
+    write::{Certainty, Outcome, Receipt, Write, Writer, Written},
 };
 use parking_lot::Mutex;
 
@@ -17,108 +20,123 @@ use parking_lot::Mutex;
 const OBJECTS: usize = 4096;
 const WRITES_PER_OBJECT: usize = 4;
 
-/// The newer writes, and the older.
-static RECENT: LazyLock<Mutex<[Causes; 2]>> = LazyLock::new(Mutex::default);
+static RECENT: LazyLock<Mutex<Recent>> = LazyLock::new(Mutex::default);
 
+/// The kind, namespace and name of an object.
 type Name = (Kind, Key);
-type Causes = HashMap<Name, Vec<Cause>>;
 
+/// Recent writes by object, newest first, in two generations. When the newer generation is full, it
+/// replaces the older one, which bounds the memory without tracking the age of each write.
+#[derive(Default)]
+struct Recent {
+    newer: HashMap<Name, Vec<Cause>>,
+    older: HashMap<Name, Vec<Cause>>,
+}
+
+/// The reconcile that made a write.
 #[derive(Clone, PartialEq)]
 pub(super) struct WritingPass {
     pub(super) controller: Arc<str>,
     pub(super) pass: TraceParent,
 }
 
-#[derive(PartialEq)]
-struct Cause(WritingPass, Effect);
-
-#[derive(PartialEq)]
-enum Effect {
-    /// Not answered yet. Its event can come first, and a quick pass be over by then.
-    InFlight,
-    Made(Version),
-    Deleted(Option<Box<str>>),
+/// A write that may trigger other controllers.
+struct Cause {
+    writer: WritingPass,
+    /// This is `None` while the write is in flight. Its watch event can arrive before its response,
+    /// and a quick reconcile can be over by the time that the response does.
+    receipt: Option<Receipt>,
 }
 
-fn name(target: &Target) -> Name {
+impl Recent {
+    fn insert(&mut self, name: Name, cause: Cause) {
+        if self.newer.len() >= OBJECTS {
+            self.older = mem::take(&mut self.newer);
+        }
+        let causes = self.newer.entry(name).or_default();
+        causes.truncate(WRITES_PER_OBJECT - 1);
+        causes.insert(0, cause);
+    }
+
+    /// Returns the reconcile whose write explains `trigger`, or else one that is writing the object.
+    fn writer_of(&self, trigger: &Trigger) -> Option<&WritingPass> {
+        let (Trigger::Changed { target, .. } | Trigger::Deleted { target, .. }) = trigger else {
+            return None;
+        };
+        let name = name_of(target);
+        let generations = [self.newer.get(&name), self.older.get(&name)];
+        let mut in_flight = None;
+        for cause in generations.into_iter().flatten().flatten() {
+            match &cause.receipt {
+                Some(receipt) if receipt.explains(trigger) != Certainty::No => {
+                    return Some(&cause.writer);
+                }
+                None if in_flight.is_none() => in_flight = Some(&cause.writer),
+                _ => {}
+            }
+        }
+        in_flight
+    }
+}
+
+fn name_of(target: &Target) -> Name {
     (target.kind().clone(), target.key().clone())
 }
 
-fn remember(name: Name, cause: Cause) {
-    let [newer, older] = &mut *RECENT.lock();
-    if newer.len() >= OBJECTS {
-        *older = std::mem::take(newer);
-    }
-    let causes = newer.entry(name).or_default();
-    causes.truncate(WRITES_PER_OBJECT - 1);
-    causes.insert(0, cause);
+/// Marks a write as in flight until this is dropped, which also happens if the write is cancelled.
+struct InFlight<'a> {
+    name: Name,
+    writer: &'a WritingPass,
 }
 
-/// Takes a write out of flight, also if it is cancelled.
-struct Flight(Name, Cause);
+impl<'a> InFlight<'a> {
+    fn begin(target: &Target, writer: &'a WritingPass) -> Self {
+        let name = name_of(target);
+        let cause = Cause {
+            writer: writer.clone(),
+            receipt: None,
+        };
+        RECENT.lock().insert(name.clone(), cause);
+        Self { name, writer }
+    }
+}
 
-impl Drop for Flight {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        for causes in RECENT
-            .lock()
-            .iter_mut()
-            .filter_map(|recent| recent.get_mut(&self.0))
-        {
-            causes.retain(|cause| *cause != self.1);
+        let Recent { newer, older } = &mut *RECENT.lock();
+        for generation in [newer, older] {
+            if let Some(causes) = generation.get_mut(&self.name) {
+                causes.retain(|cause| cause.receipt.is_some() || cause.writer != *self.writer);
+            }
         }
     }
 }
 
-pub(super) async fn note(
-    writer: WritingPass,
-    inner: write::Writer,
-    write: Write,
-) -> Result<Written> {
-    let flight = Flight(
-        name(write.target()),
-        Cause(writer.clone(), Effect::InFlight),
-    );
-    remember(flight.0.clone(), Cause(writer.clone(), Effect::InFlight));
+/// Sends `write`, and remembers that `writer` made it.
+pub(super) async fn note(writer: WritingPass, inner: Writer, write: Write) -> Result<Written> {
+    let _in_flight = InFlight::begin(write.target(), &writer);
     let written = inner.send(write).await?;
-    let effect = match written.outcome() {
-        Outcome::Created | Outcome::Changed => Effect::Made(written.version().clone()),
-        Outcome::Deleted => Effect::Deleted(written.target().uid().map(Into::into)),
-        _ => return Ok(written),
-    };
-    remember(name(written.target()), Cause(writer, effect));
+    if let Outcome::Created | Outcome::Changed | Outcome::Deleted = written.outcome() {
+        let cause = Cause {
+            writer: writer.clone(),
+            receipt: Some(written.receipt().clone()),
+        };
+        RECENT.lock().insert(name_of(written.target()), cause);
+    }
     Ok(written)
 }
 
-/// The passes of controllers other than `controller` whose writes are among `triggers`.
+/// Returns the reconciles of other controllers than `controller` whose writes caused `triggers`.
 pub(super) fn of(triggers: &[Trigger], controller: &str) -> Vec<TraceParent> {
-    let (recent, mut passes) = (RECENT.lock(), Vec::new());
+    let recent = RECENT.lock();
+    let mut passes = Vec::new();
     for trigger in triggers {
-        let (name, effect) = match trigger {
-            Trigger::Changed {
-                target, version, ..
-            } => (name(target), Effect::Made(version.clone())),
-            Trigger::Deleted { target, .. } => {
-                (name(target), Effect::Deleted(target.uid().map(Into::into)))
-            }
-            _ => continue,
-        };
-        let with = |effect: &Effect| {
-            recent
-                .iter()
-                .filter_map(|recent| recent.get(&name))
-                .flatten()
-                .find(|cause| cause.1 == *effect)
-        };
-        let writer = with(&effect)
-            .or_else(|| with(&Effect::InFlight))
-            .map(|cause| &cause.0);
-        passes.extend(
-            writer
-                .filter(|writer| {
-                    *writer.controller != *controller && !passes.contains(&writer.pass)
-                })
-                .map(|writer| writer.pass.clone()),
-        );
+        if let Some(writer) = recent.writer_of(trigger)
+            && *writer.controller != *controller
+            && !passes.contains(&writer.pass)
+        {
+            passes.push(writer.pass.clone());
+        }
     }
     passes
 }
