@@ -1,30 +1,39 @@
 //! `async fn(Request<K>) -> Result<Action, BoxError>`
 //!
-//! lapstrake is a library for Kubernetes operators in which reconciliation is a tower `Service`. The runtime
-//! watches, caches and queues; every policy is a [layer](layers) that you stack in a `ServiceBuilder`, beside
-//! tower's own and yours.
+//! lapstrake is a library for Kubernetes operators in which reconciliation is a tower `Service`.
+//! The runtime watches, caches and queues objects. Every policy, such as retries or finalizers, is
+//! a [layer](layers) that you stack in a `ServiceBuilder`, beside tower's layers and your own.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
+//! # Where to look
+//!
 //! | To | See |
 //! |---|---|
 //! | Choose what to watch or poll | [`Controller`], [`Source`], [`Poller`] |
-//! | Deploy it | [`Cli`], [`Right`] |
+//! | Deploy the operator | [`Cli`], [`Right`] |
 //! | Run in production | [`Operator`], [`Settings`], [`Health`] |
-//! | See what it does, and why | [`telemetry`], [`Context::event`], [`Settings::inspector`], [`DryRun`] |
-//! | Read and write in a pass | [`Context`], [`read`], [`write`](mod@write) |
+//! | See what the operator does | [`telemetry`], [`Context::event`], [`Settings::inspector`] |
+//! | Preview what the operator would change | [`DryRun`] |
+//! | Read and write during a reconcile | [`Context`], [`read`], [`write`](mod@write) |
 //! | Declare dependents and their order | [`layers::workflow`] |
-//! | Say when the next pass runs | [`Action`] |
+//! | Say when the next reconcile runs | [`Action`] |
 //! | Write a layer | [`from_fn`], [`Request`], [`Declaration`] |
 //! | Test against a real API server | `testkit`, behind the feature of that name |
 //!
-//! A *primary* is an object that a controller reconciles, and a *secondary* any other that it watches. A *pass* is
-//! one call of the stack for one primary, and a *trigger* is a reason for one. An *echo* is the watch event that
-//! our own write causes.
+//! # Terms
+//!
+//! - A *primary* is an object that a controller reconciles.
+//! - A *secondary* is any other object that the controller watches.
+//! - A *dependent* is an object or an external resource that the controller manages for a primary.
+//! - A *trigger* is a reason to reconcile a primary, such as a watch event or a timer.
+//! - An *echo* is the watch event that one of the controller's own writes causes.
+//! - A *pass* is one reconcile: one call of the stack of layers for one primary. The word appears
+//!   in the names of types, spans and metrics.
 
-// Lets `layers/` name the core as any other crate would.
+// This lets the code in `layers/` import from `lapstrake::`, as a layer in another crate would.
 extern crate self as lapstrake;
 
 #[path = "../layers/mod.rs"]
@@ -84,7 +93,7 @@ pub use stack::{
 pub use tower::BoxError;
 pub use {clap, json_patch, k8s_openapi, kube, serde_json, tower};
 
-/// Compiles the code in the manual.
+/// Includes the manual and the README as doc comments, so that their examples run as doctests.
 #[cfg(all(doctest, feature = "testkit"))]
 mod manual {
     #[doc = include_str!("../docs/deploying.md")]

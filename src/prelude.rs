@@ -1,4 +1,4 @@
-//! What nearly every operator uses: `use lapstrake::prelude::*;`
+//! The items that nearly every operator uses. Import them with `use lapstrake::prelude::*;`.
 
 #[doc(no_inline)]
 pub use std::{process::ExitCode, sync::Arc, time::Duration};

@@ -1,12 +1,22 @@
+//! Describes and classifies failures.
+
 use std::{any::Any, error::Error as StdError, fmt, iter, time::Duration};
 
-use kube::core::Status;
+use kube::core::{Status, response::StatusDetails};
 use tower::BoxError;
 
-/// What handlers and layers return. Any error converts into a [`BoxError`] with `?`.
+/// Part of the API server's message when the body of a server-side apply does not fit the schema.
+/// The server reports that mistake as a 5xx error, although a retry cannot succeed.
+const SCHEMA_MISMATCH: &str = "failed to create typed patch object";
+
+/// The result type of handlers and layers. The `?` operator converts any error into the default
+/// error type, [`BoxError`].
 pub type Result<T, E = BoxError> = std::result::Result<T, E>;
 
-/// An error that the library raised. Its message names the object, the operation, the cause and any remedy.
+/// An error that lapstrake raised.
+///
+/// Its message names the operation, the object, the cause and, if one is known, the fix. Use
+/// [`kind`](Self::kind) to tell errors apart in code.
 ///
 /// ```
 /// use lapstrake::{Context, ErrorKind, k8s_openapi::api::core::v1::Secret};
@@ -20,77 +30,96 @@ pub type Result<T, E = BoxError> = std::result::Result<T, E>;
 /// ```
 pub struct Error(Box<Inner>);
 
+/// The contents of an [`Error`], which are boxed to keep every `Result` small.
 struct Inner {
     kind: ErrorKind,
     message: String,
+    /// The API server's response, if the server refused a request.
     status: Option<Status>,
+    /// The layer's own error, in an error of kind [`ErrorKind::Layer`].
     source: Option<BoxError>,
 }
 
-/// The sorts of [`Error`].
+/// The category of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting, a kubeconfig or the order of layers is wrong.
+    /// A setting, a kubeconfig or the order of the layers is invalid.
     Config,
-    /// A call cannot work as it was made: an object with no name, say, or a read of a kind that is not watched.
+    /// The call cannot work as it was made. For example, it writes an object that has no name, or
+    /// reads a kind that is not watched.
     Usage,
-    /// The object does not fit its Rust type.
+    /// An object cannot be deserialized into its Rust type, or a watch event is malformed.
     Decode,
-    /// The object is gone, or never was. A namesake with another uid does not count.
+    /// The object has been deleted, or never existed. If the call was meant for one uid, an object
+    /// with the same name and another uid does not count as that object.
+    #[doc(alias = "NotFound")]
     Gone,
-    /// A create met an object of the same name.
+    /// A create failed because an object with the same name exists.
     AlreadyExists,
-    /// The caller's lock did not hold, or an unforced apply met another manager's field.
+    /// The caller's resourceVersion precondition failed, or a server-side apply without `force`
+    /// would have changed a field that another field manager owns.
     Conflict,
-    /// The object is not the primary's, or Kubernetes would not let it be.
+    /// The object is not owned by the primary, or Kubernetes does not allow the primary to own it.
     Ownership,
     /// The kind has no `status` subresource.
     NoStatus,
-    /// The object is larger than the server takes.
+    /// The object is larger than the API server accepts.
     TooLarge,
-    /// The server does not serve the kind.
+    /// The API server does not serve the kind, for example because its CRD is not installed.
     UnknownKind,
-    /// The server refused the credentials, or they lack the right.
+    /// The API server answered 401 Unauthorized or 403 Forbidden. Usually the credentials are
+    /// invalid, or they lack an RBAC permission.
+    #[doc(alias = "Unauthorized")]
     Forbidden,
-    /// The server answered with another error: see [`Error::status`].
+    /// The API server answered with an error that no other variant covers. [`Error::status`]
+    /// returns the response.
     Api,
-    /// No whole answer came from the server. A write may have landed all the same.
+    /// No complete response came from the API server. If the request was a write, the server may
+    /// still have performed it.
     Unreachable,
-    /// The pass that the context belongs to has ended.
+    /// A [`Context`](crate::Context) was used after its reconcile had ended.
     PassEnded,
-    /// The Lease has run out, so another replica may be leading.
+    /// This replica's Lease has expired, so another replica may be the leader.
     NotLeader,
-    /// A poller's fetch failed.
+    /// The fetch function of a [`Poller`](crate::Poller) failed.
     Poll,
     /// A handler or a layer panicked.
     Panic,
-    /// A layer failed with an error of its own, which is the source.
+    /// A layer failed with an error of its own type, which is this error's `source()`.
     Layer,
-    /// The test kit could not do as asked, or what it waited for did not happen.
+    /// An operation of the test kit failed, or a condition that the test kit waited for was never
+    /// met.
     Testkit,
 }
 
-/// What can cure an error, from the most hopeful to the least.
+/// What has to happen before a failed operation can succeed, as returned by [`Error::recourse`].
+///
+/// The variants are ordered from the most likely to clear up by itself to the least likely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Recourse {
-    /// Time. No answer came, the server was busy or failed, or the call lost a race.
+    /// Trying again may succeed. No response came, the API server was busy or failed, or the call
+    /// lost a race with another writer.
     RetrySoon,
-    /// A change in the cluster: to credentials, rights, a quota, a CRD, a namespace or someone else's object.
+    /// Something in the cluster must change first, such as credentials, RBAC permissions, a quota,
+    /// a CRD, a namespace or someone else's object.
     AwaitChange,
-    /// A person. The request is malformed, invalid or too large, and would be again.
+    /// A person must step in. The request is malformed, invalid or too large, so repeating it would
+    /// fail in the same way.
     Report,
 }
 
 impl Error {
-    /// The first of the library's errors in a chain of causes.
+    /// Returns the first lapstrake error among `error` and its chain of `source()`s.
     pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
         iter::successors(Some(error), |&error| error.source())
             .find_map(|error| error.downcast_ref())
     }
 
-    /// An error that reads "cannot `operation` `object`: `cause`". For layers' own refusals too.
+    /// Creates an error whose message is "cannot `operation` `object`: `cause`".
+    ///
+    /// Layers can use this to report their own failures in the same form as lapstrake's.
     pub fn cannot(
         kind: ErrorKind,
         operation: &str,
@@ -100,7 +129,8 @@ impl Error {
         Self::new(kind, format!("cannot {operation} {object}: {cause}"))
     }
 
-    /// The error for a panic that was caught, with its message.
+    /// Creates an [`ErrorKind::Panic`] error from the payload of a caught panic. The error quotes
+    /// the panic's message, if the payload is a string.
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
         let message = payload
             .downcast_ref::<&str>()
@@ -121,7 +151,7 @@ impl Error {
         }))
     }
 
-    /// Adds to the message what to do about it.
+    /// Appends advice on how to fix the error to its message, after a semicolon.
     #[must_use]
     pub fn remedy(mut self, remedy: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message.trim_end_matches('.'));
@@ -133,19 +163,23 @@ impl Error {
         self
     }
 
-    /// Takes back an error that went through a tower service, where a layer may have put its own.
+    /// Recovers an `Error` from the `BoxError` that a tower service returned.
+    ///
+    /// A layer may have failed with an error of another type. That error becomes the source of an
+    /// [`ErrorKind::Layer`] error whose message is "cannot `doing`".
     pub(crate) fn unbox(error: BoxError, doing: impl fmt::Display) -> Self {
-        error
-            .downcast()
-            .map(|error| *error)
-            .unwrap_or_else(|foreign| {
+        match error.downcast::<Self>() {
+            Ok(ours) => *ours,
+            Err(foreign) => {
                 let mut error = Self::new(ErrorKind::Layer, format!("cannot {doing}"));
                 error.0.source = Some(foreign);
                 error
-            })
+            }
+        }
     }
 
-    /// A copy, with any source folded into the message.
+    /// Returns a copy of this error. A source cannot be cloned, so the copy has the source's text
+    /// in its message instead.
     pub(crate) fn duplicate(&self) -> Self {
         Self(Box::new(Inner {
             kind: self.0.kind,
@@ -155,59 +189,55 @@ impl Error {
         }))
     }
 
-    /// What sort of error it is.
+    /// Returns the category of this error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The server's answer, if that is what failed.
+    /// Returns the `Status` that the API server sent, if this error is the server's refusal of a
+    /// request.
     pub fn status(&self) -> Option<&Status> {
         self.0.status.as_ref()
     }
 
-    /// What can cure it.
+    /// Returns what has to happen before the failed operation can succeed.
     pub fn recourse(&self) -> Recourse {
         use ErrorKind::*;
-        let is_about_fields = || {
-            let causes = self
-                .status()
-                .into_iter()
-                .flat_map(|status| &status.details)
-                .flat_map(|details| &details.causes);
-            causes
-                .into_iter()
-                .any(|cause| cause.reason == "FieldManagerConflict")
-        };
         match (self.kind(), self.code()) {
             (Config | Usage | NoStatus | TooLarge, _) => Recourse::Report,
             (Forbidden | UnknownKind | Ownership | Decode, _) => Recourse::AwaitChange,
-            (Conflict, _) if is_about_fields() => Recourse::AwaitChange,
+            (Conflict, _) if self.is_field_manager_conflict() => Recourse::AwaitChange,
             (Api, Some(408 | 410 | 425 | 429)) => Recourse::RetrySoon,
-            // The namespace is missing, or the CRD is being deleted.
+            // The namespace is missing (404), or the CRD is being deleted (405).
             (Api, Some(404 | 405)) => Recourse::AwaitChange,
             (Api, Some(..500)) => Recourse::Report,
-            // The server gives this when an apply does not fit the schema.
-            (Api, _)
-                if self
-                    .0
-                    .message
-                    .contains("failed to create typed patch object") =>
-            {
-                Recourse::Report
-            }
+            (Api, _) if self.0.message.contains(SCHEMA_MISMATCH) => Recourse::Report,
             _ => Recourse::RetrySoon,
         }
     }
 
-    /// How long the server asked us to wait before trying again, up to five minutes. Zero if it did not.
-    pub fn retry_after(&self) -> Duration {
-        let asked = self
-            .status()
-            .and_then(|status| status.details.as_ref())
-            .map_or(0, |details| details.retry_after_seconds);
-        Duration::from_secs(asked.min(300).into())
+    /// Returns `true` if the server refused an apply because of another manager's field.
+    fn is_field_manager_conflict(&self) -> bool {
+        self.details().is_some_and(|details| {
+            let mut causes = details.causes.iter();
+            causes.any(|cause| cause.reason == "FieldManagerConflict")
+        })
     }
 
+    /// Returns how long the API server asked us to wait before trying again, capped at five
+    /// minutes. Returns zero if the server did not ask for a delay.
+    pub fn retry_after(&self) -> Duration {
+        let seconds = self
+            .details()
+            .map_or(0, |details| details.retry_after_seconds);
+        Duration::from_secs(seconds.min(300).into())
+    }
+
+    fn details(&self) -> Option<&StatusDetails> {
+        self.status()?.details.as_ref()
+    }
+
+    /// Returns the HTTP status code, if this error is the API server's refusal of a request.
     pub(crate) fn code(&self) -> Option<u16> {
         self.status().map(|status| status.code)
     }
@@ -219,7 +249,8 @@ impl fmt::Display for Error {
     }
 }
 
-/// This is the form that a failing `main` prints, so it is the message too.
+/// Prints the message and its causes rather than the fields, because a `main` that returns an error
+/// prints the `Debug` form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&error_chain(self))
@@ -232,11 +263,14 @@ impl StdError for Error {
     }
 }
 
-/// An error and all its causes as one text, leaving out a cause that the text so far already quotes.
+/// Formats an error and its chain of `source()`s as one string, separated by colons.
+///
+/// A source is left out if the string already contains its text, because many errors quote their
+/// source in their own message.
 pub fn error_chain(error: &(dyn StdError + 'static)) -> String {
     let mut text = error.to_string();
-    for cause in iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string)
-    {
+    for source in iter::successors(error.source(), |&source| source.source()) {
+        let cause = source.to_string();
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
         }

@@ -1,10 +1,14 @@
+//! Lets a closure be part of a value that is compared and hashed.
+
 use std::{
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
 };
 
-/// A user's function, which is equal only to its own clones.
+/// A shared function that is compared and hashed by its address.
+///
+/// Closures cannot be compared by what they do, so a `Function` is equal only to its own clones.
 pub(crate) struct Function<F: ?Sized>(pub(crate) Arc<F>);
 
 impl<F: ?Sized> Clone for Function<F> {

@@ -1,8 +1,12 @@
+//! A small map whose keys are types.
+
 use std::{any::Any, sync::Arc};
 
 use parking_lot::Mutex;
 
-/// One value of each type. There are few, so a scan beats a map.
+/// A thread-safe collection that holds at most one value of each type.
+///
+/// It is expected to hold only a few values, so scanning a vector is faster than using a map.
 #[derive(Default)]
 pub(crate) struct Slots(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
 
@@ -13,13 +17,15 @@ impl Slots {
 
     pub(crate) fn get_or_default<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
         let mut slots = self.0.lock();
-        find(&slots).unwrap_or_else(|| {
-            let value = Arc::<T>::default();
-            slots.push(value.clone());
-            value
-        })
+        if let Some(value) = find(&slots) {
+            return value;
+        }
+        let value = Arc::<T>::default();
+        slots.push(value.clone());
+        value
     }
 
+    /// Stores `value`, and replaces any earlier value of the same type.
     pub(crate) fn insert<T: Any + Send + Sync>(&self, value: T) {
         let mut slots = self.0.lock();
         slots.retain(|slot| !slot.is::<T>());
@@ -36,10 +42,6 @@ impl Slots {
 }
 
 fn find<T: Any + Send + Sync>(slots: &[Arc<dyn Any + Send + Sync>]) -> Option<Arc<T>> {
-    slots
-        .iter()
-        .find(|slot| slot.is::<T>())?
-        .clone()
-        .downcast()
-        .ok()
+    let slot = slots.iter().find(|slot| slot.is::<T>())?;
+    slot.clone().downcast().ok()
 }

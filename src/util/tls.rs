@@ -1,5 +1,10 @@
-/// rustls panics if a program's crates enable two providers and nobody picks one. This picks kube's default, unless
-/// the program has picked already.
+//! Selects the cryptography provider that rustls uses.
+
+/// Installs ring, which is kube's default, as the process's rustls provider. Does nothing if the
+/// program has already installed a provider.
+///
+/// Without this call, rustls panics in a program whose crates enable two providers and select
+/// neither.
 #[allow(
     deprecated,
     reason = "kube's default provider, so that a build needs no second one"
