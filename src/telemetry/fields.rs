@@ -1,5 +1,7 @@
-//! Fields in text logs. A span's are formatted when it opens, though few spans are ever logged in, so the usual
-//! values take a short cut to the same text.
+//! Formats fields for text logs, with the same output as tracing-subscriber's default but faster.
+//!
+//! The logger formats a span's fields when the span opens, although most spans never have a line
+//! logged inside them. Common values therefore take a fast path.
 
 use std::{error::Error, fmt};
 
@@ -12,6 +14,8 @@ use tracing_subscriber::{
     },
 };
 
+/// A field formatter that writes simple fields directly. It leaves all other fields, and all
+/// coloured output, to [`DefaultFields`].
 pub(super) struct QuickFields;
 
 impl<'w> FormatFields<'w> for QuickFields {
@@ -29,64 +33,75 @@ impl<'w> FormatFields<'w> for QuickFields {
     }
 }
 
+/// Writes the fields of one span or event as `name=value` pairs, separated by spaces.
 struct Visitor<'w> {
     writer: Writer<'w>,
+    /// Whether no field has been written yet, so that the next field needs no space before it.
     is_first: bool,
+    /// The first error from the writer, which `Visit`'s methods have no way to return.
     result: fmt::Result,
 }
 
 impl Visitor<'_> {
-    fn quickly(&mut self, field: &Field, value: impl FnOnce(&mut Writer<'_>) -> fmt::Result) {
-        let gap = if std::mem::take(&mut self.is_first) {
-            ""
-        } else {
-            " "
-        };
-        let name = [gap, field.name(), "="]
-            .into_iter()
-            .try_for_each(|part| self.writer.write_str(part));
-        self.result = self.result.and(name).and(value(&mut self.writer));
+    /// Writes the field's name directly, and then calls `write_value`.
+    fn write_directly(
+        &mut self,
+        field: &Field,
+        write_value: impl FnOnce(&mut Writer<'_>) -> fmt::Result,
+    ) {
+        let is_first = std::mem::take(&mut self.is_first);
+        let separator = if is_first { "" } else { " " };
+        let wrote_name = write_all(&mut self.writer, [separator, field.name(), "="]);
+        let wrote_value = write_value(&mut self.writer);
+        self.result = self.result.and(wrote_name).and(wrote_value);
     }
 
-    fn as_usual(&mut self, record: impl FnOnce(&mut DefaultVisitor<'_>)) {
-        let mut visitor =
-            DefaultVisitor::new(self.writer.by_ref(), std::mem::take(&mut self.is_first));
+    /// Lets `record` write one field through tracing-subscriber's default visitor.
+    fn delegate(&mut self, record: impl FnOnce(&mut DefaultVisitor<'_>)) {
+        let is_first = std::mem::take(&mut self.is_first);
+        let mut visitor = DefaultVisitor::new(self.writer.by_ref(), is_first);
         record(&mut visitor);
         self.result = self.result.and(visitor.finish());
     }
 }
 
-/// The default visitor gives some names a meaning.
+fn write_all(writer: &mut Writer<'_>, parts: [&str; 3]) -> fmt::Result {
+    for part in parts {
+        writer.write_str(part)?;
+    }
+    Ok(())
+}
+
+/// Returns `false` for a field name that the default visitor may treat specially: `message`, names
+/// that start with `log.`, and raw identifiers such as `r#type`.
 fn is_ordinary(field: &Field) -> bool {
     field.name() != "message" && !field.name().contains(['.', '#'])
 }
 
+/// Returns `true` if `text` has only characters that `Debug` is sure to print without escaping.
+fn needs_no_escaping(text: &str) -> bool {
+    text.bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-./_".contains(&byte))
+}
+
 impl Visit for Visitor<'_> {
     fn record_str(&mut self, field: &Field, text: &str) {
-        if is_ordinary(field)
-            && text
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-./_".contains(&byte))
-        {
-            self.quickly(field, |writer| {
-                ["\"", text, "\""]
-                    .into_iter()
-                    .try_for_each(|part| writer.write_str(part))
-            });
+        if is_ordinary(field) && needs_no_escaping(text) {
+            self.write_directly(field, |writer| write_all(writer, ["\"", text, "\""]));
         } else {
-            self.as_usual(|visitor| visitor.record_str(field, text));
+            self.delegate(|visitor| visitor.record_str(field, text));
         }
     }
 
     fn record_error(&mut self, field: &Field, error: &(dyn Error + 'static)) {
-        self.as_usual(|visitor| visitor.record_error(field, error));
+        self.delegate(|visitor| visitor.record_error(field, error));
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         if is_ordinary(field) {
-            self.quickly(field, |writer| write!(writer, "{value:?}"));
+            self.write_directly(field, |writer| write!(writer, "{value:?}"));
         } else {
-            self.as_usual(|visitor| visitor.record_debug(field, value));
+            self.delegate(|visitor| visitor.record_debug(field, value));
         }
     }
 }
@@ -99,6 +114,7 @@ mod tests {
 
     use super::*;
 
+    /// Logs one event inside one span with the formatter `fields`, and returns the log.
     fn logged(fields: impl for<'w> FormatFields<'w> + Send + Sync + 'static) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();
         let log = tracing_subscriber::fmt()

@@ -94,10 +94,15 @@ use tracing::{Span, field};
 
 use crate::error::{Error, error_chain};
 
-/// The most of an error's text that a span, the inspector or a report keeps.
+/// The most bytes of an error's text that are kept in a span, the inspector or a dry run's report.
 const ERROR_BYTES: usize = 4096;
 
-/// Fills in the fields `error` and `error.type` of `span`, which must have declared them. It is then exported as failed.
+/// Records `error` in the fields `error` and `error.type` of `span`, so that the span is exported
+/// with the error status.
+///
+/// The span must have declared both fields when it was opened, for example as
+/// `tracing::field::Empty`. `error.type` is the [`ErrorKind`](crate::ErrorKind) of the first
+/// lapstrake error in the chain of sources, or `_OTHER` if the chain has none.
 pub fn record_failure(span: &Span, error: &(dyn StdError + 'static)) {
     if span.is_disabled() {
         return;
@@ -109,11 +114,12 @@ pub fn record_failure(span: &Span, error: &(dyn StdError + 'static)) {
     span.record("error", brief(error));
 }
 
+/// Formats an error and its sources as one string of at most [`ERROR_BYTES`].
 pub(crate) fn brief(error: &(dyn StdError + 'static)) -> String {
     cut(error_chain(error), ERROR_BYTES)
 }
 
-/// `text` in at most `bytes`, with a mark where it was cut.
+/// Truncates `text` to at most `bytes` bytes. A text that had to be shortened ends in an ellipsis.
 pub(crate) fn cut(mut text: String, bytes: usize) -> String {
     if text.len() > bytes {
         text.truncate(text.floor_char_boundary(bytes - '…'.len_utf8()));

@@ -1,42 +1,50 @@
+//! Identifies spans across traces and processes, in the W3C Trace Context format.
+
 use tracing::Span;
 
-/// What identifies a span from outside: the contents of a W3C `traceparent`. Without the `otel` feature there are none.
+/// The identity of a span, as a W3C `traceparent` header carries it: a trace id, a span id and
+/// flags.
+///
+/// A layer can keep one after its span has ended, and link later spans to it. Without the `otel`
+/// feature, both constructors always return `None`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TraceParent(backend::Context);
 
 impl TraceParent {
-    /// That of `span`, if traces are being exported.
+    /// Returns the identity of `span`, or `None` if the span has no OpenTelemetry context, as when
+    /// traces are not being exported.
     pub fn of(span: &Span) -> Option<Self> {
         backend::of(span).map(Self)
     }
 
-    /// Reads a `traceparent`, unless it is malformed.
+    /// Parses the value of a `traceparent` header or annotation. Returns `None` if the value is
+    /// malformed.
     pub fn parse(text: &str) -> Option<Self> {
         backend::parse(text).map(Self)
     }
 
-    /// The trace's id, in hexadecimal.
+    /// Returns the id of the trace, in hexadecimal.
     pub fn trace_id(&self) -> String {
         backend::trace_id(&self.0)
     }
 
-    /// Links `span` to this one. `relation` goes in the link's attribute `lapstrake.link`.
+    /// Adds to `span` a link to the span that `self` identifies. `relation` says how the two spans
+    /// are related, and is exported as the link's `lapstrake.link` attribute.
     pub fn link_from(&self, span: &Span, relation: &'static str) {
         backend::link(span, &self.0, relation);
     }
 }
 
-/// Names the current span in a request's headers.
+/// Adds a `traceparent` header that identifies the current span, if traces are being exported.
 pub(crate) fn propagate(headers: &mut http::HeaderMap) {
-    let header =
-        backend::of(&Span::current()).and_then(|context| backend::header(&context).try_into().ok());
-    headers.extend(
-        header.map(|header: http::HeaderValue| {
-            (http::HeaderName::from_static("traceparent"), header)
-        }),
-    );
+    if let Some(context) = backend::of(&Span::current())
+        && let Ok(value) = http::HeaderValue::try_from(backend::header(&context))
+    {
+        headers.insert(http::HeaderName::from_static("traceparent"), value);
+    }
 }
 
+/// The implementation on OpenTelemetry's span contexts.
 #[cfg(feature = "otel")]
 mod backend {
     use std::collections::HashMap;
@@ -47,20 +55,21 @@ mod backend {
     use tracing::Span;
     use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-    fn valid(context: &opentelemetry::Context) -> Option<Context> {
-        Some(context.span().span_context().clone()).filter(Context::is_valid)
+    /// Returns the identity of the span in `context`, or `None` if `context` holds no valid span.
+    fn span_in(context: &opentelemetry::Context) -> Option<Context> {
+        let span = context.span().span_context().clone();
+        span.is_valid().then_some(span)
     }
 
     pub(super) fn of(span: &Span) -> Option<Context> {
-        valid(&span.context())
+        span_in(&span.context())
     }
 
     pub(super) fn parse(text: &str) -> Option<Context> {
         let headers = HashMap::from([("traceparent".to_owned(), text.to_owned())]);
-        valid(
-            &TraceContextPropagator::new()
-                .extract_with_context(&opentelemetry::Context::new(), &headers),
-        )
+        let empty = opentelemetry::Context::new();
+        let context = TraceContextPropagator::new().extract_with_context(&empty, &headers);
+        span_in(&context)
     }
 
     pub(super) fn header(context: &Context) -> String {
@@ -81,6 +90,8 @@ mod backend {
     }
 }
 
+/// The implementation for builds without OpenTelemetry. Its `Context` type has no values, so no
+/// `TraceParent` can exist.
 #[cfg(not(feature = "otel"))]
 mod backend {
     pub(super) use std::convert::Infallible as Context;

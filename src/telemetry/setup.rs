@@ -1,12 +1,14 @@
-//! Logs and OTLP export, as the environment asks for them.
+//! Configures logging and OTLP trace export from environment variables.
 
 use std::{env, io::IsTerminal};
 
 use opentelemetry::{InstrumentationScope, trace::TracerProvider};
-use opentelemetry_otlp::{SpanExporter, WithTonicConfig, tonic_types::transport::ClientTlsConfig};
+use opentelemetry_otlp::{
+    ExporterBuildError, SpanExporter, WithTonicConfig, tonic_types::transport::ClientTlsConfig,
+};
 use opentelemetry_sdk::trace::{BatchSpanProcessor, SdkTracerProvider};
 use tokio::runtime::Runtime;
-use tracing::{Subscriber, level_filters::LevelFilter};
+use tracing::{Metadata, Subscriber, level_filters::LevelFilter};
 use tracing_subscriber::{
     EnvFilter, Layer,
     filter::{FilterExt, filter_fn},
@@ -16,17 +18,46 @@ use tracing_subscriber::{
 };
 
 use super::{export::Conventions, fields::QuickFields};
-use crate::error::{Error, ErrorKind, error_chain};
+use crate::{
+    error::{Error, ErrorKind, error_chain},
+    util::choose_cryptography,
+};
 
-/// Sends the spans that are still queued when it is dropped, which blocks for up to 5 s.
+/// A span that declares this field is left out of logs unless `RUST_LOG` enables `debug`.
+const DETAIL_FIELD: &str = "lapstrake.detail";
+
+/// Keeps trace export running.
+///
+/// Dropping the guard sends the spans that are still queued, which blocks for up to 5 s, and then
+/// ends the export.
 #[derive(Debug)]
 #[must_use = "dropping it ends the export"]
-pub struct Guard(Option<(SdkTracerProvider, Runtime)>);
+pub struct Guard(Option<Export>);
 
-/// Installs [`logs`] and [`layer`] as the program's subscriber.
+/// A running export of spans to a collector.
+#[derive(Debug)]
+struct Export {
+    provider: SdkTracerProvider,
+    /// The runtime on which the gRPC exporter does its I/O. Using the program's runtime could
+    /// deadlock: if that runtime has one thread, a flush would block the thread that has to send
+    /// the spans.
+    runtime: Runtime,
+}
+
+/// Installs a global `tracing` subscriber that writes logs and exports traces.
+///
+/// [`logs`] and [`layer`] describe the two halves, and the environment variables that configure
+/// them. Keep the returned guard until the program ends.
+///
+/// # Errors
+///
+/// Returns [`ErrorKind::Config`] if an environment variable is malformed, if the exporter cannot be
+/// built, or if the program already has a global subscriber. In the last case, add [`layer`] to
+/// that subscriber instead.
 pub fn init() -> Result<Guard, Error> {
     let (export, guard) = layer()?;
-    // Beside a layer that has no filter, even an absent one, every span is made and none can be left out.
+    // If traces are not exported, `export` is a `None` layer, which has no filter. Installing it
+    // would make tracing create every span, including those that the log filter rejects.
     let installed = match guard.0 {
         Some(_) => tracing_subscriber::registry()
             .with(export)
@@ -41,30 +72,42 @@ pub fn init() -> Result<Guard, Error> {
     Ok(guard)
 }
 
-/// Writes logs to standard error. `RUST_LOG` says which, by default `info` and above, and `LAPSTRAKE_LOG_FORMAT` is
-/// `text` or `json`. A line from within a pass names the pass, and its trace if traces are exported. From `debug` on
-/// it also names the node and the write.
+/// Returns a `tracing` layer that writes logs to standard error.
+///
+/// `RUST_LOG` selects the lines, by default those at `info` and above. `LAPSTRAKE_LOG_FORMAT` is
+/// `text`, which is the default, or `json`.
+///
+/// A line that is logged during a reconcile includes the fields of the reconcile's `pass` span,
+/// with the trace id if traces are exported. If `RUST_LOG` enables `debug` for any target, lines
+/// also include the spans that declare the field `lapstrake.detail`, such as those of writes and
+/// of workflow nodes.
+///
+/// # Errors
+///
+/// Returns [`ErrorKind::Config`] if `RUST_LOG` or `LAPSTRAKE_LOG_FORMAT` is malformed.
 pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, Error> {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
-    let filter = filter
+    let rust_log = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
         .parse(variable("RUST_LOG").unwrap_or_default())
         .map_err(|error| {
-            refuse("RUST_LOG", error)
+            invalid_variable("RUST_LOG", error)
                 .remedy("write levels and targets, as in `info,lapstrake=debug`")
         })?;
-    let passes = filter_fn(|span| span.is_span() && span.name() == "pass")
+
+    // The `pass` span is enabled whatever `RUST_LOG` says, so that a warning names its object even
+    // under `RUST_LOG=warn`.
+    let pass_spans = filter_fn(|metadata| metadata.is_span() && metadata.name() == "pass")
         .with_max_level_hint(LevelFilter::INFO);
-    // A span is formatted whether or not anything is logged in it, and these two sorts are most of them.
-    let is_detailed = filter.max_level_hint() > Some(LevelFilter::INFO);
-    let is_detail = |span: &tracing::Metadata<'_>| {
-        span.is_span() && span.fields().field("lapstrake.detail").is_some()
-    };
-    let details = filter_fn(move |span| is_detailed || !is_detail(span));
+
+    // The fields of an enabled span are formatted even if nothing is logged inside it. Most spans
+    // are detail spans, so disabling those saves most of that work.
+    let shows_details = rust_log.max_level_hint() > Some(LevelFilter::INFO);
+    let detail_filter = filter_fn(move |metadata| shows_details || !is_detail_span(metadata))
+        .with_max_level_hint(LevelFilter::TRACE);
+
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-    let log = match variable("LAPSTRAKE_LOG_FORMAT")
-        .map(|format| format.to_lowercase())
-        .as_deref()
-    {
+    let format = variable("LAPSTRAKE_LOG_FORMAT").map(|format| format.to_lowercase());
+    let log = match format.as_deref() {
         None | Some("text") => {
             let is_coloured = std::io::stderr().is_terminal() && variable("NO_COLOR").is_none();
             log.with_ansi(is_coloured).fmt_fields(QuickFields).boxed()
@@ -75,136 +118,182 @@ pub fn logs<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<impl Layer<S>, E
             .with_current_span(false)
             .boxed(),
         Some(other) => {
-            return Err(refuse("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}"))
-                .remedy("set `text` or `json`"));
+            let error = invalid_variable("LAPSTRAKE_LOG_FORMAT", format!("it is {other:?}"));
+            return Err(error.remedy("set `text` or `json`"));
         }
     };
-    Ok(log.with_filter(
-        filter
-            .and(details.with_max_level_hint(LevelFilter::TRACE))
-            .or(passes),
-    ))
+    Ok(log.with_filter(rust_log.and(detail_filter).or(pass_spans)))
 }
 
-/// Exports spans at `info` and above over OTLP, as the standard `OTEL_*` variables say. With no endpoint set it does
-/// nothing. For a program with a subscriber of its own:
+fn is_detail_span(metadata: &Metadata<'_>) -> bool {
+    metadata.is_span() && metadata.fields().field(DETAIL_FIELD).is_some()
+}
+
+/// Returns a `tracing` layer that exports spans at `info` and above over OTLP, and a guard that
+/// keeps the export running.
+///
+/// The standard `OTEL_*` environment variables configure the export. If they set no endpoint, the
+/// layer does nothing. Use this function in place of [`init`] if your program builds its own
+/// subscriber:
 ///
 /// ```no_run
 /// use tracing_subscriber::prelude::*;
 ///
 /// let (export, _telemetry) = lapstrake::telemetry::layer()?;
-/// tracing_subscriber::registry().with(export).with(tracing_subscriber::fmt::layer()).init();
+/// tracing_subscriber::registry()
+///     .with(export)
+///     .with(tracing_subscriber::fmt::layer())
+///     .init();
 /// # Ok::<_, lapstrake::Error>(())
 /// ```
 ///
-/// Spans wait in a queue of `OTEL_BSP_MAX_QUEUE_SIZE`, 2,048 by default, and are sent from another thread. If the
-/// collector cannot keep up they are dropped, with a warning.
+/// Finished spans wait in a queue of `OTEL_BSP_MAX_QUEUE_SIZE` entries, 2,048 by default, and
+/// another thread sends them. If the collector cannot keep up, spans are dropped with a warning.
+///
+/// # Errors
+///
+/// Returns [`ErrorKind::Config`] if the endpoint is not an HTTP or HTTPS URL, if the protocol is
+/// neither `grpc` nor `http/protobuf`, or if the exporter cannot be built.
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<(impl Layer<S>, Guard), Error> {
-    let guard = Guard(start()?);
-    let export = guard.0.as_ref().map(|(provider, _)| {
+    let guard = Guard(start_export()?);
+    let layer = guard.0.as_ref().map(|export| {
         let scope = InstrumentationScope::builder("lapstrake")
             .with_version(env!("CARGO_PKG_VERSION"))
             .build();
-        let export = tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope));
-        export
+        tracing_opentelemetry::layer()
+            .with_tracer(export.provider.tracer_with_scope(scope))
             .with_location(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
             .with_filter(LevelFilter::INFO)
     });
-    Ok((export, guard))
+    Ok((layer, guard))
 }
 
-fn start() -> Result<Option<(SdkTracerProvider, Runtime)>, Error> {
-    let is =
-        |name, value: &str| variable(name).is_some_and(|text| text.eq_ignore_ascii_case(value));
-    let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
-    let Some((name, endpoint)) = otlp_variable("ENDPOINT").filter(|_| !is_off) else {
+/// Starts exporting spans. Returns `None` if the environment disables export or sets no endpoint.
+fn start_export() -> Result<Option<Export>, Error> {
+    if variable_is("OTEL_SDK_DISABLED", "true") || variable_is("OTEL_TRACES_EXPORTER", "none") {
+        return Ok(None);
+    }
+    let Some(endpoint) = otlp_variable("ENDPOINT") else {
         return Ok(None);
     };
-    // The value is not quoted, since a URL may hold a password.
-    let url = endpoint.parse::<http::Uri>().ok().filter(|url| {
-        let has_bad_port = url
-            .authority()
-            .is_some_and(|at| at.port().is_none() && !at.as_str().ends_with(at.host()));
-        matches!(url.scheme_str(), Some("http" | "https"))
-            && url.host().is_some_and(|host| !host.is_empty())
-            && !has_bad_port
-    });
-    let url = url.ok_or_else(|| {
-        refuse(&name, "it is not an HTTP URL").remedy("write one such as http://collector:4318")
+    let url = parse_http_url(&endpoint.value).ok_or_else(|| {
+        // The error does not quote the value, because a URL may contain a password.
+        invalid_variable(&endpoint.name, "it is not an HTTP URL")
+            .remedy("write one such as http://collector:4318")
     })?;
-    let is_grpc = match otlp_variable("PROTOCOL") {
-        Some((_, protocol)) if protocol == "grpc" => true,
-        Some((name, protocol)) if protocol != "http/protobuf" => {
-            return Err(refuse(&name, format!("it is {protocol:?}"))
-                .remedy("set `grpc` or `http/protobuf`"));
-        }
-        _ => false,
-    };
+    let is_grpc = uses_grpc()?;
 
-    crate::util::choose_cryptography();
-    let fail = |error: &(dyn std::error::Error + 'static)| {
-        Error::cannot(ErrorKind::Config, "export", "traces", error_chain(error))
-    };
-    // gRPC needs a runtime. On the program's own, a flush that blocks its only thread would wait for itself.
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder
+    choose_cryptography();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .thread_name("otlp")
         .enable_all()
         .build()
-        .map_err(|error| fail(&error))?;
+        .map_err(|error| cannot_export(&error))?;
     let exporter = {
         let _entered = runtime.enter();
-        let grpc = || SpanExporter::builder().with_tonic();
-        match (is_grpc, url.scheme_str()) {
-            (true, Some("https")) => grpc()
-                .with_tls_config(ClientTlsConfig::new().with_native_roots())
-                .build(),
-            (true, _) => grpc().build(),
-            (false, _) => SpanExporter::builder().with_http().build(),
+        build_exporter(&url, is_grpc)
+    };
+    let exporter = match exporter {
+        Ok(exporter) => exporter,
+        Err(error) => {
+            // Dropping a runtime would panic if the caller is inside another runtime.
+            runtime.shutdown_background();
+            return Err(cannot_export(&error));
         }
     };
-    match exporter {
-        Ok(exporter) => {
-            let processor = Conventions(BatchSpanProcessor::builder(exporter).build());
-            Ok(Some((
-                SdkTracerProvider::builder()
-                    .with_span_processor(processor)
-                    .build(),
-                runtime,
-            )))
-        }
-        Err(error) => {
-            runtime.shutdown_background();
-            Err(fail(&error))
+    let processor = Conventions {
+        inner: BatchSpanProcessor::builder(exporter).build(),
+    };
+    let provider = SdkTracerProvider::builder()
+        .with_span_processor(processor)
+        .build();
+    Ok(Some(Export { provider, runtime }))
+}
+
+/// Builds the OTLP exporter. The exporter reads its endpoint from the environment by itself, so
+/// `url` only decides whether gRPC needs TLS.
+fn build_exporter(url: &http::Uri, is_grpc: bool) -> Result<SpanExporter, ExporterBuildError> {
+    if !is_grpc {
+        return SpanExporter::builder().with_http().build();
+    }
+    let mut builder = SpanExporter::builder().with_tonic();
+    if url.scheme_str() == Some("https") {
+        builder = builder.with_tls_config(ClientTlsConfig::new().with_native_roots());
+    }
+    builder.build()
+}
+
+/// Parses an `http` or `https` URL that has a host, and either a valid port or no port.
+fn parse_http_url(text: &str) -> Option<http::Uri> {
+    let url: http::Uri = text.parse().ok()?;
+    let is_http = matches!(url.scheme_str(), Some("http" | "https"));
+    let authority = url.authority()?;
+    // `Uri` accepts any text after the host's colon, and reports no port if it is not a number.
+    let has_bad_port =
+        authority.port().is_none() && !authority.as_str().ends_with(authority.host());
+    let is_valid = is_http && !authority.host().is_empty() && !has_bad_port;
+    is_valid.then_some(url)
+}
+
+/// Returns `true` if the environment selects gRPC, and `false` for the default, `http/protobuf`.
+fn uses_grpc() -> Result<bool, Error> {
+    let Some(protocol) = otlp_variable("PROTOCOL") else {
+        return Ok(false);
+    };
+    match protocol.value.as_str() {
+        "grpc" => Ok(true),
+        "http/protobuf" => Ok(false),
+        other => {
+            let error = invalid_variable(&protocol.name, format!("it is {other:?}"));
+            Err(error.remedy("set `grpc` or `http/protobuf`"))
         }
     }
 }
 
+/// Returns the trimmed value of an environment variable, or `None` if it is unset or blank.
 fn variable(name: &str) -> Option<String> {
-    env::var(name)
-        .ok()
-        .map(|text| text.trim().to_owned())
-        .filter(|text| !text.is_empty())
+    let value = env::var(name).ok()?;
+    let value = value.trim();
+    (!value.is_empty()).then(|| value.to_owned())
 }
 
-/// The name and value of the setting for traces, or else of the general one.
-fn otlp_variable(setting: &str) -> Option<(String, String)> {
-    let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{setting}"));
-    names
-        .into_iter()
-        .find_map(|name| variable(&name).map(|value| (name, value)))
+/// Returns `true` if an environment variable has the value `expected`, ignoring case.
+fn variable_is(name: &str, expected: &str) -> bool {
+    variable(name).is_some_and(|value| value.eq_ignore_ascii_case(expected))
 }
 
-fn refuse(name: &str, cause: impl std::fmt::Display) -> Error {
+/// An environment variable that is set. Its name is kept for error messages.
+struct Variable {
+    name: String,
+    value: String,
+}
+
+/// Reads `OTEL_EXPORTER_OTLP_TRACES_{setting}` or, if that is not set, the more general
+/// `OTEL_EXPORTER_OTLP_{setting}`.
+fn otlp_variable(setting: &str) -> Option<Variable> {
+    for signal in ["TRACES_", ""] {
+        let name = format!("OTEL_EXPORTER_OTLP_{signal}{setting}");
+        if let Some(value) = variable(&name) {
+            return Some(Variable { name, value });
+        }
+    }
+    None
+}
+
+fn invalid_variable(name: &str, cause: impl std::fmt::Display) -> Error {
     Error::cannot(ErrorKind::Config, "use", name, cause)
+}
+
+fn cannot_export(error: &(dyn std::error::Error + 'static)) -> Error {
+    Error::cannot(ErrorKind::Config, "export", "traces", error_chain(error))
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let Some((provider, runtime)) = self.0.take() else {
+        let Some(Export { provider, runtime }) = self.0.take() else {
             return;
         };
         if let Err(error) = provider.shutdown() {
