@@ -1,35 +1,47 @@
-use std::fmt::Write as _;
+//! Builds one request to the API server, and the errors that describe its failure.
 
 use http::{HeaderValue, Method, header};
 use kube::{client::Body, core::Status};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::refusal::{classify, withhold_values};
 use crate::{
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind},
 };
 
-/// One request to the API server, with what an error about it must say.
+/// One request to the API server. It also names the operation and the object in any error about the
+/// request.
 pub(crate) struct Call<'a> {
+    /// The verb for error messages, as in "cannot `operation` ConfigMap default/settings".
     operation: &'static str,
     kind: &'a Kind,
     namespace: Option<&'a str>,
+    /// The object's name, or `None` in a request for a whole collection.
     name: Option<&'a str>,
     method: Method,
+    /// The value of the `Accept` header.
     accept: &'static str,
     subresource: Option<&'static str>,
+    /// The URL-encoded query string, without the leading `?`.
     query: String,
-    body: Option<(&'static str, Vec<u8>)>,
+    body: Option<Payload>,
+}
+
+/// The body of a request, with the value of its `Content-Type` header.
+struct Payload {
+    media_type: &'static str,
+    bytes: Vec<u8>,
 }
 
 impl<'a> Call<'a> {
-    /// A GET of the objects of a kind, in one namespace or in all.
+    /// Starts a GET of the objects of `kind` in one namespace, or in all namespaces if `namespace`
+    /// is `None`.
     pub(crate) fn collection(
         operation: &'static str,
         kind: &'a Kind,
         namespace: Option<&'a str>,
     ) -> Self {
-        let query = String::new();
         Self {
             operation,
             kind,
@@ -38,12 +50,15 @@ impl<'a> Call<'a> {
             method: Method::GET,
             accept: "application/json",
             subresource: None,
-            query,
+            query: String::new(),
             body: None,
         }
     }
 
-    /// A GET of one object. A POST goes to its collection.
+    /// Starts a GET of one object.
+    ///
+    /// If [`sending`](Self::sending) changes the method to POST, the request goes to the object's
+    /// collection, and the name appears only in errors.
     pub(crate) fn object(operation: &'static str, kind: &'a Kind, key: &'a Key) -> Self {
         Self {
             name: Some(key.name()),
@@ -51,11 +66,14 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// A GET of the resources at the API version of a kind whose plural is not known yet, and so is empty.
+    /// Starts a GET of the list of resources that the API server serves at the API version of
+    /// `kind`. The plural of `kind` must be empty, so that the URL ends with the API version.
     pub(super) fn discovery(kind: &'a Kind) -> Self {
         Self::collection("discover", kind, None)
     }
 
+    /// Sends the request to a subresource, such as `status`, or to the main resource if
+    /// `subresource` is `None`.
     pub(crate) fn subresource(self, subresource: Option<&'static str>) -> Self {
         Self {
             subresource,
@@ -63,98 +81,96 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Sets the `Accept` header, which is `application/json` by default.
     pub(crate) fn accepting(self, accept: &'static str) -> Self {
         Self { accept, ..self }
     }
 
+    /// Returns the cluster that the request must go to, or `None` for the controller's own cluster.
     pub(super) fn cluster(&self) -> Option<&'a Cluster> {
         self.kind.cluster()
     }
 
+    /// Appends a query parameter.
     pub(crate) fn param(mut self, name: &str, value: &str) -> Self {
         self.query.reserve(64);
         form_urlencoded::Serializer::for_suffix(&mut self.query, 0).append_pair(name, value);
         self
     }
 
+    /// Sets the HTTP method and the body.
     pub(crate) fn sending(self, method: Method, media_type: &'static str, body: Vec<u8>) -> Self {
         Self {
             method,
-            body: Some((media_type, body)),
+            body: Some(Payload {
+                media_type,
+                bytes: body,
+            }),
             ..self
         }
     }
 
-    /// The server reads an apply as YAML, which refuses some characters that JSON lets stand raw, and takes others
-    /// for line breaks.
-    pub(crate) fn applying(self, mut text: String) -> Self {
-        let is_unsafe = |c: char| {
-            matches!(
-                c,
-                '\u{7f}'
-                    ..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
-            )
-        };
-        if text.contains('\u{7f}') || !text.is_ascii() && text.contains(is_unsafe) {
-            text = text
-                .chars()
-                .map(|c| {
-                    if is_unsafe(c) {
-                        format!("\\u{:04x}", u32::from(c))
-                    } else {
-                        c.into()
-                    }
-                })
-                .collect();
-        }
-        self.sending(Method::PATCH, "application/apply-patch+yaml", text.into())
+    /// Makes the request a server-side apply of the JSON in `text`.
+    pub(crate) fn applying(self, text: String) -> Self {
+        let body = escape_for_yaml(text);
+        self.sending(Method::PATCH, "application/apply-patch+yaml", body.into())
     }
 
+    /// Builds the HTTP request. The body moves into the request, so a call can be sent only once,
+    /// but it can still describe errors afterwards.
+    ///
+    /// Fails with [`ErrorKind::Usage`] if the name or the namespace cannot be part of a URL.
     pub(super) fn take_request(&mut self) -> Result<http::Request<Body>, Error> {
-        let name = self.name.filter(|_| self.method != Method::POST);
-        // Escaping cannot help these: servers and proxies resolve them as parts of the path.
-        if [self.namespace, name]
-            .into_iter()
-            .flatten()
-            .any(|part| matches!(part, "" | "." | "..") || part.contains('/'))
-        {
-            return Err(self
-                .error(
-                    ErrorKind::Usage,
-                    "that is not a name that an object can have",
-                )
-                .remedy(
-                    "give a name and a namespace that are not empty, `.` or `..`, and hold no `/`",
-                ));
+        let builder = http::Request::builder()
+            .method(&self.method)
+            .uri(self.uri()?)
+            .header(header::ACCEPT, HeaderValue::from_static(self.accept));
+        let request = match self.body.take() {
+            Some(Payload { media_type, bytes }) => builder
+                .header(header::CONTENT_TYPE, HeaderValue::from_static(media_type))
+                .body(bytes.into()),
+            None => builder.body(Body::empty()),
+        };
+        request.map_err(|error| self.error(ErrorKind::Usage, error))
+    }
+
+    /// Returns the path and the query string of the request.
+    fn uri(&self) -> Result<String, Error> {
+        // A create goes to the collection, and has the object's name only in its body.
+        let name = if self.method == Method::POST {
+            None
+        } else {
+            self.name
+        };
+        if self.namespace.is_some_and(alters_path) || name.is_some_and(alters_path) {
+            let cause = "that is not a name that an object can have";
+            return Err(self.error(ErrorKind::Usage, cause).remedy(
+                "give a name and a namespace that are not empty, `.` or `..`, and hold no `/`",
+            ));
         }
+
         let mut uri = api_root(self.kind.api_version());
-        let parts = [
-            self.namespace.map(|_| "namespaces"),
-            self.namespace,
-            Some(self.kind.plural()),
-            name,
-            self.subresource,
-        ];
-        for part in parts.into_iter().flatten().filter(|part| !part.is_empty()) {
-            push_segment(&mut uri, part);
+        if let Some(namespace) = self.namespace {
+            push_segment(&mut uri, "namespaces");
+            push_segment(&mut uri, namespace);
+        }
+        // The plural is empty in a discovery request.
+        for segment in [Some(self.kind.plural()), name, self.subresource] {
+            if let Some(segment) = segment
+                && !segment.is_empty()
+            {
+                push_segment(&mut uri, segment);
+            }
         }
         if !self.query.is_empty() {
-            uri.extend(["?", &self.query]);
+            uri.push('?');
+            uri.push_str(&self.query);
         }
-        let request = http::Request::builder()
-            .method(&self.method)
-            .uri(uri)
-            .header(header::ACCEPT, HeaderValue::from_static(self.accept));
-        match self.body.take() {
-            Some((media_type, body)) => request
-                .header(header::CONTENT_TYPE, HeaderValue::from_static(media_type))
-                .body(body.into()),
-            None => request.body(Body::empty()),
-        }
-        .map_err(|error| self.error(ErrorKind::Usage, error))
+        Ok(uri)
     }
 
-    /// `code` is `None` if no answer came.
+    /// Counts the request in the metric `lapstrake_api_requests_total`. `code` is the response's
+    /// status code, or `None` if no response came.
     pub(super) fn count(&self, code: Option<http::StatusCode>) {
         let verb = match self.method {
             Method::POST => "create",
@@ -164,11 +180,20 @@ impl<'a> Call<'a> {
             _ if matches!(self.operation, "list" | "watch" | "discover") => self.operation,
             _ => "get",
         };
-        let code = code.map_or_else(|| "none".into(), |code| code.as_str().to_owned());
-        metrics::counter!("lapstrake_api_requests_total", "verb" => verb, "kind" => self.kind.label(), "code" => code)
-            .increment(1);
+        let code = match code {
+            Some(code) => code.as_str().to_owned(),
+            None => "none".to_owned(),
+        };
+        metrics::counter!(
+            "lapstrake_api_requests_total",
+            "verb" => verb,
+            "kind" => self.kind.label(),
+            "code" => code,
+        )
+        .increment(1);
     }
 
+    /// Returns an error that names this request's operation, and its object or collection.
     pub(crate) fn error(&self, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
         let object = match (self.namespace, self.name) {
             (namespace, Some(name)) => format!("{} {}", self.kind, Key::new(namespace, name)),
@@ -178,6 +203,7 @@ impl<'a> Call<'a> {
         Error::cannot(kind, self.operation, object, cause)
     }
 
+    /// Returns the error for a request that got no response, or an incomplete or unreadable one.
     pub(crate) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         self.error(
             ErrorKind::Unreachable,
@@ -186,84 +212,63 @@ impl<'a> Call<'a> {
         .remedy("check that the cluster is up and that the kubeconfig points to it")
     }
 
-    /// Sorts the server's refusal, and adds the remedy.
+    /// Returns the error for a request that the API server refused with `status`. The error has the
+    /// matching [`ErrorKind`], and advice on the fix if there is any.
     pub(crate) fn refused(&self, mut status: Status) -> Error {
-        let details = status.details.as_ref();
-        let has_cause = |reason| {
-            details.is_some_and(|details| details.causes.iter().any(|cause| cause.reason == reason))
-        };
-        // etcd's and gRPC's limits come back as a plain 500; those on data and on annotations as a 422.
-        let too_large = status.code == 413
-            || status.code == 500
-                && ["request is too large", "ResourceExhausted"]
-                    .iter()
-                    .any(|text| status.message.contains(text))
-            || has_cause("FieldValueTooLong")
-                && ["1048576 bytes", "262144 bytes"]
-                    .iter()
-                    .any(|limit| status.message.contains(limit));
-        let missing = details
-            .filter(|details| !details.name.is_empty())
-            .map(|details| details.kind.as_str());
-        let (kind, remedy) = match status.code {
-            _ if too_large => (
-                ErrorKind::TooLarge,
-                "split the object, or keep the bulk of it outside the cluster",
-            ),
-            401 => (ErrorKind::Forbidden, "renew the credentials"),
-            403 if status.message.contains(" cannot ") => (
-                ErrorKind::Forbidden,
-                "grant that right in a Role or ClusterRole",
-            ),
-            403 => (ErrorKind::Forbidden, ""),
-            404 if missing.is_none() => (
-                ErrorKind::UnknownKind,
-                "install its CRD, or check the group and version",
-            ),
-            404 if missing == Some(self.kind.plural()) => (ErrorKind::Gone, ""),
-            409 if status.is_already_exists() => (
-                ErrorKind::AlreadyExists,
-                "use `apply` to create or change it",
-            ),
-            409 if has_cause("FieldManagerConflict") => (
-                ErrorKind::Conflict,
-                "leave those fields out, or force the apply",
-            ),
-            409 => (ErrorKind::Conflict, "read it again and repeat the change"),
-            _ => (ErrorKind::Api, ""),
-        };
-        if self.kind.is_secret()
-            && self.method != Method::GET
-            && matches!(status.code, 400 | 422 | 500)
-        {
+        // Classifying reads the server's message, so it must come before the message is withheld.
+        let (kind, remedy) = classify(&status, self.kind);
+        let is_secret_write = self.kind.is_secret() && self.method != Method::GET;
+        if is_secret_write && matches!(status.code, 400 | 422 | 500) {
             withhold_values(&mut status);
         }
-        let error = match kind {
+        let mut error = match kind {
             ErrorKind::UnknownKind => self.error(kind, "the server does not serve this kind"),
             _ => self.error(kind, format!("{} ({})", status.message, status.code)),
         };
-        if remedy.is_empty() {
-            error
-        } else {
-            error.remedy(remedy)
+        if let Some(remedy) = remedy {
+            error = error.remedy(remedy);
         }
-        .with_status(status)
+        error.with_status(status)
     }
 }
 
-/// The server quotes what it could not parse or would not accept. For a Secret, keep only where and why.
-fn withhold_values(status: &mut Status) {
-    status.message = "the server refused it, in words that may quote its values".into();
-    for cause in status
-        .details
-        .iter_mut()
-        .flat_map(|details| &mut details.causes)
-    {
-        cause.message.clear();
-        _ = write!(status.message, ", {} at `{}`", cause.reason, cause.field);
+/// Escapes the characters in `json` that would change its meaning if it were read as YAML.
+///
+/// The API server parses the body of a server-side apply as YAML. YAML rejects some characters that
+/// JSON allows unescaped in a string, and treats some others as line breaks.
+fn escape_for_yaml(json: String) -> String {
+    // DEL is the only such character in ASCII, so most bodies need no scan character by character.
+    let needs_escaping =
+        json.contains('\u{7f}') || (!json.is_ascii() && json.contains(is_unsafe_in_yaml));
+    if !needs_escaping {
+        return json;
     }
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_unsafe_in_yaml(c) {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }
 
+fn is_unsafe_in_yaml(c: char) -> bool {
+    let is_control = ('\u{7f}'..='\u{9f}').contains(&c);
+    let is_line_break = matches!(c, '\u{2028}' | '\u{2029}');
+    let is_byte_order_mark_or_invalid = matches!(c, '\u{feff}' | '\u{fffe}' | '\u{ffff}');
+    is_control || is_line_break || is_byte_order_mark_or_invalid
+}
+
+/// Returns `true` if using `name` as a path segment would send the request to a different resource.
+/// Percent-encoding cannot make such a name safe, because servers and proxies still resolve it as a
+/// part of the path.
+fn alters_path(name: &str) -> bool {
+    matches!(name, "" | "." | "..") || name.contains('/')
+}
+
+/// Returns the path under which an API version is served, such as `/api/v1` or `/apis/apps/v1`.
 fn api_root(api_version: &str) -> String {
     let mut path = String::with_capacity(192);
     path.push_str(if api_version.contains('/') {
@@ -277,6 +282,7 @@ fn api_root(api_version: &str) -> String {
     path
 }
 
+/// Appends a slash and the percent-encoded `segment` to `path`.
 fn push_segment(path: &mut String, segment: &str) {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
         .remove(b'-')

@@ -1,37 +1,42 @@
-//! Requests to one API server, over kube's client. kube's `Api` hides what the runtime needs: status codes, a
-//! list's version, and objects that do not decode.
+//! Sends requests to a cluster's API server through kube's `Client`.
+//!
+//! This module does not use kube's `Api`, which hides things that the runtime needs: status codes,
+//! the resourceVersion of a list, and objects that cannot be deserialized.
 
 use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
-use kube::{
-    client::Body,
-    core::{Status, response::StatusDetails},
-};
+use kube::{client::Body, core::Status};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Call;
 use crate::{
     error::{Error, ErrorKind, Recourse, error_chain},
-    object::{Cluster, Key, Kind, Received, Snapshot, Version},
+    object::{Cluster, Key, Kind, Received, Snapshot, Unauthorized, Version},
     telemetry,
 };
 
-/// Bounds each half of a request, whatever client the user brought. The server gives up after 60 s itself.
-const REQUEST_LIMIT: Duration = Duration::from_secs(65);
-/// Longer than the longest standard retry.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(360);
+/// The time limit for a response's headers to arrive, and then again for its body. It applies even
+/// if the user's client has no timeouts. The API server itself gives up after 60 s.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+/// How long health checks report a 401 response if no request succeeds after it. This is longer
+/// than the longest default retry delay, five minutes, so the report lasts from retry to retry.
+const UNAUTHORIZED_MEMORY: Duration = Duration::from_secs(360);
+/// The number of objects in each page of a list, as the value of the `limit` parameter.
 const PAGE_SIZE: &str = "500";
+/// How many times in a row the request for one page is retried before the whole list fails.
 const PAGE_RETRIES: u32 = 4;
 
-/// A successful answer.
+/// A successful response, with its whole body.
 pub(crate) struct Reply {
+    /// Whether the status code was 201 Created.
     pub(crate) created: bool,
     pub(crate) text: String,
 }
 
+/// One page of the response to a list request.
 #[derive(Deserialize)]
 struct Page<'a> {
     metadata: ListMeta,
@@ -40,62 +45,62 @@ struct Page<'a> {
 }
 
 impl Cluster {
-    /// Sends a call, to its kind's cluster if that is another, and returns a successful response with its body still to come.
+    /// Sends `call`, and returns a successful response as soon as its headers arrive. Any other
+    /// response becomes an error.
+    ///
+    /// If the call's kind belongs to another cluster, the request goes to that cluster.
     pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
         let mut request = call.take_request()?;
         telemetry::propagate(request.headers_mut());
         let cluster = call.cluster().unwrap_or(self);
-        let response = within_limit(cluster.client().send(request)).await;
+        let response = with_timeout(cluster.client().send(request)).await;
         call.count(response.as_ref().ok().map(http::Response::status));
         let response = response.map_err(|cause| call.unreachable(cause))?;
         let code = response.status();
         if code.is_success() {
-            cluster.last_unauthorized().lock().take();
+            *cluster.last_unauthorized().lock() = None;
             return Ok(response);
         }
-        let asked = response
-            .headers()
-            .get(http::header::RETRY_AFTER)
-            .and_then(|value| value.to_str().ok()?.parse().ok());
-        let body = within_limit(response.into_body().collect_bytes())
+
+        let retry_after = retry_after_seconds(response.headers());
+        let body = with_timeout(response.into_body().collect_bytes())
             .await
             .unwrap_or_default();
-        // An unknown group, and a proxy, answer in plain text.
-        let mut status = serde_json::from_slice(&body)
-            .unwrap_or_else(|_| Status::failure(String::from_utf8_lossy(&body).trim(), ""));
-        if let Some(seconds) = asked {
-            let none = || serde_json::from_str("{}").ok();
-            status.details = status.details.or_else(none).map(|details| StatusDetails {
-                retry_after_seconds: seconds,
-                ..details
-            });
-        }
-        let error = call.refused(status.with_code(code.as_u16()));
+        let error = call.refused(parse_status(code, &body, retry_after));
         if code == http::StatusCode::UNAUTHORIZED {
-            *cluster.last_unauthorized().lock() = Some((Instant::now(), error.duplicate()));
+            *cluster.last_unauthorized().lock() = Some(Unauthorized {
+                received_at: Instant::now(),
+                error: error.duplicate(),
+            });
         }
         Err(error)
     }
 
-    /// The 401 that the last answer was, if it is recent. Open watches go on whatever becomes of the credentials.
+    /// Returns the error from a recent 401 Unauthorized response, unless a request has succeeded
+    /// since that response.
+    ///
+    /// Health checks need this, because watches that are already open keep working after the
+    /// credentials have expired or been revoked.
     pub(crate) fn refusal(&self) -> Option<Error> {
-        self.last_unauthorized()
-            .lock()
-            .as_ref()
-            .filter(|(at, _)| at.elapsed() < REFUSAL_MEMORY)
-            .map(|(_, error)| error.duplicate())
+        let last = self.last_unauthorized().lock();
+        let unauthorized = last.as_ref()?;
+        let is_recent = unauthorized.received_at.elapsed() < UNAUTHORIZED_MEMORY;
+        is_recent.then(|| unauthorized.error.duplicate())
     }
 
+    /// Sends `call`, and reads the whole body of a successful response. Any other response becomes
+    /// an error.
     pub(crate) async fn send(&self, call: &mut Call<'_>) -> Result<Reply, Error> {
         let response = self.open(call).await?;
         let created = response.status() == http::StatusCode::CREATED;
-        let body = within_limit(response.into_body().collect_bytes())
+        let body = with_timeout(response.into_body().collect_bytes())
             .await
             .map_err(|cause| call.unreachable(cause))?;
         let text = String::from_utf8(body.into()).map_err(|error| call.unreachable(error))?;
         Ok(Reply { created, text })
     }
 
+    /// Reads one object from the API server. Returns `None` if the object does not exist.
     pub(crate) async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Snapshot>, Error> {
         let mut call = Call::object("get", kind, key);
         match self.send(&mut call).await {
@@ -107,9 +112,13 @@ impl Cluster {
         }
     }
 
-    /// Lists in pages, handing each object to `each`, and returns the version that all pages were read at.
+    /// Lists objects, passes each one to `each`, and returns the resourceVersion of the list.
     ///
-    /// It names no version, so the server answers with its latest state and a cache never goes back in time.
+    /// `request` builds the call, once for each page. If `paged` is `true`, the server is asked for
+    /// pages of [`PAGE_SIZE`] objects, which are all read at the same resourceVersion.
+    ///
+    /// The request sets no `resourceVersion` parameter. The server therefore answers with its
+    /// latest state, and a cache that is filled from the list never goes back to an older state.
     pub(crate) async fn list<'a>(
         &self,
         kind: &Kind,
@@ -117,53 +126,47 @@ impl Cluster {
         paged: bool,
         mut each: impl FnMut(Snapshot),
     ) -> Result<Version, Error> {
-        let (mut token, mut failures): (Option<String>, _) = (None, 0);
+        let mut continue_token: Option<String> = None;
+        let mut failures = 0;
         loop {
-            let mut call = if paged {
-                request().param("limit", PAGE_SIZE)
-            } else {
-                request()
-            };
-            if let Some(token) = &token {
+            let mut call = request();
+            if paged {
+                call = call.param("limit", PAGE_SIZE);
+            }
+            if let Some(token) = &continue_token {
                 call = call.param("continue", token);
             }
+            // Pages after the first are retried here. If each failure restarted the whole list, a
+            // list with many pages might never finish.
+            let may_retry = continue_token.is_some() && failures < PAGE_RETRIES;
             let reply = match self.send(&mut call).await {
-                // With many pages, a list that began again at each failure would never end.
-                Err(error)
-                    if token.is_some()
-                        && failures < PAGE_RETRIES
-                        && error.recourse() == Recourse::RetrySoon
-                        && error.code() != Some(410) =>
-                {
+                Ok(reply) => reply,
+                Err(error) if may_retry && is_page_worth_retrying(&error) => {
                     failures += 1;
-                    sleep(
-                        error.retry_after()
-                            + Duration::from_millis(fastrand::u64(50..100) << failures),
-                    )
-                    .await;
+                    let backoff = Duration::from_millis(fastrand::u64(50..100) << failures);
+                    sleep(error.retry_after() + backoff).await;
                     continue;
                 }
-                reply => reply?,
+                Err(error) => return Err(error),
             };
             failures = 0;
+
             let page: Page<'_> =
                 serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
             for item in page.items.unwrap_or_default() {
-                each(Snapshot::new(kind, &item).map_err(|error| call.unreachable(error))?);
+                let object = Snapshot::new(kind, &item).map_err(|error| call.unreachable(error))?;
+                each(object);
             }
-            token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if token.is_none() {
-                return Ok(page
-                    .metadata
-                    .resource_version
-                    .unwrap_or_default()
-                    .as_str()
-                    .into());
+            continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if continue_token.is_none() {
+                let version = page.metadata.resource_version.unwrap_or_default();
+                return Ok(Version::from(version.as_str()));
             }
         }
     }
 
-    /// Finds the plural and the scope of a kind that an untyped object names.
+    /// Finds the plural and the scope of the kind called `name` at `api_version`, which an untyped
+    /// object does not state. A successful result is cached for the life of the `Cluster`.
     pub(crate) async fn discover(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
         let id = (api_version.to_owned(), name.to_owned());
         if let Some(kind) = self.discovered().lock().get(&id) {
@@ -174,39 +177,76 @@ impl Cluster {
         Ok(kind)
     }
 
-    /// Fails with `UnknownKind` if the kind is not served. Every client may ask this.
+    /// Asks the API server for the plural and the scope of a kind, without using the cache.
+    ///
+    /// Fails with [`ErrorKind::UnknownKind`] if the server does not serve the kind. Kubernetes lets
+    /// every client use discovery, so the request needs no RBAC permission of its own.
     pub(crate) async fn discover_afresh(
         &self,
         api_version: &str,
         name: &str,
     ) -> Result<Kind, Error> {
-        let unknown = Kind::new(api_version, name, "");
-        let mut call = Call::discovery(&unknown);
+        let without_plural = Kind::new(api_version, name, "");
+        let mut call = Call::discovery(&without_plural);
         let reply = self.send(&mut call).await?;
         let served: APIResourceList =
             serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+        // A subresource, such as `deployments/status`, can be listed with the same kind.
         let resource = served
             .resources
             .iter()
             .find(|resource| resource.kind == name && !resource.name.contains('/'));
-        let resource =
-            resource.ok_or_else(|| call.refused(Status::failure("", "NotFound").with_code(404)))?;
+        let Some(resource) = resource else {
+            return Err(call.refused(Status::failure("", "NotFound").with_code(404)));
+        };
         let kind = Kind::new(api_version, name, &resource.name);
-        Ok(if resource.namespaced {
-            kind
+        if resource.namespaced {
+            Ok(kind)
         } else {
-            kind.cluster_scoped()
-        })
+            Ok(kind.cluster_scoped())
+        }
     }
 }
 
-/// Not an `async fn`, whose future would hold `io` twice.
-fn within_limit<T>(
+/// Returns `true` if asking for the same page again may succeed. A 410 Gone response means that the
+/// continue token has expired, and then only a new list can succeed.
+fn is_page_worth_retrying(error: &Error) -> bool {
+    error.recourse() == Recourse::RetrySoon && error.code() != Some(410)
+}
+
+/// Returns the value of the `Retry-After` header, if it is a number of seconds.
+fn retry_after_seconds(headers: &http::HeaderMap) -> Option<u32> {
+    let value = headers.get(http::header::RETRY_AFTER)?;
+    value.to_str().ok()?.parse().ok()
+}
+
+/// Builds the `Status` of a failed response from its code, its body and its `Retry-After` header.
+fn parse_status(code: http::StatusCode, body: &[u8], retry_after: Option<u32>) -> Status {
+    // The body is plain text if it comes from a proxy, or if the API group is not served.
+    let mut status = serde_json::from_slice(body)
+        .unwrap_or_else(|_| Status::failure(String::from_utf8_lossy(body).trim(), ""));
+    if let Some(seconds) = retry_after {
+        if status.details.is_none() {
+            // kube's `StatusDetails` does not implement `Default`.
+            status.details = serde_json::from_str("{}").ok();
+        }
+        if let Some(details) = &mut status.details {
+            details.retry_after_seconds = seconds;
+        }
+    }
+    status.with_code(code.as_u16())
+}
+
+/// Runs `io` for at most [`REQUEST_TIMEOUT`], and turns its error or the timeout into a message.
+///
+/// This is not an `async fn`, because the future of an `async fn` would have room for `io` twice.
+fn with_timeout<T>(
     io: impl Future<Output = kube::Result<T>>,
 ) -> impl Future<Output = Result<T, String>> {
-    timeout(REQUEST_LIMIT, io).map(|ended| match ended {
+    timeout(REQUEST_TIMEOUT, io).map(|result| match result {
+        Ok(Ok(value)) => Ok(value),
         Ok(Err(kube::Error::Service(error))) => Err(error_chain(&*error)),
-        Ok(result) => result.map_err(|error| error_chain(&error)),
-        Err(_) => Err(format!("timed out after {REQUEST_LIMIT:?}")),
+        Ok(Err(error)) => Err(error_chain(&error)),
+        Err(_) => Err(format!("timed out after {REQUEST_TIMEOUT:?}")),
     })
 }

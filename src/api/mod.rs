@@ -4,9 +4,12 @@ mod access;
 mod call;
 mod client;
 mod cluster;
+mod kubeconfig;
+mod refusal;
 
 pub(crate) use access::Access;
 pub(crate) use call::Call;
-pub use client::{client, client_for, read_kubeconfig};
-pub(crate) use client::{impersonating, infer_config};
+pub use client::{client, client_for};
 pub(crate) use cluster::Reply;
+pub use kubeconfig::read_kubeconfig;
+pub(crate) use kubeconfig::{impersonating, infer_config};

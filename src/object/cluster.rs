@@ -14,24 +14,37 @@ use tokio::time::Instant;
 use super::Kind;
 use crate::error::Error;
 
-/// Another cluster, to watch, read and write through its own client. Cheap to clone; clones are the same cluster.
+/// A handle to a Kubernetes cluster, with the client that reaches it.
+///
+/// Use a `Cluster` to watch, read and write objects in a cluster other than the controller's own.
+/// Cloning is cheap. A `Cluster` is equal only to its clones, so create one handle for each cluster
+/// and share it.
 ///
 /// ```
 /// # use lapstrake::{Cluster, Source, k8s_openapi::api::core::v1::ConfigMap, prelude::*};
-/// # async fn example(client: lapstrake::kube::Client, cx: Context, settings: ConfigMap) -> Result<()> {
+/// # async fn example(client: Client, cx: Context, settings: ConfigMap) -> Result<()> {
 /// let edge = Cluster::new("edge", client);
-/// let source = Source::<ConfigMap>::new().in_cluster(&edge).by_annotation("example.com/site");
+/// let source = Source::<ConfigMap>::new()
+///     .in_cluster(&edge)
+///     .by_annotation("example.com/site");
 /// cx.apply(settings).in_cluster(&edge).await?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
 pub struct Cluster(Arc<Inner>);
 
+/// The state that all clones of a [`Cluster`] share.
 struct Inner {
     name: String,
     client: Client,
     discovered: Mutex<HashMap<(String, String), Kind>>,
-    last_unauthorized: Mutex<Option<(Instant, Error)>>,
+    last_unauthorized: Mutex<Option<Unauthorized>>,
+}
+
+/// A 401 Unauthorized response from the API server.
+pub(crate) struct Unauthorized {
+    pub(crate) received_at: Instant,
+    pub(crate) error: Error,
 }
 
 impl PartialEq for Cluster {
@@ -55,7 +68,8 @@ impl fmt::Debug for Cluster {
 }
 
 impl Cluster {
-    /// The cluster that `client` reaches. `name` is for health and logs.
+    /// Creates a handle to the cluster that `client` reaches. `name` identifies the cluster in
+    /// health reports and logs.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
         Self(Arc::new(Inner {
             name: name.into(),
@@ -73,13 +87,15 @@ impl Cluster {
         &self.0.client
     }
 
-    /// The kinds that discovery has found, by `apiVersion` and name.
+    /// Returns the cache of API discovery results. Its keys are pairs of an `apiVersion` and a
+    /// kind's name.
     pub(crate) fn discovered(&self) -> &Mutex<HashMap<(String, String), Kind>> {
         &self.0.discovered
     }
 
-    /// The last response and its time, if that response was 401 Unauthorized.
-    pub(crate) fn last_unauthorized(&self) -> &Mutex<Option<(Instant, Error)>> {
+    /// Returns the record of the latest 401 Unauthorized response. A successful response clears the
+    /// record.
+    pub(crate) fn last_unauthorized(&self) -> &Mutex<Option<Unauthorized>> {
         &self.0.last_unauthorized
     }
 }

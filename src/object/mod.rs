@@ -1,11 +1,12 @@
-//! What names an object, and the form in which the runtime holds one.
+//! Names, holds and selects Kubernetes objects.
 
 mod cluster;
-mod fields;
 mod kind;
+mod managed_fields;
 mod select;
 mod snapshot;
 mod target;
+mod template;
 mod text;
 mod version;
 
@@ -15,8 +16,9 @@ use kube::Resource;
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use cluster::Cluster;
-pub use fields::ManagedFields;
+pub(crate) use cluster::Unauthorized;
 pub use kind::Kind;
+pub use managed_fields::ManagedFields;
 pub(crate) use select::{FieldSelector, escape};
 pub use select::{LabelSelector, Shard};
 pub use snapshot::Snapshot;
@@ -25,10 +27,14 @@ pub(crate) use target::{is_dns_label, is_dns_subdomain};
 pub(crate) use text::Received;
 pub use version::Version;
 
-/// A Kubernetes object, typed or not: any [`Object`], or kube's `DynamicObject`.
+/// A Kubernetes object, with or without a Rust type of its own: any [`Object`], or kube's
+/// `DynamicObject`.
+///
+/// The trait is implemented automatically for every type that meets its bounds.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a Kubernetes object",
-    note = "use a type from k8s-openapi, one made by `#[derive(CustomResource)]`, or `DynamicObject`"
+    note = "use a type from k8s-openapi, one made by `#[derive(CustomResource)]`, \
+            or `DynamicObject`"
 )]
 pub trait AnyObject:
     Resource<Scope: 'static> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
@@ -48,22 +54,30 @@ impl<K> AnyObject for K where
 {
 }
 
-/// A Kubernetes object whose Rust type names its kind: built-in or custom, namespaced or cluster-scoped.
+/// A Kubernetes object whose Rust type determines its kind. The kind may be built-in or custom, and
+/// namespaced or cluster-scoped.
+///
+/// The trait is implemented automatically for the types of k8s-openapi, and for types that
+/// `#[derive(CustomResource)]` generates.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a typed Kubernetes object",
-    note = "use a type from k8s-openapi, or one made by `#[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]`"
+    note = "use a type from k8s-openapi, or one made by \
+            `#[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]`"
 )]
 pub trait Object: AnyObject + Resource<DynamicType = ()> {}
 
 #[diagnostic::do_not_recommend]
 impl<K: AnyObject + Resource<DynamicType = ()>> Object for K {}
 
-/// A `K`, or an `Arc` of one, so that `&object` names either in a write.
+/// An object of type `K`, or an `Arc<K>`.
+///
+/// Handlers receive their object in an `Arc`. This trait lets the write methods accept `&object` in
+/// either form.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is neither a Kubernetes object nor an `Arc` of one"
 )]
 pub trait AsObject<K: AnyObject>: sealed::Sealed<K> {
-    /// The object.
+    /// Returns a reference to the object.
     fn as_object(&self) -> &K;
 }
 
@@ -79,6 +93,7 @@ impl<K: AnyObject> AsObject<K> for Arc<K> {
     }
 }
 
+/// Prevents other crates from implementing [`AsObject`].
 mod sealed {
     pub trait Sealed<K> {}
 

@@ -1,3 +1,5 @@
+//! Holds one state of an object of any kind, as JSON with its essential metadata parsed.
+
 use std::{
     borrow::Cow,
     collections::BTreeMap,
@@ -15,33 +17,41 @@ use smol_str::SmolStr;
 
 use super::{
     Key, Kind, Target, Version,
-    text::{MAX_BYTES, Received, Text},
+    text::{MAX_BYTES, Member, Received, Text},
 };
 use crate::error::{Error, ErrorKind};
 
-/// One version of one object, of any kind, as the server sent it. Cheap to clone.
+/// An object of any kind at one resourceVersion, as the API server sent it. Cloning is cheap.
 ///
-/// Caches, reads and writes deal in snapshots, so that one layer serves every kind, and so that an object which
-/// does not fit its Rust type can still be named and tracked. Its `Debug` form shows no contents.
+/// Caches, reads and writes use snapshots rather than Rust types. One layer can therefore serve
+/// every kind, and an object that does not fit its Rust type can still be named and tracked. Call
+/// [`decode`](Self::decode) to get the typed object.
+///
+/// The `Debug` form shows the object's name and resourceVersion, and none of its contents.
 #[derive(Clone)]
 pub struct Snapshot(Arc<Inner>);
 
+/// The data that all clones of a [`Snapshot`] share. The metadata that the runtime often needs is
+/// parsed once, and everything else stays in `text`.
 #[derive(Clone)]
 struct Inner {
     target: Target,
     uid: Arc<str>,
     version: Version,
     generation: Option<i64>,
-    terminating: bool,
-    finalizers: usize,
-    in_grace: bool,
-    /// Whether nothing has been cut from it.
-    whole: bool,
+    /// Whether the object has a deletionTimestamp.
+    is_terminating: bool,
+    finalizer_count: usize,
+    /// Whether `deletionGracePeriodSeconds` is greater than zero.
+    has_grace_period: bool,
+    /// Whether `text` holds the complete object. It is `false` after a metadata-only watch or a
+    /// source's transform.
+    is_whole: bool,
     owners: Box<[Owner]>,
     text: Text,
 }
 
-/// An entry of `ownerReferences`.
+/// An entry of `metadata.ownerReferences`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Owner {
@@ -53,45 +63,78 @@ pub(crate) struct Owner {
     pub(crate) controller: bool,
 }
 
-#[derive(Default, Deserialize)]
-struct Word<'a>(#[serde(borrow)] Cow<'a, str>);
+/// A JSON string that is borrowed from the input unless it contains escapes. Without this wrapper,
+/// serde always deserializes a `Cow<str>` by copying.
+#[derive(Deserialize)]
+struct BorrowedStr<'a>(#[serde(borrow)] Cow<'a, str>);
+
+fn parse_string(json: &str) -> serde_json::Result<Cow<'_, str>> {
+    let BorrowedStr(text) = from_str(json)?;
+    Ok(text)
+}
+
+/// The members of `metadata` that a snapshot parses. A missing or null member keeps its default.
+#[derive(Default)]
+struct Metadata<'a> {
+    name: Cow<'a, str>,
+    namespace: Cow<'a, str>,
+    uid: Cow<'a, str>,
+    version: Cow<'a, str>,
+    generation: Option<i64>,
+    is_terminating: bool,
+    has_grace_period: bool,
+    finalizer_count: usize,
+    owners: Box<[Owner]>,
+}
+
+impl<'a> Metadata<'a> {
+    fn parse(members: &[Member<'a>]) -> serde_json::Result<Self> {
+        let mut parsed = Self::default();
+        for &Member { name, value } in members {
+            if value == "null" {
+                continue;
+            }
+            match name.trim_matches('"') {
+                "name" => parsed.name = parse_string(value)?,
+                "namespace" => parsed.namespace = parse_string(value)?,
+                "uid" => parsed.uid = parse_string(value)?,
+                "resourceVersion" => parsed.version = parse_string(value)?,
+                "generation" => parsed.generation = from_str(value)?,
+                "deletionTimestamp" => parsed.is_terminating = true,
+                "deletionGracePeriodSeconds" => {
+                    parsed.has_grace_period = from_str::<i64>(value)? > 0;
+                }
+                "finalizers" => parsed.finalizer_count = from_str::<Vec<IgnoredAny>>(value)?.len(),
+                "ownerReferences" => parsed.owners = from_str(value)?,
+                _ => {}
+            }
+        }
+        Ok(parsed)
+    }
+}
 
 impl Snapshot {
+    /// Creates a snapshot from an object's JSON. Fails if the JSON is malformed, or if the object's
+    /// `metadata` is missing or malformed.
     pub(crate) fn parse(kind: &Kind, json: &str) -> serde_json::Result<Self> {
         Self::new(kind, &from_str(json)?)
     }
 
+    /// Creates a snapshot from an object that is already split into its members, such as an item of
+    /// a list. Fails if the object's `metadata` is missing or malformed.
     pub(crate) fn new(kind: &Kind, received: &Received<'_>) -> serde_json::Result<Self> {
-        let [mut name, mut namespace, mut uid, mut version]: [Word<'_>; 4] = Default::default();
-        let (mut generation, mut terminating, mut in_grace, mut finalizers, mut owners) =
-            Default::default();
-        let metadata = received
-            .metadata
-            .as_ref()
-            .ok_or_else(|| serde_json::Error::missing_field("metadata"))?;
-        for &(field, json) in metadata.iter().filter(|(_, json)| *json != "null") {
-            match field.trim_matches('"') {
-                "name" => name = from_str(json)?,
-                "namespace" => namespace = from_str(json)?,
-                "uid" => uid = from_str(json)?,
-                "resourceVersion" => version = from_str(json)?,
-                "generation" => generation = from_str(json)?,
-                "deletionTimestamp" => terminating = true,
-                "deletionGracePeriodSeconds" => in_grace = from_str::<i64>(json)? > 0,
-                "finalizers" => finalizers = from_str::<Vec<IgnoredAny>>(json)?.len(),
-                "ownerReferences" => owners = from_str(json)?,
-                _ => {}
-            }
-        }
-        let key = Key::new(
-            Some(&*namespace.0).filter(|namespace| !namespace.is_empty()),
-            &name.0,
-        );
-        // Some extension servers give no uid; the key is then all the identity that there is.
-        let uid: Arc<str> = if uid.0.is_empty() {
+        let Some(members) = &received.metadata else {
+            return Err(serde_json::Error::missing_field("metadata"));
+        };
+        let metadata = Metadata::parse(members)?;
+        let namespace = (!metadata.namespace.is_empty()).then_some(&*metadata.namespace);
+        let key = Key::new(namespace, &metadata.name);
+        // Some extension API servers give their objects no uid. The namespace and name are then the
+        // object's only identity, so they serve as its uid.
+        let uid: Arc<str> = if metadata.uid.is_empty() {
             key.to_string().into()
         } else {
-            uid.0.into()
+            metadata.uid.into()
         };
         Ok(Self(Arc::new(Inner {
             target: Target {
@@ -100,116 +143,144 @@ impl Snapshot {
                 uid: Some(uid.clone()),
             },
             uid,
-            version: Version::from(&*version.0),
-            generation,
-            terminating,
-            finalizers,
-            in_grace,
-            whole: true,
-            owners,
+            version: Version::from(&*metadata.version),
+            generation: metadata.generation,
+            is_terminating: metadata.is_terminating,
+            finalizer_count: metadata.finalizer_count,
+            has_grace_period: metadata.has_grace_period,
+            is_whole: true,
+            owners: metadata.owners,
             text: received.text(kind),
         })))
     }
 
-    /// Its kind, key and uid.
+    /// Returns the object's kind, key and uid.
     pub fn target(&self) -> &Target {
         &self.0.target
     }
 
-    /// Its namespace and name.
+    /// Returns the object's namespace and name.
     pub fn key(&self) -> &Key {
         &self.0.target.key
     }
 
-    /// Its uid.
+    /// Returns the object's uid. If an extension API server gave the object no uid, this is the
+    /// object's namespace and name.
     pub fn uid(&self) -> &str {
         &self.0.uid
     }
 
-    /// Its `resourceVersion`.
+    /// Returns the object's `resourceVersion`.
+    #[doc(alias("resourceVersion", "resource_version"))]
     pub fn version(&self) -> &Version {
         &self.0.version
     }
 
-    /// Its `generation`, for kinds that keep one.
+    /// Returns the object's `generation`, or `None` if its kind does not have one.
     pub fn generation(&self) -> Option<i64> {
         self.0.generation
     }
 
-    /// Whether it has a deletion mark.
+    /// Returns `true` if the object has a `deletionTimestamp`.
+    #[doc(alias("deletionTimestamp", "deletion_timestamp"))]
     pub fn is_terminating(&self) -> bool {
-        self.0.terminating
+        self.0.is_terminating
     }
 
-    /// Whether both ask for the same: they have one generation or, for a kind that keeps none, they differ only in
-    /// status and in metadata other than the deletion mark.
+    /// Returns `true` if two snapshots of an object have the same desired state.
+    ///
+    /// For a kind that has a `generation`, this compares the generations. For any other kind, such
+    /// as ConfigMap, it compares everything except `status` and `metadata`, and also whether the
+    /// snapshots have a `deletionTimestamp`.
     pub fn asks_the_same_as(&self, other: &Self) -> bool {
         self.intent() == other.intent()
     }
 
-    /// Decodes it as its Rust type, as a `serde_json::Value`, or as a struct with just the fields that you need.
+    /// Deserializes the object into its Rust type, into a `serde_json::Value`, or into a struct
+    /// that has only the fields that you need.
     ///
-    /// The result lacks `metadata.managedFields`, which [`managed_fields`](Self::managed_fields) gives.
+    /// The result lacks `metadata.managedFields`. Call [`managed_fields`](Self::managed_fields) to
+    /// get those.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`ErrorKind::Decode`] if the object does not fit `T`, is larger than 16 MiB, or is
+    /// nested deeper than 127 levels. The error never quotes the values of a Secret.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let json = self.0.text.object();
         if json.is_empty() {
             let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
-            return Err(
-                Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
-                    .remedy("make it smaller"),
-            );
+            return Err(self.cannot_decode(cause).remedy("make it smaller"));
         }
-        from_str(json).map_err(|plain| {
-            if plain.to_string().starts_with("recursion limit exceeded") {
-                let cause = "it is nested deeper than the limit of 127 levels";
-                return Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
-                    .remedy("flatten it");
-            }
-            // Tracking the path slows decoding, so only a failure pays for it.
-            let traced = serde_path_to_error::deserialize::<_, T>(
-                &mut serde_json::Deserializer::from_str(json),
-            );
-            let path = traced
-                .err()
-                .map(|error| error.path().to_string())
-                .unwrap_or_default();
-            let detail = if self.0.target.kind.is_secret() {
-                String::new()
-            } else {
-                format!(" ({plain})")
-            };
-            let cause = format!("`{path}` does not fit the Rust type{detail}");
-            Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
-                .remedy("mend the object, or make the type accept all that the schema does")
-        })
+        from_str(json).map_err(|error| self.explain_decode_failure::<T>(json, &error))
     }
 
-    /// Feeds `hasher` all of it but its status, version and `managedFields`, without decoding it.
+    /// Turns serde's failure to deserialize `json` as a `T` into an error that names the field.
+    fn explain_decode_failure<T: DeserializeOwned>(
+        &self,
+        json: &str,
+        error: &serde_json::Error,
+    ) -> Error {
+        if error.to_string().starts_with("recursion limit exceeded") {
+            return self
+                .cannot_decode("it is nested deeper than the limit of 127 levels")
+                .remedy("flatten it");
+        }
+        // Tracking the path to the current field slows decoding. The first attempt therefore did
+        // not track it, and the object is now decoded again to find the field.
+        let mut deserializer = serde_json::Deserializer::from_str(json);
+        let path = match serde_path_to_error::deserialize::<_, T>(&mut deserializer) {
+            Ok(_) => String::new(),
+            Err(error) => error.path().to_string(),
+        };
+        // serde's message may quote the value, which must not be shown for a Secret.
+        let detail = if self.0.target.kind.is_secret() {
+            String::new()
+        } else {
+            format!(" ({error})")
+        };
+        self.cannot_decode(format!("`{path}` does not fit the Rust type{detail}"))
+            .remedy("mend the object, or make the type accept all that the schema does")
+    }
+
+    fn cannot_decode(&self, cause: impl fmt::Display) -> Error {
+        Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
+    }
+
+    /// Feeds `hasher` everything in the object except its `status`, `resourceVersion` and
+    /// `managedFields`, without decoding the object.
     ///
-    /// Other contents give other input. The same contents give the same, as long as the server spells them alike.
+    /// Objects with different contents give the hasher different input. Objects with equal contents
+    /// give it the same input, as long as the API server serializes them in the same way.
     pub fn hash_content(&self, hasher: &mut impl Hasher) {
         self.hash_part(self.0.text.content(), hasher);
     }
 
-    /// The same for its status alone.
+    /// Feeds `hasher` the object's `status`, without decoding the object.
+    ///
+    /// Different statuses give the hasher different input. Equal statuses give it the same input,
+    /// as long as the API server serializes them in the same way.
     pub fn hash_status(&self, hasher: &mut impl Hasher) {
         self.hash_part(self.0.text.status(), hasher);
     }
 
-    /// Of an object that is too large to keep, only the version tells one state from another.
+    /// Feeds `hasher` one part of the object's text.
     fn hash_part(&self, part: &str, hasher: &mut impl Hasher) {
         if part.is_empty() {
-            self.version().as_str()
+            // A part is empty only if the object was too large to keep. The resourceVersion is then
+            // all that distinguishes one state of the object from another.
+            self.version().as_str().hash(hasher);
         } else {
-            part
+            part.hash(hasher);
         }
-        .hash(hasher);
     }
 
+    /// Parses the object's labels. The map is empty if they are missing or malformed.
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
         from_str(self.0.text.labels()).unwrap_or_default()
     }
 
+    /// Parses the object's annotations. The map is empty if they are missing or malformed.
     pub(crate) fn annotations(&self) -> BTreeMap<String, String> {
         from_str(self.0.text.annotations()).unwrap_or_default()
     }
@@ -218,29 +289,34 @@ impl Snapshot {
         &self.0.text
     }
 
-    /// The same object as a watch keeps it that drops some of it: as `json`, or else as it is.
+    /// Returns a copy that is marked as incomplete, for a cache that keeps only a part of each
+    /// object.
+    ///
+    /// If `json` holds a valid object, it replaces the contents of the copy. Otherwise the contents
+    /// stay as they are. The parsed metadata, such as the uid, resourceVersion and owners, always
+    /// comes from `self`.
     pub(crate) fn reduced(&self, json: Option<String>) -> Self {
-        let mut inner = Inner {
-            whole: false,
-            ..(*self.0).clone()
-        };
-        if let Some(received) = json
-            .as_deref()
-            .and_then(|json| from_str::<Received<'_>>(json).ok())
+        let mut inner = Inner::clone(&self.0);
+        inner.is_whole = false;
+        if let Some(json) = &json
+            && let Ok(received) = from_str::<Received<'_>>(json)
         {
             inner.text = received.text(self.target().kind());
         }
         Self(Arc::new(inner))
     }
 
+    /// Returns `false` if fields may be missing, because the snapshot came from a metadata-only
+    /// watch or went through a source's transform.
     pub(crate) fn is_whole(&self) -> bool {
-        self.0.whole
+        self.0.is_whole
     }
 
     pub(crate) fn finalizer_count(&self) -> usize {
-        self.0.finalizers
+        self.0.finalizer_count
     }
 
+    /// Returns the uid in a form that can be cloned without allocating.
     pub(crate) fn shared_uid(&self) -> &Arc<str> {
         &self.0.uid
     }
@@ -249,35 +325,54 @@ impl Snapshot {
         &self.0.owners
     }
 
-    /// Whether a response with this in it means that the object is no more. The write that removes the last
-    /// finalizer returns such an object, at its old version.
+    /// Returns `true` if a response that contains this snapshot means that the object has been
+    /// deleted: it has a deletionTimestamp, and no finalizer or grace period delays the deletion.
+    ///
+    /// The write that removes the last finalizer returns such an object, with the resourceVersion
+    /// that the object had before the write.
     pub(crate) fn is_gone(&self) -> bool {
-        // A Namespace is also held by finalizers in its spec.
-        let held_by_spec = || {
-            self.0.target.kind.is("v1", "Namespace")
-                && self
-                    .decode::<Value>()
-                    .is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
-        };
-        self.0.terminating && self.0.finalizers == 0 && !self.0.in_grace && !held_by_spec()
+        self.0.is_terminating
+            && self.0.finalizer_count == 0
+            && !self.0.has_grace_period
+            && !self.is_namespace_with_finalizers()
     }
 
-    /// Whether nothing differs. A change to a CRD's schema alters objects without altering their versions.
+    /// Returns `true` for a Namespace that has entries in `spec.finalizers`, which delay its
+    /// deletion just as those in `metadata.finalizers` do.
+    fn is_namespace_with_finalizers(&self) -> bool {
+        self.0.target.kind.is("v1", "Namespace")
+            && self
+                .decode::<Value>()
+                .is_ok_and(|namespace| namespace.pointer("/spec/finalizers/0").is_some())
+    }
+
+    /// Returns `true` if both snapshots have the same resourceVersion and the same contents.
+    ///
+    /// Comparing resourceVersions is not enough, because a change to a CRD's schema alters the
+    /// objects that the API server returns without altering their resourceVersions.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        self.version() == other.version()
-            && (self.0.text == other.0.text
-                || self.decode::<Value>().ok() == other.decode().ok()
-                    && self.managed_fields().ok() == other.managed_fields().ok())
+        if self.version() != other.version() {
+            return false;
+        }
+        if self.0.text == other.0.text {
+            return true;
+        }
+        // Equal objects can have different text, for example with their members in another order.
+        self.decode::<Value>().ok() == other.decode::<Value>().ok()
+            && self.managed_fields().ok() == other.managed_fields().ok()
     }
 
-    /// A number that changes when what is asked of the object does: its generation, or for a kind that keeps none,
-    /// a hash of its deletion mark and of everything but metadata and status.
+    /// Returns a number that changes whenever the object's desired state changes.
+    ///
+    /// The number is the object's generation. For a kind that has no generation, it is a hash of
+    /// everything except `metadata` and `status`, and of whether there is a deletionTimestamp.
     pub(crate) fn intent(&self) -> u64 {
         if let Some(generation) = self.0.generation {
             return generation.cast_unsigned();
         }
         let mut hasher = DefaultHasher::new();
-        (self.0.terminating, self.0.text.body()).hash(&mut hasher);
+        self.0.is_terminating.hash(&mut hasher);
+        self.0.text.body().hash(&mut hasher);
         hasher.finish()
     }
 }

@@ -1,10 +1,16 @@
+//! Identifies objects by kind, namespace, name and uid, and validates names.
+
 use std::{fmt, sync::Arc};
 
 use smol_str::SmolStr;
 
 use super::Kind;
 
-/// An object's namespace and name. A key outlives its object: delete and re-create, and it names another.
+/// The namespace and name of an object.
+///
+/// A key contains no uid. If an object is deleted and created again, the same key refers to the new
+/// object.
+#[doc(alias("NamespacedName", "ObjectKey"))]
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     namespace: Option<SmolStr>,
@@ -12,7 +18,8 @@ pub struct Key {
 }
 
 impl Key {
-    /// The key of `name` in `namespace`, which is `None` for a cluster-scoped object.
+    /// Creates the key of the object called `name` in `namespace`. Pass `None` as the namespace of
+    /// a cluster-scoped object.
     pub fn new(namespace: Option<&str>, name: &str) -> Self {
         Self {
             namespace: namespace.map(SmolStr::new),
@@ -20,18 +27,20 @@ impl Key {
         }
     }
 
-    /// The namespace, unless the object is cluster-scoped.
+    /// Returns the namespace, or `None` if the object is cluster-scoped.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
     }
 
-    /// The name.
+    /// Returns the object's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 }
 
-/// A bare name. Where a mapping gives one, it stands for the namespace of the object that was mapped.
+/// Creates a key that has a name but no namespace. If a mapping such as
+/// [`Source::map`](crate::Source::map) returns this key, the primary is looked for in the namespace
+/// of the object that was mapped.
 impl From<&str> for Key {
     fn from(name: &str) -> Self {
         Self::new(None, name)
@@ -65,7 +74,9 @@ impl fmt::Debug for Key {
     }
 }
 
-/// The object that a trigger or a write is about. It displays as `ConfigMap default/settings`.
+/// The kind, key and uid of the object that a trigger or a write is about.
+///
+/// It displays as `ConfigMap default/settings`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub(crate) kind: Kind,
@@ -74,22 +85,27 @@ pub struct Target {
 }
 
 impl Target {
-    /// Its kind.
+    /// Returns the object's kind.
     pub fn kind(&self) -> &Kind {
         &self.kind
     }
 
-    /// Its namespace and name. The name is empty in a create that leaves it to the server.
+    /// Returns the object's namespace and name. The name is empty in a create that uses
+    /// `generateName`.
     pub fn key(&self) -> &Key {
         &self.key
     }
 
-    /// Its uid. Only a write can lack one, and then it goes to whichever object has the name.
+    /// Returns the object's uid.
+    ///
+    /// Only the target of a write can lack a uid. Such a write goes to whichever object has the
+    /// name when the write arrives.
     pub fn uid(&self) -> Option<&str> {
         self.uid.as_deref()
     }
 
-    /// Whether both have one kind, at whatever version, and one key. Their uids may differ.
+    /// Returns `true` if both targets have the same cluster, API group, kind, namespace and name.
+    /// Their API versions and uids may differ.
     pub fn is_namesake_of(&self, other: &Self) -> bool {
         self.key == other.key
             && self.kind.cluster() == other.kind.cluster()
@@ -103,19 +119,22 @@ impl fmt::Display for Target {
     }
 }
 
-/// Whether a namespace could have this name.
+/// Returns `true` if `name` is an RFC 1123 DNS label, as the name of a namespace must be.
 pub(crate) fn is_dns_label(name: &str) -> bool {
     name.len() <= 63 && !name.contains('.') && is_dns_subdomain(name)
 }
 
-/// Whether most other objects could.
+/// Returns `true` if `name` is an RFC 1123 DNS subdomain, as the names of most objects must be.
 pub(crate) fn is_dns_subdomain(name: &str) -> bool {
-    let is_word = |word: &str| {
-        !word.is_empty()
-            && word
-                .bytes()
-                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-            && word.trim_matches('-') == word
-    };
-    name.len() <= 253 && name.split('.').all(is_word)
+    name.len() <= 253 && name.split('.').all(is_dns_segment)
+}
+
+/// Returns `true` if `segment` consists of lower-case letters, digits and hyphens, and starts and
+/// ends with a letter or a digit.
+fn is_dns_segment(segment: &str) -> bool {
+    let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+    !segment.is_empty()
+        && segment.bytes().all(is_allowed)
+        && !segment.starts_with('-')
+        && !segment.ends_with('-')
 }

@@ -1,4 +1,4 @@
-//! How an object is read off the wire, in one scan, and how its text is kept.
+//! Splits an object's JSON in one scan, and rearranges it into the form that caches store.
 
 use std::{fmt, marker::PhantomData, ops::Range, sync::Arc};
 
@@ -8,17 +8,39 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use super::{Kind, fields::Form};
+use super::{Kind, template::Template};
 
-/// Five times the largest request that kube-apiserver takes.
+/// The size of the largest object whose JSON is kept. It is about five times the size of the
+/// largest request that kube-apiserver accepts.
 pub(super) const MAX_BYTES: usize = 16 << 20;
 
-/// A name, with its quotes, and a value, both as JSON.
-type Member<'a> = (&'a str, &'a str);
+/// One member of a JSON object, borrowed from the response without being decoded.
+#[derive(Clone, Copy)]
+pub(super) struct Member<'a> {
+    /// The member's name as JSON, including its quotes.
+    pub(super) name: &'a str,
+    /// The member's value as JSON.
+    pub(super) value: &'a str,
+}
 
-/// A JSON object that has been split into its members and those of its metadata, none of them decoded.
+impl Member<'_> {
+    /// Returns the length of the member as JSON, including a colon and a trailing comma.
+    fn json_len(self) -> usize {
+        self.name.len() + self.value.len() + 2
+    }
+
+    /// Appends the member to `json`, followed by a comma.
+    fn append_to(self, json: &mut String) {
+        json.extend([self.name, ":", self.value, ","]);
+    }
+}
+
+/// An object as received from the API server, split into its top-level members and the members of
+/// its `metadata`. The values are still JSON text.
 pub(crate) struct Received<'a> {
+    /// The top-level members other than `metadata`.
     members: Vec<Member<'a>>,
+    /// The members of `metadata`, or `None` if `metadata` is missing or null.
     pub(super) metadata: Option<Vec<Member<'a>>>,
 }
 
@@ -28,6 +50,7 @@ impl<'a, 'de: 'a> Deserialize<'de> for Received<'a> {
     }
 }
 
+/// The serde visitor that builds a [`Received`].
 struct Splitter<'a>(PhantomData<Received<'a>>);
 
 impl<'a, 'de: 'a> Visitor<'de> for Splitter<'a> {
@@ -38,170 +61,228 @@ impl<'a, 'de: 'a> Visitor<'de> for Splitter<'a> {
     }
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Received<'a>, M::Error> {
-        let (mut members, mut metadata) = (Vec::with_capacity(12), None);
+        let mut members = Vec::with_capacity(12);
+        let mut metadata = None;
         while let Some(name) = map.next_key::<&RawValue>()? {
-            match name.get() {
-                r#""metadata""# => {
-                    metadata = map
-                        .next_value::<Option<Received<'a>>>()?
-                        .map(|inner| inner.members)
-                }
-                name => members.push((name, map.next_value::<&RawValue>()?.get())),
+            let name = name.get();
+            if name == r#""metadata""# {
+                let nested = map.next_value::<Option<Received<'a>>>()?;
+                metadata = nested.map(|nested| nested.members);
+            } else {
+                let value = map.next_value::<&RawValue>()?.get();
+                members.push(Member { name, value });
             }
         }
         Ok(Received { members, metadata })
     }
 }
 
-/// An object's JSON, in an order that makes each part that is hashed or read alone one slice:
+/// An object's JSON, reordered so that each part that is hashed or read alone is one slice.
 ///
-/// `{ body, "metadata": { most, "resourceVersion" }, "status" }`, and after that what fills the form of
-/// its `managedFields`. Those would be most of the cost of decoding it, and few readers want them.
+/// `managedFields` are left out of the JSON, because they would be most of the cost of decoding
+/// the object and few readers want them. They are stored as a [`Template`], which similar objects
+/// share, and the values of the template's placeholders. The layout of `buffer` is:
+///
+/// ```text
+/// {BODY,"metadata":{OTHER_METADATA,"resourceVersion":"1"},"status":{}}VALUE,VALUE,
+///       ^ body_end                 ^ version_start       ^            ^ object_end
+///                                                        metadata_end
+/// ```
+///
+/// The default value is empty, and stands for an object that is larger than [`MAX_BYTES`].
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Text {
-    all: Box<str>,
-    form: Option<Arc<Form>>,
+    buffer: Box<str>,
+    /// The template of the object's `managedFields`, if the object has any.
+    template: Option<Arc<Template>>,
+    layout: Layout,
+}
+
+/// The byte offsets of an object's parts in the buffer of a [`Text`].
+#[derive(Clone, Default, PartialEq)]
+struct Layout {
+    /// The end of the members other than `metadata` and `status`.
     body_end: u32,
+    /// The start of `resourceVersion`, which is placed last in `metadata`.
     version_start: u32,
     metadata_end: u32,
+    /// The end of the JSON, and the start of the values for the `managedFields` template.
     object_end: u32,
+    /// The value of `metadata.labels`. The range is empty if the object has no such member.
     labels: Range<u32>,
+    /// The value of `metadata.annotations`. The range is empty if the object has no such member.
     annotations: Range<u32>,
 }
 
 impl Received<'_> {
-    /// Decodes all but its metadata.
+    /// Deserializes all the members except `metadata` into a `T`.
     pub(crate) fn decode<T: serde::de::DeserializeOwned>(&self) -> serde_json::Result<T> {
         let members: Vec<String> = self
             .members
             .iter()
-            .map(|(name, value)| format!("{name}:{value}"))
+            .map(|member| format!("{}:{}", member.name, member.value))
             .collect();
         serde_json::from_str(&format!("{{{}}}", members.join(",")))
     }
 
-    /// Past the limit of size it is empty: the object is tracked like any other, and never decodes.
+    /// Copies the object into the form that caches store.
+    ///
+    /// The result is empty if the object is larger than [`MAX_BYTES`]. Such an object is still
+    /// tracked by its name and uid like any other, but decoding it always fails.
     pub(super) fn text(&self, kind: &Kind) -> Text {
         let metadata = self.metadata.as_deref().unwrap_or_default();
-        // Items in a list of a built-in kind leave these two out.
-        let identity = if self.members.iter().any(|(name, _)| *name == r#""kind""#) {
-            String::new()
-        } else {
-            format!(
-                r#""kind":{},"apiVersion":{},"#,
-                Value::from(kind.name()),
-                Value::from(kind.api_version())
-            )
-        };
-        let size: usize = self
-            .members
-            .iter()
-            .chain(metadata)
-            .map(|(name, value)| name.len() + value.len() + 2)
-            .sum();
+        let all_members = self.members.iter().chain(metadata);
+        let size: usize = all_members.map(|member| member.json_len()).sum();
         if size > MAX_BYTES {
             return Text::default();
         }
 
-        let managed = metadata
+        let managed_fields = metadata
             .iter()
-            .rfind(|(name, _)| *name == r#""managedFields""#)
-            .map_or("", |(_, json)| json);
-        let (form, blanks) = managed.starts_with('[').then(|| Form::of(managed)).unzip();
-        let (mut all, mut text) = (
-            String::with_capacity(identity.len() + size - managed.len() + 256),
-            Text::default(),
-        );
-        let end = |all: &String| all.len() as u32;
-        let (mut status, mut version) = (None, None);
-        all.extend(["{", &identity]);
-        for &(name, value) in &self.members {
-            match name {
-                r#""status""# => status = Some(value),
-                _ => all.extend([name, ":", value, ","]),
+            .rfind(|member| member.name == r#""managedFields""#)
+            .map_or("", |member| member.value);
+        let type_members = self.missing_type_members(kind);
+        let capacity = type_members.len() + size - managed_fields.len() + 256;
+        let mut buffer = String::with_capacity(capacity);
+        let mut layout = Layout::default();
+
+        buffer.push('{');
+        buffer.push_str(&type_members);
+        let mut status = None;
+        for member in &self.members {
+            if member.name == r#""status""# {
+                status = Some(member.value);
+            } else {
+                member.append_to(&mut buffer);
             }
         }
-        text.body_end = end(&all);
-        all.push_str(r#""metadata":{"#);
-        for &(name, value) in metadata {
-            let start = end(&all) + name.len() as u32 + 1;
-            match name {
-                r#""resourceVersion""# => version = Some(value),
-                r#""managedFields""# => {}
-                _ => all.extend([name, ":", value, ","]),
-            }
-            match name {
-                r#""labels""# => text.labels = start..end(&all) - 1,
-                r#""annotations""# => text.annotations = start..end(&all) - 1,
-                _ => {}
-            }
+        layout.body_end = end_of(&buffer);
+
+        append_metadata(metadata, &mut buffer, &mut layout);
+
+        if let Some(status) = status {
+            buffer.extend([r#","status":"#, status]);
         }
-        if version.is_none() && all.ends_with(',') {
-            all.pop();
+        buffer.push('}');
+        layout.object_end = end_of(&buffer);
+
+        let mut template = None;
+        if managed_fields.starts_with('[') {
+            let (shared, values) = Template::extract(managed_fields);
+            for value in values {
+                buffer.extend([value, ","]);
+            }
+            template = Some(shared);
         }
-        text.version_start = end(&all);
-        all.extend(
-            version
-                .into_iter()
-                .flat_map(|version| [r#""resourceVersion":"#, version])
-                .chain(["}"]),
-        );
-        text.metadata_end = end(&all);
-        all.extend(
-            status
-                .into_iter()
-                .flat_map(|status| [r#","status":"#, status])
-                .chain(["}"]),
-        );
-        text.object_end = end(&all);
-        all.extend(blanks.into_iter().flatten().flat_map(|value| [value, ","]));
-        // A copy, since shrinking in place would leave a sliver of the heap beside each cached object.
+
         Text {
-            all: all.as_str().into(),
-            form,
-            ..text
+            // This copies the buffer on purpose. Shrinking it in place would leave a small free
+            // fragment of the heap beside each cached object.
+            buffer: buffer.as_str().into(),
+            template,
+            layout,
         }
+    }
+
+    /// Returns the `kind` and `apiVersion` members as JSON if the object has no `kind`, and
+    /// otherwise an empty string. The items in a list of a built-in kind lack both members.
+    fn missing_type_members(&self, kind: &Kind) -> String {
+        if self.members.iter().any(|member| member.name == r#""kind""#) {
+            return String::new();
+        }
+        format!(
+            r#""kind":{},"apiVersion":{},"#,
+            Value::from(kind.name()),
+            Value::from(kind.api_version())
+        )
     }
 }
 
+/// Appends the `metadata` member to `buffer`, without `managedFields` and with `resourceVersion`
+/// last, and records the offsets of its parts in `layout`.
+fn append_metadata(metadata: &[Member<'_>], buffer: &mut String, layout: &mut Layout) {
+    buffer.push_str(r#""metadata":{"#);
+    let mut version = None;
+    for member in metadata {
+        // The range that the value will have if the member is appended, after its name and a colon.
+        let value_start = end_of(buffer) + member.name.len() as u32 + 1;
+        let value_range = value_start..value_start + member.value.len() as u32;
+        match member.name {
+            r#""managedFields""# => continue,
+            r#""resourceVersion""# => {
+                version = Some(member.value);
+                continue;
+            }
+            r#""labels""# => layout.labels = value_range,
+            r#""annotations""# => layout.annotations = value_range,
+            _ => {}
+        }
+        member.append_to(buffer);
+    }
+    // JSON allows no comma after the last member.
+    if version.is_none() && buffer.ends_with(',') {
+        buffer.pop();
+    }
+
+    layout.version_start = end_of(buffer);
+    if let Some(version) = version {
+        buffer.extend([r#""resourceVersion":"#, version]);
+    }
+    buffer.push('}');
+    layout.metadata_end = end_of(buffer);
+}
+
+/// Returns the length of `buffer` as an offset. [`MAX_BYTES`] keeps it far below `u32::MAX`.
+fn end_of(buffer: &str) -> u32 {
+    buffer.len() as u32
+}
+
 impl Text {
-    fn slice(&self, Range { start, end }: Range<u32>) -> &str {
-        self.all
-            .get(start as usize..end as usize)
+    fn slice(&self, range: Range<u32>) -> &str {
+        self.buffer
+            .get(range.start as usize..range.end as usize)
             .unwrap_or_default()
     }
 
+    /// Returns the whole object as JSON, except for its `managedFields`.
     pub(super) fn object(&self) -> &str {
-        self.slice(0..self.object_end)
+        self.slice(0..self.layout.object_end)
     }
 
-    /// All but its metadata and status. Like the next two, it is for hashing, and is not JSON.
+    /// Returns the text of everything except `metadata` and `status`. The text is meant for
+    /// hashing, and is not valid JSON.
     pub(super) fn body(&self) -> &str {
-        self.slice(0..self.body_end)
+        self.slice(0..self.layout.body_end)
     }
 
-    /// All but its version and status.
+    /// Returns the text of everything except `resourceVersion`, `managedFields` and `status`. The
+    /// text is meant for hashing, and is not valid JSON.
     pub(super) fn content(&self) -> &str {
-        self.slice(0..self.version_start)
+        self.slice(0..self.layout.version_start)
     }
 
+    /// Returns the text of `status`, if any, with the object's closing brace. The text is meant for
+    /// hashing, and is not valid JSON.
     pub(super) fn status(&self) -> &str {
-        self.slice(self.metadata_end..self.object_end)
+        self.slice(self.layout.metadata_end..self.layout.object_end)
     }
 
-    /// Like the next, it is empty if the object has none.
+    /// Returns the labels as JSON, or an empty string if the object has none.
     pub(super) fn labels(&self) -> &str {
-        self.slice(self.labels.clone())
+        self.slice(self.layout.labels.clone())
     }
 
+    /// Returns the annotations as JSON, or an empty string if the object has none.
     pub(super) fn annotations(&self) -> &str {
-        self.slice(self.annotations.clone())
+        self.slice(self.layout.annotations.clone())
     }
 
-    pub(super) fn managed_fields(&self) -> Option<(&Arc<Form>, &str)> {
-        self.form
-            .as_ref()
-            .zip(self.all.get(self.object_end as usize..))
+    /// Returns the template of the object's `managedFields` and the values of its placeholders,
+    /// each followed by a comma. Returns `None` if the object has no `managedFields`.
+    pub(super) fn managed_fields(&self) -> Option<(&Arc<Template>, &str)> {
+        let template = self.template.as_ref()?;
+        let values = self.buffer.get(self.layout.object_end as usize..)?;
+        Some((template, values))
     }
 }
 
@@ -212,6 +293,8 @@ mod tests {
 
     use super::*;
 
+    /// Generates members for a random subset of `names`. Each value is an object with a `metadata`
+    /// key, which must not be mistaken for the real metadata.
     fn members(
         names: &'static [&'static str],
     ) -> impl Strategy<Value = Vec<(&'static str, Value)>> {
@@ -223,26 +306,50 @@ mod tests {
             .prop_map(|(names, values)| names.into_iter().zip(values).collect())
     }
 
+    /// Parses a part of a `Text`. An empty part means that the member is absent.
+    fn parse_part(json: &str) -> Option<Value> {
+        (!json.is_empty()).then(|| json.parse().unwrap())
+    }
+
+    fn assert_survives_storing(mut object: Value, is_spaced: bool) {
+        let json = if is_spaced {
+            format!("{object:#}")
+        } else {
+            object.to_string()
+        };
+        let received: Received<'_> = serde_json::from_str(&json).unwrap();
+        let text = received.text(&Kind::new("v1", "Foo", "foos"));
+
+        let metadata = object["metadata"].as_object_mut().unwrap();
+        assert_eq!(parse_part(text.labels()).as_ref(), metadata.get("labels"));
+        assert_eq!(
+            parse_part(text.annotations()).as_ref(),
+            metadata.get("annotations")
+        );
+        metadata.remove("managedFields");
+        object["kind"] = "Foo".into();
+        object["apiVersion"] = "v1".into();
+        assert_eq!(parse_part(text.object()), Some(object));
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
         fn no_member_is_lost_or_changed_whichever_are_there_and_however_they_are_spaced(
             top in members(&["status", "spec", "a\"b", "é"]),
-            metadata in members(&["labels", "annotations", "resourceVersion", "managedFields", "name", "status"]),
+            metadata in members(&[
+                "labels", "annotations", "resourceVersion", "managedFields", "name", "status",
+            ]),
             is_spaced: bool,
         ) {
             let mut object = Value::from_iter(top);
             object["metadata"] = Value::from_iter(metadata);
-            let json = if is_spaced { format!("{object:#}") } else { object.to_string() };
-            let text = serde_json::from_str::<Received<'_>>(&json).unwrap().text(&Kind::new("v1", "Foo", "foos"));
-
-            let part = |json: &str| (!json.is_empty()).then(|| json.parse::<Value>().unwrap());
-            assert_eq!(part(text.labels()).as_ref(), object["metadata"].get("labels"));
-            assert_eq!(part(text.annotations()).as_ref(), object["metadata"].get("annotations"));
-            object["metadata"].as_object_mut().unwrap().remove("managedFields");
-            (object["kind"], object["apiVersion"]) = ("Foo".into(), "v1".into());
-            assert_eq!(part(text.object()), Some(object));
+            assert_survives_storing(object, is_spaced);
         }
     }
 }

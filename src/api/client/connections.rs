@@ -1,4 +1,4 @@
-//! The connections to one server: how many, how long to wait on them, and when to stop trusting one.
+//! Pools the connections to one API server, times requests out, and retires suspect connections.
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,43 +26,58 @@ use tower::{BoxError, Service, ServiceExt, timeout::Timeout, util::BoxCloneSyncS
 use super::http2::Http2;
 use crate::error::{Result, error_chain};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// How long the answer to a read may take to begin, and to a write. The server itself gives up after 60 s and 34 s.
-pub(super) const READ_LIMIT: Duration = Duration::from_secs(65);
-const WRITE_LIMIT: Duration = Duration::from_secs(35);
-/// A connection that has kept a caller waiting this long, in vain, gets no more requests.
-const SUSPICION: Duration = Duration::from_secs(1);
-/// Servers allow as few as 100 streams on a connection, and the rest would queue behind watches that never end.
+/// The time limit for opening a connection, including the TLS handshake.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a GET waits for the response's headers. The API server itself gives up after 60 s.
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(65);
+/// How long a write waits for the response's headers. The API server itself gives up after 34 s.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(35);
+/// If a request fails or is cancelled after waiting this long without a response, its connection
+/// may be dead, and gets no more requests.
+const SUSPECT_AFTER: Duration = Duration::from_secs(1);
+/// The most concurrent requests on one connection. Some servers allow only 100 HTTP/2 streams on a
+/// connection, and any further request would queue behind watches that stay open indefinitely.
 const STREAMS_PER_CONNECTION: usize = 90;
 
 pub(super) type Response = http::Response<UnsyncBoxBody<Bytes, BoxError>>;
+
+/// A service that opens a TCP connection to a server, with TLS if the URL is `https`.
 type Connector = BoxCloneSyncService<
     http::Uri,
     <HttpsConnector<HttpConnector> as Service<http::Uri>>::Response,
     BoxError,
 >;
 
-/// The first request opens it, and the rest wait for that one handshake. Each stream holds a clone of the `Arc`.
+/// A connection that is opened by the first request to use it. Concurrent requests wait for that
+/// one handshake, and share its result or its error message.
+///
+/// The pool and each open HTTP/2 stream hold a clone of the `Arc`, so the reference count measures
+/// how busy the connection is.
 type Connection = Arc<OnceCell<Result<Protocol, String>>>;
 
+/// An open connection, in the HTTP version that was negotiated with the server.
 enum Protocol {
     Http2(Http2),
-    /// A pool, for a server or gateway that speaks nothing else.
+    /// hyper's own pool of HTTP/1.1 connections, for a server or gateway that lacks HTTP/2.
     Http1(Box<legacy::Client<Connector, Body>>),
 }
 
+/// The pool of connections to one API server.
 pub(super) struct Connections {
     connector: Connector,
+    /// The connections that new requests may use, including those that are still being opened.
     open: Mutex<Vec<Connection>>,
 }
 
 impl Connections {
+    /// Creates an empty pool with the TLS settings of `config`.
     pub(super) fn new(config: &Config) -> Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // Shared among the addresses of the name, so that a dead one leaves time for the next.
-        tcp.set_connect_timeout(Some(CONNECT_LIMIT / 2));
+        // hyper divides this time among the addresses that the host name resolves to, so an
+        // unreachable address leaves time to try the next address.
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT / 2));
         let mut tls = HttpsConnectorBuilder::new()
             .with_tls_config(config.rustls_client_config()?)
             .https_or_http();
@@ -71,7 +86,7 @@ impl Connections {
         }
         let connector = Connector::new(Timeout::new(
             tls.enable_all_versions().wrap_connector(tcp),
-            CONNECT_LIMIT,
+            CONNECT_TIMEOUT,
         ));
         Ok(Self {
             connector,
@@ -79,52 +94,58 @@ impl Connections {
         })
     }
 
+    /// Sends `request` on a connection that has room for it, and returns the response as soon as
+    /// its headers arrive.
     pub(super) async fn send(self: Arc<Self>, request: http::Request<Body>) -> Result<Response> {
         let limit = if request.method() == http::Method::GET {
-            READ_LIMIT
+            READ_TIMEOUT
         } else {
-            WRITE_LIMIT
+            WRITE_TIMEOUT
         };
-        let connection = self.with_room();
-        let mut wait = Wait {
-            connections: &self,
-            on: Some(&connection),
-            since: Instant::now(),
+        let connection = self.pick_connection();
+        let mut guard = RetireOnDrop {
+            pool: &self,
+            connection: &connection,
+            started_at: Instant::now(),
+            got_response: false,
         };
-        let answer = async {
+        let exchange = async {
             let server = request.uri();
-            match connection
+            // The future that connects is large and rarely needed. Boxing it keeps it out of the
+            // future of every request.
+            let protocol = connection
                 .get_or_init(|| Box::pin(self.connect(server.clone())))
-                .await
-            {
-                Ok(Protocol::Http2(link)) => link.send(request, connection.clone()).await,
-                Ok(Protocol::Http1(pool)) => Ok(pool
-                    .request(request)
-                    .await?
-                    .map(|body| body.map_err(BoxError::from).boxed_unsync())),
+                .await;
+            match protocol {
+                Ok(Protocol::Http2(http2)) => http2.send(request, connection.clone()).await,
+                Ok(Protocol::Http1(pool)) => {
+                    let response = pool.request(request).await?;
+                    Ok(response.map(|body| body.map_err(BoxError::from).boxed_unsync()))
+                }
                 Err(cause) => Err(cause.as_str().into()),
             }
         };
-        let response = timeout(limit, answer).await??;
-        wait.on = None;
+        let response = timeout(limit, exchange).await??;
+        guard.got_response = true;
         Ok(response)
     }
 
-    fn with_room(&self) -> Connection {
+    /// Removes broken connections from the pool, and returns the first connection that has room for
+    /// another stream. If all are full, it adds a connection that is not yet opened.
+    fn pick_connection(&self) -> Connection {
         let mut open = self.open.lock();
-        open.retain(|connection| match connection.get() {
-            Some(Ok(Protocol::Http2(link))) => link.takes_requests(),
-            opened => opened.is_none_or(Result::is_ok),
-        });
-        match open
+        open.retain(is_usable);
+        let with_room = open
             .iter()
-            .find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION)
-        {
+            .find(|connection| Arc::strong_count(connection) <= STREAMS_PER_CONNECTION);
+        match with_room {
             Some(connection) => connection.clone(),
             None => open.push_mut(Connection::default()).clone(),
         }
     }
 
+    /// Opens a connection to `server`. The error is a string, because every request that waits for
+    /// this connection needs a copy of it.
     async fn connect(&self, server: http::Uri) -> Result<Protocol, String> {
         let stream = self
             .connector
@@ -138,6 +159,7 @@ impl Connections {
                 .map(Protocol::Http2)
                 .map_err(|error| error_chain(&error));
         }
+        // The server lacks HTTP/2. `stream` is dropped, and hyper opens connections of its own.
         let pool = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .build(self.connector.clone());
@@ -145,21 +167,33 @@ impl Connections {
     }
 }
 
-/// Pings take 25 s to find a connection dead, and a Lease runs out sooner. So a call that gives up retires its
-/// connection, whose open streams go on.
-struct Wait<'a> {
-    connections: &'a Connections,
-    on: Option<&'a Connection>,
-    since: Instant,
+/// Returns `true` if a connection is still being opened, or is open and accepts new requests.
+fn is_usable(connection: &Connection) -> bool {
+    match connection.get() {
+        None | Some(Ok(Protocol::Http1(_))) => true,
+        Some(Ok(Protocol::Http2(http2))) => http2.accepts_requests(),
+        Some(Err(_)) => false,
+    }
 }
 
-impl Drop for Wait<'_> {
+/// Removes a connection from the pool if a request on it ends without a response, after waiting for
+/// at least [`SUSPECT_AFTER`]. The request may have failed, timed out or been cancelled.
+///
+/// Pings take up to 25 s to detect a dead connection, and a leader's Lease expires sooner than
+/// that. With this guard, the attempt after a timed-out renewal gets another connection. Streams
+/// that are already open on the retired connection continue.
+struct RetireOnDrop<'a> {
+    pool: &'a Connections,
+    connection: &'a Connection,
+    started_at: Instant,
+    got_response: bool,
+}
+
+impl Drop for RetireOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(suspect) = self.on.filter(|_| self.since.elapsed() >= SUSPICION) {
-            self.connections
-                .open
-                .lock()
-                .retain(|connection| !Arc::ptr_eq(connection, suspect));
+        if !self.got_response && self.started_at.elapsed() >= SUSPECT_AFTER {
+            let mut open = self.pool.open.lock();
+            open.retain(|connection| !Arc::ptr_eq(connection, self.connection));
         }
     }
 }

@@ -1,105 +1,75 @@
-//! The client that notices a dead connection, and its credentials.
+//! Builds a kube `Client` that detects dead connections and reloads its credentials.
 
 mod connections;
 mod http2;
 mod pace;
 
-use std::{error::Error as _, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use connections::{Connections, READ_LIMIT, Response};
+use connections::{Connections, READ_TIMEOUT, Response};
 use kube::{
     Client, Config,
     client::{Body, ClientBuilder, ConfigExt},
-    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{BoxError, ServiceBuilder, ServiceExt, timeout::TimeoutLayer, util::BoxCloneService};
 
+use super::infer_config;
 use crate::{
     error::{Error, ErrorKind, Result, error_chain},
+    telemetry,
     util::choose_cryptography,
 };
 
-const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
+/// The shortest time between two reloads of the credentials. Many requests can get a 401 response
+/// at once, and each reload may run a credential plugin.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
-/// A client for the cluster that `KUBECONFIG`, `~/.kube/config` or the pod's service account points to.
+/// A service that sends requests to the API server with one set of credentials.
+type Transport = BoxCloneService<http::Request<Body>, Response, BoxError>;
+
+/// Creates a client for the cluster that `KUBECONFIG`, `~/.kube/config` or the pod's service
+/// account points to.
 ///
-/// Unlike kube's default client it notices a dead connection: it speaks HTTP/2, pings every 15 s and waits 10 s
-/// for the reply, and gives up on an answer when the server would have. It resends nothing by itself, so that a write
-/// is sent once and retries are the stack's to decide.
+/// The client differs from kube's default client in these ways:
 ///
-/// After a 401 it reads its token file and certificate, or runs its plugin, again.
+/// - It detects a dead connection. It uses HTTP/2, sends a ping every 15 s and waits 10 s for the
+///   reply. It also stops waiting for a response once the API server would have timed out.
+/// - It never resends a request by itself. Each write is therefore sent once, and your layers
+///   decide whether to retry.
+/// - After a 401 Unauthorized response, it reads its token file and client certificate again, or
+///   runs its credential plugin again.
 ///
-/// TLS uses the rustls provider that the program has installed, or else ring.
+/// TLS uses the rustls provider that the program has installed, or ring if there is none.
 ///
-/// Through a proxy it speaks HTTP/1.1, and so has the time limit but no pings. Calls that upgrade the connection
-/// (`exec`, `attach`, `portforward`) need a client of kube's own.
+/// Through a proxy, the client uses HTTP/1.1. It then has the timeout, but sends no pings and does
+/// not reload its credentials after a 401. Calls that upgrade the connection (`exec`, `attach` and
+/// `portforward`) need a client that kube has built.
+///
+/// # Errors
+///
+/// Returns [`ErrorKind::Config`] if there is neither a valid kubeconfig nor a service account, or
+/// if the certificates, credentials or proxy in the configuration are unusable. This function does
+/// not contact the cluster.
 pub async fn client() -> Result<Client, Error> {
     client_for(infer_config().await?)
 }
 
-pub(crate) async fn infer_config() -> Result<Config, Error> {
-    Config::infer().await.map_err(|error| {
-        let cause = error
-            .source()
-            .and_then(|source| source.downcast_ref())
-            .map_or_else(|| error_chain(&error), describe);
-        Error::cannot(
-            ErrorKind::Config,
-            "find",
-            "a cluster",
-            format!("this is not a pod with a service account, and {cause}"),
-        )
-        .remedy("point KUBECONFIG at a valid kubeconfig")
-    })
-}
-
-/// Reads the current context of a kubeconfig file, for [`client_for`].
-pub async fn read_kubeconfig(path: impl AsRef<Path>) -> Result<Config, Error> {
-    let path = path.as_ref();
-    let read = async {
-        Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-            .await
-    };
-    read.await.map_err(|error| {
-        Error::cannot(ErrorKind::Config, "use", path.display(), describe(&error))
-            .remedy("give the path of a valid kubeconfig")
-    })
-}
-
-/// `config` as a service account, in its namespace.
-pub(crate) fn impersonating(mut config: Config, namespace: &str, account: &str) -> Config {
-    config.default_namespace = namespace.into();
-    config.auth_info.impersonate = Some(format!("system:serviceaccount:{namespace}:{account}"));
-    config.auth_info.impersonate_groups = None;
-    config
-}
-
-fn describe(error: &KubeconfigError) -> String {
-    match error {
-        // The parser's own message quotes the lines around the fault, which may hold a token.
-        KubeconfigError::Parse(error) => {
-            let place = error
-                .location()
-                .map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-            format!("the kubeconfig is malformed{}", place.unwrap_or_default())
-        }
-        KubeconfigError::ReadConfig(error, path) => {
-            format!("the kubeconfig {} is unreadable: {error}", path.display())
-        }
-        other => format!("the kubeconfig is incomplete: {}", error_chain(other)),
-    }
-}
-
-/// The same client as [`client`], for a configuration of your own. Call it inside a tokio runtime.
+/// Creates a client for `config`, with the behaviour that [`client`] describes. Call this function
+/// inside a tokio runtime.
+///
+/// # Errors
+///
+/// Returns [`ErrorKind::Config`] if the certificates, credentials or proxy in `config` are
+/// unusable. This function does not contact the cluster.
 pub fn client_for(config: Config) -> Result<Client, Error> {
     choose_cryptography();
     let url = config.cluster_url.clone();
     let client = if config.proxy_url.is_some() {
-        through_proxy(config)
+        proxied_client(config)
     } else {
-        renewing(config)
+        direct_client(config)
     };
     client.map_err(|error| {
         Error::cannot(
@@ -112,37 +82,35 @@ pub fn client_for(config: Config) -> Result<Client, Error> {
     })
 }
 
-fn through_proxy(mut config: Config) -> Result<Client> {
+/// Builds kube's own client, which supports proxies, with a timeout and without kube's retries.
+fn proxied_client(mut config: Config) -> Result<Client> {
     config.default_retry = false;
     Ok(ClientBuilder::try_from(config)?
-        .with_layer(&TimeoutLayer::new(READ_LIMIT))
+        .with_layer(&TimeoutLayer::new(READ_TIMEOUT))
         .build())
 }
 
-/// kube reads a token file once a minute, and a certificate never again.
-fn renewing(config: Config) -> Result<Client> {
-    let current = Arc::new(Mutex::new((direct(&config)?, None::<Instant>)));
-    let (namespace, config) = (config.default_namespace.clone(), Arc::new(config));
+/// Builds a client that connects directly to the API server, and that reloads its credentials after
+/// a 401 response. By itself, kube reads a token file only once a minute, and never reads a client
+/// certificate again.
+fn direct_client(config: Config) -> Result<Client> {
+    let session = Arc::new(Mutex::new(Session {
+        transport: transport(&config)?,
+        last_reload: None,
+    }));
+    let namespace = config.default_namespace.clone();
+    let config = Arc::new(config);
     let service = tower::service_fn(move |request| {
-        let (current, config) = (current.clone(), config.clone());
-        let answer = current.lock().0.clone().oneshot(request);
+        let session = session.clone();
+        let config = config.clone();
+        let transport = session.lock().transport.clone();
+        let response = transport.oneshot(request);
         async move {
-            let response = answer.await?;
-            let is_due = || {
-                let renewed = &mut current.lock().1;
-                renewed
-                    .is_none_or(|at| at.elapsed() >= RENEWAL_PAUSE)
-                    .then(|| *renewed = Some(Instant::now()))
-                    .is_some()
-            };
-            if response.status() == http::StatusCode::UNAUTHORIZED && is_due() {
-                match tokio::task::spawn_blocking(move || direct(&config)).await? {
-                    Ok(renewed) => current.lock().0 = renewed,
-                    Err(error) => tracing::warn!(
-                        error = error_chain(&*error),
-                        "cannot read the credentials again"
-                    ),
-                }
+            let response = response.await?;
+            let is_unauthorized = response.status() == http::StatusCode::UNAUTHORIZED;
+            if is_unauthorized && session.lock().claim_reload() {
+                // The caller still gets this 401. Only later requests use the new credentials.
+                reload_credentials(&session, config).await?;
             }
             Ok::<_, BoxError>(response)
         }
@@ -150,16 +118,53 @@ fn renewing(config: Config) -> Result<Client> {
     Ok(Client::new(service, namespace))
 }
 
-fn direct(config: &Config) -> Result<BoxCloneService<http::Request<Body>, Response, BoxError>> {
+/// The part of a client that changes when the credentials are reloaded.
+struct Session {
+    transport: Transport,
+    /// When the latest reload of the credentials began, whether or not it succeeded.
+    last_reload: Option<Instant>,
+}
+
+impl Session {
+    /// Returns `true` if the caller should reload the credentials now. After that, it returns
+    /// `false` to every caller for [`RELOAD_INTERVAL`].
+    fn claim_reload(&mut self) -> bool {
+        let is_due = self
+            .last_reload
+            .is_none_or(|at| at.elapsed() >= RELOAD_INTERVAL);
+        if is_due {
+            self.last_reload = Some(Instant::now());
+        }
+        is_due
+    }
+}
+
+/// Gives the session a new transport, with freshly read credentials and new connections. If the
+/// credentials cannot be read, this logs a warning and keeps the old transport.
+async fn reload_credentials(session: &Mutex<Session>, config: Arc<Config>) -> Result<()> {
+    // Building a transport blocks, because it reads files and may run a credential plugin.
+    match tokio::task::spawn_blocking(move || transport(&config)).await? {
+        Ok(transport) => session.lock().transport = transport,
+        Err(error) => tracing::warn!(
+            error = error_chain(&*error),
+            "cannot read the credentials again"
+        ),
+    }
+    Ok(())
+}
+
+/// Reads the credentials that `config` names, and builds a service that sends requests with them.
+fn transport(config: &Config) -> Result<Transport> {
     let connections = Arc::new(Connections::new(config)?);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .service_fn(move |mut request: http::Request<Body>| {
-            // For the requests that users make themselves.
+            // lapstrake's own requests already have this header. Adding it here covers the requests
+            // that users make directly through the client.
             if !request.headers().contains_key("traceparent") {
-                crate::telemetry::propagate(request.headers_mut());
+                telemetry::propagate(request.headers_mut());
             }
             connections.clone().send(request)
         });

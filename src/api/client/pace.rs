@@ -1,8 +1,10 @@
-//! Reads a busy connection in batches, as a network card moderates its interrupts.
+//! Saves CPU time by reading a busy connection in batches.
 //!
-//! Waking for each response and each event costs more than the work does, since other processes have emptied
-//! the processor's caches meanwhile. So while several writes wait on the server, reading pauses for a small share of
-//! the time that the server is taking anyway. With few in flight, or a quick server, there is no pause.
+//! Waking the process for each response and each watch event costs more than handling it, because
+//! other processes have evicted our data from the CPU's caches in the meantime. While several
+//! writes are waiting for the API server, reading therefore pauses for a fraction of the time that
+//! the server takes to answer anyway. There is no pause if few writes are in flight, or if the
+//! server is fast.
 
 use std::{
     io,
@@ -18,52 +20,76 @@ use tokio::{
     time::{Instant, Sleep, sleep},
 };
 
-/// How many writes must be in flight.
-const BUSY: u32 = 2;
-/// A pause is the server's time for a write, divided by this. What comes meanwhile waits half of it on average.
-const SHARE: u32 = 3;
-const LONGEST: Duration = Duration::from_millis(50);
-/// Timers are no finer.
-const SHORTEST: Duration = Duration::from_millis(1);
+/// Reading pauses only while at least this many writes are in flight.
+const MIN_WRITES_IN_FLIGHT: u32 = 2;
+/// A pause lasts for the average latency of a write, divided by this number. Data that arrives
+/// during a pause is delayed by half of the pause, on average.
+const LATENCY_DIVISOR: u32 = 3;
+const MAX_PAUSE: Duration = Duration::from_millis(50);
+/// A shorter pause is skipped, because tokio's timers have a resolution of one millisecond.
+const MIN_PAUSE: Duration = Duration::from_millis(1);
 
+/// Measures the writes on one connection, and decides how long reading from it should pause.
 #[derive(Default)]
-pub(super) struct Pace(Mutex<Load>);
+pub(super) struct Pace {
+    load: Mutex<Load>,
+}
 
 #[derive(Default)]
 struct Load {
+    /// The number of writes that are waiting for their response's headers.
     in_flight: u32,
-    /// A moving average of how long answers have taken to begin.
+    /// An exponential moving average of how long writes have waited for their response's headers.
     latency: Duration,
 }
 
-/// One write, until its answer begins.
-pub(super) struct Flight<'a>(&'a Pace, Instant);
+/// Counts one write request as in flight. Dropping this guard records the write's latency.
+pub(super) struct InFlightWrite<'a> {
+    pace: &'a Pace,
+    started_at: Instant,
+}
 
 impl Pace {
-    pub(super) fn begin(&self) -> Flight<'_> {
-        self.0.lock().in_flight += 1;
-        Flight(self, Instant::now())
+    /// Records that a write request is being sent. Drop the guard when the response's headers
+    /// arrive.
+    pub(super) fn begin_write(&self) -> InFlightWrite<'_> {
+        self.load.lock().in_flight += 1;
+        InFlightWrite {
+            pace: self,
+            started_at: Instant::now(),
+        }
     }
 
+    /// Returns how long reading should pause under the current load, or `None` for no pause.
     fn pause(&self) -> Option<Duration> {
-        let load = self.0.lock();
-        Some(load.latency / SHARE).filter(|pause| load.in_flight >= BUSY && *pause >= SHORTEST)
+        let load = self.load.lock();
+        let pause = load.latency / LATENCY_DIVISOR;
+        let should_pause = load.in_flight >= MIN_WRITES_IN_FLIGHT && pause >= MIN_PAUSE;
+        should_pause.then_some(pause)
     }
 }
 
-impl Drop for Flight<'_> {
+impl Drop for InFlightWrite<'_> {
     fn drop(&mut self) {
-        let mut load = self.0.0.lock();
+        let mut load = self.pace.load.lock();
         load.in_flight -= 1;
-        load.latency = (load.latency * 7 + self.1.elapsed().min(LONGEST * SHARE)) / 8;
+        // Capping each sample keeps every pause within `MAX_PAUSE`.
+        let sample = self.started_at.elapsed().min(MAX_PAUSE * LATENCY_DIVISOR);
+        load.latency = (load.latency * 7 + sample) / 8;
     }
 }
 
+/// A socket whose reads pause for as long as its [`Pace`] says. Writing to it never pauses.
+///
+/// A pause begins only after all the data that had arrived has been read, so a large response that
+/// keeps arriving is not slowed down.
 pub(super) struct Paced<T> {
     io: T,
     pace: Arc<Pace>,
+    /// The timer that ends the current pause. It is reused for every pause.
     timer: Pin<Box<Sleep>>,
-    has_read: bool,
+    /// Whether the latest read from `io` completed, rather than having to wait.
+    last_read_was_ready: bool,
     is_paused: bool,
 }
 
@@ -73,14 +99,13 @@ impl<T> Paced<T> {
             io,
             pace,
             timer: Box::pin(sleep(Duration::ZERO)),
-            has_read: false,
+            last_read_was_ready: false,
             is_paused: false,
         }
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Paced<T> {
-    /// A pause begins only once all that had come is read, so it never slows a large answer.
     fn poll_read(
         self: Pin<&mut Self>,
         task: &mut task::Context<'_>,
@@ -92,17 +117,24 @@ impl<T: AsyncRead + Unpin> AsyncRead for Paced<T> {
                 ready!(this.timer.as_mut().poll(task));
                 this.is_paused = false;
             }
+
             let read = Pin::new(&mut this.io).poll_read(task, buffer);
-            let is_drained =
-                std::mem::replace(&mut this.has_read, read.is_ready()) && read.is_pending();
-            let Some(pause) = is_drained.then(|| this.pace.pause()).flatten() else {
+            let is_end_of_batch = this.last_read_was_ready && read.is_pending();
+            this.last_read_was_ready = read.is_ready();
+            if !is_end_of_batch {
+                return read;
+            }
+            let Some(pause) = this.pace.pause() else {
                 return read;
             };
-            // Takes our waker back from the socket.
-            if let read @ Poll::Ready(_) = Pin::new(&mut this.io)
-                .poll_read(&mut task::Context::from_waker(task::Waker::noop()), buffer)
-            {
-                this.has_read = true;
+
+            // The pending read registered this task's waker with the socket, so new data would wake
+            // the task during the pause. Polling again with a no-op waker replaces that
+            // registration. If data has arrived between the two polls, it is returned at once.
+            let mut no_wake = task::Context::from_waker(task::Waker::noop());
+            let read = Pin::new(&mut this.io).poll_read(&mut no_wake, buffer);
+            if read.is_ready() {
+                this.last_read_was_ready = true;
                 return read;
             }
             this.timer.as_mut().reset(Instant::now() + pause);
@@ -150,27 +182,32 @@ mod tests {
 
     use super::*;
 
-    /// How long the second of two messages waits, if it comes 1 ms after the first was read.
+    /// Returns how long a message waits to be read if it arrives 1 ms after the previous message
+    /// was read, while `in_flight` writes are waiting and earlier writes have each taken `latency`.
     async fn delay(in_flight: usize, latency: Duration) -> Duration {
-        let (pace, (ours, mut theirs)) = (Arc::<Pace>::default(), duplex(8));
+        let pace = Arc::<Pace>::default();
         for _ in 0..100 {
-            let _answered = pace.begin();
+            let _answered = pace.begin_write();
             sleep(latency).await;
         }
-        let _flights = Vec::from_iter((0..in_flight).map(|_| pace.begin()));
-        let mut ours = Paced::new(ours, pace.clone());
-        theirs.write_all(&[1, 2]).await.unwrap();
+        let _waiting = Vec::from_iter((0..in_flight).map(|_| pace.begin_write()));
+        let (client, mut server) = duplex(8);
+        let mut client = Paced::new(client, pace.clone());
+
+        // The first message is never delayed.
+        server.write_all(&[1, 2]).await.unwrap();
         let began = Instant::now();
-        assert_eq!(
-            (ours.read_u16().await.unwrap(), began.elapsed()),
-            (0x0102, Duration::ZERO)
-        );
-        let (read, sent) = tokio::join!(biased; ours.read_u8(), async {
-            sleep(SHORTEST).await;
-            theirs.write_u8(3).await.map(|()| Instant::now())
-        });
+        assert_eq!(client.read_u16().await.unwrap(), 0x0102);
+        assert_eq!(began.elapsed(), Duration::ZERO);
+
+        let send_later = async {
+            sleep(MIN_PAUSE).await;
+            server.write_u8(3).await.unwrap();
+            Instant::now()
+        };
+        let (read, sent_at) = tokio::join!(biased; client.read_u8(), send_later);
         assert_eq!(read.unwrap(), 3);
-        sent.unwrap().elapsed()
+        sent_at.elapsed()
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,4 +1,7 @@
+//! Parses and evaluates label selectors.
+
 use std::{
+    collections::BTreeSet,
     fmt,
     hash::{Hash, Hasher},
     str::FromStr,
@@ -8,10 +11,13 @@ use kube::core::{Expression, Selector, SelectorExt};
 
 use crate::{
     error::{Error, ErrorKind},
-    object::Snapshot,
+    object::{Snapshot, is_dns_subdomain},
 };
 
-/// A label selector, parsed from the form that `kubectl --selector` takes. The default selects everything.
+/// A label selector, parsed from the syntax that `kubectl --selector` accepts.
+///
+/// The default value selects every object. Parsing a malformed selector fails with
+/// [`ErrorKind::Config`].
 ///
 /// ```
 /// let selector: lapstrake::LabelSelector = "team=web, tier in (a, b), !legacy".parse()?;
@@ -21,13 +27,15 @@ use crate::{
 pub struct LabelSelector(Selector);
 
 impl LabelSelector {
-    /// `None` if no label can have that value.
+    /// Returns the selector `key=text`, or `None` if `text` is not a valid label value.
     pub(crate) fn equal(key: &str, text: &str) -> Option<Self> {
-        let value = value(text).filter(|value| value == text)?;
-        Some(Self(Expression::Equal(key.into(), value).into()))
+        if !is_label_value(text) {
+            return None;
+        }
+        Some(Self(Expression::Equal(key.into(), text.into()).into()))
     }
 
-    /// Selects what both select.
+    /// Returns a selector for the objects that both `self` and `other` select.
     pub(crate) fn and(mut self, other: &Self) -> Self {
         self.0.extend(other.0.clone());
         self
@@ -49,69 +57,99 @@ impl FromStr for LabelSelector {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
-        let mut in_set = false;
-        let terms = text.split(|c| {
-            in_set = c == '(' || in_set && c != ')';
-            c == ',' && !in_set
-        });
-        let parse = |term: &str| {
-            expression(term.trim()).ok_or_else(|| {
-                Error::cannot(ErrorKind::Config, "read the label selector", format!("{text:?}"), format!("{term:?} is malformed"))
-                    .remedy("write terms such as `key=value`, `key!=value`, `key in (a,b)`, `key` or `!key`, with commas between")
-            })
-        };
-        terms.map(parse).collect::<Result<_, _>>().map(Self)
+        let selector = split_terms(text)
+            .map(|term| parse_term(term.trim()).ok_or_else(|| malformed(text, term)))
+            .collect::<Result<Selector, Error>>()?;
+        Ok(Self(selector))
     }
 }
 
-fn expression(term: &str) -> Option<Expression> {
-    if let Some(rest) = term.strip_prefix('!') {
-        return Some(Expression::DoesNotExist(key(rest)?));
-    }
-    let (name, rest) = term.split_at(
-        term.find(|c: char| "=!".contains(c) || c.is_whitespace())
-            .unwrap_or(term.len()),
-    );
-    let (name, rest) = (key(name)?, rest.trim());
-    let set = |text: &str| {
-        text.trim()
-            .strip_prefix('(')?
-            .strip_suffix(')')?
-            .split(',')
-            .map(value)
-            .collect::<Option<_>>()
-    };
-    Some(if rest.is_empty() {
-        Expression::Exists(name)
-    } else if let Some(rest) = rest.strip_prefix("!=") {
-        Expression::NotEqual(name, value(rest)?)
-    } else if let Some(rest) = rest.strip_prefix("==").or_else(|| rest.strip_prefix('=')) {
-        Expression::Equal(name, value(rest)?)
-    } else if let Some(rest) = rest.strip_prefix("notin") {
-        Expression::NotIn(name, set(rest)?)
-    } else {
-        Expression::In(name, set(rest.strip_prefix("in")?)?)
+fn malformed(selector: &str, term: &str) -> Error {
+    Error::cannot(
+        ErrorKind::Config,
+        "read the label selector",
+        format!("{selector:?}"),
+        format!("{term:?} is malformed"),
+    )
+    .remedy(
+        "write terms such as `key=value`, `key!=value`, `key in (a,b)`, `key` or `!key`, \
+         with commas between",
+    )
+}
+
+/// Splits a selector at each comma that is not inside the parentheses of a set.
+fn split_terms(text: &str) -> impl Iterator<Item = &str> {
+    let mut is_in_set = false;
+    text.split(move |c| {
+        match c {
+            '(' => is_in_set = true,
+            ')' => is_in_set = false,
+            _ => {}
+        }
+        c == ',' && !is_in_set
     })
 }
 
-fn key(text: &str) -> Option<String> {
-    let text = text.trim();
-    let (prefix, name) = text
-        .split_once('/')
-        .map_or((None, text), |(prefix, name)| (Some(prefix), name));
-    let valid = prefix.is_none_or(crate::object::is_dns_subdomain)
-        && value(name).is_some_and(|value| !value.is_empty() && value == name);
-    valid.then(|| text.into())
+/// Parses one term of a selector, such as `a=b`, `a in (b, c)` or `!a`.
+fn parse_term(term: &str) -> Option<Expression> {
+    if let Some(key) = term.strip_prefix('!') {
+        return Some(Expression::DoesNotExist(parse_key(key)?));
+    }
+    let key_end = term
+        .find(|c: char| "=!".contains(c) || c.is_whitespace())
+        .unwrap_or(term.len());
+    let (key, rest) = term.split_at(key_end);
+    let key = parse_key(key)?;
+    let rest = rest.trim();
+    let expression = if rest.is_empty() {
+        Expression::Exists(key)
+    } else if let Some(value) = rest.strip_prefix("!=") {
+        Expression::NotEqual(key, parse_value(value)?)
+    } else if let Some(value) = rest.strip_prefix("==").or_else(|| rest.strip_prefix('=')) {
+        Expression::Equal(key, parse_value(value)?)
+    } else if let Some(set) = rest.strip_prefix("notin") {
+        Expression::NotIn(key, parse_set(set)?)
+    } else {
+        let set = rest.strip_prefix("in")?;
+        Expression::In(key, parse_set(set)?)
+    };
+    Some(expression)
 }
 
-fn value(text: &str) -> Option<String> {
-    let text = text.trim();
-    let valid = text.len() <= 63
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        && text.trim_matches(['-', '_', '.']) == text;
-    valid.then(|| text.into())
+/// Parses a list of label values in parentheses, such as `(a, b)`.
+fn parse_set(text: &str) -> Option<BTreeSet<String>> {
+    let values = text.trim().strip_prefix('(')?.strip_suffix(')')?;
+    values.split(',').map(parse_value).collect()
+}
+
+/// Parses a label key: a name, with an optional DNS subdomain and a slash before it.
+fn parse_key(text: &str) -> Option<String> {
+    let key = text.trim();
+    let name = match key.split_once('/') {
+        Some((prefix, name)) if is_dns_subdomain(prefix) => name,
+        Some(_) => return None,
+        None => key,
+    };
+    // The name follows the same rules as a label value, except that it cannot be empty.
+    let is_valid = !name.is_empty() && is_label_value(name);
+    is_valid.then(|| key.into())
+}
+
+/// Parses a label value, ignoring any whitespace around it.
+fn parse_value(text: &str) -> Option<String> {
+    let value = text.trim();
+    is_label_value(value).then(|| value.into())
+}
+
+/// Returns `true` if `text` is empty, or is at most 63 letters, digits, hyphens, underscores and
+/// dots that start and end with a letter or a digit.
+fn is_label_value(text: &str) -> bool {
+    const PUNCTUATION: [char; 3] = ['-', '_', '.'];
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || PUNCTUATION.contains(&c);
+    text.len() <= 63
+        && text.chars().all(is_allowed)
+        && !text.starts_with(PUNCTUATION)
+        && !text.ends_with(PUNCTUATION)
 }
 
 impl Hash for LabelSelector {

@@ -1,4 +1,7 @@
-//! What narrows a watch. The server applies each; we apply them too, to know which of our writes a watch will see.
+//! Selects the objects that a watch covers, by label, field or shard.
+//!
+//! Each selector is sent to the API server. lapstrake also evaluates the selectors itself, in order
+//! to know which of its own writes will appear in a watch.
 
 mod fields;
 mod labels;
