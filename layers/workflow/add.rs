@@ -1,4 +1,4 @@
-//! The kinds of node.
+//! The methods that add each kind of node to a workflow.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -7,42 +7,59 @@ use lapstrake::{AnyObject, Context, Key, Kind, Object, Result, Source};
 
 use super::{
     After, Desired, External, Found, NodeBuilder, WorkflowLayer,
-    external::Externals,
-    graph::{Role, Spec},
     node::{Id, Value, Values},
-    objects::Objects,
-    work::{Made, Work, work_fn},
+    objects::{Objects, WriteMethod},
+    resources::{ONLY_MEMBER, Resources},
+    spec::{NodeSpec, Role},
+    work::{Work, WorkOutput, work_fn},
 };
 
-/// Each node has a `name`, which is stored in the cluster with what it writes. It runs once all that it comes `after`
-/// are ready, and gets their values.
+/// Each of these methods adds a node. The node's `name` must be unique, and is stored in the
+/// cluster on the objects that the node writes. The node runs once all the nodes in `after` are
+/// ready, and receives their values.
 impl<K: Object> WorkflowLayer<K> {
-    /// Keeps an object, or a set of them, as `desired` says, by server-side apply.
+    /// Adds a node that keeps an object, or a set of objects, in the state that `desired` returns.
+    /// The node writes with server-side apply.
     ///
-    /// Each must have a name, and goes by default in the primary's namespace. It gets an owner, the label
-    /// [`MANAGED_BY`](lapstrake::MANAGED_BY), and the node's name in the annotation `lapstrake.dev/node`. One that the
-    /// node no longer wants is deleted.
+    /// Each object must have a name, and its namespace defaults to the primary's. The node marks
+    /// each object with the primary as its owner, the label [`MANAGED_BY`](lapstrake::MANAGED_BY),
+    /// and the node's name in the annotation `lapstrake.dev/node`.
+    ///
+    /// The node overwrites an existing object only if it belongs to this primary, or belonged to an
+    /// earlier primary with the same name. [`adopt`](NodeBuilder::adopt) also allows an object that
+    /// has no controller.
+    ///
+    /// The node **deletes** an object that it wrote earlier and that `desired` no longer returns.
+    /// It first checks that no other node has asked for the object in this reconcile, and that the
+    /// object still belongs to the primary.
     pub fn apply<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
         &mut self,
         name: impl Into<String>,
         after: A,
         desired: impl Fn(&K, A::Given) -> D + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, V> {
-        self.objects(name.into(), after, desired, false)
+        self.add_writing_node(name.into(), after, desired, WriteMethod::Apply)
     }
 
-    /// As [`apply`](Self::apply), but an object that exists keeps its contents: for a generated password, say.
+    /// Adds a node that creates the objects that `desired` returns, and keeps the contents of any
+    /// that already exist. Use it for a generated password, for example.
+    ///
+    /// The node marks its objects, checks their owner and **deletes** them by the same rules as an
+    /// [`apply`](Self::apply) node. In particular, renaming an object deletes the old object.
     pub fn create_once<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
         &mut self,
         name: impl Into<String>,
         after: A,
         desired: impl Fn(&K, A::Given) -> D + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, V> {
-        self.objects(name.into(), after, desired, true)
+        self.add_writing_node(name.into(), after, desired, WriteMethod::CreateOnce)
     }
 
-    /// Reads the object that the primary names, and waits while there is none. `key` gives a name in the primary's
-    /// namespace, or a [`Key`]. `source` says what is watched: the whole kind, unless it has a selector.
+    /// Adds a node that reads one object that the primary names, and waits while it is missing.
+    ///
+    /// `key` returns either the name of an object in the primary's namespace, or a [`Key`].
+    /// `source` says what is watched, which is every object of the kind unless the source has a
+    /// selector.
     pub fn read<T: AnyObject, N: Into<Key>>(
         &mut self,
         name: impl Into<String>,
@@ -50,29 +67,29 @@ impl<K: Object> WorkflowLayer<K> {
         source: Source<T>,
         key: impl Fn(&K) -> N + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, T> {
-        let (key, kind) = (Arc::new(key), source.kind().clone());
-        let named = key.clone();
+        let key_of = Arc::new(key);
+        let kind = source.kind().clone();
+        let source = source.named_by({
+            let key_of = key_of.clone();
+            move |primary| [key_of(primary)]
+        });
         let work = work_fn::<K>(move |job| {
-            let (key, kind) = (key.clone(), kind.clone());
+            let key_of = key_of.clone();
+            let kind = kind.clone();
             async move {
-                Ok(match job.read::<T>().await?.pop() {
-                    Some(object) => Made::of(Arc::new(object)),
-                    None => {
-                        Made::waiting(format!("{kind} {} is not there", key(job.primary()).into()))
-                    }
-                })
+                if let Some(object) = job.read::<T>().await?.pop() {
+                    return Ok(WorkOutput::done(Arc::new(object)));
+                }
+                let key: Key = key_of(job.primary()).into();
+                Ok(WorkOutput::waiting(format!("{kind} {key} is not there")))
             }
             .boxed()
         });
-        self.reading(
-            name.into(),
-            after.nodes(),
-            source.named_by(move |primary| [named(primary)]),
-            work,
-        )
+        self.add_reading_node(name.into(), after.nodes(), source, work)
     }
 
-    /// Reads all the objects that `source` links to the primary: by default, those that it owns.
+    /// Adds a node that reads all the objects that `source` links to the primary. By default, those
+    /// are the objects that the primary owns. The node does not wait if there are none.
     pub fn read_all<T: AnyObject>(
         &mut self,
         name: impl Into<String>,
@@ -80,12 +97,17 @@ impl<K: Object> WorkflowLayer<K> {
         source: Source<T>,
     ) -> NodeBuilder<'_, K, Vec<T>> {
         let work = work_fn::<K>(|job| {
-            async move { Ok(Made::of(Arc::new(job.read::<T>().await?))) }.boxed()
+            async move {
+                let objects = job.read::<T>().await?;
+                Ok(WorkOutput::done(Arc::new(objects)))
+            }
+            .boxed()
         });
-        self.reading(name.into(), after.nodes(), source, work)
+        self.add_reading_node(name.into(), after.nodes(), source, work)
     }
 
-    /// Runs async code in every pass that reaches it, so it must be idempotent.
+    /// Adds a node that runs your async function. The function runs in every reconcile that reaches
+    /// the node, so it must be idempotent.
     pub fn step<
         A: After,
         V: Send + Sync + 'static,
@@ -98,15 +120,26 @@ impl<K: Object> WorkflowLayer<K> {
     ) -> NodeBuilder<'_, K, V> {
         let parents = after.nodes();
         let work = work_fn::<K>(move |job| {
-            let step = given(&after, &job.run.values)
-                .map(|given| step(job.run.primary.clone(), given, job.cx().clone()));
-            async move { Ok(Made::of(Arc::new(step?.await?))) }.boxed()
+            let started = parent_values(&after, &job.run.values)
+                .map(|inputs| step(job.run.primary.clone(), inputs, job.cx().clone()));
+            async move {
+                let value = started?.await?;
+                Ok(WorkOutput::done(Arc::new(value)))
+            }
+            .boxed()
         });
-        self.push(name.into(), parents, Role::Step, work)
+        self.add_node(name.into(), parents, Role::Step, work)
     }
 
-    /// Keeps one resource outside Kubernetes as `desired` says, and deletes it with the primary. Its id is kept in a
-    /// state object, and it is polled every minute.
+    /// Adds a node that keeps one resource outside Kubernetes in the state that `desired` returns.
+    ///
+    /// The workflow stores the resource's id in a ConfigMap, which is called its state object. The
+    /// node polls the resource every minute, unless you set
+    /// [`poll_every`](NodeBuilder::poll_every).
+    ///
+    /// The node **deletes** the resource when the primary is deleted or the node is no longer
+    /// wanted. It first checks that the state object does not belong to an earlier primary with the
+    /// same name, and it deletes only a resource that [`External::fetch`] returns.
     pub fn external<A: After, E: External>(
         &mut self,
         name: impl Into<String>,
@@ -115,23 +148,26 @@ impl<K: Object> WorkflowLayer<K> {
         desired: impl Fn(&K, A::Given) -> Result<E::Spec> + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, Found<E::Live>> {
         let parents = after.nodes();
-        let work = Externals {
+        let work = Resources {
             service,
             desired: Box::new(move |primary, values| {
-                Ok([(String::new(), desired(primary, given(&after, values)?)?)].into())
+                let spec = desired(primary, parent_values(&after, values)?)?;
+                Ok(BTreeMap::from([(ONLY_MEMBER.to_owned(), spec)]))
             }),
-            gather: |found| {
-                found
-                    .into_values()
-                    .next()
-                    .map(|found| Arc::new(found) as Value)
+            to_value: |members| {
+                let only = members.into_values().next()?;
+                Some(Arc::new(only))
             },
             is_set: false,
         };
-        self.push(name.into(), parents, Role::External, work)
+        self.add_node(name.into(), parents, Role::External, work)
     }
 
-    /// As [`external`](Self::external), for any number of resources, each under a name that stays the same.
+    /// Adds a node that keeps any number of resources outside Kubernetes, each by the same rules as
+    /// an [`external`](Self::external) node.
+    ///
+    /// `desired` returns the resources by name. A resource's name must stay the same, because the
+    /// node **deletes** a resource whose name has left the map.
     pub fn external_set<A: After, E: External>(
         &mut self,
         name: impl Into<String>,
@@ -140,65 +176,70 @@ impl<K: Object> WorkflowLayer<K> {
         desired: impl Fn(&K, A::Given) -> Result<BTreeMap<String, E::Spec>> + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, BTreeMap<String, Found<E::Live>>> {
         let parents = after.nodes();
-        let work = Externals {
+        let work = Resources {
             service,
-            desired: Box::new(move |primary, values| desired(primary, given(&after, values)?)),
-            gather: |found| Some(Arc::new(found)),
+            desired: Box::new(move |primary, values| {
+                desired(primary, parent_values(&after, values)?)
+            }),
+            to_value: |members| Some(Arc::new(members)),
             is_set: true,
         };
-        self.push(name.into(), parents, Role::External, work)
+        self.add_node(name.into(), parents, Role::External, work)
     }
 
-    fn objects<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
+    fn add_writing_node<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
         &mut self,
         name: String,
         after: A,
         desired: impl Fn(&K, A::Given) -> D + Send + Sync + 'static,
-        once: bool,
+        method: WriteMethod,
     ) -> NodeBuilder<'_, K, V> {
-        let (parents, gather): (_, fn(_) -> _) = (after.nodes(), D::gather);
+        let parents = after.nodes();
+        let to_value: fn(Vec<T>) -> Option<V> = D::to_value;
         let work = Objects {
             desired: Box::new(move |primary, values| {
-                Ok(desired(primary, given(&after, values)?).into_wish())
+                let inputs = parent_values(&after, values)?;
+                Ok(desired(primary, inputs).into_state())
             }),
-            gather: Box::new(move |objects| gather(objects).map(|value| Arc::new(value) as Value)),
+            to_value: Box::new(move |objects| {
+                to_value(objects).map(|value| Arc::new(value) as Value)
+            }),
             is_set: D::IS_SET,
-            once,
+            method,
         };
-        let builder = self.push(name, parents, Role::Write, work);
+        let builder = self.add_node(name, parents, Role::Write, work);
         builder.spec.kind = Kind::if_typed::<T>();
         builder
     }
 
-    fn reading<T: AnyObject, V>(
+    fn add_reading_node<T: AnyObject, V>(
         &mut self,
         name: String,
         parents: Vec<Id>,
         source: Source<T>,
         work: impl Work<K>,
     ) -> NodeBuilder<'_, K, V> {
-        let builder = self.push(name, parents, Role::Read, work);
-        (builder.spec.kind, builder.spec.source) =
-            (Some(source.kind().clone()), Some(source.into_untyped()));
+        let builder = self.add_node(name, parents, Role::Read, work);
+        builder.spec.kind = Some(source.kind().clone());
+        builder.spec.source = Some(source.into_untyped());
         builder
     }
 
-    fn push<V>(
+    fn add_node<V>(
         &mut self,
         name: String,
-        after: Vec<Id>,
+        parents: Vec<Id>,
         role: Role,
         work: impl Work<K>,
     ) -> NodeBuilder<'_, K, V> {
         let id = Id::new(self.nodes.len());
-        NodeBuilder::new(
-            self.nodes
-                .push_mut(Spec::new(name, id, after, role, Arc::new(work))),
-        )
+        let spec = NodeSpec::new(name, id, parents, role, Arc::new(work));
+        NodeBuilder::new(self.nodes.push_mut(spec))
     }
 }
 
-fn given<A: After>(after: &A, values: &Values) -> Result<A::Given> {
+/// Returns the values of a node's parents, in the form in which the user's function takes them.
+fn parent_values<A: After>(after: &A, values: &Values) -> Result<A::Given> {
     after
         .values(values)
         .ok_or_else(|| "a node that it comes after has given no value".into())

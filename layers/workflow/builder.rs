@@ -1,180 +1,226 @@
+//! The builder that sets the options of one workflow node.
+
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use lapstrake::{Cluster, Kind};
 
 use super::{
     Node, Readiness,
-    graph::{Reach, Role, Spec},
+    spec::{Namespaces, NodeSpec, Role},
 };
 
-/// The options of a node that has just been added, whose value is a `V`. Drop it, or end it with [`node`](Self::node).
+/// Sets the options of a workflow node whose value has the type `V`.
 ///
-/// An option that does not fit the kind of node is refused when the controller is built.
+/// The node is already part of its workflow, so the builder can simply be dropped. Call
+/// [`node`](Self::node) if other nodes or the handler need to refer to the node.
+///
+/// If an option does not apply to this kind of node, `Controller::build` fails with
+/// [`ErrorKind::Config`](lapstrake::ErrorKind::Config).
 pub struct NodeBuilder<'a, K, V> {
-    pub(super) spec: &'a mut Spec<K>,
+    pub(super) spec: &'a mut NodeSpec<K>,
     value: PhantomData<fn() -> V>,
 }
 
 impl<'a, K, V> NodeBuilder<'a, K, V> {
-    pub(super) fn new(spec: &'a mut Spec<K>) -> Self {
+    pub(super) fn new(spec: &'a mut NodeSpec<K>) -> Self {
         Self {
             spec,
             value: PhantomData,
         }
     }
 
-    /// Notes a fault unless the node has one of `roles`.
-    fn only_for(self, roles: &[Role], option: &str, set: impl FnOnce(&mut Spec<K>)) -> Self {
+    /// Sets an option by calling `set`, if the node has one of `roles`. Otherwise it records a
+    /// configuration error that names `option`.
+    fn only_for(self, roles: &[Role], option: &str, set: impl FnOnce(&mut NodeSpec<K>)) -> Self {
         if roles.contains(&self.spec.role) {
             set(self.spec);
         } else {
-            self.spec
-                .faults
-                .push(format!("`{option}` is not for {}", self.spec.role));
+            let fault = format!("`{option}` is not for {}", self.spec.role);
+            self.spec.faults.push(fault);
         }
         self
     }
 }
 
-/// Conditions.
+/// Options that say when a node runs, when it is ready and when its dependents are deleted.
 impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
-    /// Gives the handle by which later nodes come after this one, and the handler reads its value.
+    /// Returns the node's handle. Later nodes use the handle to come after this node, and the
+    /// handler uses it to read this node's value from the report.
     #[must_use]
     pub fn node(self) -> Node<V> {
-        self.spec.is_read = true;
+        self.spec.value_is_used = true;
         Node::new(self.spec.id)
     }
 
-    /// Holds later nodes back until `check` says so, with a `bool` or a [`Readiness`]. There are stock checks in
-    /// [`ready`](super::ready).
+    /// Makes later nodes wait until `check` says that this node is ready.
     ///
-    /// It sees the object as the cache has it now, and each change to that brings a pass. A step or an external
-    /// resource that waits is asked again every 5 s.
+    /// `check` returns a `bool` or a [`Readiness`]. The module [`ready`](super::ready) has standard
+    /// checks.
+    ///
+    /// `check` sees the node's object in its currently cached state, and each change to the object
+    /// triggers a reconcile. A step or an external resource that is not ready is checked again
+    /// every 5 s.
     pub fn ready_when<R: Into<Readiness>>(
         self,
         check: impl Fn(&K, &V) -> R + Send + Sync + 'static,
     ) -> Self {
-        self.spec.is_read = true;
-        self.spec.ready_when = Some(Arc::new(move |primary, value| {
-            value
-                .downcast_ref()
-                .map_or_else(|| false.into(), |value| check(primary, value).into())
+        self.spec.value_is_used = true;
+        self.spec.ready_when = Some(Arc::new(move |primary, value| match value.downcast_ref() {
+            Some(value) => check(primary, value).into(),
+            None => Readiness::from(false),
         }));
         self
     }
 
-    /// Fails the node when it has waited this long. The clock starts again with each generation of the primary, and
-    /// when the operator restarts. A node that becomes ready later is ready.
+    /// Fails the node once it has been waiting to become ready for longer than `limit`.
+    ///
+    /// The clock starts again when the primary's generation changes, and when the operator
+    /// restarts. A node that becomes ready after the limit stops failing.
+    #[doc(alias = "timeout")]
     pub fn ready_within(self, limit: Duration) -> Self {
         self.spec.ready_within = Some(limit);
         self
     }
 
-    /// While `holds` is false, what this node and those after it have made is deleted, leaves first.
+    /// Runs the node only while `holds` returns true for the primary.
+    ///
+    /// While `holds` returns false, the workflow **deletes** the dependents of this node and of
+    /// every active node after it. A node's dependents are deleted only once those of the nodes
+    /// after it are gone. If you call this method several times, every condition must hold.
     pub fn only_if(self, holds: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
         self.spec.only_if.push(Arc::new(holds));
         self
     }
 
-    /// While `holds` is false, the node's own object is left as it is, and what those after it have made is deleted.
+    /// Makes the node inactive while `holds` returns false for the primary.
     ///
-    /// Its kind is watched only while some primary has the node active, so the server need not have it.
+    /// The workflow leaves an inactive node's own dependents as they are, but **deletes** those of
+    /// every active node after it. If you call this method several times, every condition must
+    /// hold.
+    ///
+    /// The node's kind is watched only while the node is active for some primary, so the API server
+    /// need not serve the kind at other times.
     pub fn active_if(self, holds: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
         self.spec.active_if.push(Arc::new(holds));
         self
     }
 
-    /// Makes the node inactive while the server lacks its kind. Each primary gets a pass when that comes or goes: see
-    /// [`Source::optional`](lapstrake::Source::optional).
+    /// Makes the node [inactive](Self::active_if) while the API server does not serve its kind.
+    ///
+    /// Uninstalling the kind's CRD therefore **deletes** the dependents of every active node after
+    /// this one. Every primary is reconciled when the kind appears or disappears, as
+    /// [`Source::optional`](lapstrake::Source::optional) describes.
     pub fn if_installed(self) -> Self {
         self.only_for(&[Role::Write, Role::Read], "if_installed", |spec| {
-            spec.optional = true
+            spec.if_installed = true;
         })
     }
 
-    /// As [`if_installed`](Self::if_installed), on the schedule of [`Source::recheck`](lapstrake::Source::recheck).
+    /// Sets [`if_installed`](Self::if_installed), and also says how often to look for the node's
+    /// kind while it is missing. [`Source::recheck`](lapstrake::Source::recheck) describes
+    /// `schedule`.
     pub fn recheck(self, schedule: impl Fn(Duration) -> Duration + Send + Sync + 'static) -> Self {
         self.spec.recheck = Some(Arc::new(schedule));
         self.if_installed()
     }
 
-    /// Brings a pass this often while the node is wanted, or is being deleted.
+    /// Reconciles the primary at least once in each `period`, while this node runs or its
+    /// dependents are being deleted. `Controller::build` refuses a period of zero.
     pub fn poll_every(self, period: Duration) -> Self {
-        self.spec.faults.extend(
-            period
-                .is_zero()
-                .then(|| "`poll_every` is 0, so passes would never pause".into()),
-        );
-        self.spec.poll = Some(period);
+        if period.is_zero() {
+            let fault = "`poll_every` is 0, so passes would never pause";
+            self.spec.faults.push(fault.into());
+        }
+        self.spec.poll_every = Some(period);
         self
     }
 
-    /// When the primary is deleted, deletes what the nodes after this one have made, then this one's, and only then
-    /// what those before it have. Each must be gone before the next goes. It takes a `FinalizerLayer` above.
+    /// Makes the workflow delete this node's dependents itself when the primary is deleted.
     ///
-    /// Otherwise all is left to the garbage collector. What that cannot reach is always deleted in order.
+    /// The dependents of the nodes after this one are deleted first, then this node's, and only
+    /// then those of the nodes before it. Each node's dependents must be gone before the next
+    /// node's are deleted. The stack needs a `FinalizerLayer` above the workflow. Nothing is
+    /// deleted if the primary was deleted with the `orphan` propagation policy.
+    ///
+    /// Without this option, the Kubernetes garbage collector deletes the dependents in no
+    /// particular order. External resources, and objects that name their primary in annotations,
+    /// are out of the garbage collector's reach, so they are always deleted in order.
     pub fn delete_in_order(self) -> Self {
-        self.spec.in_order = true;
+        self.spec.delete_in_order = true;
         self
     }
 
-    /// Says when the node counts as deleted, once that has been asked for, in place of "when nothing is left". `check`
-    /// gets what is left. It implies [`delete_in_order`](Self::delete_in_order).
+    /// Lets `check` decide when this node counts as deleted. By default, a node counts as deleted
+    /// once none of its dependents exist.
+    ///
+    /// `check` is called after the workflow has asked for the deletion of the node's dependents. It
+    /// receives those that still exist, or `None` if all are gone. This option implies
+    /// [`delete_in_order`](Self::delete_in_order).
     pub fn deleted_when<R: Into<Readiness>>(
         self,
         check: impl Fn(&K, Option<&V>) -> R + Send + Sync + 'static,
     ) -> Self {
-        self.spec.deleted_when = Some(Arc::new(move |primary, left| {
-            check(primary, left.and_then(|left| left.downcast_ref())).into()
+        self.spec.deleted_when = Some(Arc::new(move |primary, remaining| {
+            let remaining = remaining.and_then(|value| value.downcast_ref());
+            check(primary, remaining).into()
         }));
         self.delete_in_order()
     }
 }
 
-/// Where an `apply` or `create_once` node writes. A node that reads says this through its source.
+/// Options that say where an `apply` or `create_once` node writes. A node that reads takes these
+/// settings from its `Source`.
 impl<K, V> NodeBuilder<'_, K, V> {
-    /// Says which kind its `DynamicObject`s are.
+    /// Sets the kind of the node's objects. A node that returns `DynamicObject`s needs this option.
     pub fn of_kind(self, kind: &Kind) -> Self {
         self.only_for(&[Role::Write], "of_kind", |spec| {
-            spec.kind = Some(kind.clone())
+            spec.kind = Some(kind.clone());
         })
     }
 
-    /// Takes over an object of the desired name that has no controller.
+    /// Lets the node take over an existing object that has the desired name.
+    ///
+    /// The node first checks that the object has no controller, and that the primary still exists
+    /// on the API server and is not terminating. From then on the object is treated like one that
+    /// the node created, so it is deleted once it is no longer wanted. Without this option, such an
+    /// object fails the node with [`ErrorKind::Ownership`](lapstrake::ErrorKind::Ownership).
     pub fn adopt(self) -> Self {
         self.only_for(&[Role::Write], "adopt", |spec| spec.adopt = true)
     }
 
-    /// Watches these namespaces, and lets its objects be in them.
+    /// Lets the node write objects in these namespaces and no others, and watches its kind there.
     pub fn in_namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         let names = names.into_iter().map(Into::into).collect();
         self.only_for(&[Role::Write], "in_namespaces", |spec| {
-            spec.reach = Reach::Named(names)
+            spec.namespaces = Namespaces::Named(names);
         })
     }
 
-    /// Watches every namespace, and lets its objects be in any.
+    /// Lets the node write objects in any namespace, and watches its kind in all namespaces.
     pub fn in_all_namespaces(self) -> Self {
         self.only_for(&[Role::Write], "in_all_namespaces", |spec| {
-            spec.reach = Reach::All
+            spec.namespaces = Namespaces::All;
         })
     }
 
-    /// Watches and writes in another cluster.
+    /// Makes the node write and watch its objects in another cluster than the primary's.
     pub fn in_cluster(self, cluster: &Cluster) -> Self {
         self.only_for(&[Role::Write], "in_cluster", |spec| {
-            spec.cluster = Some(cluster.clone())
+            spec.cluster = Some(cluster.clone());
         })
     }
 
-    /// Names the primary in the annotation `key`, and not by an owner reference: see
-    /// [`owned_by_annotation`](lapstrake::write::WriteCall::owned_by_annotation).
+    /// Makes the node's objects name their primary in the annotation `key` instead of in an
+    /// ownerReference. [`WriteCall::owned_by_annotation`] describes the annotations.
     ///
-    /// Where a reference cannot reach, this is done anyway, with the key `lapstrake.dev/owner`: in another cluster, and
-    /// outside a namespaced primary's namespace.
+    /// An ownerReference cannot point to another cluster, or to a namespaced primary from outside
+    /// its namespace. A node whose objects can be in such places uses annotations even without this
+    /// option, with the key `lapstrake.dev/owner`.
+    ///
+    /// [`WriteCall::owned_by_annotation`]: lapstrake::write::WriteCall::owned_by_annotation
     pub fn owned_by_annotation(self, key: impl Into<String>) -> Self {
         self.only_for(&[Role::Write], "owned_by_annotation", |spec| {
-            spec.annotation = Some(key.into())
+            spec.owner_annotation = Some(key.into());
         })
     }
 }

@@ -1,224 +1,59 @@
-//! A workflow as it was declared, checked and made ready to run.
+//! Validates a workflow's nodes, and turns them into a graph that can run.
 
-use std::{collections::HashSet, fmt, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
-use kube::api::DynamicObject;
-use lapstrake::{Cluster, Declaration, Kind, Object, Right, Source};
+use lapstrake::{Declaration, Kind, Object, Right};
 
+use super::super::{finalizer, status, writing_layer};
 use super::{
-    Readiness,
-    node::{Id, Value},
+    NAME,
+    node::Id,
     order::Shape,
     report::NODE_OUTCOMES,
+    spec::{NodeSpec, Role},
     state,
-    work::Work,
 };
 
-/// The annotation that stands for an owner reference, unless a node chooses another.
-const OWNER: &str = "lapstrake.dev/owner";
-pub(super) const WRITE_VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
-
-type Condition<K> = dyn Fn(&K) -> bool + Send + Sync;
-type ReadyCheck<K> = dyn Fn(&K, &Value) -> Readiness + Send + Sync;
-type DeletedCheck<K> = dyn Fn(&K, Option<&Value>) -> Readiness + Send + Sync;
-
-/// One node.
-#[derive(Clone)]
-pub(super) struct Spec<K> {
-    pub(super) name: String,
-    pub(super) id: Id,
-    pub(super) after: Vec<Id>,
-    pub(super) role: Role,
-    pub(super) work: Arc<dyn Work<K>>,
-    /// Whether anyone can look at its value. If not, its objects are not decoded.
-    pub(super) is_read: bool,
-    pub(super) faults: Vec<String>,
-
-    pub(super) only_if: Vec<Arc<Condition<K>>>,
-    pub(super) active_if: Vec<Arc<Condition<K>>>,
-    pub(super) optional: bool,
-    pub(super) recheck: Option<Arc<dyn Fn(Duration) -> Duration + Send + Sync>>,
-    pub(super) ready_when: Option<Arc<ReadyCheck<K>>>,
-    pub(super) ready_within: Option<Duration>,
-    pub(super) poll: Option<Duration>,
-    pub(super) deleted_when: Option<Arc<DeletedCheck<K>>>,
-    pub(super) in_order: bool,
-
-    pub(super) kind: Option<Kind>,
-    pub(super) source: Option<Source<DynamicObject>>,
-    pub(super) reach: Reach,
-    pub(super) cluster: Option<Cluster>,
-    pub(super) annotation: Option<String>,
-    pub(super) adopt: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Write,
-    Read,
-    Step,
-    External,
-}
-
-/// The namespaces that a node's objects may be in.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) enum Reach {
-    /// The primary's or, if it has none, any of the controller's.
-    Home,
-    Named(Vec<String>),
-    All,
-}
-
+/// A workflow whose nodes have been validated and resolved. All reconciles share one graph.
 #[derive(Debug)]
 pub(super) struct Graph<K> {
-    pub(super) nodes: Vec<Spec<K>>,
+    /// The nodes in the order in which they were added, so that parents come before children.
+    pub(super) nodes: Vec<NodeSpec<K>>,
     pub(super) shape: Arc<Shape>,
+    /// The layer's ordering rules, watches, RBAC permissions and configuration errors.
     pub(super) declaration: Declaration,
-    /// Whether it has state objects.
+    /// Whether the workflow keeps state in ConfigMaps, which it does if the garbage collector
+    /// cannot reach some node's dependents.
     pub(super) keeps_state: bool,
 }
 
-impl<K> Spec<K> {
-    pub(super) fn new(
-        name: String,
-        id: Id,
-        after: Vec<Id>,
-        role: Role,
-        work: Arc<dyn Work<K>>,
-    ) -> Self {
-        Self {
-            name,
-            id,
-            after,
-            role,
-            work,
-            is_read: false,
-            faults: Vec::new(),
-            only_if: Vec::new(),
-            active_if: Vec::new(),
-            optional: false,
-            recheck: None,
-            ready_when: None,
-            ready_within: None,
-            poll: None,
-            deleted_when: None,
-            in_order: false,
-            kind: None,
-            source: None,
-            reach: Reach::Home,
-            cluster: None,
-            annotation: None,
-            adopt: false,
-        }
-    }
-
-    pub(super) fn source_name(&self) -> String {
-        format!("node {}", self.name)
-    }
-
-    /// Whether the garbage collector cannot reach what it makes.
-    fn needs_state(&self) -> bool {
-        self.role == Role::External || self.annotation.is_some()
-    }
-
-    /// Works out how its objects name their primary, and what is watched for it.
-    fn place(&mut self, primary: &Kind) {
-        match self.kind.take() {
-            Some(kind) if self.role == Role::Write => {
-                let kind = self.cluster.iter().fold(kind, Kind::in_cluster);
-                let leaves_home =
-                    primary.is_namespaced() && (self.reach != Reach::Home || !kind.is_namespaced());
-                if leaves_home || kind.cluster().is_some() {
-                    self.annotation.get_or_insert_with(|| OWNER.into());
-                }
-                let source = self.annotation.iter().fold(
-                    Source::untyped(kind.clone()).managed(),
-                    Source::by_annotation,
-                );
-                self.source = Some(match &self.reach {
-                    Reach::Home => source,
-                    Reach::Named(names) => source.in_namespaces(names),
-                    Reach::All => source.in_all_namespaces(),
-                });
-                self.kind = Some(kind);
-            }
-            None if self.role == Role::Write => self
-                .faults
-                .push("its objects are untyped; add `.of_kind(..)`".into()),
-            kind => self.kind = kind,
-        }
-        self.source = self.source.take().map(|source| match self.recheck.clone() {
-            Some(schedule) => source.recheck(move |missing| schedule(missing)),
-            None if self.optional => source.optional(),
-            None => source,
-        });
-        self.in_order |= self.needs_state();
-    }
-
-    fn declare(&self, mut declaration: Declaration) -> Declaration {
-        for fault in &self.faults {
-            declaration = declaration.require(false, format!("node {:?}: {fault}", self.name));
-        }
-        let Some(source) = &self.source else {
-            return declaration;
-        };
-        let verbs = if self.role == Role::Write {
-            WRITE_VERBS
-        } else {
-            &["get", "list", "watch"]
-        };
-        let right = Right::over(source, verbs);
-        if self.active_if.is_empty() {
-            declaration
-                .uses(right)
-                .watches(self.source_name(), source.clone())
-        } else {
-            // Its kind need not be there until a primary makes it active.
-            declaration.uses(right.optional())
-        }
-    }
-}
-
 impl<K: Object> Graph<K> {
-    pub(super) fn new(mut nodes: Vec<Spec<K>>) -> Self {
-        let (primary, ids) = (
-            Kind::of::<K>(),
-            nodes.iter().map(|node| node.id).collect::<Vec<_>>(),
-        );
-        let mut names = HashSet::new();
+    /// Builds the graph. `Layer::layer` cannot fail, so mistakes in the nodes are put in the
+    /// declaration, where they make the controller refuse the stack.
+    pub(super) fn new(mut nodes: Vec<NodeSpec<K>>) -> Self {
+        let primary = Kind::of::<K>();
+        validate(&mut nodes);
         for node in &mut nodes {
-            if node.name.is_empty() {
-                node.faults.push("it has no name".into());
-            }
-            if !names.insert(node.name.clone()) {
-                node.faults
-                    .push("another node has that name; rename one".into());
-            }
-            if node
-                .after
-                .extract_if(.., |parent| ids.get(parent.index) != Some(parent))
-                .count()
-                > 0
-            {
-                node.faults
-                    .push("it comes after a node of another workflow".into());
-            }
-            node.place(&primary);
+            node.resolve(&primary);
         }
         let declaration = declare(&nodes, &primary);
-        let shape = Shape::new(nodes.iter().map(|node| {
-            (
-                node.name.clone(),
-                node.id,
-                node.after.iter().map(|id| id.index),
-            )
-        }));
-        // What comes after an ordered node must go before it, and so cannot wait for the garbage collector.
+
+        let mut shape = Shape::default();
+        for node in &nodes {
+            let parents = node.after.iter().map(|parent| parent.index).collect();
+            shape.push(node.name.clone(), node.id, parents);
+        }
+
+        // If a node is deleted in order, the dependents of its children must be gone first. The
+        // garbage collector would delete those only after the primary, so the children are deleted
+        // in order too.
         for (index, parents) in shape.parents.iter().enumerate() {
-            nodes[index].in_order |= parents.iter().any(|&parent| nodes[parent].in_order);
+            if parents.iter().any(|&parent| nodes[parent].delete_in_order) {
+                nodes[index].delete_in_order = true;
+            }
         }
         Self {
-            keeps_state: nodes.iter().any(Spec::needs_state),
+            keeps_state: nodes.iter().any(NodeSpec::needs_state),
             shape: Arc::new(shape),
             declaration,
             nodes,
@@ -226,61 +61,63 @@ impl<K: Object> Graph<K> {
     }
 }
 
-fn declare<K>(nodes: &[Spec<K>], primary: &Kind) -> Declaration {
-    let mut declaration = super::super::writing_layer(super::NAME)
-        .below(
-            super::super::status::NAME,
-            "its failures would never reach the status",
-        )
-        .below(
-            super::super::finalizer::NAME,
-            "dependents would outlive the finalizer",
-        )
+/// Records a fault on each node that has an empty or duplicate name, or a parent from another
+/// workflow.
+fn validate<K>(nodes: &mut [NodeSpec<K>]) {
+    let ids: Vec<Id> = nodes.iter().map(|node| node.id).collect();
+    let mut names = HashSet::new();
+    for node in nodes {
+        if node.name.is_empty() {
+            node.faults.push("it has no name".into());
+        }
+        if !names.insert(node.name.clone()) {
+            let fault = "another node has that name; rename one";
+            node.faults.push(fault.into());
+        }
+        // A parent from another workflow is dropped, since its index may be out of bounds here.
+        let parent_count = node.after.len();
+        node.after
+            .retain(|parent| ids.get(parent.index) == Some(parent));
+        if node.after.len() < parent_count {
+            let fault = "it comes after a node of another workflow";
+            node.faults.push(fault.into());
+        }
+    }
+}
+
+/// Declares where the layer may stand in a stack, and what its nodes need from the controller.
+fn declare<K>(nodes: &[NodeSpec<K>], primary: &Kind) -> Declaration {
+    let mut declaration = writing_layer(NAME)
+        .below(status::NAME, "its failures would never reach the status")
+        .below(finalizer::NAME, "dependents would outlive the finalizer")
         .once("each would delete the other's dependents as unwanted; put all the nodes in one")
         .upkeep(|_| {
             metrics::describe_counter!(NODE_OUTCOMES, "What became of workflow nodes, in each run.")
         });
-    let ordered: Vec<String> = nodes
+
+    let deleted_in_order: Vec<String> = nodes
         .iter()
-        .filter(|node| node.in_order)
+        .filter(|node| node.delete_in_order)
         .map(|node| format!("{:?}", node.name))
         .collect();
-    if !ordered.is_empty() {
-        let harm = format!(
-            "nothing would hold the primary while it deletes for {}",
-            ordered.join(" and ")
-        );
-        declaration = declaration.needs_above(super::super::finalizer::NAME, harm);
+    if !deleted_in_order.is_empty() {
+        let names = deleted_in_order.join(" and ");
+        let harm = format!("nothing would hold the primary while it deletes for {names}");
+        declaration = declaration.needs_above(finalizer::NAME, harm);
     }
-    if nodes
-        .iter()
-        .any(|node| matches!(node.role, Role::Write | Role::External))
-    {
-        // Some clusters ask this of whoever sets `blockOwnerDeletion`.
-        declaration = declaration
-            .uses(Right::untyped(primary.clone(), &["update"]).subresource("finalizers"));
+
+    let sets_owners = |node: &NodeSpec<K>| matches!(node.role, Role::Write | Role::External);
+    if nodes.iter().any(sets_owners) {
+        // Our ownerReferences set `blockOwnerDeletion`. Clusters with the admission plugin
+        // `OwnerReferencesPermissionEnforcement` allow that only with this RBAC permission.
+        let permission = Right::untyped(primary.clone(), &["update"]).subresource("finalizers");
+        declaration = declaration.uses(permission);
     }
-    if nodes.iter().any(Spec::needs_state) {
+    if nodes.iter().any(NodeSpec::needs_state) {
         declaration = state::declare(declaration, primary);
     }
-    nodes
-        .iter()
-        .fold(declaration, |declaration, node| node.declare(declaration))
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Write => "a node that writes",
-            Self::Read => "a node that reads",
-            Self::Step => "a step",
-            Self::External => "an external node",
-        })
+    for node in nodes {
+        declaration = node.declare(declaration);
     }
-}
-
-impl<K> fmt::Debug for Spec<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.name.fmt(f)
-    }
+    declaration
 }

@@ -1,16 +1,24 @@
-//! Declares what a primary needs, and in what order, so that there is no reconcile logic to write.
+//! Declares which dependents a primary needs, and in what order, in place of reconcile logic.
 //!
 //! ```
 //! use lapstrake::{layers::workflow::ready::rolled_out, prelude::*};
-//! # use lapstrake::k8s_openapi::api::{apps::v1::{Deployment, StatefulSet}, core::v1::{Secret, Service as App}};
+//! # use lapstrake::k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+//! # use lapstrake::k8s_openapi::api::core::v1::{Secret, Service as App};
 //! # fn password(_: &App) -> Secret { Secret::default() }
 //! # fn database(_: &App, _: Arc<Secret>) -> StatefulSet { StatefulSet::default() }
 //! # fn frontend(_: &App, _: &Secret) -> Result<Deployment> { Ok(Deployment::default()) }
 //!
 //! let mut flow = WorkflowLayer::<App>::new();
-//! let creds = flow.create_once("creds", (), |app, ()| password(app)).node();
-//! let db = flow.apply("db", creds, database).ready_when(rolled_out).node();
-//! let web = flow.apply("web", (creds, db), |app, (creds, _)| frontend(app, &creds)).node();
+//! let creds = flow
+//!     .create_once("creds", (), |app, ()| password(app))
+//!     .node();
+//! let db = flow
+//!     .apply("db", creds, database)
+//!     .ready_when(rolled_out)
+//!     .node();
+//! let web = flow
+//!     .apply("web", (creds, db), |app, (creds, _)| frontend(app, &creds))
+//!     .node();
 //!
 //! let stack = ServiceBuilder::new().layer(flow);
 //! let handler = move |_: Arc<App>, cx: Context| async move {
@@ -19,34 +27,45 @@
 //! };
 //! ```
 //!
-//! A node can name only nodes that exist already, so a cycle cannot be written. Nor can a dependency of the wrong kind:
+//! A node can come only after nodes that have already been added, so a cycle cannot be written. A
+//! dependency on an object of the wrong kind does not compile:
 //!
 //! ```compile_fail,E0631
-//! # use lapstrake::{k8s_openapi::api::core::v1::{ConfigMap, Secret, Service as App}, prelude::*};
-//! fn copy(_: &App, _: Arc<Secret>) -> Secret { Secret::default() }
+//! # use lapstrake::k8s_openapi::api::core::v1::{ConfigMap, Secret, Service as App};
+//! # use lapstrake::prelude::*;
+//! fn copy(_: &App, _: Arc<Secret>) -> Secret {
+//!     Secret::default()
+//! }
 //!
 //! let mut flow = WorkflowLayer::<App>::new();
-//! let settings = flow.apply("settings", (), |_, ()| ConfigMap::default()).node();
+//! let settings = flow
+//!     .apply("settings", (), |_, ()| ConfigMap::default())
+//!     .node();
 //! flow.apply("copy", settings, copy);
 //! ```
 //!
-//! Every pass goes through the whole graph. A node runs once all that it comes after are ready, beside any others
-//! that can. Then what is no longer wanted is deleted, leaves first. [`WorkflowLayer`] lists the kinds of node, and
-//! [`NodeBuilder`] their options.
+//! Every reconcile goes through the whole graph. A node runs once all the nodes that it comes after
+//! are ready, concurrently with any other nodes that can run. The workflow then deletes the
+//! dependents that are no longer wanted, starting with the last nodes of the graph.
+//! [`WorkflowLayer`] lists the kinds of node, and [`NodeBuilder`] lists their options.
 
 mod add;
 mod builder;
 mod desired;
 mod external;
 mod graph;
+mod marks;
 mod mermaid;
 mod node;
 mod objects;
 mod order;
 mod prune;
 pub mod ready;
+mod record;
 mod report;
+mod resources;
 mod run;
+mod spec;
 mod state;
 mod work;
 
@@ -61,7 +80,7 @@ pub use builder::NodeBuilder;
 pub use desired::{Computed, Desired, compute, compute_all};
 pub use external::{External, Found};
 use futures::{FutureExt, future::BoxFuture};
-use graph::{Graph, Spec};
+use graph::Graph;
 use lapstrake::{
     Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
     Stack, error_chain,
@@ -69,195 +88,242 @@ use lapstrake::{
 pub use node::{After, Node};
 pub use ready::Readiness;
 pub use report::{Failures, NodeOutcome, Report};
+use spec::NodeSpec;
 use tower::{Layer, Service};
 
-use super::status::StatusExt;
+use super::{sealed::Sealed, status::StatusExt};
 
-/// The name by which the ordering rules of a [`Declaration`](lapstrake::Declaration) refer to this layer.
+/// The name by which the ordering rules of a [`Declaration`](lapstrake::Declaration) refer to this
+/// layer.
 pub const NAME: &str = "WorkflowLayer";
 
-/// When a pass comes again that left failures to the handler, or a deletion unfinished, if no event brings it sooner.
-const SAFETY_NET: Duration = Duration::from_secs(60);
+/// The longest delay until the next reconcile, after a reconcile that tolerated failed nodes or
+/// left a primary's deletion unfinished. A watch event usually triggers the reconcile sooner.
+const FALLBACK_REQUEUE: Duration = Duration::from_secs(60);
 
-/// A graph of dependents, which runs before the handler. See the [module's docs](self).
+/// A layer that keeps a graph of dependents in their desired state, before the handler runs. The
+/// [module's docs](self) have an example.
 ///
-/// | Node | Its value | When no longer wanted |
-/// |---|---|---|
-/// | [`apply`](Self::apply), [`create_once`](Self::create_once) | The object, or a `Vec` of them | Deleted |
-/// | [`read`](Self::read), [`read_all`](Self::read_all) | The object, or a `Vec` of them | Left |
-/// | [`step`](Self::step) | What it returns | |
-/// | [`external`](Self::external), [`external_set`](Self::external_set) | A [`Found`], or a map of them | Deleted |
+/// | Node | Its value |
+/// |---|---|
+/// | [`apply`](Self::apply), [`create_once`](Self::create_once) | The object, or a `Vec` of them |
+/// | [`read`](Self::read) | The object |
+/// | [`read_all`](Self::read_all) | A `Vec` of the objects |
+/// | [`step`](Self::step) | What the step's function returns |
+/// | [`external`](Self::external) | A [`Found`] |
+/// | [`external_set`](Self::external_set) | A map from names to [`Found`]s |
+///
+/// The workflow **deletes** the objects of `apply` and `create_once` nodes, and the resources of
+/// `external` and `external_set` nodes, once they are no longer wanted. The docs of those methods
+/// say what is checked first. The other kinds of node delete nothing.
 #[derive(Clone)]
 pub struct WorkflowLayer<K> {
-    nodes: Vec<Spec<K>>,
-    manner: Manner,
+    nodes: Vec<NodeSpec<K>>,
+    options: Options,
 }
 
+/// The settings that apply to a whole workflow rather than to one node.
 #[derive(Clone, Copy, Debug)]
-struct Manner {
+struct Options {
+    /// Whether the workflow of a live primary runs only when the handler asks for it.
     by_hand: bool,
-    tolerant: bool,
-    ready_condition: bool,
+    /// Whether the reconcile of a live primary goes on although nodes have failed.
+    tolerates_failures: bool,
+    /// Whether the workflow's report becomes the primary's `Ready` condition.
+    sets_ready_condition: bool,
 }
 
 impl<K: Object> WorkflowLayer<K> {
-    /// A workflow with no nodes.
+    /// Creates a workflow with no nodes.
     pub fn new() -> Self {
         Self {
             nodes: Vec::new(),
-            manner: Manner {
+            options: Options {
                 by_hand: false,
-                tolerant: false,
-                ready_condition: true,
+                tolerates_failures: false,
+                sets_ready_condition: true,
             },
         }
     }
 
-    /// Runs only when the handler calls [`run_workflow`](WorkflowExt::run_workflow). The layer still declares the
-    /// watches, and still deletes in order when the primary terminates.
+    /// Runs the workflow only when the handler calls [`run_workflow`](WorkflowExt::run_workflow).
+    ///
+    /// The layer still declares the nodes' watches, and still deletes dependents in order when the
+    /// primary is deleted.
     #[must_use]
     pub fn by_hand(mut self) -> Self {
-        self.manner.by_hand = true;
+        self.options.by_hand = true;
         self
     }
 
-    /// Lets the handler run although nodes have failed, and find them in the [`Report`]. The failures are logged, and
-    /// the next pass comes within a minute. A failed deletion of a terminating primary still fails its pass.
+    /// Calls the handler even if nodes have failed. The handler finds the failures in the
+    /// [`Report`].
+    ///
+    /// The failures are logged, and the primary is reconciled again within a minute. While the
+    /// primary is terminating, a failure to delete a dependent still fails the reconcile.
     #[must_use]
     pub fn tolerate_failures(mut self) -> Self {
-        self.manner.tolerant = true;
+        self.options.tolerates_failures = true;
         self
     }
 
-    /// Leaves the `Ready` condition alone. Otherwise, below a `StatusLayer`, it says what is awaited or has failed.
+    /// Stops the workflow from setting the primary's `Ready` condition.
+    ///
+    /// By default, a workflow below a `StatusLayer` uses that condition to say which nodes are
+    /// waiting or have failed.
     #[must_use]
     pub fn without_ready_condition(mut self) -> Self {
-        self.manner.ready_condition = false;
+        self.options.sets_ready_condition = false;
         self
     }
 
-    /// The graph as a Mermaid flowchart. Nodes that have a condition have dashed borders.
+    /// Draws the graph as a Mermaid flowchart. A node with `only_if`, `active_if` or `if_installed`
+    /// has a dashed border.
     pub fn mermaid(&self) -> String {
         mermaid::draw(&self.nodes)
     }
 }
 
-/// The calls that [`WorkflowLayer`] adds to a context. Each fails with `ErrorKind::Usage` in a stack without it.
-pub trait WorkflowExt: super::sealed::Sealed {
-    /// Runs the workflow, for a layer that is set to [`by_hand`](WorkflowLayer::by_hand). Failed nodes make it fail
-    /// with [`Failures`], unless they are tolerated.
+/// The methods that [`WorkflowLayer`] adds to a reconcile's [`Context`].
+pub trait WorkflowExt: Sealed {
+    /// Runs the workflow now. Call this from the handler if the layer is set to
+    /// [`by_hand`](WorkflowLayer::by_hand).
+    ///
+    /// # Errors
+    ///
+    /// - [`Failures`] if any node fails, unless the layer
+    ///   [tolerates failures](WorkflowLayer::tolerate_failures).
+    /// - [`ErrorKind::Usage`] if the stack has no [`WorkflowLayer`].
+    /// - The [`Error`] of a read or write that the workflow makes outside any node, such as on the
+    ///   ConfigMaps in which it keeps its state.
     fn run_workflow(&self) -> BoxFuture<'static, Result<Arc<Report>>>;
 
-    /// What the workflow's last run in this pass did. A finalizer's cleanup can read it too.
+    /// Returns the report of the workflow's latest run in this reconcile. A finalizer's cleanup
+    /// function can read the report too.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Usage`] if no workflow has run in this reconcile, for example because the stack
+    /// has no [`WorkflowLayer`].
     fn report(&self) -> Result<Arc<Report>, Error>;
 }
 
-/// In a pass: runs the workflow over its primary.
+/// A context extension that runs the workflow for this reconcile's primary. It holds a closure
+/// because `Context` is not generic over the primary's type.
 struct Runner(Box<dyn Fn(Context) -> BoxFuture<'static, Result<Arc<Report>>> + Send + Sync>);
 
-/// In a pass: the report of the last run.
-struct Latest(Arc<Report>);
+/// A context extension that holds the report of the workflow's latest run in this reconcile.
+struct LatestReport(Arc<Report>);
 
 impl WorkflowExt for Context {
     fn run_workflow(&self) -> BoxFuture<'static, Result<Arc<Report>>> {
-        match self.extension::<Runner>() {
-            Some(runner) => runner.0(self.clone()),
-            None => {
-                let cause = "the stack has no WorkflowLayer";
-                let error = Error::cannot(
-                    ErrorKind::Usage,
-                    "run the workflow of",
-                    self.primary(),
-                    cause,
-                );
-                std::future::ready(Err(error.remedy("add it, with `.by_hand()`").into())).boxed()
-            }
+        if let Some(runner) = self.extension::<Runner>() {
+            return runner.0(self.clone());
         }
+        let error = Error::cannot(
+            ErrorKind::Usage,
+            "run the workflow of",
+            self.primary(),
+            "the stack has no WorkflowLayer",
+        )
+        .remedy("add it, with `.by_hand()`");
+        std::future::ready(Err(error.into())).boxed()
     }
 
     fn report(&self) -> Result<Arc<Report>, Error> {
-        self.extension::<Latest>()
-            .map(|latest| latest.0.clone())
-            .ok_or_else(|| {
-                Error::cannot(
-                    ErrorKind::Usage,
-                    "report on",
-                    self.primary(),
-                    "no workflow has run in this pass",
-                )
-                .remedy("add a WorkflowLayer to the stack, or call `run_workflow` first")
-            })
+        if let Some(latest) = self.extension::<LatestReport>() {
+            return Ok(latest.0.clone());
+        }
+        let error = Error::cannot(
+            ErrorKind::Usage,
+            "report on",
+            self.primary(),
+            "no workflow has run in this pass",
+        );
+        Err(error.remedy("add a WorkflowLayer to the stack, or call `run_workflow` first"))
     }
 }
 
-impl Manner {
+impl Options {
+    /// Handles one reconcile. The workflow runs before the inner service for a live primary, and
+    /// after the inner service for a terminating primary.
     async fn serve<K: Object>(
         self,
         graph: Arc<Graph<K>>,
         req: Request<K>,
         next: Next<K>,
     ) -> Result<Action> {
-        let (cx, primary) = (req.context().clone(), req.object().clone());
+        let cx = req.context().clone();
+        let primary = req.object().clone();
         cx.insert_extension(Runner(Box::new(move |cx| {
             self.run(graph.clone(), primary.clone(), cx).boxed()
         })));
         if req.phase() == Phase::Live && !self.by_hand {
             cx.run_workflow().await?;
         }
-        let action = next.run(req).await;
-        if let Err(error) = &action
+
+        let result = next.run(req).await;
+        // A workflow that has run may have set `Ready` to true, which is wrong if the handler then
+        // failed.
+        if let Err(error) = &result
             && cx.report().is_ok()
         {
-            self.show(&cx, false, "Failed", &error_chain(&**error));
+            self.set_ready(&cx, false, "Failed", &error_chain(&**error));
         }
-        if cx.phase() != Phase::Terminating || !matches!(action, Ok(Action::Done)) {
-            return action;
+
+        // A terminating primary's dependents are deleted only once the inner service has returned
+        // `Done`. Until they are gone, `Requeue` makes the `FinalizerLayer` keep its finalizer.
+        if cx.phase() != Phase::Terminating || !matches!(result, Ok(Action::Done)) {
+            return result;
         }
-        Ok(if cx.run_workflow().await?.all_ready() {
-            Action::Done
+        let report = cx.run_workflow().await?;
+        if report.all_ready() {
+            Ok(Action::Done)
         } else {
-            Action::Requeue(SAFETY_NET)
-        })
+            Ok(Action::Requeue(FALLBACK_REQUEUE))
+        }
     }
 
+    /// Runs the workflow once, and stores its report in the context and in the `Ready` condition.
+    /// Failed nodes become an error unless they are tolerated.
     async fn run<K: Object>(
         self,
         graph: Arc<Graph<K>>,
         primary: Arc<K>,
         cx: Context,
     ) -> Result<Arc<Report>> {
-        let ran = run::run(&graph, primary, cx.clone()).await;
-        let ran = Arc::new(
-            ran.inspect_err(|error| self.show(&cx, false, "Failed", &error_chain(error)))?,
-        );
-        cx.insert_extension(Latest(ran.clone()));
-        let (failures, is_live) = (ran.failures(), cx.phase() == Phase::Live);
-        match (&failures, ran.all_ready()) {
-            (Some(_), _) => self.show(&cx, false, "Failed", &ran.to_string()),
-            (None, false) => self.show(
-                &cx,
-                false,
-                if is_live { "Waiting" } else { "Terminating" },
-                &ran.to_string(),
-            ),
-            (None, true) if is_live => self.show(&cx, true, "Reconciled", ""),
-            (None, true) => {}
-        }
-        match failures {
-            Some(failures) if self.tolerant && is_live => {
-                tracing::warn!(object = %cx.primary(), error = %failures, "going on with failed nodes");
-                cx.wake_within(SAFETY_NET);
+        let report = match run::run(&graph, primary, cx.clone()).await {
+            Ok(report) => Arc::new(report),
+            Err(error) => {
+                self.set_ready(&cx, false, "Failed", &error_chain(&error));
+                return Err(error.into());
             }
-            Some(failures) => return Err(failures.into()),
-            None => {}
+        };
+        cx.insert_extension(LatestReport(report.clone()));
+
+        let is_live = cx.phase() == Phase::Live;
+        if let Some(failures) = report.failures() {
+            self.set_ready(&cx, false, "Failed", &report.to_string());
+            if !self.tolerates_failures || !is_live {
+                return Err(failures.into());
+            }
+            tracing::warn!(object = %cx.primary(), error = %failures, "going on with failed nodes");
+            cx.wake_within(FALLBACK_REQUEUE);
+        } else if !report.all_ready() {
+            let reason = if is_live { "Waiting" } else { "Terminating" };
+            self.set_ready(&cx, false, reason, &report.to_string());
+        } else if is_live {
+            self.set_ready(&cx, true, "Reconciled", "");
         }
-        Ok(ran)
+        Ok(report)
     }
 
-    fn show(self, cx: &Context, holds: bool, reason: &str, message: &str) {
-        if self.ready_condition {
-            // It fails only where there is no StatusLayer, and so no condition to keep.
-            _ = cx.set_condition("Ready", holds, reason, message);
+    /// Sets the primary's `Ready` condition, unless the user has switched that off.
+    fn set_ready(self, cx: &Context, is_ready: bool, reason: &str, message: &str) {
+        if self.sets_ready_condition {
+            // `set_condition` fails only if the stack has no `StatusLayer`, and such a stack has
+            // no conditions to keep up to date.
+            _ = cx.set_condition("Ready", is_ready, reason, message);
         }
     }
 }
@@ -272,7 +338,7 @@ impl<K> fmt::Debug for WorkflowLayer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(NAME)
             .field("nodes", &self.nodes)
-            .field("manner", &self.manner)
+            .field("options", &self.options)
             .finish()
     }
 }
@@ -285,17 +351,17 @@ impl<K: Object, S> Layer<S> for WorkflowLayer<K> {
         graph.declaration.register();
         Workflow {
             graph,
-            manner: self.manner,
+            options: self.options,
             inner,
         }
     }
 }
 
-/// The service of a [`WorkflowLayer`].
+/// The service that a [`WorkflowLayer`] wraps around its inner service.
 #[derive(Clone, Debug)]
 pub struct Workflow<K, S> {
     graph: Arc<Graph<K>>,
-    manner: Manner,
+    options: Options,
     inner: S,
 }
 
@@ -312,6 +378,6 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Workflow<K, S> {
         let next = Next::take(&mut self.inner);
         self.graph
             .declaration
-            .enter(req, |req| self.manner.serve(self.graph.clone(), req, next))
+            .enter(req, |req| self.options.serve(self.graph.clone(), req, next))
     }
 }

@@ -1,4 +1,4 @@
-//! Handles on nodes, and the typed values that flow along the edges.
+//! The handles that refer to workflow nodes, and pass typed values from one node to the next.
 
 use std::{
     any::Any,
@@ -10,20 +10,28 @@ use std::{
     },
 };
 
+/// A node's value with its type erased. The node's [`Node`] handle knows the type.
 pub(super) type Value = Arc<dyn Any + Send + Sync>;
-/// What each node has given so far in one run.
+
+/// The values that the nodes have produced so far in one run, each at its node's index.
 pub(super) type Values = [OnceLock<Value>];
 
-/// A node whose value is a `V`. Pass it to later nodes, or to [`Report::get`](super::Report::get).
+/// A handle on a workflow node whose value has the type `V`.
+///
+/// Give the handle to later nodes as their `after` argument, or to
+/// [`Report::get`](super::Report::get) to read the node's value.
 pub struct Node<V> {
     pub(super) id: Id,
     value: PhantomData<fn() -> V>,
 }
 
-/// A node's place in its workflow, and a number that no node of another workflow has.
+/// The identity of a workflow node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Id {
+    /// The node's position among the nodes of its workflow.
     pub(super) index: usize,
+    /// A number that is unique in the process. It tells the node from a node that has the same
+    /// index in another workflow.
     serial: u64,
 }
 
@@ -46,14 +54,17 @@ impl<V> Node<V> {
     }
 }
 
-/// What a node comes after: `()`, a [`Node`], or a tuple or a `Vec` of those. It gets their values in the same shape,
-/// each in an `Arc`.
+/// The nodes that a new node comes after: `()` for none, a [`Node`], or a tuple or `Vec` of those.
+///
+/// The new node receives the values of these nodes in the same shape, each in an `Arc`. For
+/// example, a node that comes after `(Node<A>, Node<B>)` receives `(Arc<A>, Arc<B>)`.
 #[diagnostic::on_unimplemented(
     message = "a node cannot come after `{Self}`",
-    note = "give `()`, a `Node`, or a tuple or a `Vec` of nodes; `.node()` ends a builder and gives its `Node`"
+    note = "give `()`, a `Node`, or a tuple or a `Vec` of nodes; \
+            `.node()` ends a builder and gives its `Node`"
 )]
 pub trait After: Edges<Values = <Self as After>::Given> + Send + Sync + 'static {
-    /// The values.
+    /// The values of the earlier nodes, in the form in which the new node's function receives them.
     type Given;
 }
 
@@ -62,13 +73,15 @@ impl<A: Edges + Send + Sync + 'static> After for A {
     type Given = A::Values;
 }
 
-/// Keeps the workings of [`After`] private.
+/// The methods behind [`After`]. This trait is not exported, so users cannot implement `After`.
 pub trait Edges {
     type Values;
 
+    /// Returns the ids of all the nodes that `self` refers to.
     fn nodes(&self) -> Vec<Id>;
 
-    /// `None` unless all have run.
+    /// Picks the values of the nodes that `self` refers to. Returns `None` if any of those nodes
+    /// has not produced a value.
     fn values(&self, values: &Values) -> Option<Self::Values>;
 }
 
@@ -80,7 +93,8 @@ impl<V: Send + Sync + 'static> Edges for Node<V> {
     }
 
     fn values(&self, values: &Values) -> Option<Arc<V>> {
-        values.get(self.id.index)?.get()?.clone().downcast().ok()
+        let value = values.get(self.id.index)?.get()?;
+        value.clone().downcast().ok()
     }
 }
 
@@ -108,27 +122,28 @@ impl Edges for () {
     }
 }
 
-macro_rules! tuple {
-    ($($name:ident $place:tt),+) => {
+/// Implements [`Edges`] for a tuple, given the type parameter and the position of each element.
+macro_rules! impl_edges_for_tuple {
+    ($($name:ident $position:tt),+) => {
         impl<$($name: Edges),+> Edges for ($($name,)+) {
             type Values = ($($name::Values,)+);
 
             fn nodes(&self) -> Vec<Id> {
-                [$(self.$place.nodes()),+].concat()
+                [$(self.$position.nodes()),+].concat()
             }
 
             fn values(&self, values: &Values) -> Option<Self::Values> {
-                Some(($(self.$place.values(values)?,)+))
+                Some(($(self.$position.values(values)?,)+))
             }
         }
     };
 }
 
-tuple!(A 0, B 1);
-tuple!(A 0, B 1, C 2);
-tuple!(A 0, B 1, C 2, D 3);
-tuple!(A 0, B 1, C 2, D 3, E 4);
-tuple!(A 0, B 1, C 2, D 3, E 4, F 5);
+impl_edges_for_tuple!(A 0, B 1);
+impl_edges_for_tuple!(A 0, B 1, C 2);
+impl_edges_for_tuple!(A 0, B 1, C 2, D 3);
+impl_edges_for_tuple!(A 0, B 1, C 2, D 3, E 4);
+impl_edges_for_tuple!(A 0, B 1, C 2, D 3, E 4, F 5);
 
 impl<V> Clone for Node<V> {
     fn clone(&self) -> Self {

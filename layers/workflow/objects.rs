@@ -1,241 +1,296 @@
-//! The nodes that write Kubernetes objects.
+//! The work of `apply` and `create_once` nodes, which write Kubernetes objects.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
-use kube::{ResourceExt, api::DynamicObject};
 use lapstrake::{
-    AnyObject, Error, ErrorKind, Key, Kind, MANAGED_BY, Object, Result, Snapshot, write::WriteCall,
+    AnyObject, Error, ErrorKind, Key, MANAGED_BY, Object, Result, Snapshot, write::Written,
 };
 use serde_json::json;
 
 use super::{
-    super::own_events::{Mode, OwnEventsExt},
-    desired::Wish,
-    graph::Reach,
+    desired::DesiredState,
+    marks::{MarkedObject, NODE_ANNOTATION},
     node::{Value, Values},
     prune::{self, NodeObjects},
     state,
-    work::{Job, Made, Work, for_all},
+    work::{Job, Work, WorkOutput, run_all},
 };
 
-/// The annotation that holds the name of the node that wrote an object.
-pub(super) const NODE: &str = "lapstrake.dev/node";
-/// How often a desired state is computed from a live object that keeps changing.
-const ROUNDS: u32 = 5;
+/// How many times a node computes its desired objects from live objects that keep changing, before
+/// it gives up and fails.
+const MAX_COMPUTATIONS: u32 = 5;
 
-type Wisher<K, T> = dyn Fn(&K, &Values) -> Result<Wish<T>> + Send + Sync;
+/// The user's function, wrapped so that it takes the values of all nodes and picks its own inputs.
+type DesiredFn<K, T> = dyn Fn(&K, &Values) -> Result<DesiredState<T>> + Send + Sync;
 
+/// The live objects that a `compute` or `compute_all` function is shown.
+type LiveObjects = BTreeMap<Key, Snapshot>;
+
+/// The work of a node that writes objects of the type `T` for primaries of the type `K`.
 pub(super) struct Objects<K, T> {
-    pub(super) desired: Box<Wisher<K, T>>,
-    pub(super) gather: Box<dyn Fn(Vec<T>) -> Option<Value> + Send + Sync>,
+    pub(super) desired: Box<DesiredFn<K, T>>,
+    /// Turns the node's objects into the node's value, which is one object or a `Vec`.
+    pub(super) to_value: Box<dyn Fn(Vec<T>) -> Option<Value> + Send + Sync>,
+    /// Whether the node manages a `Vec` of objects rather than exactly one.
     pub(super) is_set: bool,
-    pub(super) once: bool,
+    pub(super) method: WriteMethod,
+}
+
+/// How a node writes its objects.
+#[derive(Clone, Copy)]
+pub(super) enum WriteMethod {
+    /// The node keeps each object in its desired state with server-side apply.
+    Apply,
+    /// The node creates each missing object, and keeps the contents of an existing object.
+    CreateOnce,
 }
 
 impl<K: Object, T: AnyObject> Work<K> for Objects<K, T> {
-    fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<Made>> {
-        async move {
-            let objects = match self.converge(job).await {
-                Err(error)
-                    if job.node.optional
-                        && error.downcast_ref().is_some_and(is_being_uninstalled) =>
-                {
-                    return Ok(Made {
-                        unwatched: true,
-                        ..Made::waiting(format!("{} is being uninstalled", job.kind()?))
-                    });
-                }
-                objects => objects?,
-            };
-            let waiting = objects
-                .iter()
-                .find(|object| object.is_terminating())
-                .map(prune::still_terminating);
-            Ok(Made {
-                value: if job.node.is_read {
-                    self.value(&objects)?
-                } else {
-                    None
-                },
-                waiting,
-                unwatched: false,
-            })
-        }
-        .boxed()
+    fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
+        self.apply_objects(job).boxed()
     }
 
-    fn remove<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<Made>> {
-        async move {
-            let left = prune::prune(job).await?;
-            let Some(first) = left.first() else {
-                return Ok(Made::default());
-            };
-            let value = if job.node.deleted_when.is_some() {
-                self.value(&left)?
-            } else {
-                None
-            };
-            let unwatched = left.iter().any(|object| {
-                object
-                    .decode()
-                    .map_or(true, |object| !job.is_marked(&object))
-            });
-            Ok(Made {
-                value,
-                waiting: Some(prune::still_terminating(first)),
-                unwatched,
-            })
-        }
-        .boxed()
+    fn remove<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
+        self.remove_objects(job).boxed()
     }
 }
 
 impl<K: Object, T: AnyObject> Objects<K, T> {
-    fn value(&self, objects: &[Snapshot]) -> Result<Option<Value>, Error> {
-        Ok((self.gather)(
-            objects
-                .iter()
-                .map(Snapshot::decode)
-                .collect::<Result<_, _>>()?,
-        ))
+    /// Writes the node's desired objects. The node waits if any of them is terminating, because
+    /// that object has to be created again once it is gone.
+    async fn apply_objects(&self, job: Job<'_, K>) -> Result<WorkOutput> {
+        let objects = match self.write_desired(job).await {
+            Ok(objects) => objects,
+            Err(error)
+                if job.node.if_installed
+                    && error.downcast_ref().is_some_and(is_being_uninstalled) =>
+            {
+                return Ok(WorkOutput {
+                    value: None,
+                    waiting: Some(format!("{} is being uninstalled", job.kind()?)),
+                    needs_polling: true,
+                });
+            }
+            Err(error) => return Err(error),
+        };
+        let waiting = objects
+            .iter()
+            .find(|object| object.is_terminating())
+            .map(prune::describe_terminating);
+        let value = if job.node.value_is_used {
+            self.decode_value(&objects)?
+        } else {
+            None
+        };
+        Ok(WorkOutput {
+            value,
+            waiting,
+            needs_polling: false,
+        })
     }
 
-    async fn converge(&self, job: Job<'_, K>) -> Result<Vec<Snapshot>> {
+    /// Deletes the node's objects that no node wants in this run, and waits for any that are still
+    /// terminating. [`prune::delete_unwanted`] first checks that this node wrote each object and
+    /// that the object still belongs to the primary.
+    async fn remove_objects(&self, job: Job<'_, K>) -> Result<WorkOutput> {
+        let terminating = prune::delete_unwanted(job).await?;
+        let Some(first) = terminating.first() else {
+            return Ok(WorkOutput::default());
+        };
+        let value = if job.node.deleted_when.is_some() {
+            self.decode_value(&terminating)?
+        } else {
+            None
+        };
+        // The node's watch selects objects by their label and links them to the primary by their
+        // owner. It may therefore not report the end of an object that has lost those marks.
+        let all_are_watched = terminating
+            .iter()
+            .all(|object| object.decode().is_ok_and(|object| job.is_marked(&object)));
+        Ok(WorkOutput {
+            value,
+            waiting: Some(prune::describe_terminating(first)),
+            needs_polling: !all_are_watched,
+        })
+    }
+
+    fn decode_value(&self, objects: &[Snapshot]) -> Result<Option<Value>, Error> {
+        let decoded = objects
+            .iter()
+            .map(Snapshot::decode)
+            .collect::<Result<_, _>>()?;
+        Ok((self.to_value)(decoded))
+    }
+
+    /// Asks the user's function for the desired objects, writes them, and returns their new state.
+    async fn write_desired(&self, job: Job<'_, K>) -> Result<Vec<Snapshot>> {
         match (self.desired)(job.primary(), &job.run.values)? {
-            Wish::Known(objects) => Ok(self.write_all(job, job.place(objects?)?).await?),
-            computed => Box::pin(self.compute(job, computed)).await,
+            DesiredState::Known(objects) => {
+                let objects = job.validate_and_mark(objects?)?;
+                Ok(self.write_all(job, objects).await?)
+            }
+            // The future is boxed so that the nodes that do not compute do not pay for its size.
+            computed => Box::pin(self.compute_and_write(job, computed)).await,
         }
     }
 
-    /// A state that was computed from live objects lands only on those.
-    async fn compute(&self, job: Job<'_, K>, first: Wish<T>) -> Result<Vec<Snapshot>> {
-        let (mut first, mut live) = (Some(first), None::<BTreeMap<Key, Snapshot>>);
-        for _ in 0..ROUNDS {
-            let compute = match first
-                .take()
-                .map_or_else(|| (self.desired)(job.primary(), &job.run.values), Ok)?
-            {
-                Wish::Known(objects) => {
-                    return Ok(self.write_all(job, job.place(objects?)?).await?);
+    /// Computes the desired objects from the live objects, and writes them.
+    ///
+    /// A write to an existing object carries the resourceVersion that the computation saw as a
+    /// precondition, so it cannot overwrite a change that the computation missed. If a live object
+    /// has changed or gone, the live objects are read again and the computation is repeated.
+    async fn compute_and_write(
+        &self,
+        job: Job<'_, K>,
+        first: DesiredState<T>,
+    ) -> Result<Vec<Snapshot>> {
+        let mut first = Some(first);
+        let mut live: Option<LiveObjects> = None;
+        for _ in 0..MAX_COMPUTATIONS {
+            // A computation can run only once, so each retry asks the user's function for another.
+            let desired = match first.take() {
+                Some(first) => first,
+                None => (self.desired)(job.primary(), &job.run.values)?,
+            };
+            let compute = match desired {
+                DesiredState::Computed(compute) => compute,
+                DesiredState::Known(objects) => {
+                    let objects = job.validate_and_mark(objects?)?;
+                    return Ok(self.write_all(job, objects).await?);
                 }
-                Wish::Computed(compute) => compute,
             };
             let live = match &mut live {
                 Some(live) => live,
-                None => live.insert(self.cached(job).await?),
+                None => live.insert(self.cached_objects(job).await?),
             };
-            let shown = live
+            let inputs = live
                 .values()
                 .map(Snapshot::decode::<Arc<T>>)
                 .collect::<Result<_, _>>()?;
-            let mut objects = job.place(compute(job.cx().clone(), shown).await?)?;
+            let computed = compute(job.cx().clone(), inputs).await?;
+            let mut objects = job.validate_and_mark(computed)?;
 
-            // The cache does not hold an object that has lost its label, or is yet to be adopted.
-            let unseen = objects
+            // The cache does not hold an object that has lost its label or has yet to be adopted.
+            // If the API server has such an object, the computation wrongly took it to be missing,
+            // and must see the object before we overwrite it.
+            let unseen_keys = objects
                 .iter()
-                .filter(|(key, _)| !live.contains_key(key))
-                .map(|(key, _)| job.fetch(key));
-            let missed: Vec<Snapshot> = for_all(unseen.collect())
-                .await?
-                .into_iter()
-                .flatten()
+                .map(|desired| &desired.key)
+                .filter(|key| !live.contains_key(key))
                 .collect();
-            if !missed.is_empty() {
-                live.retain(|_, _| self.is_set);
-                live.extend(missed.into_iter().map(by_key));
+            let overlooked = fetch_all(job, unseen_keys).await?;
+            if !overlooked.is_empty() {
+                if !self.is_set {
+                    live.clear();
+                }
+                live.extend(overlooked);
                 continue;
             }
-            for (key, object) in &mut objects {
-                object.meta_mut().resource_version =
-                    live.get(key).map(|live| live.version().to_string());
+
+            for desired in &mut objects {
+                let seen_version = live
+                    .get(&desired.key)
+                    .map(|live| live.version().to_string());
+                desired.object.meta_mut().resource_version = seen_version;
             }
             match self.write_all(job, objects).await {
                 Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Gone) => {
-                    let fresh = for_all(live.keys().map(|key| job.fetch(key)).collect()).await?;
-                    *live = fresh.into_iter().flatten().map(by_key).collect();
+                    *live = fetch_all(job, live.keys().collect()).await?;
                 }
-                written => return Ok(written?),
+                result => return Ok(result?),
             }
         }
-        let cause =
-            format!("it changed each of the {ROUNDS} times that its desired state was computed");
+        let cause = format!(
+            "it changed each of the {MAX_COMPUTATIONS} times that its desired state was computed"
+        );
         Err(Error::cannot(ErrorKind::Conflict, "write a", job.kind()?, cause).into())
     }
 
-    async fn cached(&self, job: Job<'_, K>) -> Result<BTreeMap<Key, Snapshot>, Error> {
-        let mut own = Vec::new();
-        for object in job.related().await? {
-            own.extend(
-                job.writer_of(&object.decode()?)
-                    .is_some_and(|node| *node == job.node.name)
-                    .then_some(object),
-            );
+    /// Returns the cached objects that this node has written for the primary. For a node that is
+    /// not a set, it returns at most one object.
+    async fn cached_objects(&self, job: Job<'_, K>) -> Result<LiveObjects, Error> {
+        let mut objects = Vec::new();
+        for object in job.list_cached().await? {
+            if job.writer_of(&object.decode()?) == Some(&job.node.name) {
+                objects.push(object);
+            }
         }
-        // After a rename, the old object may linger.
-        own.sort_by_key(Snapshot::is_terminating);
-        Ok(own
-            .into_iter()
-            .take(if self.is_set { usize::MAX } else { 1 })
-            .map(by_key)
-            .collect())
+        // After a rename, the old object may still be terminating beside the new object. Sorting
+        // puts the new object first.
+        objects.sort_by_key(Snapshot::is_terminating);
+        if !self.is_set {
+            objects.truncate(1);
+        }
+        Ok(objects.into_iter().map(with_key).collect())
     }
 
+    /// Writes all the objects, after checking that no other node wants any of them.
     async fn write_all(
         &self,
         job: Job<'_, K>,
-        objects: Vec<(Key, Box<T>)>,
+        objects: Vec<MarkedObject<T>>,
     ) -> Result<Vec<Snapshot>, Error> {
         let kind = job.kind()?;
-        objects
-            .iter()
-            .try_for_each(|(key, _)| job.want(kind, key))?;
-        if job.node.annotation.is_some() && !objects.is_empty() {
+        for desired in &objects {
+            job.want(kind, &desired.key)?;
+        }
+        // An object that names its primary in annotations shows no sign of being orphaned. The
+        // witness, a ConfigMap with an ownerReference, does. It must exist before such an object,
+        // or deleting the primary with the orphan policy could make us delete the object.
+        if job.node.owner_annotation.is_some() && !objects.is_empty() {
             job.run
-                .witness
-                .get_or_try_init(|| Box::pin(state::witness(job.cx())))
+                .witness_written
+                .get_or_try_init(|| Box::pin(state::write_witness(job.cx())))
                 .await?;
         }
-        for_all(
-            objects
-                .into_iter()
-                .map(|(key, object)| self.write(job, key, object))
-                .collect(),
-        )
-        .await
+        let writes = objects
+            .into_iter()
+            .map(|desired| self.write_one(job, desired.key, desired.object))
+            .collect();
+        run_all(writes).await
     }
 
-    async fn write(
+    /// Writes one object, and remembers its uid.
+    ///
+    /// Owner annotations are easily lost, for example to `kubectl replace`, and the write is then
+    /// refused because the object seems to belong to nobody. In that case the node adopts the
+    /// object again, but only after checking on the API server that the object has the uid that
+    /// this node wrote earlier. An object that names another controller is still refused.
+    async fn write_one(
         &self,
         job: Job<'_, K>,
         key: Key,
-        mut object: Box<T>,
+        object: Box<T>,
     ) -> Result<Snapshot, Error> {
-        let written = job.cx().object_state::<NodeObjects>();
-        // Annotations are easily lost, so an object that we are known to have written is claimed again.
-        let known = job
-            .node
-            .annotation
-            .as_ref()
-            .and_then(|_| written.uid(job.index(), &key));
-        let spare = known.as_ref().map(|_| object.clone());
+        let remembered = job.cx().object_state::<NodeObjects>();
+        let known_uid = if job.node.owner_annotation.is_some() {
+            remembered.uid(job.index(), &key)
+        } else {
+            None
+        };
+        let copy_for_retry = known_uid.is_some().then(|| object.clone());
+
         let mut result = self.send(job, &key, object, job.node.adopt).await;
-        if let (Err(error), Some(spare)) = (&result, spare)
+        if let Some(mut object) = copy_for_retry
+            && let Err(error) = &result
             && error.kind() == ErrorKind::Ownership
-            && Box::pin(job.fetch(&key))
-                .await?
-                .is_some_and(|live| Some(live.uid()) == known.as_deref())
         {
-            object = spare;
-            object.meta_mut().uid = known;
-            result = self.send(job, &key, object, true).await;
+            let live = Box::pin(job.fetch(&key)).await?;
+            if live.is_some_and(|live| Some(live.uid()) == known_uid.as_deref()) {
+                // The uid becomes a precondition, in case the object is replaced after our check.
+                object.meta_mut().uid = known_uid;
+                result = self.send(job, &key, object, true).await;
+            }
         }
-        result.inspect(|object| written.note(job.index(), object))
+        let written = result?;
+        remembered.remember(job.index(), &written);
+        Ok(written)
     }
 
+    /// Applies or creates one object. An existing object is changed only if it belongs to the
+    /// primary or to an earlier primary with the same name, or if it has no controller and `adopt`
+    /// is true.
     async fn send(
         &self,
         job: Job<'_, K>,
@@ -243,14 +298,22 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         object: Box<T>,
         adopt: bool,
     ) -> Result<Snapshot, Error> {
-        if self.once {
-            return Box::pin(create_once(job, key, *object, adopt)).await;
+        match self.method {
+            WriteMethod::CreateOnce => Box::pin(create_once(job, key, *object, adopt)).await,
+            WriteMethod::Apply => {
+                let apply = job.with_owner_check(job.cx().apply(*object), adopt)?;
+                snapshot_of(&apply.await?)
+            }
         }
-        let apply = job.claim(job.cx().apply(*object), adopt)?;
-        still_there(&apply.await?)
     }
 }
 
+/// Creates `object` if it is missing, and never overwrites the contents of an existing object.
+///
+/// The user's function may return different contents each time, such as a new password. An existing
+/// object therefore gets only the node's label, annotation and owner. Even those are written only
+/// if the object belongs to the primary or to an earlier primary with the same name, or if it has
+/// no controller and `adopt` is true.
 async fn create_once<K: Object, T: AnyObject>(
     job: Job<'_, K>,
     key: &Key,
@@ -258,178 +321,54 @@ async fn create_once<K: Object, T: AnyObject>(
     adopt: bool,
 ) -> Result<Snapshot, Error> {
     let cx = job.cx();
-    // `desired` may give other contents each time, so all that an existing object gets is our marks.
-    let marks = json!({"metadata": {"labels": {MANAGED_BY: cx.field_manager()}, "annotations": {NODE: job.node.name}}});
-    let mark = job.claim(cx.merge_patch::<T>(&object, marks), adopt)?;
-    still_there(&match job.get(key)?.snapshot().await? {
+    let marks = json!({
+        "metadata": {
+            "labels": {MANAGED_BY: cx.field_manager()},
+            "annotations": {NODE_ANNOTATION: job.node.name},
+        },
+    });
+    // The patch is built here because `create` consumes the object. It is sent only if awaited.
+    let patch_marks = job.with_owner_check(cx.merge_patch::<T>(&object, marks), adopt)?;
+    let written = match job.get(key)?.snapshot().await? {
         Some(live) if job.is_marked(&live.decode()?) => return Ok(live),
-        Some(_) => mark.await?,
-        None => match job.claim(cx.create(object), adopt)?.await {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => mark.await?,
+        Some(_) => patch_marks.await?,
+        None => match job.with_owner_check(cx.create(object), adopt)?.await {
+            // The object exists although our read missed it, because it lacks our label or the
+            // cache is behind.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => patch_marks.await?,
             created => created?,
         },
-    })
+    };
+    snapshot_of(&written)
 }
 
-fn still_there<T>(written: &lapstrake::write::Written<T>) -> Result<Snapshot, Error> {
+/// Returns the object as a write left it, or `ErrorKind::Gone` if the object no longer exists.
+fn snapshot_of<T>(written: &Written<T>) -> Result<Snapshot, Error> {
     written
         .snapshot()
         .cloned()
         .ok_or_else(|| Error::cannot(ErrorKind::Gone, "write", written.target(), "it is gone"))
 }
 
-impl<'a, K: Object> Job<'a, K> {
-    pub(super) fn kind(self) -> Result<&'a Kind, Error> {
-        self.node
-            .kind
-            .as_ref()
-            .ok_or_else(|| self.refuse("an untyped object", "its kind is not known"))
-    }
-
-    /// Checks the objects' names and namespaces, and marks them as the node's. They are boxed because they run to
-    /// kilobytes, which each future on the way would hold.
-    fn place<T: AnyObject>(self, objects: Vec<T>) -> Result<Vec<(Key, Box<T>)>, Error> {
-        let (kind, mut keys, is_alone) = (self.kind()?, HashSet::new(), objects.len() == 1);
-        let place = |mut object: Box<T>| {
-            let key = self.key_of(kind, &*object)?;
-            if !is_alone && !keys.insert(key.clone()) {
-                return Err(self.refuse(format!("{kind} {key}"), "its set has that name twice"));
-            }
-            object
-                .labels_mut()
-                .insert(MANAGED_BY.into(), self.cx().field_manager().into());
-            object
-                .annotations_mut()
-                .insert(NODE.into(), self.node.name.clone());
-            // Left in a copy of another object, these would guard the write.
-            let meta = object.meta_mut();
-            (meta.uid, meta.resource_version) = (None, None);
-            Ok((key, object))
-        };
-        objects.into_iter().map(Box::new).map(place).collect()
-    }
-
-    fn key_of(self, kind: &Kind, object: &impl AnyObject) -> Result<Key, Error> {
-        let [name, namespace] = [&object.meta().name, &object.meta().namespace]
-            .map(|text| text.as_deref().filter(|text| !text.is_empty()));
-        let name = name.ok_or_else(|| {
-            self.refuse(format!("a {kind}"), "it has no name")
-                .remedy("set metadata.name")
-        })?;
-        if !kind.is_namespaced() {
-            return Ok(Key::new(None, name));
-        }
-        let home = self.cx().primary().key().namespace();
-        let namespace = namespace.or(home).ok_or_else(|| {
-            self.refuse(format!("{kind} {name}"), "it has no namespace")
-                .remedy("set metadata.namespace")
-        })?;
-        let is_watched = match &self.node.reach {
-            Reach::Home => home.map_or_else(
-                || !self.cx().watches(kind, Some(namespace)).is_empty(),
-                |home| home == namespace,
-            ),
-            Reach::Named(names) => names.iter().any(|named| named == namespace),
-            Reach::All => true,
-        };
-        let key = Key::new(Some(namespace), name);
-        if !is_watched {
-            return Err(self
-                .refuse(
-                    format!("{kind} {key}"),
-                    "the node does not reach that namespace",
-                )
-                .remedy("add `.in_namespaces(..)` or `.in_all_namespaces()`"));
-        }
-        Ok(key)
-    }
-
-    /// Makes a write one that goes only to an object of the primary's.
-    pub(super) fn claim<T: 'static>(
-        self,
-        call: WriteCall<T>,
-        adopt: bool,
-    ) -> Result<WriteCall<T>, Error> {
-        let call = call
-            .of_kind(self.kind()?)
-            .mode(Mode::MatchAndFilter)
-            .owned();
-        let call = self
-            .node
-            .annotation
-            .iter()
-            .fold(call, |call, key| call.owned_by_annotation(key));
-        Ok(if adopt { call.adopt() } else { call })
-    }
-
-    /// The cached objects of the node's kind that name the primary.
-    pub(super) async fn related(self) -> Result<Vec<Snapshot>, Error> {
-        let home = self
-            .cx()
-            .primary()
-            .key()
-            .namespace()
-            .filter(|_| self.node.reach == Reach::Home);
-        let list = self
-            .cx()
-            .list::<DynamicObject>()
-            .related_by(self.node.source_name());
-        home.into_iter()
-            .fold(list, |list, home| list.in_namespace(home))
-            .snapshots()
-            .await
-    }
-
-    /// The node that wrote an object, if it is the primary's.
-    pub(super) fn writer_of(self, object: &DynamicObject) -> Option<&String> {
-        let uid = self.cx().primary().uid();
-        let is_ours = match &self.node.annotation {
-            Some(key) => {
-                object
-                    .annotations()
-                    .get(&format!("{key}-uid"))
-                    .map(String::as_str)
-                    == uid
-            }
-            None => object
-                .owner_references()
-                .iter()
-                .any(|owner| owner.controller == Some(true) && Some(&*owner.uid) == uid),
-        };
-        object.annotations().get(NODE).filter(|_| is_ours)
-    }
-
-    fn is_marked(self, object: &DynamicObject) -> bool {
-        self.writer_of(object) == Some(&self.node.name)
-            && object
-                .labels()
-                .get(MANAGED_BY)
-                .is_some_and(|manager| manager == self.cx().field_manager())
-    }
-
-    fn get(self, key: &Key) -> Result<lapstrake::read::GetCall<DynamicObject>, Error> {
-        Ok(self
-            .cx()
-            .get(key.name())
-            .of_kind(self.kind()?)
-            .in_namespace(key.namespace().unwrap_or_default()))
-    }
-
-    pub(super) async fn fetch(self, key: &Key) -> Result<Option<Snapshot>, Error> {
-        self.get(key)?.from_server().snapshot().await
-    }
+/// Gets objects of the node's kind from the API server, and returns those that exist.
+async fn fetch_all<K: Object>(job: Job<'_, K>, keys: Vec<&Key>) -> Result<LiveObjects, Error> {
+    let fetches = keys.into_iter().map(|key| job.fetch(key)).collect();
+    let objects = run_all(fetches).await?;
+    Ok(objects.into_iter().flatten().map(with_key).collect())
 }
 
-fn by_key(object: Snapshot) -> (Key, Snapshot) {
+fn with_key(object: Snapshot) -> (Key, Snapshot) {
     (object.key().clone(), object)
 }
 
-/// A CRD that is being deleted loses its objects, and refuses new ones, before discovery stops listing it.
+/// Returns `true` if a write failed because the CRD of its kind is being deleted.
+///
+/// The API server deletes such a CRD's objects and refuses new objects before discovery stops
+/// listing the kind. An `if_installed` node is therefore still active for a while.
 fn is_being_uninstalled(error: &Error) -> bool {
+    const REFUSAL: &str = "custom resource definition is terminating";
     error.kind() == ErrorKind::UnknownKind
-        || error.status().is_some_and(|status| {
-            status
-                .message
-                .contains("custom resource definition is terminating")
-        })
+        || error
+            .status()
+            .is_some_and(|status| status.message.contains(REFUSAL))
 }

@@ -1,4 +1,4 @@
-//! Finds the objects that a node has written and nobody wants any more, and deletes them.
+//! Finds the Kubernetes objects that a node has written and no node wants, and deletes them.
 
 use foldhash::HashMap;
 use kube::{
@@ -8,137 +8,196 @@ use kube::{
 use lapstrake::{Error, ErrorKind, Key, Object, Snapshot};
 use parking_lot::Mutex;
 
-use super::work::{Job, for_all};
+use super::work::{Job, run_all};
 
-/// The uids of the objects that each node has written for one primary. They lead to one that has lost its marks.
+/// The objects that each node has written for one primary since the operator started.
+///
+/// The uids let a node recognise its own object after the object has lost its label or annotations.
 #[derive(Default)]
-pub(super) struct NodeObjects(Mutex<HashMap<(usize, Key), Box<str>>>);
+pub(super) struct NodeObjects {
+    /// Each object's uid, by the index of its node and by its name and namespace.
+    uids: Mutex<HashMap<(usize, Key), Box<str>>>,
+}
 
 impl NodeObjects {
-    pub(super) fn note(&self, node: usize, object: &Snapshot) {
-        let (mut uids, place) = (self.0.lock(), (node, object.key().clone()));
-        if uids.get(&place).is_none_or(|uid| **uid != *object.uid()) {
-            uids.insert(place, object.uid().into());
+    /// Records that the node with the index `node` has written `object`.
+    pub(super) fn remember(&self, node: usize, object: &Snapshot) {
+        let mut uids = self.uids.lock();
+        let entry = (node, object.key().clone());
+        // The uid rarely changes, so comparing first saves an allocation in most reconciles.
+        if uids.get(&entry).is_none_or(|uid| **uid != *object.uid()) {
+            uids.insert(entry, object.uid().into());
         }
     }
 
+    /// Returns the uid of the object that `node` last wrote under `key`.
     pub(super) fn uid(&self, node: usize, key: &Key) -> Option<String> {
-        self.0
-            .lock()
-            .get(&(node, key.clone()))
-            .map(|uid| uid.to_string())
+        let uids = self.uids.lock();
+        uids.get(&(node, key.clone())).map(|uid| uid.to_string())
     }
 
+    /// Returns the keys of all the objects that `node` is known to have written.
     fn keys(&self, node: usize) -> Vec<Key> {
-        self.0
-            .lock()
-            .keys()
-            .filter(|(other, _)| *other == node)
+        let uids = self.uids.lock();
+        uids.keys()
+            .filter(|(writer, _)| *writer == node)
             .map(|(_, key)| key.clone())
             .collect()
     }
 
     fn forget(&self, node: usize, key: &Key) {
-        self.0.lock().remove(&(node, key.clone()));
+        self.uids.lock().remove(&(node, key.clone()));
     }
 }
 
-/// Gives those that are still terminating.
-pub(super) async fn prune<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
-    let (kind, written) = (job.kind()?, job.cx().object_state::<NodeObjects>());
+/// Deletes the node's objects that no node has asked for in this run, and returns those that are
+/// still terminating.
+///
+/// An object counts as the node's only if its label, annotation and owner say so, or if it has the
+/// uid of an object that the node wrote earlier. Each deletion then checks the owner once more.
+pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
+    let remembered = job.cx().object_state::<NodeObjects>();
+    let mut unwanted = unwanted_by_marks(job, &remembered).await?;
+    unwanted.extend(unwanted_by_uid(job, &remembered).await?);
+
+    let deletions = unwanted
+        .into_iter()
+        .map(|object| Box::pin(delete(job, &remembered, object)))
+        .collect();
+    let terminating = run_all(deletions).await?;
+    Ok(terminating.into_iter().flatten().collect())
+}
+
+/// Finds the cached objects that this node should delete, and reserves them for deletion.
+///
+/// An object is chosen only if all of these hold:
+///
+/// - No node in this run wants the object or is already deleting it.
+/// - The object has our `managed-by` label, and has the primary's uid as its owner.
+/// - The object's annotation names this node. If the job may delete strays, the annotation may
+///   instead name a node that the workflow does not have, which an earlier version of the operator
+///   had.
+async fn unwanted_by_marks<K: Object>(
+    job: Job<'_, K>,
+    remembered: &NodeObjects,
+) -> Result<Vec<Snapshot>, Error> {
+    let kind = job.kind()?;
     let mut unwanted = Vec::new();
-    for object in job
-        .related()
-        .await?
-        .into_iter()
-        .filter(|object| !job.is_wanted(kind, object.key()))
-    {
+    for object in job.list_cached().await? {
+        if job.is_reserved(kind, object.key()) {
+            continue;
+        }
         let decoded = object.decode()?;
-        // A node that an earlier version of the operator had.
-        let is_stray = |node: &String| job.sweeps && !job.run.graph.shape.names.contains(node);
-        match job.writer_of(&decoded) {
-            Some(node) if *node == job.node.name || is_stray(node) => {
-                unwanted.extend(job.take(kind, object.key()).then_some(object));
-            }
-            Some(_) => written.forget(job.index(), object.key()),
-            None => {}
+        let Some(writer) = job.writer_of(&decoded) else {
+            continue;
+        };
+        let is_ours_to_delete = *writer == job.node.name
+            || (job.may_delete_strays && !job.run.graph.shape.names.contains(writer));
+        if !is_ours_to_delete {
+            // If this node ever wrote the object, another node has since taken it over.
+            remembered.forget(job.index(), object.key());
+        } else if job.reserve_for_deletion(kind, object.key()) {
+            unwanted.push(object);
         }
     }
-    for key in written
-        .keys(job.index())
-        .into_iter()
-        .filter(|key| !job.is_wanted(kind, key))
-    {
-        let uid = written.uid(job.index(), &key);
-        let found = Box::pin(job.fetch(&key))
-            .await?
-            .filter(|object| Some(object.uid()) == uid.as_deref());
-        let writer = found
-            .as_ref()
-            .map(Snapshot::decode)
-            .transpose()?
-            .and_then(|found| job.writer_of(&found).cloned());
-        match found.filter(|_| writer.is_none_or(|node| node == job.node.name)) {
-            Some(object) => unwanted.push(object),
-            None => written.forget(job.index(), &key),
-        }
-    }
-    let deletes = unwanted
-        .into_iter()
-        .map(|object| Box::pin(delete(job, &written, object)));
-    Ok(for_all(deletes.collect())
-        .await?
-        .into_iter()
-        .flatten()
-        .collect())
+    Ok(unwanted)
 }
 
+/// Finds the unwanted objects that this node remembers writing, but that the cache does not show as
+/// the node's, typically because they have lost their label or annotations.
+///
+/// An object is chosen only if all of these hold:
+///
+/// - No node in this run wants the object or is already deleting it.
+/// - The object on the API server has the uid that this node wrote.
+/// - The object is not marked as written by another node of this primary.
+async fn unwanted_by_uid<K: Object>(
+    job: Job<'_, K>,
+    remembered: &NodeObjects,
+) -> Result<Vec<Snapshot>, Error> {
+    let kind = job.kind()?;
+    let mut unwanted = Vec::new();
+    for key in remembered.keys(job.index()) {
+        if job.is_reserved(kind, &key) {
+            continue;
+        }
+        let uid = remembered.uid(job.index(), &key);
+        let live = Box::pin(job.fetch(&key)).await?;
+        if let Some(object) = live
+            && Some(object.uid()) == uid.as_deref()
+            && !belongs_to_another_node(job, &object)?
+        {
+            unwanted.push(object);
+        } else {
+            remembered.forget(job.index(), &key);
+        }
+    }
+    Ok(unwanted)
+}
+
+/// Returns `true` if `object` belongs to the primary and its annotation names a different node.
+fn belongs_to_another_node<K: Object>(job: Job<'_, K>, object: &Snapshot) -> Result<bool, Error> {
+    let decoded = object.decode()?;
+    let writer = job.writer_of(&decoded);
+    Ok(writer.is_some_and(|writer| *writer != job.node.name))
+}
+
+/// Deletes one object that the node wrote, and returns the object if it is still terminating.
+///
+/// The owner is checked first, and an object that has another controller or has lost its
+/// ownerReference is left alone. The request carries uid and resourceVersion preconditions, so it
+/// cannot delete another object with the same name, or an object whose owner has just changed.
 async fn delete<K: Object>(
     job: Job<'_, K>,
-    written: &NodeObjects,
+    remembered: &NodeObjects,
     object: Snapshot,
 ) -> Result<Option<Snapshot>, Error> {
     if object.is_terminating() {
         return Ok(Some(object));
     }
-    let in_foreground = job
-        .primary()
-        .finalizers()
-        .iter()
-        .any(|name| name == "foregroundDeletion");
-    let policy = if in_foreground {
-        PropagationPolicy::Foreground
-    } else {
-        PropagationPolicy::Background
-    };
     let call = job
         .cx()
         .delete(&object.decode::<DynamicObject>()?)
-        .propagation(policy);
-    // The uid says that it is ours even if it has lost its annotations. But a lost owner reference is how the garbage
-    // collector orphans an object.
-    let left = match job.claim(call, job.node.annotation.is_some())?.await {
+        .propagation(propagation_policy(job.primary()));
+    // An object that has lost its owner annotations is still ours, as its uid proves. An object
+    // that has lost its ownerReference is not, because that is how the garbage collector orphans
+    // objects.
+    let may_lack_owner = job.node.owner_annotation.is_some();
+    let terminating = match job.with_owner_check(call, may_lack_owner)?.await {
+        Ok(written) => written.snapshot().cloned(),
         Err(error) if error.kind() == ErrorKind::Ownership => {
             tracing::info!(%error, "leaving an object that is no longer the primary's");
             None
         }
-        deleted => deleted?.snapshot().cloned(),
+        Err(error) => return Err(error),
     };
-    if left.is_none() {
-        written.forget(job.index(), object.key());
+    if terminating.is_none() {
+        remembered.forget(job.index(), object.key());
     }
-    Ok(left)
+    Ok(terminating)
 }
 
-pub(super) fn still_terminating(object: &Snapshot) -> String {
+/// Returns the propagation policy for deleting the primary's dependents. The policy is foreground
+/// if the primary itself is being deleted in the foreground, and background otherwise.
+fn propagation_policy(primary: &impl Object) -> PropagationPolicy {
+    let finalizers = primary.finalizers();
+    if finalizers.iter().any(|name| name == "foregroundDeletion") {
+        PropagationPolicy::Foreground
+    } else {
+        PropagationPolicy::Background
+    }
+}
+
+/// Returns the reason that a node gives while it waits for a terminating object. The reason lists
+/// the finalizers that keep the object from going.
+pub(super) fn describe_terminating(object: &Snapshot) -> String {
     let finalizers = object
         .decode::<DynamicObject>()
         .map(|object| object.finalizers().join(", "))
         .unwrap_or_default();
-    let held = if finalizers.is_empty() {
-        String::new()
+    if finalizers.is_empty() {
+        format!("{} is terminating", object.target())
     } else {
-        format!(", held by {finalizers}")
-    };
-    format!("{} is terminating{held}", object.target())
+        format!("{} is terminating, held by {finalizers}", object.target())
+    }
 }

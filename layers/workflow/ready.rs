@@ -1,7 +1,8 @@
-//! Stock checks for [`ready_when`](super::NodeBuilder::ready_when).
+//! Standard readiness checks for [`ready_when`](super::NodeBuilder::ready_when).
 //!
-//! A status that is about an earlier generation counts for nothing, so an object that we have just changed is not
-//! ready until its controller has seen the change.
+//! Where an object's status has an `observedGeneration`, a status about an earlier generation does
+//! not count. An object that the workflow has just changed is therefore not ready until its own
+//! controller has seen the change.
 
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, StatefulSet},
@@ -11,15 +12,15 @@ use k8s_openapi::api::{
 use lapstrake::AnyObject;
 use serde_json::Value;
 
-/// What a check says. A `bool` converts into it.
+/// The result of a node's readiness check. `true` converts to `Ready`, and `false` to `Waiting`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {
-    /// Those that wait for it can go on.
+    /// The node is ready, so the nodes that come after it can run.
     Ready,
-    /// Not yet, for this reason, which users see in the `Ready` condition.
+    /// The node is not ready yet. Users see the reason in the primary's `Ready` condition.
     Waiting(String),
-    /// Not without help, for this reason. The node fails.
+    /// The node will not become ready unless somebody intervenes, so it fails with this reason.
     Failed(String),
 }
 
@@ -33,148 +34,158 @@ impl From<bool> for Readiness {
     }
 }
 
-/// A Deployment, a StatefulSet or a DaemonSet.
+/// A kind that [`rolled_out`] can check: a Deployment, a StatefulSet or a DaemonSet.
 pub trait Workload: AnyObject + sealed::Sealed {}
 
 impl<W: AnyObject + sealed::Sealed> Workload for W {}
 
+/// The result of one part of a check. The error is `Waiting` or `Failed`, so that `?` ends the
+/// check at the first requirement that is not met.
+type Check = Result<(), Readiness>;
+
 mod sealed {
+    /// Keeps users from implementing `Workload`, and holds the part of the check that differs
+    /// between kinds.
     pub trait Sealed {
-        fn progress(object: &serde_json::Value) -> Result<(), super::Readiness>;
+        /// Checks the pod counts in the status of a workload, which is given as JSON.
+        fn check_rollout(workload: &serde_json::Value) -> super::Check;
     }
 }
 
-/// All its pods run the current template and are available, and no older ones remain. A Deployment that has passed
-/// its progress deadline has failed.
+/// Checks that all of a workload's pods run its current template and are available, and that no
+/// older pods remain.
+///
+/// A Deployment that has exceeded its progress deadline fails the node.
 pub fn rolled_out<K, W: Workload>(_: &K, workload: &W) -> Readiness {
-    check(workload, |object| {
-        observed(object, &object["status"]["observedGeneration"]).and_then(|()| W::progress(object))
+    check_json(workload, |workload| {
+        require_observed(workload, &workload["status"]["observedGeneration"])?;
+        W::check_rollout(workload)
     })
 }
 
 impl sealed::Sealed for Deployment {
-    fn progress(object: &Value) -> Result<(), Readiness> {
-        if let Some(stalled) = find(object, "Progressing")
-            .filter(|found| found["reason"] == "ProgressDeadlineExceeded")
+    fn check_rollout(workload: &Value) -> Check {
+        if let Some(progressing) = find_condition(workload, "Progressing")
+            && progressing["reason"] == "ProgressDeadlineExceeded"
         {
-            return Err(Readiness::Failed(explain(stalled)));
+            return Err(Readiness::Failed(describe_condition(progressing)));
         }
-        let wanted = replicas(object);
-        enough(object, "updatedReplicas", wanted, "updated")?;
-        none_left(object, wanted)?;
-        enough(object, "availableReplicas", wanted, "available")
+        let wanted = desired_replicas(workload);
+        require_pods(workload, "updatedReplicas", wanted, "updated")?;
+        require_no_old_pods(workload, wanted)?;
+        require_pods(workload, "availableReplicas", wanted, "available")
     }
 }
 
 impl sealed::Sealed for StatefulSet {
-    fn progress(object: &Value) -> Result<(), Readiness> {
-        let (wanted, strategy) = (replicas(object), &object["spec"]["updateStrategy"]);
+    fn check_rollout(workload: &Value) -> Check {
+        let wanted = desired_replicas(workload);
+        let strategy = &workload["spec"]["updateStrategy"];
+        // Kubernetes updates no pod under the `OnDelete` strategy, and never updates the pods whose
+        // ordinals are below the partition. Waiting for those pods would never end.
         if strategy["type"] != "OnDelete" {
-            enough(
-                object,
-                "updatedReplicas",
-                wanted - number(&strategy["rollingUpdate"]["partition"]),
-                "updated",
-            )?;
+            let partition = number_or_zero(&strategy["rollingUpdate"]["partition"]);
+            require_pods(workload, "updatedReplicas", wanted - partition, "updated")?;
         }
-        none_left(object, wanted)?;
-        enough(object, "availableReplicas", wanted, "available")
+        require_no_old_pods(workload, wanted)?;
+        require_pods(workload, "availableReplicas", wanted, "available")
     }
 }
 
 impl sealed::Sealed for DaemonSet {
-    fn progress(object: &Value) -> Result<(), Readiness> {
-        let wanted = number(&object["status"]["desiredNumberScheduled"]);
-        if object["spec"]["updateStrategy"]["type"] != "OnDelete" {
-            enough(object, "updatedNumberScheduled", wanted, "updated")?;
+    fn check_rollout(workload: &Value) -> Check {
+        let wanted = number_or_zero(&workload["status"]["desiredNumberScheduled"]);
+        if workload["spec"]["updateStrategy"]["type"] != "OnDelete" {
+            require_pods(workload, "updatedNumberScheduled", wanted, "updated")?;
         }
-        enough(object, "numberAvailable", wanted, "available")
+        require_pods(workload, "numberAvailable", wanted, "available")
     }
 }
 
-/// The Job is complete. One that has given up has failed.
+/// Checks that a Job is complete. A Job whose `Failed` condition is true fails the node.
 pub fn completed<K>(_: &K, job: &Job) -> Readiness {
-    check(job, |job| {
-        let holding = |name| find(job, name).filter(|found| found["status"] == "True");
-        match holding("Failed") {
-            Some(failed) => Err(Readiness::Failed(explain(failed))),
-            None => require(holding("Complete").is_some(), || {
-                "it has not completed".into()
-            }),
+    check_json(job, |job| {
+        let if_true = |name| find_condition(job, name).filter(|found| found["status"] == "True");
+        if let Some(failed) = if_true("Failed") {
+            return Err(Readiness::Failed(describe_condition(failed)));
         }
+        let is_complete = if_true("Complete").is_some();
+        require(is_complete, || "it has not completed".into())
     })
 }
 
-/// The Pod is ready, or has succeeded.
+/// Checks that a Pod is ready or has succeeded. A Pod in the phase `Failed` fails the node.
 pub fn running<K>(_: &K, pod: &Pod) -> Readiness {
-    check(pod, |pod| match pod["status"]["phase"].as_str() {
+    check_json(pod, |pod| match pod["status"]["phase"].as_str() {
         Some("Succeeded") => Ok(()),
         Some("Failed") => Err(Readiness::Failed("the pod has failed".into())),
-        _ => holds(pod, "Ready"),
+        _ => require_condition(pod, "Ready"),
     })
 }
 
-/// The claim is bound. With `WaitForFirstConsumer` that takes a pod, which then must not come after this node.
+/// Checks that a PersistentVolumeClaim is bound. A claim whose volume is lost fails the node.
+///
+/// If the storage class has the binding mode `WaitForFirstConsumer`, the claim is bound only once a
+/// pod uses it. The node that creates that pod must then not come after the claim's node, or each
+/// would wait for the other.
 pub fn bound<K>(_: &K, claim: &PersistentVolumeClaim) -> Readiness {
-    check(claim, |claim| match claim["status"]["phase"].as_str() {
+    check_json(claim, |claim| match claim["status"]["phase"].as_str() {
         Some("Lost") => Err(Readiness::Failed("its volume is lost".into())),
         phase => require(phase == Some("Bound"), || "it is not bound".into()),
     })
 }
 
-/// The Service can be addressed: one of type `LoadBalancer` once that has an address, and any other at once.
+/// Checks that a Service has an address. A Service of type `LoadBalancer` is ready once its load
+/// balancer has an address, and a Service of any other type is ready at once.
 pub fn has_address<K>(_: &K, service: &Service) -> Readiness {
-    check(service, |service| {
+    check_json(service, |service| {
+        let needs_ingress = service["spec"]["type"] == "LoadBalancer";
         let has_ingress = !service["status"]["loadBalancer"]["ingress"][0].is_null();
-        require(
-            service["spec"]["type"] != "LoadBalancer" || has_ingress,
-            || "its load balancer has no address".into(),
-        )
+        require(!needs_ingress || has_ingress, || {
+            "its load balancer has no address".into()
+        })
     })
 }
 
-/// An object of any kind has the condition of this type, usually `Ready`, and it is true.
+/// Returns a check that an object of any kind has a true status condition of the type `name`,
+/// which is usually `Ready`.
 pub fn condition<K, T: AnyObject>(name: &'static str) -> impl Fn(&K, &T) -> Readiness {
-    move |_, object| check(object, |object| holds(object, name))
+    move |_, object| check_json(object, |object| require_condition(object, name))
 }
 
-/// Every member of a set passes `check`.
+/// Returns a check that every object in a node's `Vec` passes `check`.
+///
+/// The reason names the first object that has failed or, if none has, the first that is waiting.
 pub fn all<K, T: AnyObject, R: Into<Readiness>>(
     check: impl Fn(&K, &T) -> R,
 ) -> impl Fn(&K, &Vec<T>) -> Readiness {
     move |primary, members| {
-        let mut verdict = Readiness::Ready;
+        let mut readiness = Readiness::Ready;
         for member in members {
-            let named = |reason| {
-                format!(
-                    "{}: {reason}",
-                    member.meta().name.as_deref().unwrap_or_default()
-                )
-            };
+            let name = member.meta().name.as_deref().unwrap_or_default();
             match check(primary, member).into() {
-                Readiness::Failed(reason) => return Readiness::Failed(named(reason)),
-                Readiness::Waiting(reason) if verdict == Readiness::Ready => {
-                    verdict = Readiness::Waiting(named(reason))
+                Readiness::Failed(reason) => return Readiness::Failed(format!("{name}: {reason}")),
+                Readiness::Waiting(reason) if readiness == Readiness::Ready => {
+                    readiness = Readiness::Waiting(format!("{name}: {reason}"));
                 }
                 _ => {}
             }
         }
-        verdict
+        readiness
     }
 }
 
-fn check(
-    object: &impl AnyObject,
-    check: impl FnOnce(&Value) -> Result<(), Readiness>,
-) -> Readiness {
-    let object = serde_json::to_value(object).map_err(|error| Readiness::Failed(error.to_string()));
-    object
-        .and_then(|object| check(&object))
-        .err()
-        .unwrap_or(Readiness::Ready)
+/// Runs `check` on the object's JSON form, so that one piece of code can serve every kind. Indexing
+/// a JSON value cannot panic, since a missing field reads as `null`.
+fn check_json(object: &impl AnyObject, check: impl FnOnce(&Value) -> Check) -> Readiness {
+    match serde_json::to_value(object) {
+        Ok(json) => check(&json).err().unwrap_or(Readiness::Ready),
+        Err(error) => Readiness::Failed(error.to_string()),
+    }
 }
 
-fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), Readiness> {
+/// Makes the node wait, with the given reason, unless `holds` is true.
+fn require(holds: bool, reason: impl FnOnce() -> String) -> Check {
     if holds {
         Ok(())
     } else {
@@ -182,64 +193,73 @@ fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), Readiness
     }
 }
 
-fn observed(object: &Value, observed: &Value) -> Result<(), Readiness> {
-    let generation = number(&object["metadata"]["generation"]);
-    require(number(observed) >= generation, || {
+/// Requires `observed_generation` to have caught up with the object's `metadata.generation`.
+fn require_observed(object: &Value, observed_generation: &Value) -> Check {
+    let generation = number_or_zero(&object["metadata"]["generation"]);
+    require(number_or_zero(observed_generation) >= generation, || {
         format!("its controller has not seen generation {generation}")
     })
 }
 
-fn holds(object: &Value, name: &str) -> Result<(), Readiness> {
-    let found = find(object, name)
-        .ok_or_else(|| Readiness::Waiting(format!("it has no {name} condition")))?;
-    // Many kinds keep neither.
-    let generations = [
-        &found["observedGeneration"],
-        &object["status"]["observedGeneration"],
-    ];
-    generations
-        .into_iter()
-        .find(|generation| !generation.is_null())
-        .map_or(Ok(()), |seen| observed(object, seen))?;
-    require(found["status"] == "True", || explain(found))
+/// Requires the status condition of the type `name` to be true for the object's current generation.
+fn require_condition(object: &Value, name: &str) -> Check {
+    let Some(condition) = find_condition(object, name) else {
+        return Err(Readiness::Waiting(format!("it has no {name} condition")));
+    };
+    // Many kinds have an `observedGeneration` neither in the condition nor in the status. Their
+    // conditions have to be taken as current.
+    let mut observed_generation = &condition["observedGeneration"];
+    if observed_generation.is_null() {
+        observed_generation = &object["status"]["observedGeneration"];
+    }
+    if !observed_generation.is_null() {
+        require_observed(object, observed_generation)?;
+    }
+    require(condition["status"] == "True", || {
+        describe_condition(condition)
+    })
 }
 
-fn find<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+fn find_condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
     object["status"]["conditions"]
         .as_array()?
         .iter()
         .find(|condition| condition["type"] == name)
 }
 
-fn explain(condition: &Value) -> String {
+/// Describes a status condition in one line, such as `Ready is False: the disk is full`.
+fn describe_condition(condition: &Value) -> String {
     let text = |field| condition[field].as_str().filter(|text| !text.is_empty());
-    let detail = text("message")
-        .or(text("reason"))
-        .map(|detail| format!(": {detail}"))
-        .unwrap_or_default();
-    format!(
-        "{} is {}{detail}",
-        text("type").unwrap_or_default(),
-        text("status").unwrap_or("Unknown")
-    )
+    let name = text("type").unwrap_or_default();
+    let status = text("status").unwrap_or("Unknown");
+    match text("message").or(text("reason")) {
+        Some(detail) => format!("{name} is {status}: {detail}"),
+        None => format!("{name} is {status}"),
+    }
 }
 
-fn enough(object: &Value, field: &str, wanted: i64, state: &str) -> Result<(), Readiness> {
-    let count = number(&object["status"][field]);
+/// Requires the pod count in `status.<field>` to be at least `wanted`. `state` is the adjective by
+/// which the reason describes the counted pods.
+fn require_pods(workload: &Value, field: &str, wanted: i64, state: &str) -> Check {
+    let count = number_or_zero(&workload["status"][field]);
     require(count >= wanted, || {
         format!("{count} of {wanted} pods are {state}")
     })
 }
 
-fn none_left(object: &Value, wanted: i64) -> Result<(), Readiness> {
-    let excess = number(&object["status"]["replicas"]) - wanted;
+/// Requires a workload to have no more than `wanted` pods. Any others are left from an earlier
+/// template or a larger scale.
+fn require_no_old_pods(workload: &Value, wanted: i64) -> Check {
+    let excess = number_or_zero(&workload["status"]["replicas"]) - wanted;
     require(excess <= 0, || format!("{excess} old pods remain"))
 }
 
-fn replicas(object: &Value) -> i64 {
-    object["spec"]["replicas"].as_i64().unwrap_or(1)
+/// Returns a workload's `spec.replicas`, which Kubernetes defaults to 1.
+fn desired_replicas(workload: &Value) -> i64 {
+    workload["spec"]["replicas"].as_i64().unwrap_or(1)
 }
 
-fn number(value: &Value) -> i64 {
+/// Reads an integer field. The API server omits many such fields when they are zero.
+fn number_or_zero(value: &Value) -> i64 {
     value.as_i64().unwrap_or(0)
 }

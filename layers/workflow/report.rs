@@ -1,40 +1,43 @@
+//! The report that says what became of each node in one run of a workflow.
+
 use std::{error::Error as StdError, fmt, sync::Arc};
 
-use lapstrake::{Context, Progress};
+use lapstrake::{Context, Progress, error_chain};
 
-use super::{
-    super::retry::{is_permanent, recourse},
-    Node,
-    node::Value,
-    order::Shape,
-};
+use super::super::retry::{is_permanent, recourse};
+use super::{Node, node::Value, order::Shape};
 
+/// The name of the metric that counts each node's outcomes.
 pub(super) const NODE_OUTCOMES: &str = "lapstrake_node_outcomes_total";
 
+/// The error of a failed node, which a [`Report`] shares with its [`Failures`].
 type Cause = Arc<dyn StdError + Send + Sync>;
 
-/// What became of one node in one run.
+/// What became of one node in one run of a workflow.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum NodeOutcome {
-    /// It is as desired, and ready.
+    /// The node has run, and is ready.
     Ready,
-    /// It has run, and is not ready for this reason.
+    /// The node has run, but is not ready for the given reason.
     Waiting(String),
-    /// It did not run because of the node of this name: one before it is not ready, or one after it is not gone.
+    /// The node did not run because of the node with the given name. That is either an earlier node
+    /// that is not ready or, during deletion, a later node whose dependents are not gone yet.
     Blocked(String),
-    /// It failed or panicked, or one of its conditions did.
+    /// The node, or one of its conditions, failed or panicked.
     Failed(Cause),
-    /// It was left alone: it is not active, its kind is not installed, or its deletion is the garbage collector's.
+    /// The workflow left the node's dependents alone. The node's `active_if` is false, or its kind
+    /// is not installed, or the primary is being deleted and the garbage collector will delete or
+    /// orphan the dependents.
     Inactive,
-    /// It is not wanted, and is not gone yet for this reason.
+    /// The node is not wanted, but its dependents are not gone yet for the given reason.
     Deleting(String),
-    /// It is not wanted, and is gone.
+    /// The node is not wanted, and its dependents are gone.
     Deleted,
 }
 
 impl NodeOutcome {
-    /// The outcome in one lower-case word, with no detail.
+    /// Returns the variant's name in lower case, as metrics and traces show it.
     pub fn word(&self) -> &'static str {
         match self {
             Self::Ready => "ready",
@@ -47,16 +50,17 @@ impl NodeOutcome {
         }
     }
 
+    /// Returns `true` if the workflow has nothing left to do for the node.
     fn is_settled(&self) -> bool {
         matches!(self, Self::Ready | Self::Inactive | Self::Deleted)
     }
 
-    /// What keeps it from being settled.
+    /// Explains why the node is waiting, blocked, failed or still being deleted.
     fn detail(&self) -> Option<String> {
         match self {
             Self::Waiting(reason) | Self::Deleting(reason) => Some(reason.clone()),
-            Self::Blocked(by) => Some(format!("by {by}")),
-            Self::Failed(error) => Some(lapstrake::error_chain(&**error)),
+            Self::Blocked(blocker) => Some(format!("by {blocker}")),
+            Self::Failed(error) => Some(error_chain(&**error)),
             Self::Ready | Self::Inactive | Self::Deleted => None,
         }
     }
@@ -72,76 +76,103 @@ impl fmt::Display for NodeOutcome {
     }
 }
 
-/// What one run of a workflow did. It displays as the nodes that are not settled, and why.
+/// The outcome and the value of each node after one run of a workflow.
+///
+/// The `Display` form lists the nodes that are waiting, blocked, failed or being deleted, each with
+/// its reason.
 pub struct Report {
     pub(super) shape: Arc<Shape>,
+    /// Each node's outcome, at the node's index.
     pub(super) outcomes: Vec<NodeOutcome>,
+    /// Each node's value, at the node's index.
     pub(super) values: Vec<Option<Value>>,
 }
 
 impl Report {
-    /// Whether nothing is left to do: every node is ready, inactive or deleted.
+    /// Returns `true` if the workflow has nothing left to do, because every node is ready, inactive
+    /// or deleted.
     pub fn all_ready(&self) -> bool {
         self.outcomes.iter().all(NodeOutcome::is_settled)
     }
 
-    /// The value of a node that has run, whether or not it is ready.
+    /// Returns a node's value, whether or not the node is ready. Returns `None` if the node
+    /// produced no value in this run, or belongs to another workflow.
     pub fn get<V: Send + Sync + 'static>(&self, node: Node<V>) -> Option<Arc<V>> {
-        self.values.get(self.index(node)?)?.clone()?.downcast().ok()
+        let value = self.values.get(self.index_of(node)?)?.clone()?;
+        value.downcast().ok()
     }
 
-    /// The outcome of a node, unless it is another workflow's.
+    /// Returns a node's outcome, or `None` if the node belongs to another workflow.
     pub fn outcome<V>(&self, node: Node<V>) -> Option<&NodeOutcome> {
-        self.outcomes.get(self.index(node)?)
+        self.outcomes.get(self.index_of(node)?)
     }
 
-    /// Each node's name and outcome, in the order in which they were added.
+    /// Returns each node's name and outcome, in the order in which the nodes were added.
     pub fn outcomes(&self) -> impl Iterator<Item = (&str, &NodeOutcome)> {
-        self.shape
-            .names
-            .iter()
-            .map(String::as_str)
-            .zip(&self.outcomes)
+        let names = self.shape.names.iter().map(String::as_str);
+        names.zip(&self.outcomes)
     }
 
-    /// The failures as one error, if there are any.
+    /// Returns the errors of all failed nodes as one error, or `None` if no node failed.
     pub fn failures(&self) -> Option<Failures> {
-        let failure = |(name, outcome): (&str, &NodeOutcome)| match outcome {
-            NodeOutcome::Failed(error) => Some((name.into(), error.clone())),
-            _ => None,
-        };
-        Some(Failures(self.outcomes().filter_map(failure).collect()))
-            .filter(|failures| !failures.0.is_empty())
-    }
-
-    /// Shows it in the metrics and the inspector.
-    pub(super) fn publish(&self, cx: &Context) {
-        for (node, outcome) in self.outcomes() {
-            let (controller, node) = (cx.controller().to_owned(), node.to_owned());
-            metrics::counter!(NODE_OUTCOMES, "controller" => controller, "node" => node, "outcome" => outcome.word())
-                .increment(1);
+        let mut failures = Vec::new();
+        for (name, outcome) in self.outcomes() {
+            if let NodeOutcome::Failed(error) = outcome {
+                failures.push(Failure {
+                    node: name.into(),
+                    error: error.clone(),
+                });
+            }
         }
-        let part = |((name, outcome), after): ((_, &NodeOutcome), &Vec<usize>)| {
-            Progress::new(name, outcome.word(), outcome.detail(), after.clone())
-        };
-        cx.show_progress(|| self.outcomes().zip(&self.shape.parents).map(part).collect());
+        if failures.is_empty() {
+            None
+        } else {
+            Some(Failures(failures))
+        }
     }
 
-    fn index<V>(&self, node: Node<V>) -> Option<usize> {
-        Some(node.id.index).filter(|&index| self.shape.ids.get(index) == Some(&node.id))
+    /// Counts the nodes' outcomes in the metrics, and sends them to the operator's inspector.
+    pub(super) fn publish(&self, cx: &Context) {
+        for (name, outcome) in self.outcomes() {
+            let counter = metrics::counter!(
+                NODE_OUTCOMES,
+                "controller" => cx.controller().to_owned(),
+                "node" => name.to_owned(),
+                "outcome" => outcome.word()
+            );
+            counter.increment(1);
+        }
+        cx.show_progress(|| self.progress());
+    }
+
+    /// Describes each node and its parents in the form from which the inspector draws the graph.
+    fn progress(&self) -> Vec<Progress> {
+        self.outcomes()
+            .zip(&self.shape.parents)
+            .map(|((name, outcome), parents)| {
+                Progress::new(name, outcome.word(), outcome.detail(), parents.clone())
+            })
+            .collect()
+    }
+
+    /// Returns a node's index, or `None` if the node belongs to another workflow.
+    fn index_of<V>(&self, node: Node<V>) -> Option<usize> {
+        let index = node.id.index;
+        (self.shape.ids.get(index) == Some(&node.id)).then_some(index)
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unsettled = self.outcomes().filter(|(_, outcome)| !outcome.is_settled());
-        let parts: Vec<String> = unsettled
+        let unsettled: Vec<String> = self
+            .outcomes()
+            .filter(|(_, outcome)| !outcome.is_settled())
             .map(|(name, outcome)| format!("{name}: {outcome}"))
             .collect();
-        if parts.is_empty() {
+        if unsettled.is_empty() {
             f.write_str("all ready")
         } else {
-            f.write_str(&parts.join("; "))
+            f.write_str(&unsettled.join("; "))
         }
     }
 }
@@ -152,26 +183,38 @@ impl fmt::Debug for Report {
     }
 }
 
-/// The errors of all the nodes that failed in one run. It is [permanent](super::super::retry::permanent) only if
-/// they all are, and its source is the one that a retry is likeliest to cure.
+/// The errors of all the nodes that failed in one run of a workflow.
+///
+/// This error's `source` is the node error that a retry is most likely to cure, and the retry
+/// policy goes by that source. The error therefore counts as
+/// [permanent](lapstrake::layers::retry::permanent) only if every node's error is permanent.
 #[derive(Debug)]
-pub struct Failures(Vec<(String, Cause)>);
+pub struct Failures(Vec<Failure>);
+
+/// The name and the error of one failed node.
+#[derive(Debug)]
+struct Failure {
+    node: String,
+    error: Cause,
+}
 
 impl fmt::Display for Failures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let describe = |(name, error): &(String, Cause)| {
-            format!("node {name} failed: {}", lapstrake::error_chain(&**error))
-        };
-        f.write_str(&self.0.iter().map(describe).collect::<Vec<_>>().join("; "))
+        let descriptions: Vec<String> = self
+            .0
+            .iter()
+            .map(|Failure { node, error }| format!("node {node} failed: {}", error_chain(&**error)))
+            .collect();
+        f.write_str(&descriptions.join("; "))
     }
 }
 
 impl StdError for Failures {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        let errors = self
-            .0
+        // Errors that are not permanent sort first, and among them those that are retried soonest.
+        self.0
             .iter()
-            .map(|(_, error)| &**error as &(dyn StdError + 'static));
-        errors.min_by_key(|error| (is_permanent(*error), recourse(*error)))
+            .map(|failure| &*failure.error as &(dyn StdError + 'static))
+            .min_by_key(|error| (is_permanent(*error), recourse(*error)))
     }
 }

@@ -1,9 +1,11 @@
-//! The async shell around the schedule: it asks the conditions, runs the tasks and keeps the timers.
+//! Runs a workflow once: evaluates the nodes' conditions, performs their tasks and sets timers.
+//!
+//! The [`Schedule`] decides the order of the tasks, and this module does the I/O around it.
 
 use std::{
     collections::{HashMap, HashSet},
     panic::AssertUnwindSafe,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 
@@ -11,112 +13,86 @@ use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lapstrake::{Context, Error, Kind, Object, Phase, Result, telemetry::record_failure};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::{Instrument, field::Empty};
+use tracing::{Instrument, Span, field::Empty};
 
 use super::{
     NodeOutcome, Readiness, Report,
-    graph::{Graph, Role, Spec},
+    graph::Graph,
     order::{Schedule, Task, Verdict},
+    spec::{NodeSpec, Role},
     state,
-    work::{Job, Made, Run},
+    work::{Job, Run},
 };
 
-/// How soon to look again at a wait whose end no watch will show.
-const RECHECK: Duration = Duration::from_secs(5);
-const EXTERNAL_POLL: Duration = Duration::from_secs(60);
+/// How often a node is checked again while it waits for something that no watch would report,
+/// unless the node has `poll_every`.
+const WAITING_POLL_PERIOD: Duration = Duration::from_secs(5);
 
-/// For each node with a time limit: since when it has waited, and for which generation of the primary.
-#[derive(Default)]
-struct Waits(Mutex<HashMap<usize, (Instant, Option<i64>)>>);
+/// How often an external resource is checked for drift, unless its node has `poll_every`.
+const EXTERNAL_POLL_PERIOD: Duration = Duration::from_secs(60);
 
+/// Runs the workflow for `primary`. The failure of a node goes into the report, and only a failure
+/// outside any node is returned as an error.
 pub(super) async fn run<K: Object>(
     graph: &Graph<K>,
     primary: Arc<K>,
     cx: Context,
 ) -> Result<Report, Error> {
-    let (run, phase) = (&Run::new(graph, primary, cx.clone()), cx.phase());
+    let run = &Run::new(graph, primary, cx.clone());
+    let phase = cx.phase();
+    let is_terminating = phase == Phase::Terminating;
     if graph.keeps_state {
-        state::watch(&cx)?;
+        state::ensure_watched(&cx)?;
     }
-    let is_orphaned = phase == Phase::Terminating && Box::pin(state::is_orphaned(run)).await?;
+    let is_orphaning = is_terminating && Box::pin(state::is_orphaning(run)).await?;
+
     let mut verdicts = Vec::new();
     for node in &graph.nodes {
-        let is_ours =
-            phase == Phase::Live || phase == Phase::Terminating && node.in_order && !is_orphaned;
-        let verdict = if is_ours {
-            guarded(judge(run, node)).await
+        // Once the primary is being deleted, the workflow touches only the nodes that are deleted
+        // in order, and leaves the rest to the garbage collector. It touches no node at all if the
+        // primary was deleted with the orphan policy, or is already gone.
+        let takes_part =
+            phase == Phase::Live || (is_terminating && node.delete_in_order && !is_orphaning);
+        let verdict = if takes_part {
+            let verdict = catch_failure(evaluate_conditions(run, node)).await;
+            verdict.unwrap_or_else(Verdict::Unknown)
         } else {
-            Ok(Verdict::Inactive)
+            Verdict::Inactive
         };
-        verdicts.push(verdict.unwrap_or_else(Verdict::Unknown));
+        verdicts.push(verdict);
     }
-
-    let (mut schedule, mut running) = (
-        Schedule::new(&graph.shape, verdicts),
-        FuturesUnordered::new(),
-    );
-    // The kinds of which some node may still want an object.
-    let mut open: Option<HashSet<&Kind>> = None;
-    loop {
-        while let Some(task) = schedule.next() {
-            let (Task::Apply(index) | Task::Prune(index) | Task::Remove(index)) = task;
-            let node = &graph.nodes[index];
-            let sweeps = !matches!(task, Task::Apply(_)) && {
-                let silent = graph
-                    .nodes
-                    .iter()
-                    .filter(|node| node.role == Role::Write && !schedule.has_spoken(node.id.index));
-                let open = open
-                    .get_or_insert_with(|| silent.filter_map(|node| node.kind.as_ref()).collect());
-                node.kind.as_ref().is_some_and(|kind| !open.contains(kind))
-            };
-            running.push(perform(Job { run, node, sweeps }, task));
-        }
-        let Some((task, outcome)) = running.next().await else {
-            break;
-        };
-        schedule.finish(task, outcome);
-    }
+    let outcomes = perform_all(run, verdicts).await;
 
     if run.has_stale_reads().await? {
         cx.wake_within(Duration::ZERO);
     }
-    let outcomes = schedule.into_outcomes();
-    if let Some(waits) = graph
-        .nodes
-        .iter()
-        .any(|node| node.ready_within.is_some())
-        .then(|| cx.object_state::<Waits>())
-    {
-        waits.0.lock().retain(|&node, _| {
-            matches!(
-                outcomes[node],
-                NodeOutcome::Waiting(_) | NodeOutcome::Failed(_)
-            )
-        });
+    if graph.nodes.iter().any(|node| node.ready_within.is_some()) {
+        cx.object_state::<WaitClocks>().stop_finished(&outcomes);
     }
-    let values = run
-        .values
-        .iter()
-        .map(OnceLock::get)
-        .map(Option::<&_>::cloned)
-        .collect();
     let report = Report {
         shape: graph.shape.clone(),
         outcomes,
-        values,
+        values: run.values.iter().map(|cell| cell.get().cloned()).collect(),
     };
     report.publish(&cx);
-    // In a dry run, the records that would have gone are still there.
-    if phase == Phase::Terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
-        Box::pin(state::let_go(&cx, is_orphaned)).await?;
+
+    // The remaining records of external resources lose their finalizers only once every node is
+    // deleted or inactive. A dry run skips this step, because the records that a real run would
+    // have deleted are still there and would be reported as left behind.
+    if is_terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
+        Box::pin(state::release_records(&cx, is_orphaning)).await?;
     }
     Ok(report)
 }
 
-/// Asks a node's conditions, and keeps its watch running if that depends on them.
-async fn judge<K>(run: &Run<'_, K>, node: &Spec<K>) -> Result<Verdict> {
-    let (cx, primary) = (&run.cx, &*run.primary);
+/// Evaluates a node's `active_if`, `if_installed` and `only_if` conditions. An active node of a
+/// terminating primary is always unwanted.
+///
+/// A node with `active_if` has no permanent watch, so this function also starts that node's watch
+/// or gives up this primary's need for it.
+async fn evaluate_conditions<K>(run: &Run<'_, K>, node: &NodeSpec<K>) -> Result<Verdict> {
+    let cx = &run.cx;
+    let primary = &*run.primary;
     if !node.active_if.iter().all(|holds| holds(primary)) {
         cx.remove_source(&node.source_name());
         return Ok(Verdict::Inactive);
@@ -125,127 +101,247 @@ async fn judge<K>(run: &Run<'_, K>, node: &Spec<K>) -> Result<Verdict> {
         if !node.active_if.is_empty() {
             cx.add_source(&node.source_name(), source.clone())?;
         }
-        if node.optional && !cx.is_installed(source.kind()).await? {
+        if node.if_installed && !cx.is_installed(source.kind()).await? {
             return Ok(Verdict::Inactive);
         }
     }
-    let is_wanted = cx.phase() == Phase::Live && node.only_if.iter().all(|holds| holds(primary));
-    Ok(if is_wanted {
-        Verdict::Wanted
+    if cx.phase() == Phase::Live && node.only_if.iter().all(|holds| holds(primary)) {
+        Ok(Verdict::Wanted)
     } else {
-        Verdict::Unwanted
-    })
+        Ok(Verdict::Unwanted)
+    }
 }
 
+/// Performs the run's tasks, as many at once as the schedule allows, and returns each node's
+/// outcome.
+async fn perform_all<K: Object>(run: &Run<'_, K>, verdicts: Vec<Verdict>) -> Vec<NodeOutcome> {
+    let graph = run.graph;
+    let mut schedule = Schedule::new(&graph.shape, verdicts);
+    let mut running = FuturesUnordered::new();
+    // This set is computed for the first task that deletes, when every `Apply` task has finished.
+    let mut uncertain_kinds = None;
+    loop {
+        while let Some(task) = schedule.next() {
+            let node = &graph.nodes[task.node()];
+            let may_delete_strays = match task {
+                Task::Apply(_) => false,
+                Task::Prune(_) | Task::Remove(_) => {
+                    let uncertain = uncertain_kinds
+                        .get_or_insert_with(|| find_uncertain_kinds(graph, &schedule));
+                    let kind = node.kind.as_ref();
+                    kind.is_some_and(|kind| !uncertain.contains(kind))
+                }
+            };
+            let job = Job {
+                run,
+                node,
+                may_delete_strays,
+            };
+            running.push(perform(job, task));
+        }
+        let Some((task, outcome)) = running.next().await else {
+            break;
+        };
+        schedule.finish(task, outcome);
+    }
+    schedule.into_outcomes()
+}
+
+/// Returns the kinds that are written by a node that is blocked, failed or inactive in this run.
+///
+/// Such a node has not said which objects it wants. It may be about to take over an object from a
+/// node that the workflow no longer has, so those objects must not be deleted for these kinds.
+fn find_uncertain_kinds<'a, K>(graph: &'a Graph<K>, schedule: &Schedule<'_>) -> HashSet<&'a Kind> {
+    graph
+        .nodes
+        .iter()
+        .filter(|node| node.role == Role::Write && !schedule.knows_wanted_objects(node.id.index))
+        .filter_map(|node| node.kind.as_ref())
+        .collect()
+}
+
+/// Performs one task in the node's span, and returns the task together with its outcome.
 async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) {
     let work = async {
         match task {
             Task::Apply(_) => apply(job).await,
-            Task::Prune(_) | Task::Remove(_) => remove(job, matches!(task, Task::Remove(_))).await,
+            Task::Prune(_) | Task::Remove(_) => remove(job, task).await,
         }
     };
-    // Pruning nearly always finds nothing, and would double the spans.
     let span = match task {
-        Task::Prune(_) => tracing::Span::none(),
-        _ => tracing::info_span!(
-            "node",
-            node = job.node.name,
-            outcome = Empty,
-            reason = Empty,
-            error = Empty,
-            "error.type" = Empty
-        ),
+        Task::Apply(_) | Task::Remove(_) => node_span(&job.node.name),
+        // Pruning nearly always finds nothing to delete, and would double the number of spans.
+        Task::Prune(_) => Span::none(),
     };
-    let outcome = guarded(work)
-        .instrument(span.clone())
-        .await
-        .unwrap_or_else(|failed| failed);
-    span.record("outcome", outcome.word());
-    match &outcome {
-        NodeOutcome::Failed(error) => record_failure(&span, &**error),
-        NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => {
-            _ = span.record("reason", reason)
-        }
-        _ => {}
-    }
+    let outcome = match catch_failure(work).instrument(span.clone()).await {
+        Ok(outcome) => outcome,
+        Err(failed) => failed,
+    };
+    record_outcome(&span, &outcome);
     (task, outcome)
 }
 
-async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
-    let (node, cx) = (job.node, job.cx());
-    if let Some(period) = node
-        .poll
-        .or((node.role == Role::External).then_some(EXTERNAL_POLL))
-    {
-        cx.wake_within(period);
-    }
-    let Made {
-        value,
-        waiting,
-        unwatched,
-    } = node.work.apply(job).await?;
-    let value = value.map(|value| job.run.values[job.index()].get_or_init(|| value));
-    let readiness = match (waiting, &node.ready_when, value) {
-        (Some(reason), ..) => Readiness::Waiting(reason),
-        (None, Some(check), Some(value)) => check(job.primary(), value),
-        _ => Readiness::Ready,
-    };
-    let reason = match readiness {
-        Readiness::Ready => return Ok(NodeOutcome::Ready),
-        Readiness::Waiting(reason) => reason,
-        Readiness::Failed(reason) => return Err(reason.into()),
-    };
-    if let Some(limit) = node.ready_within {
-        let (waits, fresh) = (
-            cx.object_state::<Waits>(),
-            (Instant::now(), job.primary().meta().generation),
-        );
-        let mut waits = waits.0.lock();
-        let (since, _) = waits
-            .entry(job.index())
-            .and_modify(|wait| *wait = if wait.1 == fresh.1 { *wait } else { fresh })
-            .or_insert(fresh);
-        let left = limit.checked_sub(since.elapsed());
-        cx.wake_within(left.ok_or_else(|| format!("not ready within {limit:?}: {reason}"))?);
-    }
-    look_again(job, unwatched);
-    Ok(NodeOutcome::Waiting(reason))
+/// Opens the span for the node named `name`. [`record_outcome`] fills in the empty fields.
+fn node_span(name: &str) -> Span {
+    tracing::info_span!(
+        "node",
+        node = name,
+        outcome = Empty,
+        reason = Empty,
+        error = Empty,
+        "error.type" = Empty
+    )
 }
 
-/// `whole` is false where the node itself stays, and only what it no longer wants goes.
-async fn remove<K: Object>(job: Job<'_, K>, whole: bool) -> Result<NodeOutcome> {
-    let left = job.node.work.remove(job).await?;
-    let verdict = match job.node.deleted_when.as_ref().filter(|_| whole) {
-        Some(check) => check(job.primary(), left.value.as_ref()),
-        None => left.waiting.map_or(Readiness::Ready, Readiness::Waiting),
+/// Records a node's outcome in its span, with the error or the reason for waiting.
+fn record_outcome(span: &Span, outcome: &NodeOutcome) {
+    span.record("outcome", outcome.word());
+    match outcome {
+        NodeOutcome::Failed(error) => record_failure(span, &**error),
+        NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => {
+            span.record("reason", reason);
+        }
+        _ => {}
+    }
+}
+
+/// Runs a wanted node, stores its value for later nodes, and decides whether the node is ready.
+async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
+    let node = job.node;
+    if let Some(period) = node.poll_every {
+        job.cx().wake_within(period);
+    } else if node.role == Role::External {
+        job.cx().wake_within(EXTERNAL_POLL_PERIOD);
+    }
+
+    let output = node.work.apply(job).await?;
+    let stored_value = &job.run.values[job.index()];
+    if let Some(value) = output.value {
+        // A node is applied at most once in a run, so its cell is still empty.
+        _ = stored_value.set(value);
+    }
+    let readiness = if let Some(reason) = output.waiting {
+        Readiness::Waiting(reason)
+    } else if let Some(value) = stored_value.get()
+        && let Some(check) = &node.ready_when
+    {
+        check(job.primary(), value)
+    } else {
+        Readiness::Ready
     };
-    match verdict {
+
+    match readiness {
+        Readiness::Ready => Ok(NodeOutcome::Ready),
+        Readiness::Failed(reason) => Err(reason.into()),
+        Readiness::Waiting(reason) => {
+            enforce_time_limit(job, &reason)?;
+            poll_while_waiting(job, output.needs_polling);
+            Ok(NodeOutcome::Waiting(reason))
+        }
+    }
+}
+
+/// Fails a waiting node that has exceeded its `ready_within` limit. If the node has time left, this
+/// asks for a reconcile at the deadline, since there may be no other trigger by then.
+fn enforce_time_limit<K: Object>(job: Job<'_, K>, reason: &str) -> Result<()> {
+    let Some(limit) = job.node.ready_within else {
+        return Ok(());
+    };
+    let clocks = job.cx().object_state::<WaitClocks>();
+    let waited = clocks.time_waited(job.index(), job.primary().meta().generation);
+    let Some(time_left) = limit.checked_sub(waited) else {
+        return Err(format!("not ready within {limit:?}: {reason}").into());
+    };
+    job.cx().wake_within(time_left);
+    Ok(())
+}
+
+/// Deletes the node's dependents that no node has asked for in this run, and decides whether they
+/// count as gone. The node's own `Work::remove` checks that each dependent is the node's.
+///
+/// The user's `deleted_when` check applies only when the whole node is removed, and not when a
+/// wanted node is pruned.
+async fn remove<K: Object>(job: Job<'_, K>, task: Task) -> Result<NodeOutcome> {
+    let remaining = job.node.work.remove(job).await?;
+    let readiness = if let Task::Remove(_) = task
+        && let Some(check) = &job.node.deleted_when
+    {
+        check(job.primary(), remaining.value.as_ref())
+    } else if let Some(reason) = remaining.waiting {
+        Readiness::Waiting(reason)
+    } else {
+        Readiness::Ready
+    };
+    match readiness {
         Readiness::Ready => Ok(NodeOutcome::Deleted),
         Readiness::Failed(reason) => Err(reason.into()),
         Readiness::Waiting(reason) => {
-            look_again(job, left.unwatched);
+            poll_while_waiting(job, remaining.needs_polling);
             Ok(NodeOutcome::Deleting(reason))
         }
     }
 }
 
-fn look_again<K>(job: Job<'_, K>, unwatched: bool) {
-    if let Some(delay) = job
-        .node
-        .poll
-        .or((unwatched || job.node.source.is_none()).then_some(RECHECK))
-    {
-        job.cx().wake_within(delay);
+/// Asks for another reconcile for a waiting node, if the node has `poll_every` or if no watch event
+/// would end its wait.
+fn poll_while_waiting<K>(job: Job<'_, K>, needs_polling: bool) {
+    if let Some(period) = job.node.poll_every {
+        job.cx().wake_within(period);
+    } else if needs_polling || job.node.source.is_none() {
+        job.cx().wake_within(WAITING_POLL_PERIOD);
     }
 }
 
-/// Turns an error or a panic into the outcome of one node.
-fn guarded<T>(
+/// Turns an error or a panic in `work` into [`NodeOutcome::Failed`], so that it affects only one
+/// node and the others still run.
+fn catch_failure<T>(
     work: impl Future<Output = Result<T>>,
 ) -> impl Future<Output = Result<T, NodeOutcome>> {
-    AssertUnwindSafe(work).catch_unwind().map(|result| {
-        result
-            .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
-            .map_err(|error| NodeOutcome::Failed(error.into()))
+    AssertUnwindSafe(work).catch_unwind().map(|caught| {
+        let result = caught.unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()));
+        result.map_err(|error| NodeOutcome::Failed(error.into()))
     })
+}
+
+/// The clocks that measure how long each node with `ready_within` has been waiting, for one
+/// primary. They are kept in memory from one reconcile to the next.
+#[derive(Default)]
+struct WaitClocks {
+    by_node: Mutex<HashMap<usize, WaitClock>>,
+}
+
+/// The start of one node's wait to become ready.
+#[derive(Clone, Copy)]
+struct WaitClock {
+    started: Instant,
+    /// The primary's generation when the wait started.
+    generation: Option<i64>,
+}
+
+impl WaitClocks {
+    /// Returns how long `node` has been waiting. The node's clock starts now if it is not running,
+    /// or if it was started for another generation of the primary.
+    fn time_waited(&self, node: usize, generation: Option<i64>) -> Duration {
+        let new_clock = WaitClock {
+            started: Instant::now(),
+            generation,
+        };
+        let mut clocks = self.by_node.lock();
+        let clock = clocks.entry(node).or_insert(new_clock);
+        if clock.generation != generation {
+            *clock = new_clock;
+        }
+        clock.started.elapsed()
+    }
+
+    /// Stops the clocks of the nodes that are no longer waiting. A failed node keeps its clock, or
+    /// a node that has exceeded its limit would get a new limit in the next reconcile.
+    fn stop_finished(&self, outcomes: &[NodeOutcome]) {
+        self.by_node.lock().retain(|&node, _| {
+            matches!(
+                outcomes[node],
+                NodeOutcome::Waiting(_) | NodeOutcome::Failed(_)
+            )
+        });
+    }
 }

@@ -1,12 +1,18 @@
-//! State objects: the ConfigMaps that stand in the cluster for what the garbage collector cannot reach.
+//! Names and finds state objects: ConfigMaps that track what the garbage collector cannot reach.
 //!
-//! A *record* holds the idempotency key and the id of one external resource. Its finalizer keeps it until that is gone,
-//! also when the primary is deleted in the foreground or with its namespace. A *witness* holds nothing.
+//! There are two types of state object:
 //!
-//! The primary owns both. A deletion with the orphan policy leaves no lasting mark on the primary, but it takes those
-//! references away, and that is how we know to leave everything.
+//! - A *record* holds the idempotency key and the id of one external resource. A finalizer keeps
+//!   the record until the resource is gone, even if the primary is deleted in the foreground or
+//!   together with its namespace.
+//! - A *witness* holds no data. A primary has one if any of its objects name it in annotations
+//!   instead of in an ownerReference.
+//!
+//! Both have an ownerReference to the primary. Deleting the primary with the orphan policy leaves
+//! no lasting sign on the primary itself, but the garbage collector removes those ownerReferences.
+//! Their absence tells the workflow that it must delete nothing.
 
-use std::{collections::BTreeMap, hash::Hasher, sync::Arc};
+use std::{hash::Hasher, sync::Arc};
 
 use fnv::FnvHasher;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -15,304 +21,238 @@ use lapstrake::{
     Context, Declaration, Error, ErrorKind, Key, Kind, MANAGED_BY, Object, Right, Source,
 };
 
-use super::{
-    super::own_events::{Mode, OwnEventsExt},
-    graph::WRITE_VERBS,
-    work::Run,
-};
+use super::super::own_events::{Mode, OwnEventsExt};
+use super::{spec::WRITE_VERBS, work::Run};
 
-const SOURCE: &str = "workflow state";
-const FINALIZER: &str = "lapstrake.dev/state";
-const PRIMARY: &str = "lapstrake.dev/state-of";
-const PRIMARY_UID: &str = "lapstrake.dev/state-of-uid";
-const NODE: &str = "lapstrake.dev/state-node";
+/// The name of the source that watches state objects.
+const SOURCE_NAME: &str = "workflow state";
 
-/// How an external resource is found.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Identity {
-    pub(super) key: String,
-    /// `None` until the service has given one.
-    pub(super) id: Option<String>,
-}
+/// The finalizer that keeps a record in place until its external resource is gone.
+pub(super) const FINALIZER: &str = "lapstrake.dev/state";
 
-/// The record of one external resource, as it was read.
-pub(super) struct Record<'a> {
-    cx: &'a Context,
-    pub(super) key: Key,
-    stored: Option<Arc<ConfigMap>>,
-}
+/// The annotation that holds the namespace and name of a state object's primary.
+const PRIMARY_ANNOTATION: &str = "lapstrake.dev/state-of";
 
+/// The annotation that holds the uid of a state object's primary.
+pub(super) const PRIMARY_UID_ANNOTATION: &str = "lapstrake.dev/state-of-uid";
+
+/// The annotation that holds the name of the node to which a record belongs.
+pub(super) const STATE_NODE_ANNOTATION: &str = "lapstrake.dev/state-node";
+
+/// The most characters of the primary's name that a state object's name starts with.
+const NAME_PREFIX_LENGTH: usize = 40;
+
+/// Returns the source that watches state objects. It links them to their primary by annotation, so
+/// that a state object is still found after it has lost its ownerReference.
 fn source() -> Source<ConfigMap> {
-    Source::new().managed().by_annotation(PRIMARY)
+    Source::new().managed().by_annotation(PRIMARY_ANNOTATION)
 }
 
+/// Declares the RBAC permissions for state objects and, if the primary is namespaced, their watch.
 pub(super) fn declare(declaration: Declaration, primary: &Kind) -> Declaration {
-    let right = Right::over(&source(), WRITE_VERBS);
+    let permission = Right::over(&source(), WRITE_VERBS);
     if primary.is_namespaced() {
-        declaration.uses(right).watches(SOURCE, source())
+        declaration.uses(permission).watches(SOURCE_NAME, source())
     } else {
-        declaration.uses(right.in_own_namespace())
+        declaration.uses(permission.in_own_namespace())
     }
 }
 
-/// Those of a cluster-scoped primary are in the client's default namespace, which only a pass knows.
-pub(super) fn watch(cx: &Context) -> Result<(), Error> {
+/// Starts the watch on state objects if the primary is cluster-scoped.
+///
+/// Such a primary's state objects are in the client's default namespace. A layer has no client
+/// until a reconcile begins, so [`declare`] cannot declare this watch.
+pub(super) fn ensure_watched(cx: &Context) -> Result<(), Error> {
     match cx.primary().key().namespace() {
         Some(_) => Ok(()),
-        None => cx.add_source(SOURCE, source().in_namespaces([namespace(cx)])),
+        None => cx.add_source(SOURCE_NAME, source().in_namespaces([namespace(cx)])),
     }
 }
 
-fn namespace(cx: &Context) -> &str {
+/// Returns the namespace that holds the primary's state objects.
+pub(super) fn namespace(cx: &Context) -> &str {
     cx.primary()
         .key()
         .namespace()
         .unwrap_or(cx.client().default_namespace())
 }
 
-/// It does not depend on the primary's uid, so that a namesake takes over what was orphaned.
+/// Returns the name and namespace of the state object for one external resource, which is the
+/// given `member` of the given `node`.
+///
+/// The name does not depend on the primary's uid, so a new primary with the same name finds the
+/// records that an earlier primary orphaned, and takes their resources over. The name is part of
+/// the stored format: a change to it would lose track of existing resources.
 pub(super) fn key_of(cx: &Context, node: &str, member: &str) -> Key {
-    let (kind, name) = (cx.primary().kind(), cx.primary().key().name());
+    let kind = cx.primary().kind();
+    let primary_name = cx.primary().key().name();
     let mut hasher = FnvHasher::default();
     for part in [
         cx.field_manager(),
         kind.group(),
         kind.name(),
-        name,
+        primary_name,
         node,
         member,
     ] {
+        // Hashing each part's length keeps ("ab", "c") distinct from ("a", "bc").
         hasher.write(&(part.len() as u64).to_le_bytes());
         hasher.write(part.as_bytes());
     }
-    let stem: String = name
+    let hash = hasher.finish();
+
+    // Some kinds allow characters in their names that a ConfigMap's name cannot have.
+    let prefix: String = primary_name
         .chars()
-        .map(|c| {
-            if matches!(c, 'a'..='z' | '0'..='9') {
-                c
-            } else {
-                '-'
-            }
+        .map(|character| match character {
+            'a'..='z' | '0'..='9' => character,
+            _ => '-',
         })
-        .take(40)
+        .take(NAME_PREFIX_LENGTH)
         .collect();
-    let name = format!("{}-state-{:016x}", stem.trim_matches('-'), hasher.finish());
+    let name = format!("{}-state-{hash:016x}", prefix.trim_matches('-'));
     Key::new(Some(namespace(cx)), name.trim_start_matches('-'))
 }
 
-fn blank(cx: &Context, key: &Key) -> ConfigMap {
-    let (primary, uid) = (
-        cx.primary().key().to_string(),
-        cx.primary().uid().unwrap_or_default(),
-    );
-    let metadata = ObjectMeta {
-        name: Some(key.name().into()),
-        namespace: key.namespace().map(Into::into),
-        labels: Some([(MANAGED_BY.into(), cx.field_manager().into())].into()),
-        annotations: Some([(PRIMARY.into(), primary), (PRIMARY_UID.into(), uid.into())].into()),
-        ..ObjectMeta::default()
-    };
+/// Builds a state object for the primary, with our label and annotations but no data.
+pub(super) fn empty_object(cx: &Context, key: &Key) -> ConfigMap {
+    let primary_key = cx.primary().key().to_string();
+    let primary_uid = cx.primary().uid().unwrap_or_default();
+    let labels = [(MANAGED_BY.into(), cx.field_manager().into())];
+    let annotations = [
+        (PRIMARY_ANNOTATION.into(), primary_key),
+        (PRIMARY_UID_ANNOTATION.into(), primary_uid.into()),
+    ];
     ConfigMap {
-        metadata,
+        metadata: ObjectMeta {
+            name: Some(key.name().into()),
+            namespace: key.namespace().map(Into::into),
+            labels: Some(labels.into()),
+            annotations: Some(annotations.into()),
+            ..ObjectMeta::default()
+        },
         ..ConfigMap::default()
     }
 }
 
-pub(super) async fn witness(cx: &Context) -> Result<(), Error> {
-    cx.apply(blank(cx, &key_of(cx, "", "")))
+/// Writes the primary's witness, which is the state object whose ownerReference later shows whether
+/// the primary was deleted with the orphan policy.
+///
+/// The write adopts a ConfigMap of the witness's name that has no controller, such as a witness
+/// that an earlier primary orphaned. It checks the owner first, and fails if the ConfigMap has an
+/// unrelated controller.
+pub(super) async fn write_witness(cx: &Context) -> Result<(), Error> {
+    // No node has an empty name, so this key cannot be that of a record.
+    let key = key_of(cx, "", "");
+    cx.apply(empty_object(cx, &key))
         .adopt()
         .mode(Mode::MatchAndFilter)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
-fn is_ours(cx: &Context, object: &ConfigMap) -> bool {
-    object.annotations().get(PRIMARY_UID).map(String::as_str) == cx.primary().uid()
+/// Returns `true` if a state object was written for this primary, and not for an earlier primary
+/// with the same name.
+pub(super) fn has_primary_uid(cx: &Context, object: &ConfigMap) -> bool {
+    let uid = object.annotations().get(PRIMARY_UID_ANNOTATION);
+    uid.map(String::as_str) == cx.primary().uid()
 }
 
-async fn all(cx: &Context) -> Result<Vec<Arc<ConfigMap>>, Error> {
+/// Lists the cached state objects that have this primary's uid in their annotations.
+async fn list_cached(cx: &Context) -> Result<Vec<Arc<ConfigMap>>, Error> {
     let mut objects = cx
         .list::<ConfigMap>()
-        .related_by(SOURCE)
+        .related_by(SOURCE_NAME)
         .in_namespace(namespace(cx))
         .await?;
-    objects.retain(|object| is_ours(cx, object));
+    objects.retain(|object| has_primary_uid(cx, object));
     Ok(objects)
 }
 
-/// The keys of the records of one node.
-pub(super) async fn records_of(cx: &Context, node: &str) -> Result<Vec<Key>, Error> {
-    let is_its = |object: &Arc<ConfigMap>| {
-        object
-            .annotations()
-            .get(NODE)
-            .is_some_and(|name| name == node)
-    };
-    Ok(all(cx)
-        .await?
-        .into_iter()
-        .filter(is_its)
-        .map(|object| Key::new(Some(namespace(cx)), &object.name_any()))
-        .collect())
+/// Returns the keys of the cached records that the node named `node` has written for this primary.
+pub(super) async fn record_keys(cx: &Context, node: &str) -> Result<Vec<Key>, Error> {
+    let mut keys = Vec::new();
+    for object in list_cached(cx).await? {
+        let writer = object.annotations().get(STATE_NODE_ANNOTATION);
+        if writer.is_some_and(|writer| writer == node) {
+            keys.push(Key::new(Some(namespace(cx)), &object.name_any()));
+        }
+    }
+    Ok(keys)
 }
 
-/// Whether a terminating primary was deleted with the orphan policy.
-pub(super) async fn is_orphaned<K: Object>(run: &Run<'_, K>) -> Result<bool, Error> {
+/// Returns `true` if the terminating primary was deleted with the orphan policy, in which case the
+/// workflow must not delete any of its dependents.
+pub(super) async fn is_orphaning<K: Object>(run: &Run<'_, K>) -> Result<bool, Error> {
     let cx = &run.cx;
     if run.primary.finalizers().iter().any(|name| name == "orphan") {
         return Ok(true);
     }
-    // The collector has taken every reference away before it drops that finalizer, so one object tells. Its watch may
-    // be behind the primary's.
-    let Some(cached) = (if run.graph.keeps_state {
-        all(cx).await?.pop()
-    } else {
-        None
-    }) else {
+    if !run.graph.keeps_state {
+        return Ok(false);
+    }
+    // The garbage collector may already have removed the `orphan` finalizer. It does so only after
+    // removing every ownerReference to the primary, so any one state object gives the answer.
+    let Some(cached) = list_cached(cx).await?.pop() else {
         return Ok(false);
     };
+    // The watch on ConfigMaps may be behind the watch on primaries. The cache would then still show
+    // the ownerReference although the finalizer is gone, so we ask the API server.
     let live = cx
         .get::<ConfigMap>(cached.name_any())
         .in_namespace(namespace(cx))
         .from_server()
         .await?;
-    Ok(live.is_some_and(|live| {
-        live.owner_references()
-            .iter()
-            .all(|owner| Some(&*owner.uid) != cx.primary().uid())
-    }))
+    let Some(live) = live else {
+        return Ok(false);
+    };
+    let owners = live.owner_references();
+    let is_owned = owners
+        .iter()
+        .any(|owner| Some(&*owner.uid) == cx.primary().uid());
+    Ok(!is_owned)
 }
 
-/// Ends a primary's deletion: the records that remain must not hold anything up.
-pub(super) async fn let_go(cx: &Context, is_orphaned: bool) -> Result<(), Error> {
-    for record in all(cx)
-        .await?
-        .iter()
-        .filter(|object| object.finalizers().iter().any(|name| name == FINALIZER))
-    {
-        if !is_orphaned {
-            let (node, id) = (
-                record.annotations().get(NODE),
-                record.data.as_ref().and_then(|data| data.get("id")),
-            );
-            tracing::warn!(object = %cx.primary(), node, id, "an external resource may outlive its primary, since no active node has seen it go");
+/// Removes our finalizer from the primary's remaining records, so that they cannot block the
+/// deletion of the primary or of its namespace.
+///
+/// The caller must first check that every node is deleted or inactive. Only records with this
+/// primary's uid are touched. Unless the primary is orphaning its dependents, a remaining record
+/// belongs to a node that is inactive or no longer exists. Its resource has not been deleted, and
+/// the garbage collector is about to delete the record, so the resource's id is logged.
+pub(super) async fn release_records(cx: &Context, is_orphaning: bool) -> Result<(), Error> {
+    for record in list_cached(cx).await? {
+        if !record.finalizers().iter().any(|name| name == FINALIZER) {
+            continue;
         }
-        release(cx, record).await?;
+        if !is_orphaning {
+            let node = record.annotations().get(STATE_NODE_ANNOTATION);
+            let id = resource_id(&record);
+            tracing::warn!(
+                object = %cx.primary(),
+                node,
+                id,
+                "an external resource may outlive its primary, since no active node has seen it go"
+            );
+        }
+        remove_finalizer(cx, &record).await?;
     }
     Ok(())
 }
 
-async fn release(cx: &Context, record: &Arc<ConfigMap>) -> Result<(), Error> {
-    let release = cx.patch(record, |record| {
-        record.finalizers_mut().retain(|name| name != FINALIZER)
+/// Returns the external resource's id as a record stores it, without checking the record's format.
+pub(super) fn resource_id(record: &ConfigMap) -> Option<&String> {
+    record.data.as_ref()?.get("id")
+}
+
+/// Removes our finalizer from a record, and keeps any other finalizers. The patch applies only to
+/// the object with this record's uid, and a record that is already gone is not an error.
+pub(super) async fn remove_finalizer(cx: &Context, record: &Arc<ConfigMap>) -> Result<(), Error> {
+    let patch = cx.patch(record, |record| {
+        record.finalizers_mut().retain(|name| name != FINALIZER);
     });
-    match release.mode(Mode::MatchAndFilter).await {
+    match patch.mode(Mode::MatchAndFilter).await {
         Err(error) if error.kind() != ErrorKind::Gone => Err(error),
         _ => Ok(()),
     }
-}
-
-impl<'a> Record<'a> {
-    /// Only the server's word counts for a record being missing.
-    pub(super) async fn read(cx: &'a Context, key: Key) -> Result<Self, Error> {
-        let get = || cx.get::<ConfigMap>(key.name()).in_namespace(namespace(cx));
-        let mut stored = match get().await? {
-            None => get().from_server().await?,
-            cached => cached,
-        };
-        if let Some(left) = stored
-            .take_if(|stored| stored.metadata.deletion_timestamp.is_some() && !is_ours(cx, stored))
-        {
-            let id = left.data.as_ref().and_then(|data| data.get("id"));
-            tracing::warn!(record = %key, id, "an earlier primary of this name went without its cleanup, and its external resource may remain");
-            release(cx, &left).await?;
-        }
-        Ok(Self { cx, key, stored })
-    }
-
-    pub(super) fn exists(&self) -> bool {
-        self.stored.is_some()
-    }
-
-    /// Whether it is an earlier namesake's.
-    pub(super) fn is_inherited(&self) -> bool {
-        self.stored.as_ref().is_some_and(|stored| {
-            stored.annotations().contains_key(PRIMARY_UID) && !is_ours(self.cx, stored)
-        })
-    }
-
-    /// `None` if it is missing or damaged.
-    pub(super) fn identity(&self) -> Option<Identity> {
-        let data = self.stored.as_ref()?.data.as_ref()?;
-        let field = |name| {
-            data.get(name)
-                .filter(|text: &&String| !text.is_empty())
-                .cloned()
-        };
-        let (key, id) = (field("key")?, field("id"));
-        (field("phase")? == phase(id.as_ref())).then_some(Identity { key, id })
-    }
-
-    /// The identity of a resource that is yet to be created. It is the same each time.
-    pub(super) fn first_identity(&self) -> Identity {
-        let hash = self.key.name().rsplit('-').next().unwrap_or_default();
-        Identity {
-            key: format!("{}-{hash}", self.cx.primary().uid().unwrap_or_default()),
-            id: None,
-        }
-    }
-
-    pub(super) async fn write(
-        &self,
-        node: &str,
-        member: &str,
-        identity: &Identity,
-    ) -> Result<(), Error> {
-        let mut record = blank(self.cx, &self.key);
-        record.annotations_mut().insert(NODE.into(), node.into());
-        record.finalizers_mut().push(FINALIZER.into());
-        let id = identity.id.as_ref();
-        let fields = [
-            ("key", &*identity.key),
-            ("id", id.map_or("", |id| id)),
-            ("phase", phase(id)),
-            ("member", member),
-        ];
-        record.data = Some(BTreeMap::from(
-            fields.map(|(name, text)| (name.into(), text.into())),
-        ));
-        self.cx
-            .apply(record)
-            .adopt()
-            .mode(Mode::MatchAndFilter)
-            .await
-            .map(drop)
-    }
-
-    pub(super) async fn delete(self) -> Result<(), Error> {
-        let Some(stored) = &self.stored else {
-            return Ok(());
-        };
-        release(self.cx, stored).await?;
-        self.cx
-            .delete(stored)
-            .mode(Mode::MatchAndFilter)
-            .await
-            .map(drop)
-    }
-
-    pub(super) fn damaged(&self) -> Error {
-        let cause = "it is damaged, and the resource that it stood for was not found by its key";
-        Error::cannot(
-            ErrorKind::Decode,
-            "use the state in ConfigMap",
-            &self.key,
-            cause,
-        )
-        .remedy("restore it or, if there is no such resource, remove its finalizer and delete it")
-    }
-}
-
-fn phase(id: Option<&String>) -> &'static str {
-    if id.is_some() { "created" } else { "creating" }
 }

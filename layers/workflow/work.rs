@@ -1,4 +1,4 @@
-//! What a kind of node does, and what it is given to do it with.
+//! The trait that each kind of node implements, and the state that the nodes of one run share.
 
 use std::{
     collections::hash_map::Entry,
@@ -17,34 +17,39 @@ use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Result, Snapsho
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::{
-    graph::{Graph, Spec},
-    node::Value,
-};
+use super::{graph::Graph, node::Value, spec::NodeSpec};
 
-/// How many members of one set are worked on at once.
+/// The largest number of objects or external resources that one node works on concurrently.
 const SET_CONCURRENCY: usize = 16;
 
+/// The behaviour of one kind of workflow node, for primaries of the type `K`.
 pub(super) trait Work<K>: Send + Sync + 'static {
-    /// Makes the world match. It says what it wants, through [`Job::want`], before it writes.
-    fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<Made>>;
+    /// Brings the node's dependents to their desired state, and returns the node's value.
+    ///
+    /// An implementation must call [`Job::want`] for each object before it writes any. That call
+    /// protects the object from deletion for the rest of the run.
+    fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>>;
 
-    /// Deletes what the node has made and nobody wants in this run. It waits for what is left, which is its value.
-    fn remove<'a>(&'a self, _: Job<'a, K>) -> BoxFuture<'a, Result<Made>> {
-        std::future::ready(Ok(Made::default())).boxed()
+    /// Deletes the node's dependents, except those that any node has asked for in this run.
+    ///
+    /// If some dependents still exist afterwards, the output says that the node is waiting, and its
+    /// value holds those dependents. The default suits a node that has no dependents.
+    fn remove<'a>(&'a self, _: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
+        std::future::ready(Ok(WorkOutput::default())).boxed()
     }
 }
 
-/// The work of a node that makes nothing.
+/// Turns a closure into the [`Work`] of a node that has no dependents to delete.
 pub(super) fn work_fn<K>(
-    apply: impl for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<Made>> + Send + Sync + 'static,
+    apply: impl for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> + Send + Sync + 'static,
 ) -> impl Work<K> {
     struct WorkFn<F>(F);
 
-    impl<K, F: for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<Made>> + Send + Sync + 'static>
-        Work<K> for WorkFn<F>
+    impl<K, F> Work<K> for WorkFn<F>
+    where
+        F: for<'a> Fn(Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> + Send + Sync + 'static,
     {
-        fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<Made>> {
+        fn apply<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
             self.0(job)
         }
     }
@@ -52,23 +57,27 @@ pub(super) fn work_fn<K>(
     WorkFn(apply)
 }
 
+/// The result of applying or removing a node, before the user's checks have looked at it.
 #[derive(Default)]
-pub(super) struct Made {
+pub(super) struct WorkOutput {
+    /// The node's value, or `None` if it has none or nothing would read it.
     pub(super) value: Option<Value>,
-    /// Why it is not done.
+    /// The reason why the work is not finished, or `None` if it is.
     pub(super) waiting: Option<String>,
-    /// Whether no watch would show the end of that wait.
-    pub(super) unwatched: bool,
+    /// Whether the node must poll while it waits, because no watch event would end the wait.
+    pub(super) needs_polling: bool,
 }
 
-impl Made {
-    pub(super) fn of(value: Value) -> Self {
+impl WorkOutput {
+    /// Returns the output of work that has finished with `value`.
+    pub(super) fn done(value: Value) -> Self {
         Self {
             value: Some(value),
             ..Self::default()
         }
     }
 
+    /// Returns the output of work that has no value yet, and waits for a watch event.
     pub(super) fn waiting(reason: String) -> Self {
         Self {
             waiting: Some(reason),
@@ -77,17 +86,27 @@ impl Made {
     }
 }
 
-/// One run of a workflow over one primary.
+/// The state that all nodes share during one run of a workflow for one primary.
 pub(super) struct Run<'a, K> {
     pub(super) graph: &'a Graph<K>,
     pub(super) cx: Context,
     pub(super) primary: Arc<K>,
+    /// The value of each node that has run, at the node's index.
     pub(super) values: Vec<OnceLock<Value>>,
-    pub(super) witness: OnceCell<()>,
-    /// Each object that a node has asked for, or has taken it upon itself to delete.
-    taken: Mutex<HashMap<(Kind, Key), usize>>,
-    /// What the nodes that read have seen, by source.
-    seen: Mutex<Vec<(String, Vec<Snapshot>)>>,
+    /// A cell that is filled once this run has written the witness, which is the ConfigMap that
+    /// later shows whether the primary was deleted with the orphan policy.
+    pub(super) witness_written: OnceCell<()>,
+    /// The objects that a node has asked for or has undertaken to delete, each with that node's
+    /// index.
+    reserved: Mutex<HashMap<(Kind, Key), usize>>,
+    /// What the `read` and `read_all` nodes have seen in this run.
+    reads: Mutex<Vec<Read>>,
+}
+
+/// The objects that one `read` or `read_all` node saw when it ran.
+struct Read {
+    source_name: String,
+    objects: Vec<Snapshot>,
 }
 
 impl<'a, K> Run<'a, K> {
@@ -98,27 +117,29 @@ impl<'a, K> Run<'a, K> {
             cx,
             primary,
             values,
-            witness: OnceCell::new(),
-            taken: Mutex::default(),
-            seen: Mutex::default(),
+            witness_written: OnceCell::new(),
+            reserved: Mutex::default(),
+            reads: Mutex::default(),
         }
     }
 
-    /// Whether a later node has changed what an earlier one read. No trigger would tell: that change is our own.
+    /// Returns `true` if the objects that a `read` or `read_all` node saw have changed since.
+    ///
+    /// Suppose that one node reads an object and a later node writes it. The watch event for that
+    /// write is dropped as an echo of our own write, so no trigger would make the first node read
+    /// the object again. The caller must ask for another reconcile itself.
     pub(super) async fn has_stale_reads(&self) -> Result<bool, Error> {
-        let seen = std::mem::take(&mut *self.seen.lock());
-        for (source, then) in seen {
-            let now = self
+        let reads = std::mem::take(&mut *self.reads.lock());
+        for read in reads {
+            let current = self
                 .cx
                 .list::<DynamicObject>()
-                .related_by(source)
+                .related_by(read.source_name)
                 .snapshots()
                 .await?;
-            if !now
-                .iter()
-                .map(Snapshot::version)
-                .eq(then.iter().map(Snapshot::version))
-            {
+            let versions_now = current.iter().map(Snapshot::version);
+            let versions_read = read.objects.iter().map(Snapshot::version);
+            if !versions_now.eq(versions_read) {
                 return Ok(true);
             }
         }
@@ -126,12 +147,14 @@ impl<'a, K> Run<'a, K> {
     }
 }
 
-/// One node's part in a run.
+/// A node together with the run that it takes part in. Each task of the node receives one.
 pub(super) struct Job<'a, K> {
     pub(super) run: &'a Run<'a, K>,
-    pub(super) node: &'a Spec<K>,
-    /// Whether every node of its kind has said what it wants, so that the rest of that kind is unwanted.
-    pub(super) sweeps: bool,
+    pub(super) node: &'a NodeSpec<K>,
+    /// Whether this task may also delete objects that were written by a node that the workflow no
+    /// longer has. That is safe only if the run knows all the objects that the current nodes want
+    /// of this kind, since one of those nodes might be taking such an object over.
+    pub(super) may_delete_strays: bool,
 }
 
 impl<'a, K> Job<'a, K> {
@@ -143,11 +166,13 @@ impl<'a, K> Job<'a, K> {
         &self.run.primary
     }
 
+    /// Returns the node's index in its workflow.
     pub(super) fn index(self) -> usize {
         self.node.id.index
     }
 
-    /// Reads what the node's source links to the primary.
+    /// Reads the cached objects that the node's source links to the primary, and records them for
+    /// [`Run::has_stale_reads`].
     pub(super) async fn read<T: AnyObject>(self) -> Result<Vec<T>, Error> {
         let objects = self
             .cx()
@@ -155,52 +180,55 @@ impl<'a, K> Job<'a, K> {
             .related_by(self.node.source_name())
             .snapshots()
             .await?;
-        self.run
-            .seen
-            .lock()
-            .push((self.node.source_name(), objects.clone()));
+        self.run.reads.lock().push(Read {
+            source_name: self.node.source_name(),
+            objects: objects.clone(),
+        });
         objects.iter().map(Snapshot::decode).collect()
     }
 
-    /// Fails if another node wants the object too.
+    /// Reserves an object for this node to write, so that no node deletes it in this run.
+    ///
+    /// This fails if another node wants the same object, since the two nodes would overwrite each
+    /// other's changes.
     pub(super) fn want(self, kind: &Kind, key: &Key) -> Result<(), Error> {
-        let first = *self
+        let holder = *self
             .run
-            .taken
+            .reserved
             .lock()
             .entry((kind.clone(), key.clone()))
             .or_insert(self.index());
-        if first == self.index() {
+        if holder == self.index() {
             return Ok(());
         }
-        let cause = format!("node {:?} wants it too", self.run.graph.nodes[first].name);
+        let cause = format!("node {:?} wants it too", self.run.graph.nodes[holder].name);
         Err(self
-            .refuse(format!("{kind} {key}"), cause)
+            .usage_error(format!("{kind} {key}"), cause)
             .remedy("give each an object of its own"))
     }
 
-    pub(super) fn is_wanted(self, kind: &Kind, key: &Key) -> bool {
-        self.run
-            .taken
-            .lock()
-            .contains_key(&(kind.clone(), key.clone()))
+    /// Returns `true` if any node in this run wants the object or has undertaken to delete it.
+    pub(super) fn is_reserved(self, kind: &Kind, key: &Key) -> bool {
+        let reserved = self.run.reserved.lock();
+        reserved.contains_key(&(kind.clone(), key.clone()))
     }
 
-    /// Whether this node is the one to delete an object: nobody wants it, and nobody else is deleting it.
-    pub(super) fn take(self, kind: &Kind, key: &Key) -> bool {
-        match self.run.taken.lock().entry((kind.clone(), key.clone())) {
+    /// Reserves an object for this node to delete. Returns `false`, and the caller must leave the
+    /// object alone, if any node in this run wants the object or is already deleting it.
+    pub(super) fn reserve_for_deletion(self, kind: &Kind, key: &Key) -> bool {
+        match self.run.reserved.lock().entry((kind.clone(), key.clone())) {
             Entry::Occupied(_) => false,
-            Entry::Vacant(entry) => *entry.insert(self.index()) == self.index(),
+            Entry::Vacant(entry) => {
+                entry.insert(self.index());
+                true
+            }
         }
     }
 
-    pub(super) fn refuse(self, object: impl fmt::Display, cause: impl fmt::Display) -> Error {
-        Error::cannot(
-            ErrorKind::Usage,
-            "write",
-            format!("{object} for node {:?}", self.node.name),
-            cause,
-        )
+    /// Builds the error for an object that this node asked for but is not allowed to write.
+    pub(super) fn usage_error(self, object: impl fmt::Display, cause: impl fmt::Display) -> Error {
+        let object = format!("{object} for node {:?}", self.node.name);
+        Error::cannot(ErrorKind::Usage, "write", object, cause)
     }
 }
 
@@ -212,21 +240,21 @@ impl<K> Clone for Job<'_, K> {
 
 impl<K> Copy for Job<'_, K> {}
 
-/// Runs the work on all the members of a set to its end, and gives their results in order, or the first failure.
-pub(super) async fn for_all<T, E>(
-    mut members: Vec<impl Future<Output = Result<T, E>>>,
+/// Runs the futures concurrently, and returns their results in order, or else the first error.
+///
+/// Every future runs to its end even if another has failed, so that one bad member of a set does
+/// not hold up the rest or cancel a request that is under way.
+pub(super) async fn run_all<T, E>(
+    mut futures: Vec<impl Future<Output = Result<T, E>>>,
 ) -> Result<Vec<T>, E> {
-    if members.len() < 2 {
-        // Most nodes have one object, and nothing to prune.
-        return OptionFuture::from(members.pop())
-            .await
-            .into_iter()
-            .collect();
+    // Most nodes have one object to write and none to prune, and need not pay for a stream.
+    if futures.len() < 2 {
+        let result = OptionFuture::from(futures.pop()).await;
+        return result.into_iter().collect();
     }
-    stream::iter(members)
+    let results: Vec<_> = stream::iter(futures)
         .buffered(SET_CONCURRENCY)
-        .collect::<Vec<_>>()
-        .await
-        .into_iter()
         .collect()
+        .await;
+    results.into_iter().collect()
 }

@@ -1,0 +1,227 @@
+//! The settings of one workflow node, and the watch and RBAC permissions that follow from them.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use kube::api::DynamicObject;
+use lapstrake::{Cluster, Declaration, Kind, Right, Source};
+
+use super::{
+    Readiness,
+    node::{Id, Value},
+    work::Work,
+};
+
+/// The annotation that names an object's primary where an ownerReference cannot, unless the node
+/// chooses another key.
+const DEFAULT_OWNER_ANNOTATION: &str = "lapstrake.dev/owner";
+
+/// The RBAC verbs that a workflow needs for a kind that it writes.
+pub(super) const WRITE_VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+
+/// The RBAC verbs that a workflow needs for a kind that it only reads.
+const READ_VERBS: &[&str] = &["get", "list", "watch"];
+
+type Condition<K> = dyn Fn(&K) -> bool + Send + Sync;
+type ReadyCheck<K> = dyn Fn(&K, &Value) -> Readiness + Send + Sync;
+type DeletedCheck<K> = dyn Fn(&K, Option<&Value>) -> Readiness + Send + Sync;
+
+/// One node of a workflow, as the user declared it. A field that has the name of a `NodeBuilder`
+/// method holds that option.
+#[derive(Clone)]
+pub(super) struct NodeSpec<K> {
+    pub(super) name: String,
+    pub(super) id: Id,
+    /// The node's parents, which must all be ready before the node runs.
+    pub(super) after: Vec<Id>,
+    pub(super) role: Role,
+    pub(super) work: Arc<dyn Work<K>>,
+    /// Whether a readiness check, a later node or the handler can read the node's value. If none
+    /// can, the objects that the node writes are not decoded.
+    pub(super) value_is_used: bool,
+    /// Mistakes in the node's settings, which make `Controller::build` fail.
+    pub(super) faults: Vec<String>,
+
+    pub(super) only_if: Vec<Arc<Condition<K>>>,
+    pub(super) active_if: Vec<Arc<Condition<K>>>,
+    pub(super) if_installed: bool,
+    pub(super) recheck: Option<Arc<dyn Fn(Duration) -> Duration + Send + Sync>>,
+    pub(super) ready_when: Option<Arc<ReadyCheck<K>>>,
+    pub(super) ready_within: Option<Duration>,
+    pub(super) poll_every: Option<Duration>,
+    pub(super) deleted_when: Option<Arc<DeletedCheck<K>>>,
+    /// Whether the workflow, rather than the garbage collector, deletes the node's dependents when
+    /// the primary is deleted. `Graph::new` also sets this for nodes that need it without asking.
+    pub(super) delete_in_order: bool,
+
+    /// The kind that the node writes or reads. Steps and external nodes have none.
+    pub(super) kind: Option<Kind>,
+    /// The source that watches the node's objects. The user gives it for a node that reads, and
+    /// `resolve` derives it for a node that writes.
+    pub(super) source: Option<Source<DynamicObject>>,
+    pub(super) namespaces: Namespaces,
+    /// The cluster that the node writes to, if it is not the primary's.
+    pub(super) cluster: Option<Cluster>,
+    /// The annotation in which the node's objects name their primary. If this is `None`, the
+    /// objects have an ownerReference instead.
+    pub(super) owner_annotation: Option<String>,
+    pub(super) adopt: bool,
+}
+
+/// What a node does, which decides the options that it accepts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// An `apply` or `create_once` node.
+    Write,
+    /// A `read` or `read_all` node.
+    Read,
+    /// A `step` node.
+    Step,
+    /// An `external` or `external_set` node.
+    External,
+}
+
+/// The namespaces in which a node may write objects.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Namespaces {
+    /// The primary's namespace or, for a cluster-scoped primary, any namespace that the controller
+    /// watches.
+    OfPrimary,
+    Named(Vec<String>),
+    All,
+}
+
+impl<K> NodeSpec<K> {
+    /// Creates a node with no options set.
+    pub(super) fn new(
+        name: String,
+        id: Id,
+        after: Vec<Id>,
+        role: Role,
+        work: Arc<dyn Work<K>>,
+    ) -> Self {
+        Self {
+            name,
+            id,
+            after,
+            role,
+            work,
+            value_is_used: false,
+            faults: Vec::new(),
+            only_if: Vec::new(),
+            active_if: Vec::new(),
+            if_installed: false,
+            recheck: None,
+            ready_when: None,
+            ready_within: None,
+            poll_every: None,
+            deleted_when: None,
+            delete_in_order: false,
+            kind: None,
+            source: None,
+            namespaces: Namespaces::OfPrimary,
+            cluster: None,
+            owner_annotation: None,
+            adopt: false,
+        }
+    }
+
+    /// Returns the name under which the controller knows this node's source.
+    pub(super) fn source_name(&self) -> String {
+        format!("node {}", self.name)
+    }
+
+    /// Returns `true` if the garbage collector cannot reach the node's dependents. The workflow
+    /// must then delete them itself, and keeps state objects for that purpose.
+    pub(super) fn needs_state(&self) -> bool {
+        self.role == Role::External || self.owner_annotation.is_some()
+    }
+
+    /// Derives the settings that depend on several options, once the user has set all of them.
+    pub(super) fn resolve(&mut self, primary: &Kind) {
+        if self.role == Role::Write {
+            self.resolve_owner_and_source(primary);
+        }
+        if let Some(source) = self.source.take() {
+            self.source = Some(match self.recheck.clone() {
+                Some(schedule) => source.recheck(move |missing| schedule(missing)),
+                None if self.if_installed => source.optional(),
+                None => source,
+            });
+        }
+        self.delete_in_order |= self.needs_state();
+    }
+
+    /// Decides how the objects of a node that writes name their primary, and builds the source that
+    /// watches those objects.
+    fn resolve_owner_and_source(&mut self, primary: &Kind) {
+        let Some(mut kind) = self.kind.take() else {
+            let fault = "its objects are untyped; add `.of_kind(..)`";
+            self.faults.push(fault.into());
+            return;
+        };
+        if let Some(cluster) = &self.cluster {
+            kind = kind.in_cluster(cluster);
+        }
+
+        // An ownerReference cannot point to another cluster, or to a namespaced owner from outside
+        // its namespace.
+        let may_leave_namespace = primary.is_namespaced()
+            && (self.namespaces != Namespaces::OfPrimary || !kind.is_namespaced());
+        if (may_leave_namespace || kind.cluster().is_some()) && self.owner_annotation.is_none() {
+            self.owner_annotation = Some(DEFAULT_OWNER_ANNOTATION.into());
+        }
+
+        let mut source = Source::untyped(kind.clone()).managed();
+        if let Some(key) = &self.owner_annotation {
+            source = source.by_annotation(key);
+        }
+        self.source = Some(match &self.namespaces {
+            Namespaces::OfPrimary => source,
+            Namespaces::Named(names) => source.in_namespaces(names),
+            Namespaces::All => source.in_all_namespaces(),
+        });
+        self.kind = Some(kind);
+    }
+
+    /// Adds the node's configuration errors, watch and RBAC permissions to the layer's declaration.
+    pub(super) fn declare(&self, mut declaration: Declaration) -> Declaration {
+        for fault in &self.faults {
+            declaration = declaration.require(false, format!("node {:?}: {fault}", self.name));
+        }
+        let Some(source) = &self.source else {
+            return declaration;
+        };
+        let verbs = if self.role == Role::Write {
+            WRITE_VERBS
+        } else {
+            READ_VERBS
+        };
+        let permission = Right::over(source, verbs);
+        if self.active_if.is_empty() {
+            declaration
+                .uses(permission)
+                .watches(self.source_name(), source.clone())
+        } else {
+            // The node's kind need not exist until the node is active for some primary, so the
+            // watch is started by that primary's reconcile rather than at start-up.
+            declaration.uses(permission.optional())
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Write => "a node that writes",
+            Self::Read => "a node that reads",
+            Self::Step => "a step",
+            Self::External => "an external node",
+        })
+    }
+}
+
+impl<K> fmt::Debug for NodeSpec<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
