@@ -181,25 +181,31 @@ async fn perform<K: Object>(job: Job<'_, K>, task: Task) -> (Task, NodeOutcome) 
     (task, outcome)
 }
 
-/// Opens the span for the node named `name`. [`record_outcome`] fills in the empty fields.
+/// Opens the span for the node named `name`. [`record_outcome`] fills in its result.
+///
+/// The span is exported as `node NAME`, and its fields have the names of the exported attributes.
 fn node_span(name: &str) -> Span {
     tracing::info_span!(
         "node",
-        node = name,
-        outcome = Empty,
-        reason = Empty,
+        // `format_args!` formats nothing unless a subscriber records the field.
+        otel.name = format_args!("node {name}"),
+        lapstrake.node.name = name,
+        lapstrake.outcome = Empty,
+        lapstrake.node.reason = Empty,
         error = Empty,
-        "error.type" = Empty
+        "error.type" = Empty,
+        // This field stays empty. It keeps the span out of logs unless `debug` is enabled.
+        lapstrake.detail = Empty
     )
 }
 
 /// Records a node's outcome in its span, with the error or the reason for waiting.
 fn record_outcome(span: &Span, outcome: &NodeOutcome) {
-    span.record("outcome", outcome.word());
+    span.record("lapstrake.outcome", outcome.word());
     match outcome {
         NodeOutcome::Failed(error) => record_failure(span, &**error),
         NodeOutcome::Waiting(reason) | NodeOutcome::Deleting(reason) => {
-            span.record("reason", reason);
+            span.record("lapstrake.node.reason", reason);
         }
         _ => {}
     }
