@@ -42,7 +42,8 @@ impl NodeOutcome {
         match self {
             Self::Ready => "ready",
             Self::Waiting(_) => "waiting",
-            Self::Blocked(_) => "blocked",
+            // The inspector knows this word, and looks past such nodes for the cause of a wait.
+            Self::Blocked(_) => Progress::BLOCKED,
             Self::Failed(_) => "failed",
             Self::Inactive => "inactive",
             Self::Deleting(_) => "deleting",
