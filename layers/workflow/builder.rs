@@ -6,6 +6,7 @@ use lapstrake::{Cluster, Kind};
 
 use super::{
     Node, Readiness,
+    node::Value,
     spec::{Namespaces, NodeSpec, Role},
 };
 
@@ -60,15 +61,48 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     /// `check` sees the node's object in its currently cached state, and each change to the object
     /// triggers a reconcile. A step or an external resource that is not ready is checked again
     /// every 5 s.
+    ///
+    /// This method **replaces** any readiness checks that the node already has. That is usually a
+    /// mistake, so the controller logs a warning, and a [strict](lapstrake::Controller::strict)
+    /// controller refuses to build. Use [`and_ready_when`](Self::and_ready_when) to add a check.
     pub fn ready_when<R: Into<Readiness>>(
         self,
         check: impl Fn(&K, &V) -> R + Send + Sync + 'static,
     ) -> Self {
+        if !self.spec.ready_checks.is_empty() {
+            self.spec.ready_checks.clear();
+            self.spec.ready_check_was_replaced = true;
+        }
+        self.and_ready_when(check)
+    }
+
+    /// Adds a readiness check to those that the node already has, if any. The node is ready only
+    /// when every check holds.
+    ///
+    /// The checks run in the order in which they were added. The first that does not hold decides
+    /// whether the node waits or fails, and gives the reason. The checks after it do not run.
+    /// [`ready_when`](Self::ready_when) describes what a check sees and returns.
+    ///
+    /// ```
+    /// use lapstrake::{layers::workflow::ready::rolled_out, prelude::*};
+    /// # use lapstrake::k8s_openapi::api::{apps::v1::Deployment, core::v1::Service as App};
+    /// # fn frontend(_: &App, _: ()) -> Deployment { Deployment::default() }
+    ///
+    /// let mut flow = WorkflowLayer::<App>::new();
+    /// flow.apply("web", (), frontend)
+    ///     .ready_when(rolled_out)
+    ///     .and_ready_when(|_, web| web.annotations().contains_key("example.com/approved"));
+    /// ```
+    pub fn and_ready_when<R: Into<Readiness>>(
+        self,
+        check: impl Fn(&K, &V) -> R + Send + Sync + 'static,
+    ) -> Self {
         self.spec.value_is_used = true;
-        self.spec.ready_when = Some(Arc::new(move |primary, value| match value.downcast_ref() {
+        let untyped_check = move |primary: &K, value: &Value| match value.downcast_ref() {
             Some(value) => check(primary, value).into(),
             None => Readiness::from(false),
-        }));
+        };
+        self.spec.ready_checks.push(Arc::new(untyped_check));
         self
     }
 

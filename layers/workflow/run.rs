@@ -228,10 +228,8 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
     }
     let readiness = if let Some(reason) = output.waiting {
         Readiness::Waiting(reason)
-    } else if let Some(value) = stored_value.get()
-        && let Some(check) = &node.ready_when
-    {
-        check(job.primary(), value)
+    } else if let Some(value) = stored_value.get() {
+        node.readiness(job.primary(), value)
     } else {
         Readiness::Ready
     };

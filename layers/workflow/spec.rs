@@ -45,7 +45,11 @@ pub(super) struct NodeSpec<K> {
     pub(super) active_if: Vec<Arc<Condition<K>>>,
     pub(super) if_installed: bool,
     pub(super) recheck: Option<Arc<dyn Fn(Duration) -> Duration + Send + Sync>>,
-    pub(super) ready_when: Option<Arc<ReadyCheck<K>>>,
+    /// The user's checks from `ready_when` and `and_ready_when`, in order. The library must add no
+    /// default check here, or the user's first `ready_when` would be reported as replacing it.
+    pub(super) ready_checks: Vec<Arc<ReadyCheck<K>>>,
+    /// Whether a call to `ready_when` has discarded an earlier check, which deserves a warning.
+    pub(super) ready_check_was_replaced: bool,
     pub(super) ready_within: Option<Duration>,
     pub(super) poll_every: Option<Duration>,
     pub(super) deleted_when: Option<Arc<DeletedCheck<K>>>,
@@ -111,7 +115,8 @@ impl<K> NodeSpec<K> {
             active_if: Vec::new(),
             if_installed: false,
             recheck: None,
-            ready_when: None,
+            ready_checks: Vec::new(),
+            ready_check_was_replaced: false,
             ready_within: None,
             poll_every: None,
             deleted_when: None,
@@ -134,6 +139,16 @@ impl<K> NodeSpec<K> {
     /// must then delete them itself, and keeps state objects for that purpose.
     pub(super) fn needs_state(&self) -> bool {
         self.role == Role::External || self.owner_annotation.is_some()
+    }
+
+    /// Runs the node's readiness checks on its value, and returns the result of the first check
+    /// that does not hold. A node with no checks is ready.
+    pub(super) fn readiness(&self, primary: &K, value: &Value) -> Readiness {
+        self.ready_checks
+            .iter()
+            .map(|check| check(primary, value))
+            .find(|readiness| *readiness != Readiness::Ready)
+            .unwrap_or(Readiness::Ready)
     }
 
     /// Derives the settings that depend on several options, once the user has set all of them.
@@ -183,11 +198,18 @@ impl<K> NodeSpec<K> {
         self.kind = Some(kind);
     }
 
-    /// Adds the node's configuration errors, watch and RBAC permissions to the layer's declaration.
+    /// Adds the node's errors, warnings, watch and RBAC permissions to the layer's declaration.
     pub(super) fn declare(&self, mut declaration: Declaration) -> Declaration {
         for fault in &self.faults {
             declaration = declaration.require(false, format!("node {:?}: {fault}", self.name));
         }
+        let warning = format!(
+            "node {:?}: `.ready_when` replaces the node's earlier readiness check; \
+             use `.and_ready_when` to require both",
+            self.name
+        );
+        declaration = declaration.warn_unless(!self.ready_check_was_replaced, warning);
+
         let Some(source) = &self.source else {
             return declaration;
         };

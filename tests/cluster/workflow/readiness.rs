@@ -284,3 +284,117 @@ fn the_stock_checks_tell_each_stage_of_a_rollout_and_its_failure() {
         );
     }
 }
+
+/// A part of the warning that a replaced readiness check causes.
+const REPLACED: &str = "`.ready_when` replaces";
+
+/// Returns a workflow whose node `twice` has a check that never holds, replaced by one that does.
+fn flow_with_a_replaced_check() -> Flow {
+    let mut flow = Flow::new();
+    flow.apply("twice", (), copy("twice"))
+        .ready_when(|_, _| false)
+        .ready_when(|_, _| true);
+    flow
+}
+
+/// Returns a check that waits, with `word` as its reason, until the ConfigMap's value has `word`.
+fn has_word(word: &'static str) -> impl Fn(&Foo, &ConfigMap) -> Readiness {
+    move |_, settings| {
+        if value_of(settings).contains(word) {
+            Readiness::Ready
+        } else {
+            Readiness::Waiting(format!("no {word}"))
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_second_ready_when_replaces_the_first_and_warns_once() {
+    let world = World::new().await;
+    world.flow(flow_with_a_replaced_check());
+    world.create_ready("a").await;
+    world.edit("a", "second").await;
+    world.ready("a").await;
+
+    let warnings = warned(REPLACED);
+    assert_eq!(warnings.len(), 1, "{warnings:?}");
+    for part in [r#"node "twice""#, "`.and_ready_when`"] {
+        assert!(warnings[0].contains(part), "{warnings:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_strict_controller_refuses_a_ready_when_that_replaces_a_check() {
+    let world = World::new().await;
+    let mut after_and = Flow::new();
+    after_and
+        .apply("twice", (), copy("twice"))
+        .and_ready_when(|_, _| false)
+        .ready_when(|_, _| true);
+    for flow in [flow_with_a_replaced_check(), after_and] {
+        let error = world
+            .controller_of()
+            .strict()
+            .build(ServiceBuilder::new().layer(flow), no_handler)
+            .unwrap_err();
+        let parts = [r#"node "twice""#, REPLACED, "`.and_ready_when`"];
+        assert_says(&error, ErrorKind::Config, &parts);
+    }
+}
+
+#[tokio::test]
+async fn a_strict_controller_accepts_one_ready_when_on_a_node_that_also_waits_by_itself() {
+    let world = World::new().await;
+    let mut flow = Flow::new();
+    // These nodes wait without any check, for a missing or a terminating object.
+    flow.read("read", (), Source::<Secret>::new(), |_| "input")
+        .ready_when(|_, _| true);
+    flow.apply("apply", (), copy("apply"))
+        .ready_within(300 * MS)
+        .ready_when(|_, _| true);
+    flow.create_once("create", (), copy("create"))
+        .ready_when(|_, _| true);
+    let _pipeline = world
+        .controller_of()
+        .strict()
+        .build(ServiceBuilder::new().layer(flow), no_handler)
+        .unwrap();
+}
+
+#[tokio::test]
+async fn and_ready_when_needs_every_check_and_the_first_that_does_not_hold_gives_the_reason() {
+    let world = World::new().await;
+    let mut flow = Flow::new();
+    let gate = flow
+        .apply("gate", (), copy("gate"))
+        .ready_when(has_word("red"))
+        .and_ready_when(has_word("green"))
+        .and_ready_when(|_, settings| {
+            if value_of(settings).contains("broken") {
+                Readiness::Failed("it is broken".into())
+            } else {
+                Readiness::Ready
+            }
+        })
+        .node();
+    flow.apply("after", gate, copy("after"));
+    let controller = world.controller_of().strict();
+    world.start(controller, full_stack().layer(flow), no_handler);
+
+    world.create("a").await;
+    world.says("a", "gate: waiting (no red)").await;
+    for (value, expected) in [
+        ("green", "gate: waiting (no red)"),
+        ("red", "gate: waiting (no green)"),
+        ("red broken", "gate: waiting (no green)"),
+        ("red green broken", "gate: failed (it is broken)"),
+    ] {
+        world.edit("a", value).await;
+        world.says("a", expected).await;
+    }
+    assert_eq!(world.names::<ConfigMap>().await, ["gate"]);
+
+    world.edit("a", "red green").await;
+    world.ready("a").await;
+    world.holds("after", "red green").await;
+}
