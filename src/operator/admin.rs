@@ -1,94 +1,74 @@
-//! The operator's two servers: one for probes and metrics, and the inspector, which is kept apart since probes must be
-//! open to the network.
+//! Starts the operator's two HTTP servers, and answers the probes and `/metrics`.
+//!
+//! The inspector has a server of its own. Probes must be reachable from the network, whereas the
+//! inspector has no authentication and so usually listens on loopback.
 
 use std::net::SocketAddr;
 
+#[cfg(feature = "admin")]
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    error::{Error, ErrorKind},
-    operator::Operator,
-};
+use super::Operator;
+use crate::error::{Error, ErrorKind};
 
+/// Which of the operator's two HTTP servers to start.
 #[derive(Clone, Copy)]
-pub(super) enum Site {
+pub(super) enum Role {
+    /// The server of `/healthz`, `/readyz` and `/metrics`.
     Admin,
+    /// The server of the inspector's web page.
     Inspector,
 }
 
-/// Serves until it is dropped.
+/// A running HTTP server, which stops listening when this value is dropped.
 pub(super) struct Server {
+    /// The address that the server is bound to. If port 0 was asked for, this has the real port.
     pub(super) address: SocketAddr,
     _task: AbortOnDropHandle<()>,
 }
 
+/// Starts an HTTP server in a new task. Fails with [`ErrorKind::Config`] if `address` cannot be
+/// bound.
 #[cfg(feature = "admin")]
 pub(super) async fn serve(
-    site: Site,
+    role: Role,
     address: SocketAddr,
     operator: Operator,
 ) -> Result<Server, Error> {
-    let (name, routes) = match site {
-        Site::Admin => ("admin server", routes(operator)),
-        Site::Inspector => (
-            "inspector",
-            crate::operator::inspector::routes(operator, address.ip().is_loopback()),
-        ),
+    let routes = match role {
+        Role::Admin => admin_routes(operator),
+        Role::Inspector => super::inspector::routes(operator, address.ip().is_loopback()),
     };
-    let refuse = |error| {
-        Error::cannot(ErrorKind::Config, "listen on", address, error).remedy(format!(
-            "choose another {} address",
-            name.trim_end_matches(" server")
-        ))
+    let (name, remedy) = match role {
+        Role::Admin => ("admin server", "choose another admin address"),
+        Role::Inspector => ("inspector", "choose another inspector address"),
     };
+    let cannot_listen =
+        |error| Error::cannot(ErrorKind::Config, "listen on", address, error).remedy(remedy);
     let listener = tokio::net::TcpListener::bind(address)
         .await
-        .map_err(refuse)?;
-    let address = listener.local_addr().map_err(refuse)?;
+        .map_err(cannot_listen)?;
+    let address = listener.local_addr().map_err(cannot_listen)?;
     tracing::info!(%address, "the {name} is listening");
+    let task = tokio::spawn(async move {
+        _ = axum::serve(listener, routes).await;
+    });
     Ok(Server {
         address,
-        _task: AbortOnDropHandle::new(tokio::spawn(async move {
-            _ = axum::serve(listener, routes).await
-        })),
+        _task: AbortOnDropHandle::new(task),
     })
 }
 
-#[cfg(feature = "admin")]
-fn routes(operator: Operator) -> axum::Router {
-    use axum::{extract::State, http::StatusCode, routing::get};
-
-    let readiness = async |State(operator): State<Operator>| {
-        let health = operator.health();
-        (
-            if health.is_ready() {
-                StatusCode::OK
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            },
-            format!("{health}\n"),
-        )
-    };
-    let metrics = async |State(operator): State<Operator>| {
-        operator.current().iter().for_each(|run| run.measure());
-        let format = [(
-            http::header::CONTENT_TYPE,
-            "text/plain; version=0.0.4; charset=utf-8",
-        )];
-        super::prometheus::render()
-            .map(|text| (format, text))
-            .map_err(|why| (StatusCode::NOT_FOUND, why))
-    };
-    // Liveness asks nothing of the cluster: a restart would not mend that.
-    let routes = axum::Router::new().route("/healthz", get("ok\n"));
-    routes
-        .route("/readyz", get(readiness))
-        .route("/metrics", get(metrics))
-        .with_state(operator)
-}
-
+/// Always fails, because the HTTP servers need the `admin` feature.
 #[cfg(not(feature = "admin"))]
-pub(super) async fn serve(_: Site, address: SocketAddr, _: Operator) -> Result<Server, Error> {
+pub(super) async fn serve(_: Role, address: SocketAddr, _: Operator) -> Result<Server, Error> {
     Err(Error::cannot(
         ErrorKind::Config,
         "listen on",
@@ -96,4 +76,41 @@ pub(super) async fn serve(_: Site, address: SocketAddr, _: Operator) -> Result<S
         "this program was built without the admin server",
     )
     .remedy("enable lapstrake's `admin` feature"))
+}
+
+#[cfg(feature = "admin")]
+fn admin_routes(operator: Operator) -> Router {
+    Router::new()
+        // The liveness probe ignores the cluster, because restarting the pod would not fix it.
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(metrics))
+        .with_state(operator)
+}
+
+/// Answers `/readyz` with 200 or 503, and with a body that names each watch, poller or Lease that
+/// is at fault.
+#[cfg(feature = "admin")]
+async fn readiness(State(operator): State<Operator>) -> Response {
+    let health = operator.health();
+    let status = if health.is_ready() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    (status, format!("{health}\n")).into_response()
+}
+
+/// Answers `/metrics`, or gives 404 and the reason if lapstrake's recorder is not installed.
+#[cfg(feature = "admin")]
+async fn metrics(State(operator): State<Operator>) -> Response {
+    const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+    if let Some(run) = operator.current() {
+        run.update_gauges();
+    }
+    match super::prometheus::render() {
+        Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
+        Err(reason) => (StatusCode::NOT_FOUND, reason).into_response(),
+    }
 }

@@ -1,18 +1,35 @@
-//! The runtime's metrics that are read off its state and not counted as they happen.
+//! Sets the gauges that report the state of an operator's queues, watches and Lease.
+//!
+//! These gauges are sampled at intervals and on each scrape, and not updated as events happen.
 
 use std::collections::HashMap;
 
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use parking_lot::Mutex;
 
-use crate::{controller::RunningController, queue::QueueStats};
+use crate::{controller::RunningController, pass::ControllerState, queue::QueueStats};
 
-/// The gauges that were last set. One that no longer applies goes to 0, since a recorder cannot drop it.
+/// The gauges of one running operator.
+///
+/// A metrics recorder cannot drop a series. A series that no longer applies is therefore set to 0,
+/// and so is every series when this value is dropped.
 #[derive(Default)]
-pub(super) struct Gauges(Mutex<Readings>);
+pub(super) struct Gauges {
+    /// The values that the last update set.
+    last: Mutex<Readings>,
+}
 
-type Readings = HashMap<(&'static str, Vec<Label>), f64>;
+/// The identity of one time series: the name of a gauge, and its labels.
+#[derive(PartialEq, Eq, Hash)]
+struct Series {
+    name: &'static str,
+    labels: Vec<Label>,
+}
 
+/// The value of each time series at one moment.
+type Readings = HashMap<Series, f64>;
+
+/// Gives the metrics recorder the help text of each metric that the runtime itself reports.
 pub(super) fn describe() {
     describe_gauge!("lapstrake_leader", "1 while this replica may run passes.");
     describe_gauge!(
@@ -63,89 +80,108 @@ pub(super) fn describe() {
 }
 
 impl Gauges {
-    pub(super) fn measure(
+    /// Sets every gauge from the present state of the operator called `operator`.
+    pub(super) fn update(
         &self,
         operator: &str,
         is_leading: bool,
         controllers: &[RunningController],
     ) {
-        let mut last = self.0.lock();
+        // A scrape and the periodic update can run at the same time. The lock is held throughout,
+        // so that the older readings of one cannot overwrite the newer readings of the other.
+        let mut last = self.last.lock();
+
         let mut readings = Readings::new();
-        readings.insert(
-            (
-                "lapstrake_leader",
-                vec![Label::new("operator", operator.to_owned())],
-            ),
-            f64::from(is_leading),
-        );
-        controllers
-            .iter()
-            .for_each(|controller| read(controller, &mut readings));
-        last.retain(|key, _| !readings.contains_key(key));
-        clear(&last);
-        readings
-            .iter()
-            .for_each(|((name, labels), value)| gauge!(*name, labels.clone()).set(*value));
+        let leader = Series {
+            name: "lapstrake_leader",
+            labels: vec![Label::new("operator", operator.to_owned())],
+        };
+        readings.insert(leader, if is_leading { 1.0 } else { 0.0 });
+        for controller in controllers {
+            // Layers can declare an upkeep function, which keeps their own metrics up to date.
+            for layer in controller.order.layers().iter() {
+                layer.keep_up(&controller.state.name);
+            }
+            read_queue(&controller.state, &mut readings);
+            read_watches(&controller.state, &mut readings);
+        }
+
+        for series in last.keys() {
+            if !readings.contains_key(series) {
+                series.set(0.0);
+            }
+        }
+        for (series, value) in &readings {
+            series.set(*value);
+        }
         *last = readings;
     }
 }
 
-fn read(running: &RunningController, readings: &mut Readings) {
-    let controller = &running.state;
-    running
-        .order
-        .layers()
-        .iter()
-        .for_each(|layer| layer.keep_up(&controller.name));
-    let label = Label::new("controller", controller.name.clone());
-    let QueueStats {
-        primaries,
-        failing,
-        undecodable,
-        due,
-        running,
-        oldest_pass,
-    } = controller.queue.with(|queue, now| queue.stats(now));
-    let counts = [
-        ("lapstrake_primaries", primaries as f64),
-        ("lapstrake_failing_primaries", failing as f64),
-        ("lapstrake_undecodable_objects", undecodable as f64),
-        ("lapstrake_queue_depth", due as f64),
-        ("lapstrake_passes_in_flight", running as f64),
-        (
-            "lapstrake_oldest_pass_age_seconds",
-            oldest_pass.as_secs_f64(),
-        ),
-    ];
-    readings.extend(counts.map(|(name, value)| ((name, vec![label.clone()]), value)));
-
-    // By kind and not by watch: a namespace is an object too, and they come and go.
-    for watch in controller.sources.view().all() {
-        let (kind, status) = (watch.scope().kind.label(), watch.status());
-        counter!("lapstrake_watch_restarts_total", "kind" => kind.clone()).increment(0);
-        let key = |name| (name, vec![label.clone(), Label::new("kind", kind.clone())]);
-        *readings.entry(key("lapstrake_cache_objects")).or_default() += watch.size() as f64;
-        *readings.entry(key("lapstrake_watches_down")).or_default() +=
-            f64::from(!status.synced || status.failure.is_some());
-        let longest = readings
-            .entry(key("lapstrake_watch_silence_seconds"))
-            .or_default();
-        *longest = longest.max(if status.absent {
-            0.0
-        } else {
-            watch.silence().as_secs_f64()
-        });
+impl Drop for Gauges {
+    fn drop(&mut self) {
+        for series in self.last.get_mut().keys() {
+            series.set(0.0);
+        }
     }
 }
 
-fn clear(readings: &Readings) {
-    readings
-        .keys()
-        .for_each(|(name, labels)| gauge!(*name, labels.clone()).set(0));
+impl Series {
+    fn set(&self, value: f64) {
+        gauge!(self.name, self.labels.clone()).set(value);
+    }
 }
 
-impl Drop for Gauges {
-    fn drop(&mut self) {
-        clear(self.0.get_mut());
+/// Adds the gauges of the controller's work queue to `readings`.
+fn read_queue(controller: &ControllerState, readings: &mut Readings) {
+    let stats: QueueStats = controller.queue.with(|queue, now| queue.stats(now));
+    let oldest_age = stats.oldest_pass.as_secs_f64();
+    for (name, value) in [
+        ("lapstrake_primaries", stats.primaries as f64),
+        ("lapstrake_failing_primaries", stats.failing as f64),
+        ("lapstrake_undecodable_objects", stats.undecodable as f64),
+        ("lapstrake_queue_depth", stats.due as f64),
+        ("lapstrake_passes_in_flight", stats.running as f64),
+        ("lapstrake_oldest_pass_age_seconds", oldest_age),
+    ] {
+        let labels = vec![Label::new("controller", controller.name.clone())];
+        readings.insert(Series { name, labels }, value);
+    }
+}
+
+/// Adds the gauges of the controller's watches to `readings`.
+///
+/// The watches of one kind are combined into one series. A controller can have a watch in each
+/// namespace, and namespaces come and go, so a series for each watch would grow without limit.
+fn read_watches(controller: &ControllerState, readings: &mut Readings) {
+    for watch in controller.sources.view().all() {
+        let kind = watch.scope().kind.label();
+        let status = watch.status();
+        let series = |name| Series {
+            name,
+            labels: vec![
+                Label::new("controller", controller.name.clone()),
+                Label::new("kind", kind.clone()),
+            ],
+        };
+
+        // Adding 0 creates the counter, so that Prometheus sees the first restart as an increase.
+        counter!("lapstrake_watch_restarts_total", "kind" => kind.clone()).increment(0);
+
+        let objects = series("lapstrake_cache_objects");
+        *readings.entry(objects).or_default() += watch.size() as f64;
+
+        let watches_down = series("lapstrake_watches_down");
+        let watches_down = readings.entry(watches_down).or_default();
+        if !status.synced || status.failure.is_some() {
+            *watches_down += 1.0;
+        }
+
+        let longest_silence = series("lapstrake_watch_silence_seconds");
+        let longest_silence = readings.entry(longest_silence).or_default();
+        // An optional kind that is not installed has no open watch, so its silence means nothing.
+        if !status.absent {
+            *longest_silence = longest_silence.max(watch.silence().as_secs_f64());
+        }
     }
 }

@@ -1,3 +1,5 @@
+//! Reports whether an operator is ready, and which of its watches or pollers are failing.
+
 use std::fmt;
 
 use crate::{
@@ -5,56 +7,65 @@ use crate::{
     pass::ControllerState,
 };
 
-/// How an operator stands, from [`Operator::health`](crate::Operator::health). It displays as the text of `/readyz`.
+/// The health of an operator at one moment, as [`Operator::health`](crate::Operator::health)
+/// returns it.
+///
+/// Its `Display` output is the body of the `/readyz` endpoint.
 #[derive(Clone, Debug, Default)]
+#[doc(alias = "readiness")]
 #[non_exhaustive]
 pub struct Health {
-    /// Whether it is running.
+    /// Whether the operator is running.
     pub running: bool,
-    /// Whether it may run passes: it holds the Lease, or there is no election.
+    /// Whether this replica may reconcile, because it holds the Lease or leader election is off.
     pub leading: bool,
-    /// Every watch and poller of every controller, the Lease, and any client whose credentials were just refused.
+    /// An entry for each watch and poller of each controller, for the Lease, and for any client
+    /// whose credentials the API server has recently refused.
     pub sources: Vec<SourceHealth>,
 }
 
-/// How one source stands.
+/// The health of one thing that an operator depends on: a watch, a poller, a client or the Lease.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SourceHealth {
-    /// The name of its controller or, for the Lease, of the operator.
+    /// The name of the controller that uses the source. For the Lease, this is the operator's name.
     pub controller: String,
-    /// As in `ConfigMap in namespace default`.
+    /// A description of the source, such as `ConfigMap in namespace default`.
     pub source: String,
-    /// Its state.
+    /// Whether the source works, and how it is failing if it does not.
     pub state: SourceState,
-    /// The last failure, while it lasts.
+    /// The message of the source's last error, or `None` if the source is not failing now.
     pub error: Option<String>,
 }
 
-/// The state of a source. It follows the connection and not the age of the last event, since an idle kind can be
-/// silent for over ten minutes.
+/// Whether a watch, a poller, a client or the Lease is working.
+///
+/// The state of a watch depends on its connection and not on the age of its last event, because a
+/// healthy watch of an idle kind can be silent for over ten minutes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SourceState {
-    /// It works.
+    /// The source is working.
     Healthy,
-    /// Its kind is optional and not installed, which is no fault.
+    /// The watched kind is optional, and the cluster does not have it. The operator is still ready.
     NotInstalled,
-    /// Its first list is not in yet.
+    /// The watch has not completed its first list yet.
     Unsynced,
-    /// The server refuses it.
+    /// The API server refused the credentials, or they lack an RBAC permission.
     Forbidden,
-    /// Its last attempt failed in some other way.
+    /// The source's last attempt failed for a reason other than credentials or RBAC permissions.
+    #[doc(alias = "disconnected")]
     OutOfContact,
 }
 
 impl Health {
-    /// Whether it is running and no source is at fault. A healthy standby is ready.
+    /// Returns `true` if the operator is running and has no [`faults`](Self::faults). A healthy
+    /// standby replica is ready, although it does not hold the Lease.
     pub fn is_ready(&self) -> bool {
         self.running && self.faults().next().is_none()
     }
 
-    /// The sources that are unsynced, forbidden or out of contact.
+    /// Returns the sources that are unsynced, forbidden or disconnected.
     pub fn faults(&self) -> impl Iterator<Item = &SourceHealth> {
         self.sources.iter().filter(|source| {
             !matches!(
@@ -66,16 +77,18 @@ impl Health {
 }
 
 impl SourceHealth {
+    /// Describes one source. If the source has a `failure`, that error decides its state.
     pub(super) fn new(
         controller: &str,
         source: String,
         failure: Option<&Error>,
-        otherwise: SourceState,
+        state_without_failure: SourceState,
     ) -> Self {
-        let state = failure.map_or(otherwise, |error| match error.kind() {
-            ErrorKind::Forbidden => SourceState::Forbidden,
-            _ => SourceState::OutOfContact,
-        });
+        let state = match failure.map(Error::kind) {
+            None => state_without_failure,
+            Some(ErrorKind::Forbidden) => SourceState::Forbidden,
+            Some(_) => SourceState::OutOfContact,
+        };
         Self {
             controller: controller.into(),
             source,
@@ -84,14 +97,17 @@ impl SourceHealth {
         }
     }
 
+    /// Describes the watches, the pollers and the client of `controller`, sorted by description.
     pub(super) fn all_of(controller: &ControllerState) -> Vec<Self> {
         let mut sources = Vec::new();
         for watch in controller.sources.view().all() {
             let status = watch.status();
-            let state = match (status.synced, status.absent) {
-                (false, _) => SourceState::Unsynced,
-                (true, true) => SourceState::NotInstalled,
-                (true, false) => SourceState::Healthy,
+            let state = if !status.synced {
+                SourceState::Unsynced
+            } else if status.absent {
+                SourceState::NotInstalled
+            } else {
+                SourceState::Healthy
             };
             sources.push(Self::new(
                 &controller.name,
@@ -100,17 +116,19 @@ impl SourceHealth {
                 state,
             ));
         }
-        for state in &controller.polls {
-            let failure = state
+        for poller in &controller.polls {
+            let failure = poller
                 .failure()
                 .map(|message| Error::new(ErrorKind::Poll, message));
             sources.push(Self::new(
                 &controller.name,
-                format!("poller {}", state.poll.name),
+                format!("poller {}", poller.poll.name),
                 failure.as_ref(),
                 SourceState::Healthy,
             ));
         }
+        // An open watch keeps working after its credentials expire, so the watches alone would not
+        // show that the API server is answering new requests with 401.
         if let Some(refusal) = controller.cluster.refusal() {
             sources.push(Self::new(
                 &controller.name,
@@ -124,28 +142,37 @@ impl SourceHealth {
     }
 }
 
+impl SourceState {
+    /// Returns the words by which `/readyz` and the inspector show this state.
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::NotInstalled => "not installed",
+            Self::Unsynced => "unsynced",
+            Self::Forbidden => "forbidden",
+            Self::OutOfContact => "out of contact",
+        }
+    }
+}
+
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match (self.running, self.is_ready(), self.leading) {
-            (false, ..) => "not running",
-            (true, false, _) => "not ready",
-            (true, true, true) => "ready",
-            (true, true, false) => "ready, standing by",
-        })?;
-        for SourceHealth {
-            controller,
-            source,
-            state,
-            error,
-        } in self.faults()
-        {
-            let state = match state {
-                SourceState::Unsynced => "unsynced",
-                SourceState::Forbidden => "forbidden",
-                _ => "out of contact",
-            };
-            write!(f, "\n{controller}: {source} is {state}")?;
-            error.iter().try_for_each(|error| write!(f, ": {error}"))?;
+        let summary = if !self.running {
+            "not running"
+        } else if !self.is_ready() {
+            "not ready"
+        } else if self.leading {
+            "ready"
+        } else {
+            "ready, standing by"
+        };
+        f.write_str(summary)?;
+        for fault in self.faults() {
+            let state = fault.state.label();
+            write!(f, "\n{}: {} is {state}", fault.controller, fault.source)?;
+            if let Some(error) = &fault.error {
+                write!(f, ": {error}")?;
+            }
         }
         Ok(())
     }

@@ -1,15 +1,20 @@
-//! Runs controllers: start-up, leadership, health and shutdown.
+//! Runs controllers as one process: start-up, leader election, health and shutdown.
+//!
+//! [`Operator`] only describes what to run. To follow a running operator, start at `run.rs`, which
+//! calls `startup.rs` to wait for the caches and then `lead.rs` to reconcile.
 
 mod admin;
 mod election;
 mod gauges;
 mod health;
 mod inspector;
+mod lead;
 mod pipeline;
 mod prometheus;
 mod run;
 mod settings;
 mod signal;
+mod startup;
 
 use std::{
     collections::HashSet,
@@ -19,7 +24,6 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use futures::TryFutureExt;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::Client;
 use parking_lot::Mutex;
@@ -34,20 +38,30 @@ pub use health::{Health, SourceHealth, SourceState};
 pub(crate) use run::Run;
 pub use settings::Settings;
 
-/// Runs controllers together. They share one watch and cache for each kind and scope, one Lease, and one readiness.
+/// A set of controllers that run together in one process.
+///
+/// The controllers share one watch and one cache for each kind and scope, one Lease for leader
+/// election, and one readiness probe.
 ///
 /// ```no_run
 /// # use lapstrake::{Operator, Pipeline, Settings, prelude::*};
-/// # async fn example(client: lapstrake::kube::Client, sites: Pipeline, certificates: Pipeline) -> Result<()> {
+/// # async fn example(client: Client, sites: Pipeline, certificates: Pipeline) -> Result<()> {
 /// let mut settings = Settings::default();
 /// settings.leader_elect = true;
-/// Operator::new("web", client).settings(settings).controller(sites).controller(certificates).run().await?;
+/// Operator::new("web", client)
+///     .settings(settings)
+///     .controller(sites)
+///     .controller(certificates)
+///     .run()
+///     .await?;
 /// # Ok(()) }
 /// ```
 ///
-/// A clone is a handle on the same operator, for asking its [`health`](Self::health). One that has stopped can be run
-/// again, with empty caches.
+/// A clone is a handle on the same operator, so one task can run the operator while another asks
+/// for its [`health`](Self::health). An operator that has stopped can be run again, and then starts
+/// with empty caches.
 #[derive(Clone)]
+#[doc(alias = "Manager")]
 #[must_use = "an operator does nothing until it is run"]
 pub struct Operator {
     pub(crate) name: String,
@@ -55,14 +69,17 @@ pub struct Operator {
     pub(crate) settings: Settings,
     pub(crate) pipelines: Vec<Pipeline>,
     pub(crate) crds: Vec<CustomResourceDefinition>,
+    /// The run that is in progress, which all clones of the operator share. The reference is weak
+    /// so that the watches stop when the future that runs the operator ends or is dropped.
     current: Arc<Mutex<Weak<Run>>>,
 }
 
 impl Operator {
-    /// An operator with no controllers yet. `name` is the default name of its Lease.
+    /// Creates an operator that has no controllers yet. `name` is also the default name of the
+    /// Lease for leader election.
     ///
-    /// Its controllers must be for the cluster of `client`, through which their watches go. Each one's own client
-    /// carries its writes.
+    /// The watches of every controller go through `client`, so every controller must be for the
+    /// cluster that `client` reaches. A controller's writes go through its own client.
     pub fn new(name: impl Into<String>, client: Client) -> Self {
         Self {
             name: name.into(),
@@ -74,111 +91,156 @@ impl Operator {
         }
     }
 
-    /// Sets how it runs. Namespaces and concurrency that are given there replace each controller's, and a selector
-    /// adds to each one's.
+    /// Replaces the operator's settings.
+    ///
+    /// If `settings` gives namespaces or a concurrency, they replace those of each controller. If
+    /// it gives a label selector, that applies in addition to each controller's own selector.
     pub fn settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
     }
 
-    /// Adds a controller.
+    /// Adds a controller to the operator.
     pub fn controller(mut self, pipeline: Pipeline) -> Self {
         self.pipelines.push(pipeline);
         self
     }
 
-    /// Adds a CRD that comes with the operator, as `K::crd()` makes it, for its manifests. A controller of that kind
-    /// then also has the right to write its primaries' status.
+    /// Adds a CRD, such as the result of `K::crd()`, to the operator's
+    /// [manifests](Self::manifests).
+    ///
+    /// If the CRD has a status subresource and a controller reconciles its kind, the manifests also
+    /// grant the RBAC permission to patch that status.
     pub fn crd(mut self, crd: CustomResourceDefinition) -> Self {
         self.crds.push(crd);
         self
     }
 
+    /// Returns the CRD that defines `kind`, if it was given to [`crd`](Self::crd).
     pub(crate) fn crd_of(&self, kind: &Kind) -> Option<&CustomResourceDefinition> {
         self.crds
             .iter()
             .find(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
     }
 
-    /// Its controllers, in the order in which they were added.
+    /// Returns the operator's controllers, in the order in which they were added.
     pub fn controllers(&self) -> &[Pipeline] {
         &self.pipelines
     }
 
-    /// How it stands now.
+    /// Reports whether the operator is running and leading, and the state of each of its watches.
+    #[doc(alias = "readiness", alias = "readyz")]
     pub fn health(&self) -> Health {
         self.current().map(|run| run.health()).unwrap_or_default()
     }
 
-    /// Where its [inspector](Settings::inspector) listens, while it does. This tells the port if that was given as 0.
+    /// Returns the address that the [inspector](Settings::inspector) is listening on, or `None` if
+    /// it is not listening. Use this to learn the port when the settings asked for port 0.
     pub fn inspector_address(&self) -> Option<SocketAddr> {
         self.current()?.inspector.get().copied()
     }
 
+    /// Returns the state of the running operator, or `None` if the operator is not running.
     pub(crate) fn current(&self) -> Option<Arc<Run>> {
         self.current.lock().upgrade()
     }
 
-    /// Fills the caches, then runs passes until SIGTERM or SIGINT, and drains those in flight.
+    /// Syncs the caches, and then reconciles until the process gets SIGTERM or SIGINT.
     ///
-    /// It fails if start-up does, or if a stack's `poll_ready` does. It never exits the process. With
-    /// [`Settings::dry_run`] it makes a [`dry_run`](Self::dry_run), prints that to standard output, and returns.
+    /// After the signal, running reconciles get [`Settings::drain_limit`] to finish. This method
+    /// never exits the process. With [`Settings::dry_run`] it makes a [`dry_run`](Self::dry_run)
+    /// instead, prints the report to standard output, and returns.
+    ///
+    /// # Errors
+    ///
+    /// - [`ErrorKind::Config`] if a setting is invalid, the operator has no controller or two with
+    ///   the same name, it cannot listen for signals or on an address, or it cannot print the
+    ///   report of a dry run.
+    /// - [`ErrorKind::Usage`] if the operator is running already, or if a dry run is stopped before
+    ///   the caches have synced.
+    /// - [`ErrorKind::Forbidden`] if an RBAC permission on the Lease is missing.
+    /// - The error of a watch that fails during start-up, unless [`Settings::tolerant`] is set.
+    ///   [`ErrorKind::Forbidden`] and [`ErrorKind::UnknownKind`] are returned at once. An API
+    ///   server that is [unreachable](ErrorKind::Unreachable) or [answers 5xx](ErrorKind::Api) is
+    ///   retried for [`Settings::startup_limit`] first.
+    /// - [`ErrorKind::Layer`] if `poll_ready` fails in a controller's stack of layers, and
+    ///   [`ErrorKind::Config`] if a reconcile finds that those layers are in a harmful order. The
+    ///   other controllers drain before the error is returned.
     pub async fn run(&self) -> Result<(), Error> {
-        let signal = signal::signal()
+        let signal = signal::shutdown_signal()
             .map_err(|error| Error::cannot(ErrorKind::Config, "listen for", "signals", error))?;
         self.run_until(signal).await
     }
 
-    /// As [`run`](Self::run), but stops when `shutdown` completes, and leaves signals alone.
+    /// Runs the operator until `shutdown` completes. Unlike [`run`](Self::run), this method
+    /// installs no signal handlers.
     ///
-    /// Dropping the future stops it as a crash would: passes are cancelled, and the Lease is left to run out.
+    /// Dropping the returned future stops the operator as a crash would: running reconciles are
+    /// cancelled, and the Lease is left to expire.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the ways that [`run`](Self::run) lists, such as [`ErrorKind::Config`] for an
+    /// invalid setting and [`ErrorKind::Forbidden`] for a missing RBAC permission.
     pub fn run_until<F: Future<Output = ()>>(
         &self,
         shutdown: F,
     ) -> impl Future<Output = Result<(), Error>> + use<F> {
-        run::run(self.clone(), shutdown).and_then(async |found| {
-            let printed = found.map_or(Ok(()), |found| writeln!(std::io::stdout(), "{found}"));
-            printed.map_err(|error| Error::cannot(ErrorKind::Config, "print", "the dry run", error))
-        })
+        let operator = self.clone();
+        async move {
+            if let Some(report) = run::run(operator, shutdown).await? {
+                writeln!(std::io::stdout(), "{report}").map_err(|error| {
+                    Error::cannot(ErrorKind::Config, "print", "the dry run", error)
+                })?;
+            }
+            Ok(())
+        }
     }
 
-    /// Gives each primary one pass in which the server checks every write and stores none, and says what would change.
+    /// Reconciles each primary once without changing anything, and reports what would change.
     ///
-    /// It takes no Lease, serves nothing and publishes no Event, so it can run beside the real operator.
+    /// The API server validates every write but stores none. A dry run takes no Lease, listens on
+    /// no port and publishes no Event, so it can run beside the real operator.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the ways that [`run`](Self::run) lists, such as [`ErrorKind::Config`] for an
+    /// invalid setting and [`ErrorKind::Forbidden`] for a kind that may not be listed.
+    /// [`Settings::tolerant`] is ignored. A reconcile that fails is not an error here, but is
+    /// counted in [`DryRun::failures`].
     pub async fn dry_run(&self) -> Result<DryRun, Error> {
         let settings = Settings {
             dry_run: true,
             ..self.settings.clone()
         };
-        let twin = Self {
+        // With a `current` of its own, the copy can run while `self` is running.
+        let copy = Self {
             settings,
             current: Arc::default(),
             ..self.clone()
         };
-        Ok(run::run(twin, std::future::pending())
-            .await?
-            .unwrap_or_default())
+        let report = run::run(copy, std::future::pending()).await?;
+        Ok(report.unwrap_or_default())
     }
 
+    /// Checks that the operator has controllers, that their names differ, and that its settings
+    /// are valid.
     fn validate(&self) -> Result<(), Error> {
         let refuse = |cause: &str, remedy| {
             Err(Error::cannot(ErrorKind::Config, "run operator", &self.name, cause).remedy(remedy))
         };
-        let mut names = HashSet::new();
-        if let Some(twin) = self
-            .pipelines
-            .iter()
-            .find(|pipeline| !names.insert(pipeline.name()))
-        {
-            return refuse(
-                &format!("two of its controllers are called {:?}", twin.name()),
-                "rename one",
-            );
-        }
-        if names.is_empty() {
+        if self.pipelines.is_empty() {
             return refuse(
                 "it has no controller",
                 "add one with `Operator::controller`",
             );
+        }
+        let mut names = HashSet::new();
+        for pipeline in &self.pipelines {
+            let name = pipeline.name();
+            if !names.insert(name) {
+                let cause = format!("two of its controllers are called {name:?}");
+                return refuse(&cause, "rename one");
+            }
         }
         self.settings.check()
     }

@@ -1,19 +1,13 @@
-//! One run of an operator, from start-up to shutdown.
+//! Drives one run of an operator, from start-up to shutdown.
 
 use std::{
-    collections::HashMap,
     convert::Infallible,
     net::SocketAddr,
-    pin::pin,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use futures::{
-    FutureExt, StreamExt,
-    future::{OptionFuture, join_all},
-    stream::FuturesUnordered,
-};
+use futures::future::join_all;
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -21,65 +15,124 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Health, Operator, Settings, SourceHealth, SourceState,
-    admin::{self, Site},
+    Health, Operator, SourceHealth, SourceState,
+    admin::{self, Role},
     election::Election,
     gauges::{self, Gauges},
     prometheus,
 };
 use crate::{
-    cache::{Registry, Watch},
+    cache::Registry,
     controller::RunningController,
     error::{Error, ErrorKind},
     object::{Cluster, Key},
     pass::{DryRun, LeaderPermit, LeaseStatus},
 };
 
-/// How often start-up looks at the watches, and how often it says what it is still waiting for.
-const STARTUP_POLL: Duration = Duration::from_millis(10);
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a standby remembers a primary that has gone, in case the leader died before its last pass.
-const STANDBY_MEMORY: Duration = Duration::from_secs(300);
+/// How often the gauges are updated and the Prometheus recorder's samples are drained.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The state of an operator while it is running.
 pub(crate) struct Run {
+    /// The name of the operator.
     pub(crate) name: String,
+    /// The watches and caches that the controllers share.
     pub(crate) registry: Arc<Registry>,
+    /// One entry for each of the operator's pipelines, in the same order.
     pub(crate) controllers: Vec<RunningController>,
+    /// The address of the inspector, which is set once the inspector is listening.
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
-    lease: Option<(Key, watch::Receiver<LeaseStatus>)>,
+    /// The Lease for leader election, or `None` if leader election is off.
+    lease: Option<LeaseHandle>,
 }
 
-/// Gives what it found, if it is a dry run.
+/// A read-only view of leader election, for health reports and metrics.
+struct LeaseHandle {
+    key: Key,
+    status: watch::Receiver<LeaseStatus>,
+}
+
+/// Runs `operator` until `shutdown` completes, a controller fails or a dry run is over.
+///
+/// Returns the report if the settings ask for a dry run, and `None` otherwise.
 pub(super) async fn run(
     mut operator: Operator,
     shutdown: impl Future<Output = ()>,
 ) -> Result<Option<DryRun>, Error> {
     operator.validate()?;
     if operator.settings.dry_run {
-        // It may well have the settings of an operator that is running, and must cover every primary.
-        let settings = &mut operator.settings;
-        (
-            settings.leader_elect,
-            settings.tolerant,
-            settings.admin_address,
-            settings.inspector,
-        ) = (false, false, None, None);
+        // A dry run is often given the settings of an operator that is running, so it must not
+        // compete for that operator's Lease or ports.
+        operator.settings.leader_elect = false;
+        operator.settings.admin_address = None;
+        operator.settings.inspector = None;
+        // The report must cover every primary, so every cache has to sync.
+        operator.settings.tolerant = false;
     }
-    if operator.settings.admin_address.is_some() {
+    let settings = &operator.settings;
+    if settings.admin_address.is_some() {
         prometheus::install();
     }
     gauges::describe();
-    let (settings, cluster) = (
-        &operator.settings,
-        Cluster::new("", operator.client.clone()),
-    );
-    let mut election = settings
-        .leader_elect
-        .then(|| Election::new(cluster.clone(), &operator.name, settings))
-        .transpose()?;
-    let run = {
+
+    let cluster = Cluster::new("", operator.client.clone());
+    let mut election = if settings.leader_elect {
+        Some(Election::new(cluster.clone(), &operator.name, settings)?)
+    } else {
+        None
+    };
+    let run = Run::start(&operator, cluster, election.as_ref())?;
+
+    // Each server stops when this function drops it.
+    let _admin = match settings.admin_address {
+        Some(address) => Some(admin::serve(Role::Admin, address, operator.clone()).await?),
+        None => None,
+    };
+    let inspector = match settings.inspector {
+        Some(address) => Some(admin::serve(Role::Inspector, address, operator.clone()).await?),
+        None => None,
+    };
+    if let Some(server) = &inspector {
+        _ = run.inspector.set(server.address);
+    }
+
+    let stop = CancellationToken::new();
+    // This future never completes, so that `work` goes on to drain after it is told to stop.
+    let stop_on_shutdown = async {
+        shutdown.await;
+        tracing::info!(operator = operator.name, "stopping");
+        stop.cancel();
+        std::future::pending::<Infallible>().await
+    };
+    tokio::select! {
+        biased;
+        result = run.work(&operator, election.as_mut(), &stop) => result?,
+        never = stop_on_shutdown => match never {},
+        never = run.maintain_metrics(), if !settings.dry_run => match never {},
+        () = run.maintain_watches() => {}
+    }
+
+    if !settings.dry_run {
+        return Ok(None);
+    }
+    let dry_runs = run
+        .controllers
+        .iter()
+        .filter_map(|controller| controller.state.dry_run.as_ref());
+    Ok(Some(DryRun::of(dry_runs)))
+}
+
+impl Run {
+    /// Starts the watches of every controller, and records the result as the current run of
+    /// `operator`. Fails with [`ErrorKind::Usage`] if the operator is running already.
+    fn start(
+        operator: &Operator,
+        cluster: Cluster,
+        election: Option<&Election>,
+    ) -> Result<Arc<Self>, Error> {
+        // The lock is held until the new run is stored. Otherwise two clones of the operator could
+        // both find that it is not running, and both start.
         let mut current = operator.current.lock();
         if current.strong_count() > 0 {
             return Err(Error::cannot(
@@ -90,15 +143,15 @@ pub(super) async fn run(
             ));
         }
         let registry = Arc::new(Registry::new(cluster));
-        let controllers = operator
-            .pipelines
-            .iter()
-            .map(|pipeline| pipeline.start(&registry, &settings.overrides()))
-            .collect();
-        let lease = election
-            .as_ref()
-            .map(|election| (election.key.clone(), election.lease_status.subscribe()));
-        let run = Arc::new(Run {
+        let mut controllers = Vec::new();
+        for pipeline in &operator.pipelines {
+            controllers.push(pipeline.start(&registry, &operator.settings.overrides()));
+        }
+        let lease = election.map(|election| LeaseHandle {
+            key: election.key.clone(),
+            status: election.lease_status.subscribe(),
+        });
+        let run = Arc::new(Self {
             name: operator.name.clone(),
             registry,
             controllers,
@@ -107,85 +160,56 @@ pub(super) async fn run(
             gauges: Gauges::default(),
         });
         *current = Arc::downgrade(&run);
-        run
-    };
-    let serve = |site, address: Option<SocketAddr>| {
-        OptionFuture::from(address.map(|address| admin::serve(site, address, operator.clone())))
-    };
-    let _admin = serve(Site::Admin, settings.admin_address)
-        .await
-        .transpose()?;
-    let inspector = serve(Site::Inspector, settings.inspector)
-        .await
-        .transpose()?;
-    inspector
-        .iter()
-        .for_each(|server| _ = run.inspector.set(server.address));
+        Ok(run)
+    }
 
-    let stop = CancellationToken::new();
-    let work = async {
-        let Some(started) = stop
-            .run_until_cancelled(run.start_up(settings, election.as_ref()))
-            .await
-        else {
-            let cause = "it was stopped before the caches were whole";
-            return if settings.dry_run {
-                Err(Error::cannot(ErrorKind::Usage, "make", "a dry run", cause))
-            } else {
-                Ok(())
-            };
-        };
-        started?;
-        if settings.dry_run {
-            return run.rehearse(&operator, &stop).await;
+    /// Waits for start-up to finish, and then reconciles until `stop` is cancelled and the running
+    /// reconciles have drained. With an `election`, it reconciles only while it holds the Lease.
+    async fn work(
+        &self,
+        operator: &Operator,
+        election: Option<&mut Election>,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let settings = &operator.settings;
+        let start_up = self.start_up(settings, election.as_deref());
+        match stop.run_until_cancelled(start_up).await {
+            Some(result) => result?,
+            None if settings.dry_run => {
+                let cause = "it was stopped before the caches were whole";
+                return Err(Error::cannot(ErrorKind::Usage, "make", "a dry run", cause));
+            }
+            None => return Ok(()),
         }
+        if settings.dry_run {
+            return self.lead_dry_run(operator, stop).await;
+        }
+
         tracing::info!(operator = operator.name, "running");
-        let Some(election) = &mut election else {
-            return run.lead(&operator, LeaderPermit::default(), &stop).await;
+        let Some(election) = election else {
+            return self.lead(operator, LeaderPermit::default(), stop).await;
         };
         let lease_status = election.lease_status.subscribe();
-        // The Lease is renewed for as long as passes drain.
+        // The election does not look at `stop`, so it renews the Lease while reconciles drain.
         let result = tokio::select! {
-            result = run.lead_each_term(&operator, lease_status, &stop) => result,
+            result = self.lead_each_term(operator, lease_status, stop) => result,
             never = election.run() => match never {},
         };
         election.release().await;
         result
-    };
-    let on_shutdown = async {
-        shutdown.await;
-        tracing::info!(operator = operator.name, "stopping");
-        stop.cancel();
-        std::future::pending::<Infallible>().await
-    };
-    tokio::select! {
-        biased;
-        result = work => result?,
-        never = on_shutdown => match never {},
-        never = run.keep_up(), if !settings.dry_run => match never {},
-        _ = join_all(run.controllers.iter().map(|controller| controller.state.sources.clone().maintain())) => {}
     }
-    Ok(settings.dry_run.then(|| {
-        DryRun::of(
-            run.controllers
-                .iter()
-                .filter_map(|controller| controller.state.dry_run.as_ref()),
-        )
-    }))
-}
 
-impl Run {
+    /// Reports the state of the Lease and of every controller's watches, pollers and client.
     pub(crate) fn health(&self) -> Health {
-        let mut sources: Vec<SourceHealth> = self
-            .controllers
-            .iter()
-            .flat_map(|controller| SourceHealth::all_of(&controller.state))
-            .collect();
-        if let Some((key, lease_status)) = &self.lease {
-            let failure = lease_status.borrow().failure.clone();
+        let mut sources = Vec::new();
+        for controller in &self.controllers {
+            sources.extend(SourceHealth::all_of(&controller.state));
+        }
+        if let Some(lease) = &self.lease {
+            let failure = lease.status.borrow().failure.clone();
             sources.push(SourceHealth::new(
                 &self.name,
-                format!("Lease {key}"),
+                format!("Lease {}", lease.key),
                 failure.as_deref(),
                 SourceState::Healthy,
             ));
@@ -197,203 +221,45 @@ impl Run {
         }
     }
 
+    /// Returns `true` if this replica holds the Lease, or if leader election is off.
     fn is_leading(&self) -> bool {
-        let holds = |lease_status: &LeaseStatus| {
-            lease_status
-                .term
-                .as_ref()
-                .is_some_and(|term| Instant::now() < term.until)
+        let Some(lease) = &self.lease else {
+            return true;
         };
-        self.lease
-            .as_ref()
-            .is_none_or(|(_, lease_status)| holds(&lease_status.borrow()))
+        let term = lease.status.borrow().term;
+        term.is_some_and(|term| Instant::now() < term.until)
     }
 
-    pub(super) fn measure(&self) {
+    /// Sets the gauges from the present state of the queues, the watches and the Lease.
+    pub(super) fn update_gauges(&self) {
         self.gauges
-            .measure(&self.name, self.is_leading(), &self.controllers);
+            .update(&self.name, self.is_leading(), &self.controllers);
     }
 
-    async fn keep_up(&self) -> Infallible {
+    /// Updates the gauges and drains the Prometheus recorder at a fixed interval, for ever.
+    async fn maintain_metrics(&self) -> Infallible {
         loop {
-            self.measure();
-            prometheus::keep_up();
+            self.update_gauges();
+            prometheus::run_upkeep();
             sleep(UPKEEP_INTERVAL).await;
         }
     }
 
-    /// Leads until every primary has had its pass.
-    async fn rehearse(&self, operator: &Operator, stop: &CancellationToken) -> Result<(), Error> {
-        let dry_runs = || {
-            self.controllers
-                .iter()
-                .filter_map(|shared| Some((shared.state.dry_run.as_ref()?, &*shared.state.queue)))
-        };
-        dry_runs().for_each(|(dry_run, queue)| dry_run.begin(queue));
-        let end = async {
-            join_all(dry_runs().map(|(dry_run, queue)| dry_run.until_over(queue))).await;
-            stop.cancel();
-            std::future::pending().await
-        };
-        tokio::select! {
-            result = self.lead(operator, LeaderPermit::default(), stop) => result,
-            never = end => never,
+    /// Starts and stops each controller's watches as its namespaces and sources change. The future
+    /// never completes, because an operator has at least one controller.
+    async fn maintain_watches(&self) {
+        let mut tasks = Vec::new();
+        for controller in &self.controllers {
+            tasks.push(controller.state.sources.clone().maintain());
         }
+        join_all(tasks).await;
     }
 
-    /// Waits for the rights on the Lease and, unless tolerant, for every cache.
-    async fn start_up(
-        &self,
-        settings: &Settings,
-        election: Option<&Election>,
-    ) -> Result<(), Error> {
-        let mut patience = Patience {
-            settings,
-            failing_since: None,
-        };
-        if let Some(election) = election {
-            while let Err(error) = election.check_rights().await {
-                patience.bear(&error)?;
-                sleep(settings.retry_period).await;
-            }
-        }
-        if !settings.tolerant {
-            self.until_synced(&mut patience).await?;
-        }
-        self.registry.report_failures();
-        Ok(())
-    }
-
-    async fn until_synced(&self, patience: &mut Patience<'_>) -> Result<(), Error> {
-        // A failure stands while the next list runs, which may rightly take long, so each is weighed once.
-        let (mut reported, mut borne) = (Instant::now(), HashMap::<Watch, Arc<Error>>::new());
-        patience.failing_since = None;
-        loop {
-            // A namespace selector that has just been answered brings more watches.
-            self.controllers
-                .iter()
-                .for_each(|controller| controller.state.sources.align());
-            let views: Vec<_> = self
-                .controllers
-                .iter()
-                .map(|controller| controller.state.sources.view())
-                .collect();
-            let waiting: Vec<_> = views
-                .iter()
-                .flat_map(|view| view.all())
-                .filter(|watch| !watch.status().synced)
-                .collect();
-            let Some(first) = waiting.first() else {
-                return Ok(());
-            };
-            let failures: Vec<_> = waiting
-                .iter()
-                .filter_map(|watch| Some((*watch, watch.status().failure?)))
-                .collect();
-            patience.failing_since.take_if(|_| failures.is_empty());
-            for (watch, error) in failures {
-                if borne
-                    .insert(watch.clone(), error.clone())
-                    .is_none_or(|last| !Arc::ptr_eq(&last, &error))
-                {
-                    patience.bear(&error)?;
-                }
-            }
-            if reported.elapsed() >= PROGRESS_INTERVAL {
-                tracing::warn!(watch = %first.scope(), others = waiting.len() - 1, "still waiting for the first list");
-                reported = Instant::now();
-            }
-            sleep(STARTUP_POLL).await;
-        }
-    }
-
-    async fn lead_each_term(
-        &self,
-        operator: &Operator,
-        lease_status: watch::Receiver<LeaseStatus>,
-        stop: &CancellationToken,
-    ) -> Result<(), Error> {
-        loop {
-            let mut acquire = pin!(LeaderPermit::acquire(lease_status.clone()));
-            let permit = loop {
-                tokio::select! {
-                    biased;
-                    () = stop.cancelled() => return Ok(()),
-                    permit = &mut acquire => break permit,
-                    () = sleep(STANDBY_MEMORY) => for controller in &self.controllers {
-                        controller.state.queue.with(|queue, now| queue.forget_departed(STANDBY_MEMORY, now));
-                    },
-                }
-            };
-            // The old leader's last writes may not have reached our caches.
-            self.registry.catch_up();
-            self.controllers
-                .iter()
-                .for_each(|controller| controller.state.sources.align());
-            tokio::select! {
-                biased;
-                () = permit.lost() => tracing::warn!("the Lease was not renewed in time; running passes are cancelled"),
-                result = self.lead(operator, permit.clone(), stop) => return result,
-            }
-        }
-    }
-
-    /// Runs every controller until `stop`, or until one fails and the rest have drained.
-    async fn lead(
-        &self,
-        operator: &Operator,
-        permit: LeaderPermit,
-        stop: &CancellationToken,
-    ) -> Result<(), Error> {
-        let start = |(pipeline, controller): (&crate::controller::Pipeline, &RunningController)| {
-            pipeline
-                .lead(
-                    controller.clone(),
-                    permit.clone(),
-                    stop.clone(),
-                    operator.settings.drain_limit,
-                )
-                .boxed()
-        };
-        let mut controllers: FuturesUnordered<_> = operator
-            .pipelines
-            .iter()
-            .zip(&self.controllers)
-            .map(start)
-            .collect();
-        let mut outcome = Ok(());
-        while let Some(result) = controllers.next().await {
-            stop.cancel();
-            outcome = outcome.and(result);
-        }
-        outcome
-    }
-}
-
-/// Decides which failures end start-up.
-struct Patience<'a> {
-    settings: &'a Settings,
-    failing_since: Option<Instant>,
-}
-
-impl Patience<'_> {
-    fn bear(&mut self, error: &Error) -> Result<(), Error> {
-        let busy = error.code() == Some(429);
-        if matches!(error.code(), Some(400..500)) && !busy && error.code() != Some(410)
-            || error.kind() == ErrorKind::Forbidden
-        {
-            return Err(error.duplicate());
-        }
-        let since = *self.failing_since.get_or_insert_with(|| {
-            tracing::warn!(%error, "starting up, and trying again");
-            Instant::now()
-        });
-        let has_run_out =
-            since.elapsed() >= self.settings.startup_limit && !busy && !self.settings.tolerant;
-        if has_run_out {
-            Err(error.duplicate())
-        } else {
-            Ok(())
+    /// Makes each controller's watches match its present namespaces and sources at once, without
+    /// waiting for [`maintain_watches`](Self::maintain_watches) to notice a change.
+    pub(super) fn align_watches(&self) {
+        for controller in &self.controllers {
+            controller.state.sources.align();
         }
     }
 }

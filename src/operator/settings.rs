@@ -1,3 +1,5 @@
+//! Defines an operator's settings, with their flags, environment variables and limits.
+
 use std::{fmt, net::SocketAddr, time::Duration};
 
 use clap::{Parser, builder::BoolishValueParser};
@@ -10,7 +12,9 @@ use crate::{
     source::Namespaces,
 };
 
-/// What whoever runs an operator decides. Each field is a flag and an environment variable.
+/// The options that are chosen when an operator is deployed or started.
+///
+/// Each field is also a command-line flag and an environment variable.
 ///
 /// ```
 /// use clap::Parser;
@@ -25,12 +29,13 @@ use crate::{
 /// assert!(args.settings.leader_elect);
 /// ```
 ///
-/// [`Cli`](crate::Cli) takes them after `run`. Without clap, start from `Settings::default()` and set fields.
+/// [`Cli`](crate::Cli) accepts these flags after its `run` command. In a program that does not use
+/// clap, start from `Settings::default()` and set the fields that you need.
 #[derive(Parser, Clone, Debug, PartialEq, Eq)]
 #[command(about = None, long_about = None, next_help_heading = "Operator")]
 #[non_exhaustive]
 pub struct Settings {
-    /// Watch only this namespace; repeat it, or put commas between several
+    /// Watch only this namespace. To watch several, repeat the flag or separate them with commas.
     #[arg(
         long = "namespace",
         env = "LAPSTRAKE_NAMESPACE",
@@ -38,51 +43,109 @@ pub struct Settings {
         value_delimiter = ','
     )]
     pub namespaces: Vec<String>,
-    /// Reconcile only the primaries that this label selector selects
+
+    /// Reconcile only the primaries that match this label selector.
     #[arg(long, env = "LAPSTRAKE_SELECTOR")]
     pub selector: Option<LabelSelector>,
-    /// Reconcile only shard i of n, counting from 0
+
+    /// Divide the primaries into n shards, and reconcile only shard i, counting from 0.
     #[arg(long, env = "LAPSTRAKE_SHARD", value_name = "i/n")]
     pub shard: Option<Shard>,
-    /// Run at most this many passes of each controller at once
+
+    /// Run at most this many reconciles at once in each controller.
     #[arg(long, env = "LAPSTRAKE_CONCURRENCY", value_name = "PASSES")]
     pub concurrency: Option<usize>,
-    /// Serve /healthz, /readyz and /metrics here, as in 0.0.0.0:8081
-    #[arg(long, env = "LAPSTRAKE_ADMIN_ADDRESS", value_name = "IP:PORT", value_parser = address)]
+
+    /// Serve /healthz, /readyz and /metrics on this address, such as 0.0.0.0:8081.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_ADMIN_ADDRESS",
+        value_name = "IP:PORT",
+        value_parser = parse_admin_address
+    )]
     pub admin_address: Option<SocketAddr>,
-    /// Serve a page that shows why each object is as it is, on 127.0.0.1:8082 or here. It asks for no password
-    #[arg(long, env = "LAPSTRAKE_INSPECTOR", value_name = "IP:PORT", value_parser = local_address)]
-    #[arg(num_args = 0..=1, default_missing_value = "127.0.0.1:8082")]
+
+    /// Serve a web page that explains the state of each primary, on this address or else on
+    /// 127.0.0.1:8082. The page has no authentication.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_INSPECTOR",
+        value_name = "IP:PORT",
+        value_parser = parse_inspector_address,
+        num_args = 0..=1,
+        default_missing_value = "127.0.0.1:8082"
+    )]
     pub inspector: Option<SocketAddr>,
-    /// Give each primary one pass in which nothing is written, print what would change, and stop
+
+    /// Reconcile each primary once without storing any write, print what would change, and stop.
     #[arg(long, env = "LAPSTRAKE_DRY_RUN", value_parser = BoolishValueParser::new())]
     pub dry_run: bool,
-    /// Serve what can be watched and report the rest, where start-up would otherwise fail
+
+    /// Start even if some watches fail. The primaries that do not need those watches are
+    /// reconciled, and /readyz reports the failures.
     #[arg(long, env = "LAPSTRAKE_TOLERANT", value_parser = BoolishValueParser::new())]
     pub tolerant: bool,
-    /// How long start-up keeps trying a server that fails or does not answer
-    #[arg(long, env = "LAPSTRAKE_STARTUP_LIMIT", value_name = "TIME", value_parser = duration, default_value = "10s")]
+
+    /// How long start-up keeps trying an API server that fails or does not answer.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_STARTUP_LIMIT",
+        value_name = "TIME",
+        value_parser = parse_duration,
+        default_value = "10s"
+    )]
     pub startup_limit: Duration,
-    /// How long running passes get to finish on shutdown
-    #[arg(long, env = "LAPSTRAKE_DRAIN_LIMIT", value_name = "TIME", value_parser = duration, default_value = "25s")]
+
+    /// How long running reconciles get to finish on shutdown, before they are cancelled.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_DRAIN_LIMIT",
+        value_name = "TIME",
+        value_parser = parse_duration,
+        default_value = "25s"
+    )]
     pub drain_limit: Duration,
-    /// Run passes only while holding a Lease
+
+    /// Turn on leader election, so that only the replica that holds a Lease reconciles.
     #[arg(long, env = "LAPSTRAKE_LEADER_ELECT", value_parser = BoolishValueParser::new())]
     pub leader_elect: bool,
-    /// The Lease's name, if not the operator's
+
+    /// The name of the Lease for leader election. The default is the operator's name.
     #[arg(long, env = "LAPSTRAKE_LEASE_NAME", value_name = "NAME")]
     pub lease_name: Option<String>,
-    /// The Lease's namespace, if not the client's
+
+    /// The namespace of the Lease for leader election. The default is the client's namespace.
     #[arg(long, env = "LAPSTRAKE_LEASE_NAMESPACE", value_name = "NAME")]
     pub lease_namespace: Option<String>,
-    /// How long a standby waits for a Lease that is not renewed
-    #[arg(long, env = "LAPSTRAKE_LEASE_DURATION", value_name = "TIME", value_parser = duration, default_value = "15s")]
+
+    /// How long a standby replica waits before it takes over a Lease that is not being renewed.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_LEASE_DURATION",
+        value_name = "TIME",
+        value_parser = parse_duration,
+        default_value = "15s"
+    )]
     pub lease_duration: Duration,
-    /// How long a leader that cannot renew goes on
-    #[arg(long, env = "LAPSTRAKE_RENEW_DEADLINE", value_name = "TIME", value_parser = duration, default_value = "10s")]
+
+    /// How long the leader keeps reconciling after its last successful renewal of the Lease.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_RENEW_DEADLINE",
+        value_name = "TIME",
+        value_parser = parse_duration,
+        default_value = "10s"
+    )]
     pub renew_deadline: Duration,
-    /// How often the Lease is renewed, or looked at
-    #[arg(long, env = "LAPSTRAKE_RETRY_PERIOD", value_name = "TIME", value_parser = duration, default_value = "2s")]
+
+    /// How often the leader renews the Lease, and how often a standby replica checks it.
+    #[arg(
+        long,
+        env = "LAPSTRAKE_RETRY_PERIOD",
+        value_name = "TIME",
+        value_parser = parse_duration,
+        default_value = "2s"
+    )]
     pub retry_period: Duration,
 }
 
@@ -110,7 +173,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The namespaces that were named, if any were.
+    /// Returns the settings that apply to each of the operator's controllers.
     pub(super) fn overrides(&self) -> Overrides {
         Overrides {
             concurrency: self.concurrency,
@@ -122,6 +185,9 @@ impl Settings {
         }
     }
 
+    /// Returns the namespaces that these settings name, or `None` if they name none.
+    ///
+    /// Blank names are ignored, so an empty `LAPSTRAKE_NAMESPACE` means the same as an unset one.
     pub(crate) fn named_namespaces(&self) -> Option<Namespaces> {
         let names: Vec<&str> = self
             .namespaces
@@ -129,144 +195,158 @@ impl Settings {
             .map(|name| name.trim())
             .filter(|name| !name.is_empty())
             .collect();
-        (!names.is_empty()).then(|| names.into())
-    }
-
-    /// The name of the Lease of `shard`.
-    pub(crate) fn lease_name(&self, operator: &str, shard: Option<Shard>) -> String {
-        let family = self.lease_name.as_deref().unwrap_or(operator);
-        shard.map_or_else(
-            || family.into(),
-            |shard| format!("{family}-{}-of-{}", shard.index, shard.count),
-        )
-    }
-
-    /// The flags that give these settings.
-    pub(crate) fn flags(&self) -> Vec<String> {
-        let usual = Self::default();
-        usual
-            .values()
-            .into_iter()
-            .zip(self.values())
-            .filter(|(usual, ours)| usual != ours)
-            .filter_map(|(_, flag)| flag)
-            .collect()
-    }
-
-    fn values(&self) -> [Option<String>; 16] {
-        fn value(name: &str, value: Option<impl fmt::Display>) -> Option<String> {
-            value.map(|value| format!("--{name}={value}"))
+        if names.is_empty() {
+            return None;
         }
-        let switch = |name: &str, is_on: bool| is_on.then(|| format!("--{name}"));
-        let time = |name, time: Duration| {
-            value(
-                name,
-                SignedDuration::try_from(time)
-                    .ok()
-                    .map(|time| format!("{time:#}")),
-            )
-        };
+        Some(names.into())
+    }
+
+    /// Returns the name of the Lease that `shard` of the operator called `operator` uses. With no
+    /// shard, the name has no suffix.
+    pub(crate) fn lease_name(&self, operator: &str, shard: Option<Shard>) -> String {
+        let base = self.lease_name.as_deref().unwrap_or(operator);
+        match shard {
+            Some(shard) => format!("{base}-{}-of-{}", shard.index, shard.count),
+            None => base.into(),
+        }
+    }
+
+    /// Returns the command-line flags that reproduce these settings. Settings that have their
+    /// default value are left out.
+    pub(crate) fn flags(&self) -> Vec<String> {
+        let defaults = Self::default().flag_of_each_field();
+        let mut flags = Vec::new();
+        for (flag, default) in self.flag_of_each_field().into_iter().zip(defaults) {
+            if flag != default
+                && let Some(flag) = flag
+            {
+                flags.push(flag);
+            }
+        }
+        flags
+    }
+
+    /// Returns the flag for each field, or `None` for a field that is unset or switched off.
+    fn flag_of_each_field(&self) -> [Option<String>; 16] {
         [
-            value("namespace", Some(self.namespaces.join(","))),
-            value("selector", self.selector.as_ref()),
-            value("shard", self.shard),
-            value("concurrency", self.concurrency),
-            value("admin-address", self.admin_address),
-            value("inspector", self.inspector),
-            switch("dry-run", self.dry_run),
-            switch("tolerant", self.tolerant),
-            time("startup-limit", self.startup_limit),
-            time("drain-limit", self.drain_limit),
-            switch("leader-elect", self.leader_elect),
-            value("lease-name", self.lease_name.as_ref()),
-            value("lease-namespace", self.lease_namespace.as_ref()),
-            time("lease-duration", self.lease_duration),
-            time("renew-deadline", self.renew_deadline),
-            time("retry-period", self.retry_period),
+            value_flag("namespace", Some(self.namespaces.join(","))),
+            value_flag("selector", self.selector.as_ref()),
+            value_flag("shard", self.shard),
+            value_flag("concurrency", self.concurrency),
+            value_flag("admin-address", self.admin_address),
+            value_flag("inspector", self.inspector),
+            switch_flag("dry-run", self.dry_run),
+            switch_flag("tolerant", self.tolerant),
+            duration_flag("startup-limit", self.startup_limit),
+            duration_flag("drain-limit", self.drain_limit),
+            switch_flag("leader-elect", self.leader_elect),
+            value_flag("lease-name", self.lease_name.as_ref()),
+            value_flag("lease-namespace", self.lease_namespace.as_ref()),
+            duration_flag("lease-duration", self.lease_duration),
+            duration_flag("renew-deadline", self.renew_deadline),
+            duration_flag("retry-period", self.retry_period),
         ]
     }
 
+    /// Fails with [`ErrorKind::Config`] if an operator could not run safely with these settings.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let refuse = |cause: String, remedy| {
-            Err(
-                Error::cannot(ErrorKind::Config, "run with", "these settings", cause)
-                    .remedy(remedy),
-            )
-        };
-        let Self {
-            lease_duration: lease,
-            renew_deadline: deadline,
-            retry_period: period,
-            ..
-        } = *self;
-        self.named_namespaces()
-            .map_or(Ok(()), |namespaces| namespaces.check())?;
+        if let Some(namespaces) = self.named_namespaces() {
+            namespaces.check()?;
+        }
         if self.concurrency == Some(0) {
-            return refuse(
-                "with a concurrency of 0 no pass would run".into(),
+            return Err(invalid(
+                "with a concurrency of 0 no pass would run",
                 "give 1 or more",
-            );
+            ));
         }
-        if !self.leader_elect {
-            return Ok(());
+        if self.leader_elect {
+            self.check_election_timings()?;
         }
+        Ok(())
+    }
+
+    /// Checks that two replicas cannot lead at once, and that a leader has time to renew its Lease.
+    fn check_election_timings(&self) -> Result<(), Error> {
+        let lease = self.lease_duration;
+        let deadline = self.renew_deadline;
+        let period = self.retry_period;
+
+        // A Lease stores its duration as a 32-bit number of seconds.
         if lease.subsec_nanos() != 0 || i32::try_from(lease.as_secs()).is_err() {
-            return refuse(
-                format!("a Lease cannot hold a duration of {lease:?}"),
-                "give whole seconds",
-            );
+            let cause = format!("a Lease cannot hold a duration of {lease:?}");
+            return Err(invalid(&cause, "give whole seconds"));
         }
-        // client-go notices a renewal only to the second.
+        // A candidate that uses client-go sees renewal times only to the second, so it can miss a
+        // renewal and start its wait up to a second early.
         if lease < deadline.saturating_add(Duration::from_secs(1)) {
             let cause = format!(
-                "with a lease duration of {lease:?} and a renew deadline of {deadline:?}, two could lead at once"
+                "with a lease duration of {lease:?} and a renew deadline of {deadline:?}, two \
+                 could lead at once"
             );
-            return refuse(
-                cause,
-                "make the duration at least a second longer than the deadline",
-            );
+            let remedy = "make the duration at least a second longer than the deadline";
+            return Err(invalid(&cause, remedy));
         }
         if period.is_zero() || deadline < period.saturating_mul(2) {
             let cause = format!(
-                "with a retry period of {period:?} and a renew deadline of {deadline:?}, a leader could not keep its Lease"
+                "with a retry period of {period:?} and a renew deadline of {deadline:?}, a leader \
+                 could not keep its Lease"
             );
-            return refuse(
-                cause,
-                "make the period more than 0 and at most half the deadline",
-            );
+            let remedy = "make the period more than 0 and at most half the deadline";
+            return Err(invalid(&cause, remedy));
         }
         Ok(())
     }
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text
-        .trim()
-        .parse::<SignedDuration>()
-        .ok()
-        .and_then(|duration| duration.try_into().ok());
-    parsed.ok_or("write a time with its unit, as in 500ms, 15s or 1m30s")
+/// Returns the error for settings that an operator cannot run with.
+fn invalid(cause: &str, remedy: &str) -> Error {
+    Error::cannot(ErrorKind::Config, "run with", "these settings", cause).remedy(remedy)
 }
 
-/// Also takes `:8081`, as Go's programs do, for every interface.
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    address_on("0.0.0.0", text)
+/// Formats `--name=value`, if there is a value.
+fn value_flag(name: &str, value: Option<impl fmt::Display>) -> Option<String> {
+    value.map(|value| format!("--{name}={value}"))
 }
 
-/// Here `:8082` is on loopback.
-fn local_address(text: &str) -> Result<SocketAddr, &'static str> {
-    address_on("127.0.0.1", text)
+/// Formats `--name`, if the switch is on.
+fn switch_flag(name: &str, is_on: bool) -> Option<String> {
+    is_on.then(|| format!("--{name}"))
 }
 
-fn address_on(usual: &str, text: &str) -> Result<SocketAddr, &'static str> {
-    let host = if text.trim().starts_with(':') {
-        usual
+/// Formats `--name=duration` in a form that [`parse_duration`] accepts.
+fn duration_flag(name: &str, duration: Duration) -> Option<String> {
+    let duration = SignedDuration::try_from(duration).ok()?;
+    Some(format!("--{name}={duration:#}"))
+}
+
+/// Parses a duration that has a unit and is not negative, such as `500ms` or `1m30s`.
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    const HINT: &str = "write a time with its unit, as in 500ms, 15s or 1m30s";
+    let duration: SignedDuration = text.trim().parse().map_err(|_| HINT)?;
+    duration.try_into().map_err(|_| HINT)
+}
+
+/// Parses the address of the admin server. A port alone, such as `:8081`, means every interface, as
+/// it does in Go programs.
+fn parse_admin_address(text: &str) -> Result<SocketAddr, &'static str> {
+    parse_address(text, "0.0.0.0")
+}
+
+/// Parses the address of the inspector. A port alone, such as `:8082`, means loopback, because the
+/// inspector has no authentication.
+fn parse_inspector_address(text: &str) -> Result<SocketAddr, &'static str> {
+    parse_address(text, "127.0.0.1")
+}
+
+/// Parses `IP:PORT`, or `:PORT` with `default_ip` as the IP address.
+fn parse_address(text: &str, default_ip: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim();
+    let parsed = if text.starts_with(':') {
+        format!("{default_ip}{text}").parse()
     } else {
-        ""
+        text.parse()
     };
-    format!("{host}{}", text.trim())
-        .parse()
-        .map_err(|_| "write an IP address and a port, as in 0.0.0.0:8081 or 127.0.0.1:8081")
+    parsed.map_err(|_| "write an IP address and a port, as in 0.0.0.0:8081 or 127.0.0.1:8081")
 }
 
 #[cfg(test)]
@@ -277,18 +357,18 @@ mod tests {
 
     #[test]
     fn every_setting_comes_back_from_its_flag() {
-        let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --concurrency 3 --admin-address :1 --inspector :2 \
-            --dry-run --tolerant --startup-limit 1.5s --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
+        let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --concurrency 3 \
+            --admin-address :1 --inspector :2 --dry-run --tolerant --startup-limit 1.5s \
+            --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
             --lease-duration 1m --renew-deadline 9s --retry-period 5ms";
         let settings = Settings::parse_from(line.split_whitespace());
-        assert_eq!(
-            settings.flags().len(),
-            Settings::command().get_arguments().count()
-        );
-        assert_eq!(
-            Settings::parse_from(["op".into()].into_iter().chain(settings.flags())),
-            settings
-        );
+        let flags = settings.flags();
+        assert_eq!(flags.len(), Settings::command().get_arguments().count());
+
+        let mut arguments = vec!["op".to_owned()];
+        arguments.extend(flags);
+        assert_eq!(Settings::parse_from(arguments), settings);
+
         assert_eq!(Settings::default().flags(), [""; 0]);
     }
 }

@@ -1,13 +1,17 @@
+//! Listens for the signals that ask a process to shut down.
+
 use std::io;
 
-/// Listens from now on, and not only once it is polled.
+/// Returns a future that completes on SIGTERM or SIGINT.
+///
+/// The handlers are installed by this call, so a signal that arrives before the future is first
+/// polled is not lost.
 #[cfg(unix)]
-pub(super) fn signal() -> io::Result<impl Future<Output = ()>> {
+pub(super) fn shutdown_signal() -> io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -16,8 +20,11 @@ pub(super) fn signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
+/// Returns a future that completes on Ctrl-C. The handler is installed by this call.
 #[cfg(windows)]
-pub(super) fn signal() -> io::Result<impl Future<Output = ()>> {
+pub(super) fn shutdown_signal() -> io::Result<impl Future<Output = ()>> {
     let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move { _ = interrupt.recv().await })
+    Ok(async move {
+        interrupt.recv().await;
+    })
 }

@@ -1,8 +1,12 @@
-//! The rules of the election, as a state machine with no I/O. They are client-go's, so the two can share a Lease.
+//! Holds the rules of leader election, as a state machine that does no I/O.
 //!
-//! No two clocks are compared. A candidate takes the Lease only once it has itself seen it unchanged for the holder's
-//! duration. A leader leads only until `renew_deadline` after it *sent* its last successful write, which nobody can
-//! have seen sooner. So the leader's time runs out first.
+//! The rules are those of client-go, so a lapstrake operator and a Go operator can share a Lease.
+//!
+//! The clocks of two replicas are never compared. A candidate takes the Lease only after it has
+//! itself seen the Lease stay unchanged for the holder's lease duration. A leader leads only until
+//! `renew_deadline` after it *sent* its last successful write, and no candidate can have seen that
+//! write before it was sent. The renew deadline is shorter than the lease duration, so the leader
+//! stops before a candidate can take over.
 
 use std::time::Duration;
 
@@ -10,43 +14,80 @@ use tokio::time::Instant;
 
 use crate::{object::Version, pass::Term, queue::after};
 
-/// What matters of a Lease.
+/// The fields of a Lease that the election depends on.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Record {
+    /// The Lease's resourceVersion, which changes on every renewal.
     pub(super) version: Version,
-    /// Empty once it is released.
+    /// The Lease's `holderIdentity`, which is empty if the Lease has been released.
     pub(super) holder: String,
+    /// The Lease's `leaseDurationSeconds`.
     pub(super) duration: Duration,
 }
 
-/// Tells whether a Lease is held, by watching it change.
+/// Works out whether a Lease is held from how long it has stayed unchanged, by the local clock.
 #[derive(Default)]
-pub(super) struct Observer(Option<(Record, Instant)>);
+pub(super) struct Observer {
+    latest: Option<Observation>,
+}
+
+/// One state of a Lease, and the time at which this replica first saw that state.
+struct Observation {
+    lease: Record,
+    first_seen: Instant,
+}
+
+/// The replica that holds a Lease.
+pub(super) struct Holder<'a> {
+    pub(super) identity: &'a str,
+    /// When the Lease becomes free, unless the holder renews it first.
+    pub(super) expiry: Instant,
+}
 
 impl Observer {
-    /// `now` is when the read returned. A Lease that has been deleted is held until it would have run out.
+    /// Records the Lease as it was in a response that arrived at `now`.
+    ///
+    /// `None` means that the Lease does not exist, and is ignored. The holder of a deleted Lease
+    /// may still be leading, so the Lease counts as held until it would have expired.
     pub(super) fn observe(&mut self, lease: Option<&Record>, now: Instant) {
-        if let Some(lease) =
-            lease.filter(|lease| self.0.as_ref().is_none_or(|(seen, _)| seen != *lease))
-        {
-            self.0 = Some((lease.clone(), now));
+        let Some(lease) = lease else {
+            return;
+        };
+        let previous = self.latest.as_ref().map(|latest| &latest.lease);
+        if previous != Some(lease) {
+            self.latest = Some(Observation {
+                lease: lease.clone(),
+                first_seen: now,
+            });
         }
     }
 
-    /// The holder, and when its time runs out if nothing changes.
-    pub(super) fn holder(&self, now: Instant) -> Option<(&str, Instant)> {
-        let (lease, since) = self.0.as_ref()?;
-        Some((&*lease.holder, after(*since, lease.duration)))
-            .filter(|(holder, until)| !holder.is_empty() && now < *until)
+    /// Returns the holder of the Lease, or `None` if the Lease has expired, has been released or
+    /// has never been seen.
+    pub(super) fn holder(&self, now: Instant) -> Option<Holder<'_>> {
+        let Observation { lease, first_seen } = self.latest.as_ref()?;
+        let expiry = after(*first_seen, lease.duration);
+        if lease.holder.is_empty() || now >= expiry {
+            return None;
+        }
+        Some(Holder {
+            identity: &lease.holder,
+            expiry,
+        })
     }
 }
 
+/// Decides when one replica may write the Lease, and until when that replica leads.
 pub(super) struct Machine {
+    /// The `holderIdentity` that this replica writes.
     pub(super) identity: String,
     pub(super) observer: Observer,
+    /// How long this replica leads after it has sent a write that succeeds.
     renew_deadline: Duration,
+    /// This replica's latest period of unbroken leadership, which may have expired.
     term: Option<Term>,
-    terms: u64,
+    /// How many terms this replica has started, which is also the number of its latest term.
+    terms_started: u64,
 }
 
 impl Machine {
@@ -56,33 +97,42 @@ impl Machine {
             observer: Observer::default(),
             renew_deadline,
             term: None,
-            terms: 0,
+            terms_started: 0,
         }
     }
 
+    /// Returns this replica's term of leadership, or `None` if it is not the leader at `now`.
     pub(super) fn term(&self, now: Instant) -> Option<Term> {
         self.term.filter(|term| now < term.until)
     }
 
-    /// Takes in a read, and says whether to write the Lease as ours, locked on what was read.
+    /// Records a read of the Lease, and returns `true` if this replica may write itself as the
+    /// holder. That write must have the resourceVersion that was read as its precondition.
+    ///
+    /// If the Lease does not name this replica, any term of this replica ends at once.
     pub(super) fn may_write(&mut self, lease: Option<&Record>, now: Instant) -> bool {
         self.observer.observe(lease, now);
-        let may = self
-            .observer
-            .holder(now)
-            .is_none_or(|(holder, _)| holder == self.identity);
         if lease.is_some_and(|lease| lease.holder != self.identity) {
             self.term = None;
         }
-        may
+        match self.observer.holder(now) {
+            Some(holder) => holder.identity == self.identity,
+            None => true,
+        }
     }
 
-    /// Takes in the answer to a write that was sent at `sent`. Only this starts or extends a term.
-    pub(super) fn written(&mut self, lease: &Record, sent: Instant, now: Instant) {
+    /// Records a successful write of the Lease, which was sent at `sent` and answered at `now`.
+    /// Nothing else starts or extends a term.
+    ///
+    /// If the previous term expired before the answer came, a new term starts. Another replica may
+    /// have led in between, so the reconciles of the old term must not resume.
+    pub(super) fn record_write(&mut self, lease: &Record, sent: Instant, now: Instant) {
         self.observer.observe(Some(lease), now);
-        self.terms += u64::from(self.term(now).is_none());
+        if self.term(now).is_none() {
+            self.terms_started += 1;
+        }
         self.term = Some(Term {
-            number: self.terms,
+            number: self.terms_started,
             until: after(sent, self.renew_deadline),
         });
     }
@@ -97,150 +147,208 @@ mod tests {
 
     use super::*;
 
-    /// Where a candidate is in its round. Any time can pass between two stages.
-    enum Stage {
-        Idle,
-        Read(Option<Record>),
-        Sent(Option<Version>, Instant),
-        Landed(Record, Instant),
+    /// The lease duration of each simulated candidate, in seconds.
+    const LEASE_SECONDS: [u64; 3] = [15, 4, 30];
+
+    fn lease_duration(who: usize) -> Duration {
+        Duration::from_secs(LEASE_SECONDS[who])
     }
 
+    /// How far a candidate has got in one attempt on the Lease. Any amount of time can go by
+    /// between two stages.
+    enum Stage {
+        Idle,
+        /// The server has answered a read, and the candidate has not seen the answer yet.
+        Read(Option<Record>),
+        /// The candidate has sent a write, and the server has not received it yet.
+        Sent {
+            write: Write,
+            sent: Instant,
+        },
+        /// The server has stored the write, and the candidate has not seen the answer yet.
+        Stored {
+            lease: Record,
+            sent: Instant,
+        },
+    }
+
+    /// A request to make the candidate `who` the holder of the Lease.
+    struct Write {
+        who: usize,
+        /// The resourceVersion that the Lease must have, or `None` to create the Lease.
+        precondition: Option<Version>,
+    }
+
+    struct Candidate {
+        machine: Machine,
+        stage: Stage,
+    }
+
+    /// A simulated API server with one Lease, and the candidates that compete for that Lease.
     struct World {
         now: Instant,
         lease: Option<Record>,
-        versions: u64,
-        candidates: Vec<(Machine, Stage)>,
-        /// Writes that their senders gave up on, which may still land.
-        strays: Vec<(usize, Option<Version>)>,
+        last_version: u64,
+        candidates: Vec<Candidate>,
+        /// Writes that their senders have given up on, but that may still reach the server.
+        abandoned: Vec<Write>,
     }
 
     impl World {
-        /// Their durations differ, and each has a deadline just short of its own.
-        fn duration(who: usize) -> Duration {
-            Duration::from_secs([15, 4, 30][who])
-        }
-
         fn new() -> Self {
-            let candidate = |who: usize| {
-                (
-                    Machine::new(
-                        who.to_string(),
-                        Self::duration(who) - Duration::from_secs(1),
-                    ),
-                    Stage::Idle,
-                )
-            };
+            let mut candidates = Vec::new();
+            for who in 0..LEASE_SECONDS.len() {
+                // This is the longest renew deadline that the settings accept.
+                let renew_deadline = lease_duration(who) - Duration::from_secs(1);
+                candidates.push(Candidate {
+                    machine: Machine::new(who.to_string(), renew_deadline),
+                    stage: Stage::Idle,
+                });
+            }
             Self {
                 now: Instant::now(),
                 lease: None,
-                versions: 0,
-                candidates: (0..3).map(candidate).collect(),
-                strays: Vec::new(),
+                last_version: 0,
+                candidates,
+                abandoned: Vec::new(),
             }
         }
 
-        fn land(&mut self, who: usize, lock: Option<Version>) -> Option<Record> {
-            if self.lease.as_ref().map(|lease| &lease.version) != lock.as_ref() {
+        /// Lets the server receive `write`. Returns the new Lease, or `None` on a conflict.
+        fn receive(&mut self, write: Write) -> Option<Record> {
+            let version = self.lease.as_ref().map(|lease| &lease.version);
+            if version != write.precondition.as_ref() {
                 return None;
             }
-            self.versions += 1;
+            self.last_version += 1;
             self.lease = Some(Record {
-                version: self.versions.to_string().as_str().into(),
-                holder: who.to_string(),
-                duration: Self::duration(who),
+                version: self.last_version.to_string().as_str().into(),
+                holder: write.who.to_string(),
+                duration: lease_duration(write.who),
             });
             self.lease.clone()
         }
 
-        fn advance(&mut self, who: usize, lost: bool) {
-            let now = self.now;
-            self.candidates[who].1 =
-                match std::mem::replace(&mut self.candidates[who].1, Stage::Idle) {
-                    Stage::Sent(lock, _) if lost => {
-                        self.strays.push((who, lock));
-                        Stage::Idle
-                    }
-                    _ if lost => Stage::Idle,
-                    Stage::Idle => Stage::Read(self.lease.clone()),
-                    Stage::Read(lease) if self.candidates[who].0.may_write(lease.as_ref(), now) => {
-                        Stage::Sent(lease.map(|lease| lease.version), now)
-                    }
-                    Stage::Read(_) => Stage::Idle,
-                    Stage::Sent(lock, sent) => self
-                        .land(who, lock)
-                        .map_or(Stage::Idle, |lease| Stage::Landed(lease, sent)),
-                    Stage::Landed(lease, sent) => {
-                        self.candidates[who].0.written(&lease, sent, now);
-                        Stage::Idle
-                    }
-                };
+        fn take_stage(&mut self, who: usize) -> Stage {
+            std::mem::replace(&mut self.candidates[who].stage, Stage::Idle)
         }
 
+        /// Moves the candidate `who` to the next stage of its attempt.
+        fn advance(&mut self, who: usize) {
+            let now = self.now;
+            let next = match self.take_stage(who) {
+                Stage::Idle => Stage::Read(self.lease.clone()),
+                Stage::Read(lease) => {
+                    if self.candidates[who].machine.may_write(lease.as_ref(), now) {
+                        let precondition = lease.map(|lease| lease.version);
+                        let write = Write { who, precondition };
+                        Stage::Sent { write, sent: now }
+                    } else {
+                        Stage::Idle
+                    }
+                }
+                Stage::Sent { write, sent } => match self.receive(write) {
+                    Some(lease) => Stage::Stored { lease, sent },
+                    None => Stage::Idle,
+                },
+                Stage::Stored { lease, sent } => {
+                    self.candidates[who].machine.record_write(&lease, sent, now);
+                    Stage::Idle
+                }
+            };
+            self.candidates[who].stage = next;
+        }
+
+        /// Makes the candidate `who` give up its attempt, as it does when a request times out.
+        fn abandon(&mut self, who: usize) {
+            if let Stage::Sent { write, .. } = self.take_stage(who) {
+                self.abandoned.push(write);
+            }
+        }
+
+        /// Lets the server receive the write that was abandoned last, if there is one.
+        fn receive_abandoned(&mut self) {
+            if let Some(write) = self.abandoned.pop() {
+                self.receive(write);
+            }
+        }
+
+        /// Counts the candidates that believe that they are the leader.
         fn leaders(&self) -> usize {
             self.candidates
                 .iter()
-                .filter(|(machine, _)| machine.term(self.now).is_some())
+                .filter(|candidate| candidate.machine.term(self.now).is_some())
                 .count()
         }
     }
 
     proptest! {
-        #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config {
+            cases: 400,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
 
         #[test]
         fn with_slow_lost_and_conflicting_calls_two_never_lead_and_in_the_end_one_does(
             steps in prop::collection::vec((0..3usize, 0..20u8, 0..9000u64), 0..400),
         ) {
             let mut world = World::new();
-            for (who, what, millis) in steps {
-                match what {
+            for (who, action, millis) in steps {
+                match action {
                     0..4 => world.now += Duration::from_millis(millis),
-                    4 => world.advance(who, true),
-                    5 => _ = world.strays.pop().map(|(who, lock)| world.land(who, lock)),
-                    _ => world.advance(who, false),
+                    4 => world.abandon(who),
+                    5 => world.receive_abandoned(),
+                    _ => world.advance(who),
                 }
                 prop_assert!(world.leaders() <= 1);
             }
+
+            // The faults are over. Each candidate now goes through all four stages every second,
+            // so there must be a leader soon after the longest lease duration.
             for second in 0..60 {
                 world.now += Duration::from_secs(1);
-                (0..12).for_each(|step| world.advance(step / 4, false));
-                prop_assert!(world.leaders() <= 1 && (second < 40 || world.leaders() == 1));
+                for who in 0..LEASE_SECONDS.len() {
+                    for _ in 0..4 {
+                        world.advance(who);
+                    }
+                }
+                prop_assert!(world.leaders() <= 1);
+                if second >= 40 {
+                    prop_assert_eq!(world.leaders(), 1);
+                }
             }
+        }
+    }
+
+    fn lease_held_by(holder: &str) -> Record {
+        Record {
+            version: "1".into(),
+            holder: holder.into(),
+            duration: Duration::from_secs(15),
         }
     }
 
     #[test]
     fn a_deleted_lease_is_not_free_before_it_would_have_run_out() {
-        let (now, mut machine) = (
-            Instant::now(),
-            Machine::new("us".into(), Duration::from_secs(10)),
-        );
-        let theirs = Record {
-            version: "1".into(),
-            holder: "them".into(),
-            duration: Duration::from_secs(15),
-        };
-        assert!(!machine.may_write(Some(&theirs), now));
+        let now = Instant::now();
+        let mut machine = Machine::new("us".into(), Duration::from_secs(10));
+        assert!(!machine.may_write(Some(&lease_held_by("them")), now));
         assert!(!machine.may_write(None, now + Duration::from_secs(14)));
         assert!(machine.may_write(None, now + Duration::from_secs(15)));
     }
 
     #[test]
     fn a_renewal_after_the_deadline_starts_a_new_term() {
-        let (now, mut machine) = (
-            Instant::now(),
-            Machine::new("us".into(), Duration::from_secs(10)),
-        );
-        let ours = Record {
-            version: "1".into(),
-            holder: "us".into(),
-            duration: Duration::from_secs(15),
-        };
-        let numbers = [0, 9, 19].map(|second| {
+        let now = Instant::now();
+        let mut machine = Machine::new("us".into(), Duration::from_secs(10));
+        let mut term_numbers = Vec::new();
+        for second in [0, 9, 19] {
             let at = now + Duration::from_secs(second);
-            machine.written(&ours, at, at);
-            machine.term(at).unwrap().number
-        });
-        assert_eq!(numbers, [1, 1, 2]);
+            machine.record_write(&lease_held_by("us"), at, at);
+            term_numbers.push(machine.term(at).unwrap().number);
+        }
+        assert_eq!(term_numbers, [1, 1, 2]);
     }
 }

@@ -1,4 +1,7 @@
-//! A read-only page that says why each primary is as it is.
+//! Serves the inspector, a read-only web page that explains the state of each primary.
+//!
+//! `server.rs` has the HTTP routes, `view.rs` builds the JSON that they return, and `page.js` draws
+//! that JSON in the browser.
 
 #[cfg(feature = "admin")]
 mod server;
@@ -6,4 +9,4 @@ mod server;
 mod view;
 
 #[cfg(feature = "admin")]
-pub(crate) use server::routes;
+pub(super) use server::routes;

@@ -1,66 +1,49 @@
+//! Defines the inspector's HTTP routes and security headers.
+
+use std::net::IpAddr;
+
 use axum::{
     Json, Router,
     extract::{Query, Request, State},
     http::{HeaderValue, StatusCode, header, uri::Authority},
     middleware::{Next, from_fn},
     response::{IntoResponse, Response},
-    routing::get,
+    routing::{MethodRouter, get},
 };
 use serde::Deserialize;
 
 use super::view;
 use crate::{object::Key, operator::Operator};
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; frame-ancestors 'none'";
+/// The Content-Security-Policy of the inspector. The page may load only its own script, style sheet
+/// and JSON, and no other page may put it in a frame.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    connect-src 'self'; base-uri 'none'; frame-ancestors 'none'";
 
+/// The query parameters of the two JSON endpoints. A parameter that is missing is empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Question {
+struct Params {
+    /// For `/api/overview`, the text that the `namespace/name` of a listed primary must contain.
     search: String,
+    /// For `/api/object`, the name of the primary's controller.
     controller: String,
+    /// For `/api/object`, the primary's namespace, which is empty if it is cluster-scoped.
     namespace: String,
+    /// For `/api/object`, the primary's name.
     name: String,
 }
 
-pub(crate) fn routes(operator: Operator, on_loopback: bool) -> Router {
-    let file = |media_type: &'static str, text: &'static str| {
-        get(([(header::CONTENT_TYPE, media_type)], text))
-    };
-    let overview = async |State(operator): State<Operator>, Query(question): Query<Question>| {
-        let overview = operator
-            .current()
-            .map(|run| view::overview(&run, question.search.trim()));
-        overview.map(Json).ok_or((
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the operator is not running",
-        ))
-    };
-    let object = async |State(operator): State<Operator>, Query(question): Query<Question>| {
-        let key = Key::new(
-            Some(&*question.namespace).filter(|namespace| !namespace.is_empty()),
-            &question.name,
-        );
-        let object = operator
-            .current()
-            .and_then(|run| view::object(&run, &question.controller, &key));
-        object.map(Json).ok_or((
-            StatusCode::NOT_FOUND,
-            "the controller knows no such primary",
-        ))
-    };
+/// Returns the inspector's routes. `on_loopback` says whether the server listens on a loopback
+/// address, in which case requests for other host names are refused.
+pub(in crate::operator) fn routes(operator: Operator, on_loopback: bool) -> Router {
+    let html = static_file("text/html; charset=utf-8", include_str!("page.html"));
+    let css = static_file("text/css; charset=utf-8", include_str!("page.css"));
+    let script = static_file("text/javascript; charset=utf-8", include_str!("page.js"));
     Router::new()
-        .route(
-            "/",
-            file("text/html; charset=utf-8", include_str!("page.html")),
-        )
-        .route(
-            "/page.css",
-            file("text/css; charset=utf-8", include_str!("page.css")),
-        )
-        .route(
-            "/page.js",
-            file("text/javascript; charset=utf-8", include_str!("page.js")),
-        )
+        .route("/", html)
+        .route("/page.css", css)
+        .route("/page.js", script)
         .route("/api/overview", get(overview))
         .route("/api/object", get(object))
         .layer(from_fn(move |request, next| {
@@ -69,31 +52,64 @@ pub(crate) fn routes(operator: Operator, on_loopback: bool) -> Router {
         .with_state(operator)
 }
 
+fn static_file(media_type: &'static str, text: &'static str) -> MethodRouter<Operator> {
+    get(([(header::CONTENT_TYPE, media_type)], text))
+}
+
+/// Answers `/api/overview` with a summary of every controller.
+async fn overview(State(operator): State<Operator>, Query(params): Query<Params>) -> Response {
+    let Some(run) = operator.current() else {
+        let reason = "the operator is not running";
+        return (StatusCode::SERVICE_UNAVAILABLE, reason).into_response();
+    };
+    Json(view::overview(&run, params.search.trim())).into_response()
+}
+
+/// Answers `/api/object` with the details of one primary.
+async fn object(State(operator): State<Operator>, Query(params): Query<Params>) -> Response {
+    let namespace = match params.namespace.as_str() {
+        "" => None,
+        namespace => Some(namespace),
+    };
+    let key = Key::new(namespace, &params.name);
+    let details = operator
+        .current()
+        .and_then(|run| view::object(&run, &params.controller, &key));
+    let Some(details) = details else {
+        let reason = "the controller knows no such primary";
+        return (StatusCode::NOT_FOUND, reason).into_response();
+    };
+    Json(details).into_response()
+}
+
+/// Protects a loopback inspector from DNS rebinding, and adds security headers to each page served.
 async fn guard(request: Request, next: Next, on_loopback: bool) -> Response {
-    // Otherwise any web page could read it, through a name that it points at 127.0.0.1.
-    let host = request
-        .headers()
-        .get(header::HOST)
-        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let is_local = host.is_some_and(|at| {
-        at.host() == "localhost"
-            || at
-                .host()
-                .trim_matches(['[', ']'])
-                .parse::<std::net::IpAddr>()
-                .is_ok()
-    });
-    if on_loopback && !is_local {
+    // Without this check, any web site could point its own host name at 127.0.0.1, and then read
+    // the inspector through the browser of a developer who visits that site.
+    if on_loopback && !is_for_localhost_or_ip(&request) {
         return (StatusCode::FORBIDDEN, "ask for localhost or an IP address").into_response();
     }
     let mut response = next.run(request).await;
-    let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
-    ];
+    ] {
+        let value = HeaderValue::from_static(value);
+        response.headers_mut().insert(name, value);
+    }
     response
-        .headers_mut()
-        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
+}
+
+/// Returns `true` if the `Host` header of `request` is `localhost` or an IP address.
+fn is_for_localhost_or_ip(request: &Request) -> bool {
+    let Some(header) = request.headers().get(header::HOST) else {
+        return false;
+    };
+    let Ok(authority) = Authority::try_from(header.as_bytes()) else {
+        return false;
+    };
+    let host = authority.host();
+    // An IPv6 address is written in brackets.
+    host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }

@@ -1,218 +1,305 @@
-//! The JSON behind the page.
+//! Builds the JSON that the inspector's page displays.
+
+use std::cmp::Ordering;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::pass::{History, Progress};
 use crate::{
     controller::RunningController,
     object::Key,
-    operator::{Run, SourceState},
-    pass::ControllerState,
+    operator::{Health, Run, SourceHealth, SourceState},
+    pass::{ControllerState, History, Progress},
     queue::{EntryView, Purpose},
     stack::Declaration,
 };
 
-/// How many objects of one controller a page lists.
-const ROWS: usize = 100;
+/// The most primaries, and the most sources, that the overview lists for one controller.
+const MAX_ROWS: usize = 100;
 
-/// In the order in which they are listed.
+/// What is happening to a primary. The overview lists primaries in the order of these variants, so
+/// that those which need attention come first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum State {
+    /// The object does not deserialize into its Rust type, so it is not reconciled.
     Undecodable,
+    /// A reconcile has failed, and none has succeeded since.
     Failing,
+    /// A reconcile is running now.
     Running,
+    /// The next reconcile is held back, the object is terminating, or part of its workflow is held
+    /// up.
     Waiting,
+    /// A reconcile is due, and has not started yet.
     Queued,
+    /// There is nothing to do until the next change or timer.
     Settled,
 }
 
-struct Row {
-    state: State,
-    entry: EntryView,
-    running_since: Option<Instant>,
+impl State {
+    /// Returns the word that the page shows for this state. `page.js` picks a colour by this word.
+    fn label(self) -> &'static str {
+        match self {
+            Self::Undecodable => "undecodable",
+            Self::Failing => "failing",
+            Self::Running => "running",
+            Self::Waiting => "waiting",
+            Self::Queued => "queued",
+            Self::Settled => "settled",
+        }
+    }
 }
 
-/// Lists the primaries that need a look first, and then the rest, of those whose keys hold `search`.
+/// Returns the JSON of the overview page, which summarises each controller.
+///
+/// Only primaries whose `namespace/name` contains `search` are listed, but all are counted.
 pub(super) fn overview(run: &Run, search: &str) -> Value {
     let health = run.health();
-    let sources_of = |controller: &str| -> Value {
-        let source = |source: &crate::operator::SourceHealth| {
-            let state = match source.state {
-                SourceState::Healthy => "healthy",
-                SourceState::NotInstalled => "not installed",
-                SourceState::Unsynced => "unsynced",
-                SourceState::Forbidden => "forbidden",
-                SourceState::OutOfContact => "out of contact",
-            };
-            json!({"source": source.source, "state": state, "error": source.error})
-        };
-        // Those at fault first, since there may be one for each of thousands of namespaces.
-        let mut own: Vec<_> = health
-            .sources
-            .iter()
-            .filter(|source| source.controller == controller)
-            .collect();
-        own.sort_by_key(|source| source.state == SourceState::Healthy);
-        own.into_iter().take(ROWS).map(source).collect()
-    };
-    let controller = |running: &RunningController| {
-        let shared = &running.state;
-        let mut rows = rows(shared, |_| true);
-        let count = |state| rows.iter().filter(|row| row.state == state).count();
-        let counts = json!({
-            "primaries": rows.len(), "failing": count(State::Failing), "undecodable": count(State::Undecodable),
-            "waiting": count(State::Waiting), "running": count(State::Running), "queued": count(State::Queued),
-        });
-        rows.retain(|row| search.is_empty() || row.key().to_string().contains(search));
-        let (found, order) = (rows.len(), |a: &Row, b: &Row| {
-            (a.state, a.key()).cmp(&(b.state, b.key()))
-        });
-        if found > ROWS {
-            rows.select_nth_unstable_by(ROWS, order);
-            rows.truncate(ROWS);
-        }
-        rows.sort_unstable_by(order);
-        json!({
-            "name": shared.name,
-            "kind": shared.sources.primary.name(),
-            "stack": running.order.layers().iter().map(Declaration::name).collect::<Vec<_>>(),
-            "sources": sources_of(&shared.name),
-            "counts": counts,
-            "found": found,
-            "objects": rows.iter().map(Row::summary).collect::<Value>(),
-        })
-    };
-    let (ready, controllers): (_, Value) = (
-        health.is_ready(),
-        run.controllers.iter().map(controller).collect(),
-    );
-    json!({"operator": run.name, "ready": ready, "leading": health.leading, "controllers": controllers})
+    let controllers: Value = run
+        .controllers
+        .iter()
+        .map(|controller| controller_summary(controller, &health, search))
+        .collect();
+    json!({
+        "operator": run.name,
+        "ready": health.is_ready(),
+        "leading": health.leading,
+        "controllers": controllers,
+    })
 }
 
+/// Returns one controller's part of the overview page.
+fn controller_summary(controller: &RunningController, health: &Health, search: &str) -> Value {
+    let state = &controller.state;
+    let mut rows = rows(state, |_| true);
+    let count = |state| rows.iter().filter(|row| row.state == state).count();
+    let counts = json!({
+        "primaries": rows.len(),
+        "failing": count(State::Failing),
+        "undecodable": count(State::Undecodable),
+        "waiting": count(State::Waiting),
+        "running": count(State::Running),
+        "queued": count(State::Queued),
+    });
+
+    if !search.is_empty() {
+        rows.retain(|row| row.key().to_string().contains(search));
+    }
+    let found = rows.len();
+    // Selecting the first rows before sorting avoids a sort of every primary in a large cluster.
+    if found > MAX_ROWS {
+        rows.select_nth_unstable_by(MAX_ROWS, Row::display_order);
+        rows.truncate(MAX_ROWS);
+    }
+    rows.sort_unstable_by(Row::display_order);
+
+    json!({
+        "name": state.name,
+        "kind": state.sources.primary.name(),
+        "stack": controller.order.layers().iter().map(Declaration::name).collect::<Vec<_>>(),
+        "sources": source_summaries(health, &state.name),
+        "counts": counts,
+        "found": found,
+        "objects": rows.iter().map(Row::summary).collect::<Value>(),
+    })
+}
+
+/// Lists the watches, pollers and other sources of the controller named `controller`.
+fn source_summaries(health: &Health, controller: &str) -> Value {
+    let mut sources: Vec<&SourceHealth> = health
+        .sources
+        .iter()
+        .filter(|source| source.controller == controller)
+        .collect();
+    // A controller may have a watch in each of thousands of namespaces. The healthy ones go last,
+    // so that cutting the list short does not hide the others.
+    sources.sort_by_key(|source| source.state == SourceState::Healthy);
+    sources.truncate(MAX_ROWS);
+
+    let mut summaries = Vec::new();
+    for source in sources {
+        summaries.push(json!({
+            "source": source.source,
+            "state": source.state.label(),
+            "error": source.error,
+        }));
+    }
+    Value::Array(summaries)
+}
+
+/// Returns the JSON of one primary's page, or `None` if the controller or the primary is unknown.
 pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
-    let shared = run
+    let state = run
         .controllers
         .iter()
         .map(|running| &running.state)
-        .find(|shared| shared.name == controller)?;
-    let row = rows(shared, |other| other == key)
+        .find(|state| state.name == controller)?;
+    // If an object was deleted and re-created, the queue can hold both uids under one key. The page
+    // shows the one that needs more attention.
+    let row = rows(state, |other| other == key)
         .into_iter()
         .min_by_key(|row| row.state)?;
-    let (mut view, object) = (row.summary(), &row.entry.object);
-    let next = row.entry.next.map(|(at, purpose)| {
-        let why = match purpose {
-            Purpose::Requeue => "the last pass asked for a requeue",
-            Purpose::Retry => "a retry",
-            Purpose::Asked => "a layer or a node asked to be woken",
-            Purpose::Interval => "the maximum interval",
-            Purpose::Held => "its triggers are deferred or debounced",
-        };
-        json!({"seconds": at.saturating_duration_since(Instant::now()).as_secs_f64(), "why": why})
+
+    let mut view = row.summary();
+    let object = &row.entry.object;
+    let next = row
+        .entry
+        .next
+        .map(|(at, purpose)| next_reconcile(at, purpose));
+    let details = json!({
+        "operator": run.name,
+        "controller": controller,
+        "kind": object.target().kind().name(),
+        "uid": object.uid(),
+        "generation": object.generation(),
+        "terminating": object.is_terminating(),
+        "next": next,
+        "history": row.read_history(History::clone),
     });
-    let more = json!({
-        "operator": run.name, "controller": controller, "kind": object.target().kind().name(), "uid": object.uid(),
-        "generation": object.generation(), "terminating": object.is_terminating(), "next": next,
-        "history": row.history(History::clone),
-    });
-    json_patch::merge(&mut view, &more);
+    json_patch::merge(&mut view, &details);
     Some(view)
 }
 
-fn rows(shared: &ControllerState, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
-    let classify = |(entry, running_since): (EntryView, Option<Instant>)| {
-        let mut row = Row {
+/// Describes a reconcile that is scheduled for `at`: how far off it is, and why it is scheduled.
+fn next_reconcile(at: Instant, purpose: Purpose) -> Value {
+    let why = match purpose {
+        Purpose::Requeue => "the last pass asked for a requeue",
+        Purpose::Retry => "a retry",
+        Purpose::Asked => "a layer or a node asked to be woken",
+        Purpose::Interval => "the maximum interval",
+        Purpose::Held => "its triggers are deferred or debounced",
+    };
+    let seconds = at.saturating_duration_since(Instant::now()).as_secs_f64();
+    json!({"seconds": seconds, "why": why})
+}
+
+/// Returns a row for each primary of `controller` whose key `filter` accepts.
+fn rows(controller: &ControllerState, filter: impl Fn(&Key) -> bool) -> Vec<Row> {
+    // The entries are copied out, so that the queue is not locked while they are classified.
+    let entries = controller.queue.with(|queue, now| queue.views(filter, now));
+    entries
+        .into_iter()
+        .map(|(entry, running_since)| Row::new(entry, running_since))
+        .collect()
+}
+
+/// One primary, as the inspector lists it.
+struct Row {
+    state: State,
+    /// A copy of the primary's entry in the controller's queue.
+    entry: EntryView,
+    /// When the running reconcile started, or `None` if no reconcile is running.
+    running_since: Option<Instant>,
+}
+
+impl Row {
+    fn new(entry: EntryView, running_since: Option<Instant>) -> Self {
+        let mut row = Self {
             state: State::Settled,
             entry,
             running_since,
         };
-        row.state = match &row.entry {
-            EntryView {
-                is_undecodable: true,
-                ..
-            } => State::Undecodable,
-            EntryView { failures: 1.., .. } => State::Failing,
-            _ if running_since.is_some() => State::Running,
-            EntryView {
-                triggers: 1..,
-                next: None,
-                ..
-            } => State::Queued,
-            EntryView { triggers: 1.., .. } => State::Waiting,
-            EntryView { object, .. } if object.is_terminating() => State::Waiting,
-            _ if row.history(|history| history.graph.iter().any(|part| part.detail.is_some())) => {
-                State::Waiting
-            }
-            _ => State::Settled,
-        };
+        row.state = row.classify();
         row
-    };
-    shared
-        .queue
-        .with(|queue, now| queue.views(filter, now))
-        .into_iter()
-        .map(classify)
-        .collect()
-}
+    }
 
-impl Row {
+    /// Works out the primary's state from its queue entry and from the progress of its workflow.
+    fn classify(&self) -> State {
+        let entry = &self.entry;
+        let is_triggered = entry.triggers > 0;
+        if entry.is_undecodable {
+            State::Undecodable
+        } else if entry.failures > 0 {
+            State::Failing
+        } else if self.running_since.is_some() {
+            State::Running
+        } else if is_triggered && entry.next.is_none() {
+            State::Queued
+        } else if is_triggered || entry.object.is_terminating() || self.read_history(is_held_up) {
+            State::Waiting
+        } else {
+            State::Settled
+        }
+    }
+
     fn key(&self) -> &Key {
         self.entry.object.key()
     }
 
-    fn history<T: Default>(&self, look: impl FnOnce(&History) -> T) -> T {
-        self.entry
-            .state
-            .get::<Mutex<History>>()
-            .map(|history| look(&history.lock()))
-            .unwrap_or_default()
+    /// Orders rows by state, and then by namespace and name.
+    fn display_order(&self, other: &Self) -> Ordering {
+        (self.state, self.key()).cmp(&(other.state, other.key()))
     }
 
-    fn summary(&self) -> Value {
-        let held_up = |history: &History| {
-            // A part that is blocked only passes on what holds up another.
-            let causes = history
-                .graph
-                .iter()
-                .filter(|part| part.outcome != Progress::BLOCKED);
-            causes
-                .filter_map(|part| Some(format!("{}: {}", part.name, part.detail.as_ref()?)))
-                .next()
-        };
-        let (state, why) = match self.state {
-            // The decoder's own words quote the object.
-            State::Undecodable => (
-                "undecodable",
-                Some("it does not fit its Rust type; the log says where".into()),
-            ),
-            State::Failing => (
-                "failing",
-                self.history(|history| history.passes.iter().find_map(|pass| pass.error.clone())),
-            ),
-            State::Running => (
-                "running",
-                self.running_since
-                    .map(|since| format!("for {:.1?}", since.elapsed())),
-            ),
-            State::Waiting if self.entry.triggers > 0 => {
-                ("waiting", Some("its next pass is held back".into()))
-            }
-            State::Waiting => (
-                "waiting",
-                self.history(held_up)
-                    .or(Some("it is terminating, and finalizers hold it".into())),
-            ),
-            State::Queued => ("queued", None),
-            State::Settled
-                if self.history(|history| history.passes.front().map(|pass| pass.outcome))
-                    == Some("skipped") =>
-            {
-                ("settled", Some("a layer skipped its last pass".into()))
-            }
-            State::Settled => ("settled", None),
-        };
-        let (key, failures) = (self.key(), self.entry.failures);
-        json!({"namespace": key.namespace(), "name": key.name(), "state": state, "why": why, "failures": failures})
+    /// Calls `read` with the record of the primary's latest reconciles. Returns the default value
+    /// if this replica has not reconciled the primary yet.
+    fn read_history<T: Default>(&self, read: impl FnOnce(&History) -> T) -> T {
+        match self.entry.state.get::<Mutex<History>>() {
+            Some(history) => read(&history.lock()),
+            None => T::default(),
+        }
     }
+
+    /// Returns the JSON of the primary's line in the overview.
+    fn summary(&self) -> Value {
+        json!({
+            "namespace": self.key().namespace(),
+            "name": self.key().name(),
+            "state": self.state.label(),
+            "why": self.reason(),
+            "failures": self.entry.failures,
+        })
+    }
+
+    /// Explains in one line why the primary is in its state, if there is anything to explain.
+    fn reason(&self) -> Option<String> {
+        match self.state {
+            // The deserializer's error is not shown, because it quotes the object's contents.
+            State::Undecodable => Some("it does not fit its Rust type; the log says where".into()),
+            State::Failing => self.read_history(latest_error),
+            State::Running => {
+                let elapsed = self.running_since?.elapsed();
+                Some(format!("for {elapsed:.1?}"))
+            }
+            State::Waiting if self.entry.triggers > 0 => Some("its next pass is held back".into()),
+            State::Waiting => self
+                .read_history(cause_of_delay)
+                .or_else(|| Some("it is terminating, and finalizers hold it".into())),
+            State::Settled if self.read_history(was_last_skipped) => {
+                Some("a layer skipped its last pass".into())
+            }
+            State::Queued | State::Settled => None,
+        }
+    }
+}
+
+/// Returns `true` if any part of the primary's workflow reports that something holds it up.
+fn is_held_up(history: &History) -> bool {
+    history.graph.iter().any(|part| part.detail.is_some())
+}
+
+/// Names the first part of the primary's workflow that is held up, and says what holds it up.
+fn cause_of_delay(history: &History) -> Option<String> {
+    for part in &history.graph {
+        // A blocked part only waits for another part, and that other part is the cause.
+        if part.outcome == Progress::BLOCKED {
+            continue;
+        }
+        if let Some(detail) = &part.detail {
+            return Some(format!("{}: {detail}", part.name));
+        }
+    }
+    None
+}
+
+/// Returns the error of the most recent reconcile that failed.
+fn latest_error(history: &History) -> Option<String> {
+    history.passes.iter().find_map(|pass| pass.error.clone())
+}
+
+/// Returns `true` if a layer skipped the most recent reconcile in `history`.
+fn was_last_skipped(history: &History) -> bool {
+    let latest = history.passes.front();
+    latest.is_some_and(|pass| pass.outcome == "skipped")
 }

@@ -1,0 +1,128 @@
+//! Runs an operator's controllers while this replica is allowed to reconcile.
+
+use std::{pin::pin, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
+use tokio::{sync::watch, time::sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::{Operator, Run};
+use crate::{
+    error::Error,
+    pass::{LeaderPermit, LeaseStatus},
+};
+
+/// How long a standby keeps a primary in its queue after the primary has gone.
+///
+/// The leader may die before it reconciles the deletion, and then the standby has to. A standby
+/// does not work off its queue, so without this limit such entries would pile up for ever.
+const DEPARTED_RETENTION: Duration = Duration::from_secs(300);
+
+impl Run {
+    /// Runs every controller until `stop` is cancelled and the running reconciles have drained.
+    ///
+    /// If a controller fails, the others are stopped and drained, and the first error is returned.
+    pub(super) async fn lead(
+        &self,
+        operator: &Operator,
+        permit: LeaderPermit,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let mut running = FuturesUnordered::new();
+        for (pipeline, controller) in operator.pipelines.iter().zip(&self.controllers) {
+            let future = pipeline.lead(
+                controller.clone(),
+                permit.clone(),
+                stop.clone(),
+                operator.settings.drain_limit,
+            );
+            running.push(future.boxed());
+        }
+        let mut outcome = Ok(());
+        while let Some(result) = running.next().await {
+            stop.cancel();
+            if outcome.is_ok() {
+                outcome = result;
+            }
+        }
+        outcome
+    }
+
+    /// Runs the controllers whenever this replica holds the Lease, and stands by in between, until
+    /// `stop` is cancelled or a controller fails.
+    pub(super) async fn lead_each_term(
+        &self,
+        operator: &Operator,
+        lease_status: watch::Receiver<LeaseStatus>,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        while let Some(permit) = self.stand_by(lease_status.clone(), stop).await {
+            // The previous leader's last writes may not have reached our caches yet, so every cache
+            // has to list again before a reconcile may rely on it.
+            self.registry.catch_up();
+            self.align_watches();
+            tokio::select! {
+                biased;
+                () = permit.lost() => {
+                    tracing::warn!(
+                        "the Lease was not renewed in time; running passes are cancelled"
+                    );
+                }
+                result = self.lead(operator, permit.clone(), stop) => return result,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until this replica wins the Lease. Returns `None` if `stop` is cancelled first.
+    async fn stand_by(
+        &self,
+        lease_status: watch::Receiver<LeaseStatus>,
+        stop: &CancellationToken,
+    ) -> Option<LeaderPermit> {
+        let mut acquire = pin!(LeaderPermit::acquire(lease_status));
+        loop {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return None,
+                permit = &mut acquire => return Some(permit),
+                () = sleep(DEPARTED_RETENTION) => self.forget_departed(),
+            }
+        }
+    }
+
+    /// Drops the queue entries of primaries that went longer than [`DEPARTED_RETENTION`] ago.
+    fn forget_departed(&self) {
+        for controller in &self.controllers {
+            let queue = &controller.state.queue;
+            queue.with(|queue, now| queue.forget_departed(DEPARTED_RETENTION, now));
+        }
+    }
+
+    /// Runs the controllers of a dry run, and stops them once each primary that existed at the
+    /// start has been reconciled.
+    pub(super) async fn lead_dry_run(
+        &self,
+        operator: &Operator,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let mut endings = Vec::new();
+        for controller in &self.controllers {
+            let state = &controller.state;
+            if let Some(dry_run) = &state.dry_run {
+                dry_run.begin(&state.queue);
+                endings.push(dry_run.until_over(&state.queue));
+            }
+        }
+        // This future never completes, so that `lead` goes on to drain after it is told to stop.
+        let stop_when_over = async {
+            join_all(endings).await;
+            stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            result = self.lead(operator, LeaderPermit::default(), stop) => result,
+            never = stop_when_over => never,
+        }
+    }
+}
