@@ -1,10 +1,13 @@
-//! Asks a cluster whether it has the kinds, and gives the rights, that an operator needs.
+//! Asks a cluster whether it has the kinds and grants the RBAC permissions that an operator needs.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use futures::future::try_join_all;
 
-use super::needs::{Needs, Resource, Rules};
+use super::{
+    needs::{NeededKind, Needs},
+    rules::{Resource, RulesByNamespace},
+};
 use crate::{
     api::Access,
     error::{Error, ErrorKind},
@@ -12,124 +15,176 @@ use crate::{
     operator::Operator,
 };
 
-/// What [`Operator::check`] found. It displays as what is missing, and how to add it.
+/// The kinds and RBAC permissions that [`Operator::check`] found to be missing from a cluster.
+///
+/// Its `Display` output lists everything that is missing, and says how to add it.
 pub struct Check {
-    /// Each with whether the operator brings its CRD.
-    missing_kinds: Vec<(Kind, bool)>,
-    optional_kinds: Vec<Kind>,
-    missing_rights: BTreeMap<Option<String>, Rules>,
+    /// The kinds that the operator requires and the cluster does not serve.
+    missing_kinds: Vec<MissingKind>,
+    /// The kinds that the cluster does not serve, and that the operator can do without.
+    missing_optional_kinds: Vec<Kind>,
+    missing_rules: RulesByNamespace,
+}
+
+/// A kind that an operator requires and the cluster does not serve.
+struct MissingKind {
+    kind: Kind,
+    /// Whether the operator itself ships the CRD of the kind.
+    has_own_crd: bool,
 }
 
 impl Operator {
-    /// Asks the cluster which of the kinds and rights that it needs, with its present settings, its client lacks.
-    /// Asking takes no rights.
+    /// Asks the cluster whether it serves every kind that the operator needs with its present
+    /// settings, and whether the operator's client has every RBAC permission that it needs.
+    ///
+    /// The check uses only discovery and SelfSubjectAccessReviews, which every client may use.
+    ///
+    /// # Errors
+    ///
+    /// A missing kind or permission is not an error here; [`Check::into_result`] makes it one.
+    ///
+    /// - [`ErrorKind::Config`] if a setting or the name of a namespace is invalid, or if a
+    ///   controller was built with [`build_service`](crate::Controller::build_service), which hides
+    ///   the needs of its layers.
+    /// - [`ErrorKind::Forbidden`] if the API server refuses the client's credentials.
+    /// - [`ErrorKind::Unreachable`] or [`ErrorKind::Api`] if a request fails in another way.
+    #[doc(alias = "can-i", alias = "preflight")]
     pub async fn check(&self) -> Result<Check, Error> {
         self.settings.check()?;
-        let (cluster, needs) = (
-            Cluster::new("", self.client.clone()),
-            Needs::of(self, &self.settings, None)?,
-        );
-        let (mut missing_kinds, mut optional_kinds) = (Vec::new(), Vec::new());
-        for (kind, is_optional) in needs.kinds() {
-            match cluster
-                .discover_afresh(kind.api_version(), kind.name())
-                .await
-            {
-                Ok(_) => {}
-                Err(error) if error.kind() != ErrorKind::UnknownKind => return Err(error),
-                Err(_) if is_optional => optional_kinds.push(kind.clone()),
-                Err(_) => missing_kinds.push((kind.clone(), self.crd_of(kind).is_some())),
+        let cluster = Cluster::new("", self.client.clone());
+        let needs = Needs::of(self, &self.settings, None)?;
+
+        let mut missing_kinds = Vec::new();
+        let mut missing_optional_kinds = Vec::new();
+        for NeededKind { kind, is_optional } in needs.kinds() {
+            if is_served(&cluster, kind).await? {
+                continue;
+            }
+            if is_optional {
+                missing_optional_kinds.push(kind.clone());
+            } else {
+                missing_kinds.push(MissingKind {
+                    kind: kind.clone(),
+                    has_own_crd: self.crd_of(kind).is_some(),
+                });
             }
         }
-        let mut missing_rights = BTreeMap::<_, Rules>::new();
-        for (namespace, rules) in needs.rules(self.client.default_namespace()) {
-            for (resource, verbs) in rules.0 {
-                let asked = verbs
-                    .iter()
-                    .map(|verb| is_allowed(&cluster, verb, &resource, namespace.as_deref()));
-                let answers = try_join_all(asked).await?;
-                for (verb, _) in verbs
-                    .into_iter()
-                    .zip(answers)
-                    .filter(|(_, is_allowed)| !is_allowed)
-                {
-                    missing_rights
-                        .entry(namespace.clone())
-                        .or_default()
-                        .0
-                        .entry(resource.clone())
-                        .or_default()
-                        .insert(verb);
-                }
-            }
-        }
+
+        let needed_rules = needs.rules(self.client.default_namespace());
+        let missing_rules = find_missing_rules(&cluster, &needed_rules).await?;
         Ok(Check {
             missing_kinds,
-            optional_kinds,
-            missing_rights,
+            missing_optional_kinds,
+            missing_rules,
         })
     }
 }
 
+/// Asks discovery whether the cluster serves `kind`.
+async fn is_served(cluster: &Cluster, kind: &Kind) -> Result<bool, Error> {
+    let discovery = cluster.discover_afresh(kind.api_version(), kind.name());
+    match discovery.await {
+        Ok(_) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::UnknownKind => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns the part of `needed` that the cluster does not grant to the client. The verbs of one
+/// rule are asked about concurrently.
+async fn find_missing_rules(
+    cluster: &Cluster,
+    needed: &RulesByNamespace,
+) -> Result<RulesByNamespace, Error> {
+    let mut missing = RulesByNamespace::new();
+    for (namespace, rules) in needed {
+        for (resource, verbs) in rules.iter() {
+            let mut questions = Vec::new();
+            for verb in verbs {
+                questions.push(is_allowed(cluster, verb, resource, namespace.as_deref()));
+            }
+            let answers = try_join_all(questions).await?;
+            for (verb, is_allowed) in verbs.iter().zip(answers) {
+                if !is_allowed {
+                    let rules = missing.entry(namespace.clone()).or_default();
+                    rules.add_verb(resource.clone(), verb);
+                }
+            }
+        }
+    }
+    Ok(missing)
+}
+
+/// Asks whether the client may use `verb` on `resource` in `namespace`, or in the whole cluster if
+/// that is `None`. If `resource` names objects, the verb must be allowed on each of them.
 async fn is_allowed(
     cluster: &Cluster,
     verb: &str,
     resource: &Resource,
     namespace: Option<&str>,
 ) -> Result<bool, Error> {
-    let names = resource
-        .names
-        .iter()
-        .map(|name| Some(name.as_str()))
-        .chain(resource.names.is_empty().then_some(None));
-    let ask = |name| async move {
-        Access {
-            verb,
-            group: &resource.group,
-            resource: &resource.plural,
-            namespace,
-            name,
-        }
-        .is_allowed(cluster)
-        .await
+    let access_to = |name| Access {
+        verb,
+        group: &resource.group,
+        resource: &resource.plural,
+        namespace,
+        name,
     };
-    Ok(try_join_all(names.map(ask))
-        .await?
-        .into_iter()
-        .all(|is_allowed| is_allowed))
+    let mut accesses = Vec::new();
+    if resource.names.is_empty() {
+        accesses.push(access_to(None));
+    }
+    for name in &resource.names {
+        accesses.push(access_to(Some(name.as_str())));
+    }
+    let answers = try_join_all(accesses.iter().map(|access| access.is_allowed(cluster))).await?;
+    Ok(answers.into_iter().all(|is_allowed| is_allowed))
 }
 
 impl Check {
-    /// Itself as an error if anything is missing, optional kinds aside.
+    /// Returns this report if the operator has everything that it requires, and an error otherwise.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Config`], and the text of the report as the message, if an RBAC
+    /// permission or a kind is missing. A missing optional kind is not an error.
     pub fn into_result(self) -> Result<Self, Error> {
-        if self.passes() {
+        if self.is_ok() {
             Ok(self)
         } else {
             Err(Error::new(ErrorKind::Config, self.to_string()))
         }
     }
 
-    pub(super) fn passes(&self) -> bool {
-        self.missing_kinds.is_empty() && self.missing_rights.is_empty()
+    /// Returns `true` if nothing is missing, apart from optional kinds.
+    pub(super) fn is_ok(&self) -> bool {
+        self.missing_kinds.is_empty() && self.missing_rules.is_empty()
+    }
+}
+
+impl MissingKind {
+    /// Tells the user how to get the kind.
+    fn remedy(&self) -> &'static str {
+        if self.has_own_crd {
+            "apply what this program's `crds` prints"
+        } else if self.kind.is_built_in() {
+            "this version of Kubernetes does not serve it, or has it turned off"
+        } else {
+            "install the operator or the CRD that defines it"
+        }
     }
 }
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for kind in &self.optional_kinds {
+        for kind in &self.missing_optional_kinds {
             writeln!(f, "The optional kind {kind:?} is not installed.")?;
         }
-        for (kind, is_ours) in &self.missing_kinds {
-            let remedy = match kind {
-                _ if *is_ours => "apply what this program's `crds` prints",
-                _ if kind.is_built_in() => {
-                    "this version of Kubernetes does not serve it, or has it turned off"
-                }
-                _ => "install the operator or the CRD that defines it",
-            };
-            writeln!(f, "The kind {kind:?} is missing: {remedy}.")?;
+        for missing in &self.missing_kinds {
+            let kind = &missing.kind;
+            writeln!(f, "The kind {kind:?} is missing: {}.", missing.remedy())?;
         }
-        for (namespace, rules) in &self.missing_rights {
+        for (namespace, rules) in &self.missing_rules {
             match namespace {
                 Some(namespace) => writeln!(
                     f,
@@ -140,18 +195,19 @@ impl fmt::Display for Check {
                     "Rights are missing in the whole cluster. Add these rules to a ClusterRole:"
                 )?,
             }
-            rules
-                .to_json()
-                .as_array()
-                .into_iter()
-                .flatten()
-                .try_for_each(|rule| writeln!(f, "  - {rule}"))?;
+            for rule in rules.to_json() {
+                writeln!(f, "  - {rule}")?;
+            }
         }
-        f.write_str(match self {
-            _ if self.passes() => "Nothing is missing.",
-            _ if self.missing_rights.is_empty() => "The operator would not work.",
-            _ => "The operator would not work. This program's `manifests` prints all its roles, with their bindings.",
-        })
+        let verdict = if self.is_ok() {
+            "Nothing is missing."
+        } else if self.missing_rules.is_empty() {
+            "The operator would not work."
+        } else {
+            "The operator would not work. This program's `manifests` prints all its roles, with \
+             their bindings."
+        };
+        f.write_str(verdict)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The command line that any operator can have.
+//! Provides a ready-made command line for an operator's binary.
 
 use std::{
     future::ready,
@@ -18,13 +18,15 @@ use crate::{
     operator::{Operator, Settings},
 };
 
-/// The commands `run`, `manifests`, `crds` and `check`.
+/// A command line for an operator, with the commands `run`, `manifests`, `crds` and `check`.
 ///
 /// ```no_run
 /// use lapstrake::{k8s_openapi::api::core::v1::ConfigMap, prelude::*};
 ///
 /// fn operator(client: Client) -> Result<Operator> {
-///     Ok(Controller::<ConfigMap>::new("mirror", client).build(ServiceBuilder::new(), no_handler)?.into_operator())
+///     let controller = Controller::<ConfigMap>::new("mirror", client);
+///     let pipeline = controller.build(ServiceBuilder::new(), no_handler)?;
+///     Ok(pipeline.into_operator())
 /// }
 ///
 /// #[tokio::main]
@@ -33,7 +35,8 @@ use crate::{
 /// }
 /// ```
 ///
-/// A program with flags of its own puts it in its parser with `#[command(subcommand)]`.
+/// If your program has flags of its own, add a `Cli` field to your parser, and mark that field with
+/// `#[command(subcommand)]`.
 #[derive(Parser, Debug)]
 #[command(about = None, long_about = None)]
 pub struct Cli {
@@ -41,56 +44,70 @@ pub struct Cli {
     command: Command,
 }
 
+// The doc comments of these variants are the commands' `--help` text. The enum has no doc comment,
+// because clap would use that as the description of the user's program.
 #[derive(Subcommand, Debug)]
 enum Command {
-    /// Run the operator until SIGTERM or SIGINT
+    /// Run the operator until SIGTERM or SIGINT.
     Run {
         #[command(flatten)]
-        access: Access,
+        connection: Connection,
         #[command(flatten)]
         settings: Settings,
     },
-    /// Print the YAML that installs it, for `kubectl apply -f -`. The flags of `run` are passed on to it
+    /// Print the YAML that installs the operator, for `kubectl apply -f -`. Any flags of `run` are
+    /// passed on to the operator's container.
     Manifests {
         #[command(flatten)]
         install: Install,
         #[command(flatten)]
         settings: Settings,
     },
-    /// Print only its CRDs
+    /// Print only the operator's CRDs.
     Crds,
-    /// Ask the cluster which kinds and rights are missing to run with these flags, and fail if any is
+    /// Ask the cluster which kinds and RBAC permissions the operator lacks to run with these flags,
+    /// and fail if it lacks any.
     Check {
         #[command(flatten)]
-        access: Access,
+        connection: Connection,
         #[command(flatten)]
         settings: Settings,
     },
 }
 
+// These flags choose the cluster to connect to, and the identity to use there.
 #[derive(Args, Debug)]
-struct Access {
-    /// Use this kubeconfig, and not KUBECONFIG, ~/.kube/config or the pod's account
+struct Connection {
+    /// Use this kubeconfig instead of KUBECONFIG, ~/.kube/config or the pod's service account.
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Act as this service account, in its namespace. It takes the right to impersonate
-    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = account)]
+
+    /// Impersonate this service account, and use its namespace as the default. You need the RBAC
+    /// permission to impersonate it.
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_account)]
     account: Option<Key>,
 }
 
 impl Cli {
-    /// Carries the command out on the operator that `build` makes, and prints any failure to standard error.
+    /// Calls `build` to create the operator, and then carries out the command on that operator.
     ///
-    /// For `manifests` and `crds`, `build` gets a client that reaches no cluster. The flags replace any settings that
-    /// `build` gives.
+    /// The commands `manifests` and `crds` need no cluster, so they give `build` a client whose
+    /// requests all fail. The flags replace any [`Settings`] that `build` gives the operator.
+    ///
+    /// If `build` or the command fails, the error is printed to standard error and the result is
+    /// [`ExitCode::FAILURE`]. That is also the result if `check` finds that something is missing.
     pub async fn execute(self, build: impl FnOnce(Client) -> Result<Operator>) -> ExitCode {
-        self.command.execute(build).await.unwrap_or_else(|error| {
-            _ = writeln!(io::stderr(), "error: {}", error_chain(&*error));
-            ExitCode::FAILURE
-        })
+        match self.command.execute(build).await {
+            Ok(exit_code) => exit_code,
+            Err(error) => {
+                _ = writeln!(io::stderr(), "error: {}", error_chain(&*error));
+                ExitCode::FAILURE
+            }
+        }
     }
 }
 
+// This implementation lets a program use `Cli` as the subcommand of its own parser.
 impl Subcommand for Cli {
     fn augment_subcommands(program: clap::Command) -> clap::Command {
         Command::augment_subcommands(program)
@@ -107,20 +124,19 @@ impl Subcommand for Cli {
 
 impl Command {
     async fn execute(self, build: impl FnOnce(Client) -> Result<Operator>) -> Result<ExitCode> {
-        let print = |text: String| writeln!(io::stdout(), "{}", text.trim_end());
         match self {
-            Self::Run { access, settings } => {
-                build(access.client().await?)?
-                    .settings(settings)
-                    .run()
-                    .await?
+            Self::Run {
+                connection,
+                settings,
+            } => {
+                let client = connection.client().await?;
+                let operator = build(client)?.settings(settings);
+                operator.run().await?;
             }
             Self::Manifests { install, settings } => {
-                print(
-                    build(offline(&install.own_namespace))?
-                        .settings(settings)
-                        .manifests(&install)?,
-                )?;
+                let client = offline_client(&install.own_namespace);
+                let operator = build(client)?.settings(settings);
+                print(&operator.manifests(&install)?)?;
                 if !cfg!(feature = "admin") {
                     writeln!(
                         io::stderr(),
@@ -128,14 +144,19 @@ impl Command {
                     )?;
                 }
             }
-            Self::Crds => print(build(offline("default"))?.crds()?)?,
-            Self::Check { access, settings } => {
-                let found = build(access.client().await?)?
-                    .settings(settings)
-                    .check()
-                    .await?;
-                print(found.to_string())?;
-                if !found.passes() {
+            Self::Crds => {
+                let operator = build(offline_client("default"))?;
+                print(&operator.crds()?)?;
+            }
+            Self::Check {
+                connection,
+                settings,
+            } => {
+                let client = connection.client().await?;
+                let operator = build(client)?.settings(settings);
+                let report = operator.check().await?;
+                print(&report.to_string())?;
+                if !report.is_ok() {
                     return Ok(ExitCode::FAILURE);
                 }
             }
@@ -144,39 +165,42 @@ impl Command {
     }
 }
 
-impl Access {
+impl Connection {
+    /// Creates a client for the cluster and the identity that the flags choose.
     async fn client(self) -> Result<Client, Error> {
-        let config = match self.kubeconfig {
+        let mut config = match self.kubeconfig {
             Some(path) => read_kubeconfig(path).await?,
             None => infer_config().await?,
         };
-        client_for(match self.account {
-            Some(account) => impersonating(
-                config,
-                account.namespace().unwrap_or_default(),
-                account.name(),
-            ),
-            None => config,
-        })
+        if let Some(account) = self.account {
+            let namespace = account.namespace().unwrap_or_default();
+            config = impersonating(config, namespace, account.name());
+        }
+        client_for(config)
     }
 }
 
-fn account(text: &str) -> Result<Key, &'static str> {
-    let parts = text
-        .trim()
-        .split_once('/')
-        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name));
-    parts
-        .map(|(namespace, name)| Key::new(Some(namespace), name))
-        .ok_or("write a namespace and a name, as in default/hello")
+/// Prints `text` to standard output, ending in exactly one newline. Unlike `println!`, this returns
+/// an error and does not panic if the pipe is closed.
+fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", text.trim_end())
 }
 
-fn offline(namespace: &str) -> Client {
-    let refuse = |_| {
-        ready(Err::<http::Response<Body>, _>(Error::new(
-            ErrorKind::Usage,
-            "this command uses no cluster",
-        )))
+/// Parses the `NAMESPACE/NAME` of a service account.
+fn parse_account(text: &str) -> Result<Key, &'static str> {
+    match text.trim().split_once('/') {
+        Some((namespace, name)) if is_dns_label(namespace) && is_dns_subdomain(name) => {
+            Ok(Key::new(Some(namespace), name))
+        }
+        _ => Err("write a namespace and a name, as in default/hello"),
+    }
+}
+
+/// Returns a client that has `namespace` as its default namespace, and that fails every request.
+fn offline_client(namespace: &str) -> Client {
+    let refuse = |_request| {
+        let error = Error::new(ErrorKind::Usage, "this command uses no cluster");
+        ready(Err::<http::Response<Body>, _>(error))
     };
     Client::new(tower::service_fn(refuse), namespace)
 }

@@ -1,10 +1,13 @@
-//! The kinds and the rights that an operator needs in its own cluster.
+//! Collects the kinds and RBAC permissions that an operator needs in the cluster where it runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Namespace};
-use serde_json::{Value, json};
 
+use super::{
+    install::USE_A_DNS_LABEL,
+    rules::{RulesByNamespace, without_redundant},
+};
 use crate::{
     controller::Pipeline,
     error::{Error, ErrorKind},
@@ -14,29 +17,34 @@ use crate::{
     stack::{Reach, Right},
 };
 
-pub(super) struct Needs(pub(super) Vec<Need>);
+/// All the RBAC permissions that an operator needs, before they are merged into rules.
+pub(super) struct Needs {
+    needs: Vec<Need>,
+}
 
-/// A right, and the namespaces of the controller that declared it. `None` is all of them.
-pub(super) struct Need {
-    pub(super) right: Right,
+/// One RBAC permission that an operator needs.
+struct Need {
+    right: Right,
+    /// The namespaces that the controller which declared the permission watches. `None` means that
+    /// the controller may watch any namespace, or that no controller declared the permission.
     watched: Option<Vec<String>>,
 }
 
-/// The verbs on each resource, in order.
-#[derive(Default)]
-pub(super) struct Rules(pub(super) BTreeMap<Resource, BTreeSet<&'static str>>);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Resource {
-    pub(super) group: String,
-    /// With any subresource after a `/`.
-    pub(super) plural: String,
-    /// Empty for all.
-    pub(super) names: BTreeSet<String>,
+/// A kind that an operator reads or writes.
+pub(super) struct NeededKind<'a> {
+    pub(super) kind: &'a Kind,
+    /// Whether the operator also works in a cluster that lacks the kind.
+    pub(super) is_optional: bool,
 }
 
 impl Needs {
-    /// With `shards`, those of all the shards together.
+    /// Collects what `operator` needs in order to run with `settings`.
+    ///
+    /// If a number of `shards` is given, the result covers the Leases of all those shards, because
+    /// the pods of a StatefulSet share one ServiceAccount.
+    ///
+    /// Fails with [`ErrorKind::Config`] if a controller's layers are hidden in a finished service,
+    /// or if the name of a Lease or a namespace is invalid.
     pub(super) fn of(
         operator: &Operator,
         settings: &Settings,
@@ -44,145 +52,161 @@ impl Needs {
     ) -> Result<Self, Error> {
         let mut needs = Vec::new();
         for pipeline in operator.controllers() {
-            let choice = settings
-                .named_namespaces()
-                .as_ref()
-                .unwrap_or(pipeline.namespaces())
-                .choice();
-            let mut rights = pipeline.rights()?;
-            rights.extend(status_right(operator, pipeline));
-            rights.extend(
-                matches!(choice, Choice::Labelled(_))
-                    .then(|| Right::of::<Namespace>(&["list", "watch"])),
-            );
-            let watched = match choice {
-                // A set that starts empty is filled later, with any.
-                Choice::Only(names) if !names.is_empty() => Some(Vec::from_iter(names)),
-                _ => None,
-            };
-            for mut right in rights
-                .into_iter()
-                .filter(|right| right.kind.cluster().is_none())
-            {
-                if matches!(right.reach, Reach::Events) && !pipeline.kind().is_namespaced() {
-                    right = right.in_namespaces(["default"]);
-                }
+            needs.extend(controller_needs(operator, pipeline, settings)?);
+        }
+        if settings.leader_elect {
+            for right in lease_rights(&operator.name, settings, shards)? {
                 needs.push(Need {
                     right,
-                    watched: watched.clone(),
+                    watched: None,
                 });
             }
         }
-        if settings.leader_elect {
-            needs.extend(
-                lease_rights(&operator.name, settings, shards)?.map(|right| Need {
-                    right,
-                    watched: None,
-                }),
-            );
+        for need in &needs {
+            need.check_namespaces()?;
         }
-        if let Some(name) = needs
-            .iter()
-            .flat_map(|need| need.places("default"))
-            .flatten()
-            .find(|name| !is_dns_label(name))
-        {
-            return Err(Error::cannot(
-                ErrorKind::Config,
-                "grant a right in namespace",
-                format!("{name:?}"),
-                "none can have that name",
-            )
-            .remedy("use up to 63 lower-case letters, digits and inner hyphens"));
-        }
-        Ok(Self(needs))
+        Ok(Self { needs })
     }
 
-    /// The rules for each namespace, where `None` is the whole cluster. `home` is the operator's own.
-    pub(super) fn rules(&self, home: &str) -> BTreeMap<Option<String>, Rules> {
-        let mut all = BTreeMap::<Option<String>, Rules>::new();
-        for need in &self.0 {
-            need.places(home)
-                .into_iter()
-                .for_each(|place| all.entry(place).or_default().add(&need.right));
-        }
-        // What a wider rule grants needs no second one.
-        let wide: BTreeSet<(Option<String>, Resource, &str)> = (all.iter())
-            .flat_map(|(place, rules)| {
-                rules
-                    .0
-                    .iter()
-                    .map(move |(resource, verbs)| (place, resource, verbs))
-            })
-            .flat_map(|(place, resource, verbs)| {
-                verbs
-                    .iter()
-                    .map(|verb| (place.clone(), resource.clone(), *verb))
-            })
-            .collect();
-        for (place, rules) in &mut all {
-            rules.0.retain(|resource, verbs| {
-                let unnamed = Resource {
-                    names: BTreeSet::new(),
-                    ..resource.clone()
-                };
-                let wider = [(&None, resource), (&None, &unnamed), (place, &unnamed)];
-                let wider = wider.iter().filter(|other| **other != (place, resource));
-                verbs.retain(|verb| {
-                    !wider.clone().any(|&(place, other)| {
-                        wide.contains(&(place.clone(), other.clone(), *verb))
-                    })
-                });
-                !verbs.is_empty()
-            });
-        }
-        all.retain(|_, rules| !rules.0.is_empty());
-        all
+    /// Returns each RBAC permission as it was declared.
+    pub(super) fn rights(&self) -> impl Iterator<Item = &Right> {
+        self.needs.iter().map(|need| &need.right)
     }
 
-    /// Each kind once and in order, with whether the cluster may lack it.
-    pub(super) fn kinds(&self) -> Vec<(&Kind, bool)> {
+    /// Returns the RBAC rules that the operator needs in each namespace and in the whole cluster,
+    /// if it runs in `own_namespace`.
+    pub(super) fn rules(&self, own_namespace: &str) -> RulesByNamespace {
+        let mut roles = RulesByNamespace::new();
+        for need in &self.needs {
+            match need.namespaces(own_namespace) {
+                Some(namespaces) => {
+                    for namespace in namespaces {
+                        roles.entry(Some(namespace)).or_default().add(&need.right);
+                    }
+                }
+                None => roles.entry(None).or_default().add(&need.right),
+            }
+        }
+        without_redundant(&roles)
+    }
+
+    /// Returns each kind that the operator uses, once, sorted by API version and name. A kind is
+    /// optional only if every permission on it is optional.
+    pub(super) fn kinds(&self) -> Vec<NeededKind<'_>> {
         let mut kinds = BTreeMap::new();
-        for Right { kind, optional, .. } in self.0.iter().map(|need| &need.right) {
-            kinds
+        for right in self.rights() {
+            let kind = &right.kind;
+            let needed = kinds
                 .entry((kind.api_version(), kind.name()))
-                .or_insert((kind, true))
-                .1 &= optional;
+                .or_insert(NeededKind {
+                    kind,
+                    is_optional: true,
+                });
+            if !right.optional {
+                needed.is_optional = false;
+            }
         }
         kinds.into_values().collect()
     }
 }
 
 impl Need {
-    fn places(&self, home: &str) -> Vec<Option<String>> {
-        let names = match &self.right.reach {
-            _ if !self.right.kind.is_namespaced() => None,
+    /// Returns the namespaces in which the permission must be granted, or `None` if it must be
+    /// granted in the whole cluster.
+    fn namespaces(&self, own_namespace: &str) -> Option<Vec<String>> {
+        if !self.right.kind.is_namespaced() {
+            return None;
+        }
+        match &self.right.reach {
             Reach::Watched | Reach::Events => self.watched.clone(),
             Reach::Named(names) => Some(names.clone()),
             Reach::All => None,
-            Reach::Own => Some(vec![home.into()]),
-        };
-        names.map_or(vec![None], |names| names.into_iter().map(Some).collect())
+            Reach::Own => Some(vec![own_namespace.into()]),
+        }
+    }
+
+    /// Fails if the permission is for a namespace whose name Kubernetes would refuse.
+    fn check_namespaces(&self) -> Result<(), Error> {
+        // The operator's own namespace is not checked here, so any valid name can stand in for it.
+        for name in self.namespaces("default").unwrap_or_default() {
+            if !is_dns_label(&name) {
+                return Err(Error::cannot(
+                    ErrorKind::Config,
+                    "grant a right in namespace",
+                    format!("{name:?}"),
+                    "none can have that name",
+                )
+                .remedy(USE_A_DNS_LABEL));
+            }
+        }
+        Ok(())
     }
 }
 
-/// Whoever brings the CRD of its primaries writes their status.
-fn status_right(operator: &Operator, pipeline: &Pipeline) -> Option<Right> {
-    let versions = &operator.crd_of(pipeline.kind())?.spec.versions;
-    let has_status = versions.iter().any(|version| {
-        version
-            .subresources
-            .as_ref()
-            .is_some_and(|all| all.status.is_some())
-    });
-    has_status.then(|| Right::untyped(pipeline.kind().clone(), &["patch"]).subresource("status"))
+/// Returns the RBAC permissions that one controller needs in the cluster where the operator runs.
+fn controller_needs(
+    operator: &Operator,
+    pipeline: &Pipeline,
+    settings: &Settings,
+) -> Result<Vec<Need>, Error> {
+    let namespaces = match settings.named_namespaces() {
+        Some(namespaces) => namespaces.choice(),
+        None => pipeline.namespaces().choice(),
+    };
+    let mut rights = pipeline.rights()?;
+    if let Some(right) = status_right(operator, pipeline) {
+        rights.push(right);
+    }
+    if matches!(namespaces, Choice::Labelled(_)) {
+        rights.push(Right::of::<Namespace>(&["list", "watch"]));
+    }
+    let watched = match namespaces {
+        // The program fills an empty set at run time, and may put any namespace in it.
+        Choice::Only(names) if names.is_empty() => None,
+        Choice::Only(names) => Some(Vec::from_iter(names)),
+        Choice::All | Choice::Labelled(_) => None,
+    };
+
+    let mut needs = Vec::new();
+    for mut right in rights {
+        let is_in_another_cluster = right.kind.cluster().is_some();
+        if is_in_another_cluster {
+            continue;
+        }
+        // Events about cluster-scoped objects are published in the namespace `default`.
+        if matches!(right.reach, Reach::Events) && !pipeline.kind().is_namespaced() {
+            right = right.in_namespaces(["default"]);
+        }
+        needs.push(Need {
+            right,
+            watched: watched.clone(),
+        });
+    }
+    Ok(needs)
 }
 
+/// Returns the permission to patch the status of the controller's primaries, if the operator ships
+/// their CRD and that CRD has a status subresource. An operator that defines a status is assumed to
+/// write it.
+fn status_right(operator: &Operator, pipeline: &Pipeline) -> Option<Right> {
+    let crd = operator.crd_of(pipeline.kind())?;
+    let has_status = crd.spec.versions.iter().any(|version| {
+        let subresources = version.subresources.as_ref();
+        subresources.is_some_and(|subresources| subresources.status.is_some())
+    });
+    if !has_status {
+        return None;
+    }
+    Some(Right::untyped(pipeline.kind().clone(), &["patch"]).subresource("status"))
+}
+
+/// Returns the permissions that leader election needs. They cover the Lease of each of `shards`
+/// shards if that is given, and otherwise the one Lease that `settings` lead to.
 fn lease_rights(
     operator: &str,
     settings: &Settings,
     shards: Option<u16>,
-) -> Result<impl Iterator<Item = Right>, Error> {
+) -> Result<[Right; 2], Error> {
     let shards: Vec<Option<Shard>> = match shards.map(u32::from) {
         Some(count) => (0..count)
             .map(|index| Some(Shard { index, count }))
@@ -202,64 +226,19 @@ fn lease_rights(
         )
         .remedy("give a --lease-name of lower-case letters, digits and inner hyphens"));
     }
-    let on_any = Right::of::<Lease>(if shards.contains(&None) {
-        &["create"]
+
+    // RBAC cannot limit `create` to a name. A shard also lists Leases, in order to find replicas
+    // that run with a different number of shards.
+    let is_sharded = shards.iter().all(Option::is_some);
+    let on_any_lease = if is_sharded {
+        Right::of::<Lease>(&["create", "list"])
     } else {
-        &["create", "list"]
-    });
-    let place = |right: Right| match &settings.lease_namespace {
+        Right::of::<Lease>(&["create"])
+    };
+    let on_own_leases = Right::of::<Lease>(&["get", "update"]).named(names);
+    let in_lease_namespace = |right: Right| match &settings.lease_namespace {
         Some(namespace) => right.in_namespaces([namespace]),
         None => right.in_own_namespace(),
     };
-    Ok(
-        [on_any, Right::of::<Lease>(&["get", "update"]).named(names)]
-            .into_iter()
-            .map(place),
-    )
-}
-
-impl Rules {
-    pub(super) fn add(
-        &mut self,
-        Right {
-            kind,
-            subresource,
-            verbs,
-            names,
-            ..
-        }: &Right,
-    ) {
-        // RBAC would take a rule with no names to be for every name, and refuse one with no verbs.
-        if verbs.is_empty() || names.as_ref().is_some_and(BTreeSet::is_empty) {
-            return;
-        }
-        let plural = subresource.map_or_else(
-            || kind.plural().into(),
-            |part| format!("{}/{part}", kind.plural()),
-        );
-        let resource = Resource {
-            group: kind.group().into(),
-            plural,
-            names: names.clone().unwrap_or_default(),
-        };
-        self.0.entry(resource).or_default().extend(verbs);
-    }
-
-    pub(super) fn to_json(&self) -> Value {
-        let rule = |(
-            Resource {
-                group,
-                plural,
-                names,
-            },
-            verbs,
-        ): (&Resource, _)| {
-            let mut rule = json!({"apiGroups": [group], "resources": [plural], "verbs": verbs});
-            if !names.is_empty() {
-                rule["resourceNames"] = json!(names);
-            }
-            rule
-        };
-        self.0.iter().map(rule).collect()
-    }
+    Ok([on_any_lease, on_own_leases].map(in_lease_namespace))
 }

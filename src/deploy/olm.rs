@@ -1,103 +1,149 @@
-//! The ClusterServiceVersion of the Operator Lifecycle Manager.
+//! Generates a ClusterServiceVersion for the Operator Lifecycle Manager (OLM).
 
 use serde_json::{Value, json};
 
-use super::{ManifestInputs, needs::Rules};
+use super::{install::invalid, manifests::ManifestInputs, needs::NeededKind, rules::Rules};
 use crate::{
-    error::{Error, ErrorKind},
+    error::Error,
     object::{Kind, is_dns_subdomain},
-    stack::Reach,
+    stack::{Reach, Right},
 };
 
-/// OLM has no field for them.
+/// The annotation that lists the kinds which the operator uses only if they are installed. A
+/// ClusterServiceVersion has no field for such kinds.
 const OPTIONAL_KINDS: &str = "lapstrake.dev/optional-kinds";
 
-impl ManifestInputs<'_> {
-    pub(super) fn cluster_service_version(&self, version: &str) -> Result<Value, Error> {
-        // A version's build metadata comes after a `+`, which no name can hold.
-        let name = format!(
-            "{}.v{}",
-            self.name,
-            version.replace('+', "-").to_lowercase()
-        );
-        if version.parse::<semver::Version>().is_err() || !is_dns_subdomain(&name) {
-            return Err(Error::cannot(
-                ErrorKind::Config,
-                "make",
-                "manifests",
-                format!("OLM would refuse the version {version:?}"),
-            )
-            .remedy("write one such as 1.2.0"));
-        }
-        // OLM grants the first in the operator's namespace and in those of its group, and the second everywhere.
-        let (mut in_group, mut everywhere) = (Rules::default(), Rules::default());
-        for right in self.needs.0.iter().map(|need| &need.right) {
-            let is_in_group =
-                right.kind.is_namespaced() && !matches!(right.reach, Reach::Named(_) | Reach::All);
-            if is_in_group {
-                &mut in_group
-            } else {
-                &mut everywhere
-            }
-            .add(right);
-        }
-        let permissions = |rules: Rules| {
-            Value::from_iter(
-                (!rules.0.is_empty())
-                    .then(|| json!({"serviceAccountName": self.name, "rules": rules.to_json()})),
-            )
-        };
+/// All of OLM's install modes. An operator can watch any set of namespaces, so it supports each.
+const INSTALL_MODES: [&str; 4] = [
+    "OwnNamespace",
+    "SingleNamespace",
+    "MultiNamespace",
+    "AllNamespaces",
+];
 
-        let (mut required, mut native, mut optional) = (Vec::new(), Vec::new(), Vec::new());
-        for (kind, is_optional) in self
-            .needs
-            .kinds()
-            .into_iter()
-            .filter(|(kind, _)| self.operator.crd_of(kind).is_none())
-        {
-            let version = kind.api_version().rsplit('/').next();
-            match kind {
-                _ if is_optional => optional.push(full_name(kind)),
-                _ if kind.is_built_in() => native
-                    .push(json!({"group": kind.group(), "version": version, "kind": kind.name()})),
-                _ => required.push(
-                    json!({"name": full_name(kind), "version": version, "kind": kind.name()}),
-                ),
-            }
+/// The kinds that an operator uses but does not define, grouped as a ClusterServiceVersion lists
+/// them.
+#[derive(Default)]
+struct Dependencies {
+    /// The custom kinds that must be installed.
+    required: Vec<Value>,
+    /// The built-in kinds that must be served.
+    native: Vec<Value>,
+    /// The qualified names of the kinds that the cluster may lack.
+    optional: Vec<String>,
+}
+
+impl ManifestInputs<'_> {
+    /// Returns the ClusterServiceVersion for the operator's release `version`. Fails if `version`
+    /// is not a semantic version, or cannot be part of an object's name.
+    pub(super) fn cluster_service_version(&self, version: &str) -> Result<Value, Error> {
+        // A semantic version may contain `+` and capitals, but the name of an object may not.
+        let version_in_name = version.replace('+', "-").to_lowercase();
+        let name = format!("{}.v{version_in_name}", self.name);
+        if version.parse::<semver::Version>().is_err() || !is_dns_subdomain(&name) {
+            let cause = format!("OLM would refuse the version {version:?}");
+            return Err(invalid(&cause, "write one such as 1.2.0"));
         }
-        let owned = self.operator.crds.iter().flat_map(|crd| {
-            let served = crd.spec.versions.iter().filter(|version| version.served);
-            served
-                .map(|version| json!({"name": crd.metadata.name, "version": version.name, "kind": crd.spec.names.kind}))
-        });
-        let modes = [
-            "OwnNamespace",
-            "SingleNamespace",
-            "MultiNamespace",
-            "AllNamespaces",
-        ];
+
+        let dependencies = self.dependencies();
         Ok(json!({
             "apiVersion": "operators.coreos.com/v1alpha1",
             "kind": "ClusterServiceVersion",
-            "metadata": {"name": name, "annotations": {OPTIONAL_KINDS: optional.join(",")}},
+            "metadata": {
+                "name": name,
+                "annotations": {OPTIONAL_KINDS: dependencies.optional.join(",")},
+            },
             "spec": {
                 "displayName": self.name,
                 "version": version,
-                "installModes": modes.map(|mode| json!({"type": mode, "supported": true})),
-                "customresourcedefinitions": {"owned": Value::from_iter(owned), "required": required},
-                "nativeAPIs": native,
-                "install": {"strategy": "deployment", "spec": {
-                    "permissions": permissions(in_group),
-                    "clusterPermissions": permissions(everywhere),
-                    "deployments": [{"name": self.name, "spec": self.workload_spec()}],
-                }},
+                "installModes": INSTALL_MODES.map(|mode| json!({"type": mode, "supported": true})),
+                "customresourcedefinitions": {
+                    "owned": self.owned_crds(),
+                    "required": dependencies.required,
+                },
+                "nativeAPIs": dependencies.native,
+                "install": {"strategy": "deployment", "spec": self.install_spec()},
             },
         }))
     }
+
+    /// Returns the RBAC permissions and the Deployment that OLM creates for the operator.
+    fn install_spec(&self) -> Value {
+        let mut namespaced_rules = Rules::default();
+        let mut cluster_rules = Rules::default();
+        for right in self.needs.rights() {
+            if needs_cluster_permission(right) {
+                cluster_rules.add(right);
+            } else {
+                namespaced_rules.add(right);
+            }
+        }
+        json!({
+            "permissions": self.permissions(&namespaced_rules),
+            "clusterPermissions": self.permissions(&cluster_rules),
+            "deployments": [{"name": self.name, "spec": self.workload_spec()}],
+        })
+    }
+
+    /// Returns a list of permissions that grants `rules` to the operator's ServiceAccount.
+    fn permissions(&self, rules: &Rules) -> Value {
+        if rules.is_empty() {
+            return json!([]);
+        }
+        json!([{"serviceAccountName": self.name, "rules": rules.to_json()}])
+    }
+
+    /// Describes each served version of each CRD that the operator ships.
+    fn owned_crds(&self) -> Vec<Value> {
+        let mut owned = Vec::new();
+        for crd in &self.operator.crds {
+            for version in crd.spec.versions.iter().filter(|version| version.served) {
+                owned.push(json!({
+                    "name": crd.metadata.name,
+                    "version": version.name,
+                    "kind": crd.spec.names.kind,
+                }));
+            }
+        }
+        owned
+    }
+
+    fn dependencies(&self) -> Dependencies {
+        let mut dependencies = Dependencies::default();
+        for NeededKind { kind, is_optional } in self.needs.kinds() {
+            if self.operator.crd_of(kind).is_some() {
+                continue;
+            }
+            let version = kind.api_version().rsplit('/').next();
+            if is_optional {
+                dependencies.optional.push(qualified_name(kind));
+            } else if kind.is_built_in() {
+                dependencies.native.push(json!({
+                    "group": kind.group(),
+                    "version": version,
+                    "kind": kind.name(),
+                }));
+            } else {
+                dependencies.required.push(json!({
+                    "name": qualified_name(kind),
+                    "version": version,
+                    "kind": kind.name(),
+                }));
+            }
+        }
+        dependencies
+    }
 }
 
-fn full_name(kind: &Kind) -> String {
-    format!("{}.{}", kind.plural(), kind.group())
-        .trim_end_matches('.')
-        .into()
+/// Returns `true` if `right` belongs in `clusterPermissions`, which OLM grants everywhere. OLM
+/// grants `permissions` only in the operator's namespace and in those that its OperatorGroup
+/// targets.
+fn needs_cluster_permission(right: &Right) -> bool {
+    !right.kind.is_namespaced() || matches!(right.reach, Reach::Named(_) | Reach::All)
+}
+
+/// Returns `<plural>.<group>`, as a CRD is named, or only the plural for a kind in the core group.
+fn qualified_name(kind: &Kind) -> String {
+    let name = format!("{}.{}", kind.plural(), kind.group());
+    name.trim_end_matches('.').into()
 }

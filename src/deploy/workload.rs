@@ -1,103 +1,143 @@
-//! The Deployment or StatefulSet that runs an operator.
+//! Generates the Deployment or StatefulSet that runs an operator.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::{ManifestInputs, labels, metadata};
+use super::manifests::ManifestInputs;
+use crate::operator::Settings;
 
-const ADMIN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8081);
-/// After the drain, for releasing the Lease and sending the last Events and spans.
+/// The address on which a pod serves its probes and metrics, unless the settings give another.
+const DEFAULT_ADMIN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8081);
+
+/// How much longer than the drain limit a pod gets to terminate. The operator uses this time to
+/// release the Lease and to send its last Events and spans.
 const EXIT_SECONDS: u64 = 10;
 
 impl ManifestInputs<'_> {
+    /// Returns a StatefulSet if the operator is sharded, and a Deployment otherwise.
     pub(super) fn workload(&self) -> Value {
-        let kind = if self.install.shards.is_some() {
-            "StatefulSet"
-        } else {
-            "Deployment"
+        let kind = match self.install.shards {
+            Some(_) => "StatefulSet",
+            None => "Deployment",
         };
-        let metadata = metadata(self.name, self.name, Some(&self.install.own_namespace));
-        json!({"apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": self.workload_spec()})
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": kind,
+            "metadata": self.metadata(self.name, Some(&self.install.own_namespace)),
+            "spec": self.workload_spec(),
+        })
     }
 
+    /// Returns the `spec` of the operator's Deployment or StatefulSet.
     pub(super) fn workload_spec(&self) -> Value {
         let mut spec = json!({
             "replicas": self.install.shards.unwrap_or(self.install.replicas),
-            "selector": {"matchLabels": labels(self.name)},
-            "template": {"metadata": {"labels": labels(self.name)}, "spec": {
-                "serviceAccountName": self.name,
-                "terminationGracePeriodSeconds": self.settings.drain_limit.as_secs().saturating_add(EXIT_SECONDS),
-                // No user is named, since OpenShift picks its own. The image must name one by number.
-                "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
-                "containers": [self.container()],
-            }},
+            "selector": {"matchLabels": self.labels()},
+            "template": {
+                "metadata": {"labels": self.labels()},
+                "spec": self.pod_spec(),
+            },
         });
         if self.install.shards.is_some() {
-            (spec["serviceName"], spec["podManagementPolicy"]) =
-                (self.name.into(), "Parallel".into());
+            spec["serviceName"] = self.name.into();
+            spec["podManagementPolicy"] = "Parallel".into();
         } else if !self.settings.leader_elect {
-            // A rolling update would run two at once.
+            // Without leader election, the old and the new pod of a rolling update would both
+            // reconcile at once.
             spec["strategy"] = json!({"type": "Recreate"});
         }
         spec
     }
 
+    fn pod_spec(&self) -> Value {
+        let drain_seconds = self.settings.drain_limit.as_secs();
+        json!({
+            "serviceAccountName": self.name,
+            "terminationGracePeriodSeconds": drain_seconds.saturating_add(EXIT_SECONDS),
+            // There is no `runAsUser`, because OpenShift assigns its own. Elsewhere the image must
+            // name its user by number, or the kubelet cannot verify `runAsNonRoot`.
+            "securityContext": {
+                "runAsNonRoot": true,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [self.container()],
+        })
+    }
+
     fn container(&self) -> Value {
         let mut settings = self.settings.clone();
-        if cfg!(feature = "admin") {
-            settings.admin_address.get_or_insert(ADMIN);
+        if cfg!(feature = "admin") && settings.admin_address.is_none() {
+            settings.admin_address = Some(DEFAULT_ADMIN_ADDRESS);
         }
-        let flags = settings.flags().into_iter().map(|flag| literal(&flag));
-        let shard = self
-            .install
-            .shards
-            .map(|count| format!("--shard=$(SHARD)/{count}"));
         let mut container = json!({
             "name": self.name,
             "image": self.install.image,
-            "args": Value::from_iter(["run".into()].into_iter().chain(flags).chain(shard)),
+            "args": self.args(&settings),
             "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}},
             "securityContext": {
-                "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]},
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": {"drop": ["ALL"]},
             },
         });
-        let from_pod = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let mut env = Vec::from_iter(
-            self.install
-                .env
-                .iter()
-                .map(|(name, value)| json!({"name": name, "value": literal(value)})),
-        );
-        if self.install.shards.is_some() {
-            env.push(from_pod(
-                "SHARD",
-                "metadata.labels['apps.kubernetes.io/pod-index']",
-            ));
-        } else if self.install.olm.is_some() {
-            env.push(from_pod(
-                "LAPSTRAKE_NAMESPACE",
-                "metadata.annotations['olm.targetNamespaces']",
-            ));
-        }
+        let env = self.env();
         if !env.is_empty() {
             container["env"] = env.into();
         }
-        // The kubelet cannot reach a port on loopback.
-        if let Some(address) = settings
-            .admin_address
-            .filter(|address| !address.ip().is_loopback())
+        // The kubelet cannot probe a port that listens only on the pod's loopback interface.
+        if let Some(address) = settings.admin_address
+            && !address.ip().is_loopback()
         {
-            let probe = |path: &str| json!({"httpGet": {"path": path, "port": "admin"}, "timeoutSeconds": 5});
             container["ports"] = json!([{"name": "admin", "containerPort": address.port()}]);
-            (container["livenessProbe"], container["readinessProbe"]) =
-                (probe("/healthz"), probe("/readyz"));
+            container["livenessProbe"] = probe("/healthz");
+            container["readinessProbe"] = probe("/readyz");
         }
         container
     }
+
+    /// Returns the container's arguments, which run the operator with `settings`.
+    fn args(&self, settings: &Settings) -> Vec<String> {
+        let mut args = vec!["run".to_owned()];
+        for flag in settings.flags() {
+            args.push(escape_variables(&flag));
+        }
+        if let Some(count) = self.install.shards {
+            // The kubelet replaces `$(SHARD)` with the variable that holds the pod's index.
+            args.push(format!("--shard=$(SHARD)/{count}"));
+        }
+        args
+    }
+
+    /// Returns the container's environment variables.
+    fn env(&self) -> Vec<Value> {
+        let mut env = Vec::new();
+        for (name, value) in &self.install.env {
+            env.push(json!({"name": name, "value": escape_variables(value)}));
+        }
+        if self.install.shards.is_some() {
+            let pod_index = "metadata.labels['apps.kubernetes.io/pod-index']";
+            env.push(variable_from_pod("SHARD", pod_index));
+        } else if self.install.olm.is_some() {
+            // OLM annotates the pod with the namespaces that its OperatorGroup targets.
+            let targets = "metadata.annotations['olm.targetNamespaces']";
+            env.push(variable_from_pod("LAPSTRAKE_NAMESPACE", targets));
+        }
+        env
+    }
 }
 
-/// The kubelet would expand `$(NAME)`.
-fn literal(text: &str) -> String {
+/// Returns an environment variable that the downward API fills from a field of the pod.
+fn variable_from_pod(name: &str, field_path: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field_path}}})
+}
+
+/// Returns an HTTP probe of `path` on the container's `admin` port.
+fn probe(path: &str) -> Value {
+    json!({"httpGet": {"path": path, "port": "admin"}, "timeoutSeconds": 5})
+}
+
+/// Escapes a container's argument or variable, so that the kubelet does not expand `$(NAME)` in it.
+fn escape_variables(text: &str) -> String {
     text.replace('$', "$$")
 }
