@@ -1,15 +1,25 @@
-//! Keeps a ConfigMap for each page of a `Book`, and deletes none while its own namespace has the ConfigMap `freeze`.
+//! Shows a custom layer that refuses deletes during a change freeze.
 //!
-//! Only the operator's deletes are held. A foreground deletion of a `Book` is the garbage collector's work.
+//! The operator keeps a ConfigMap for each page of a `Book`. While its own namespace has a
+//! ConfigMap called `freeze`, it still creates and updates pages, but it deletes none.
+//!
+//! The layer can stop only the operator's own deletes. If a `Book` is deleted with foreground
+//! propagation, Kubernetes' garbage collector deletes its pages in spite of the freeze.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{CustomResource, api::ObjectMeta};
-use lapstrake::{Declaration, layers::retry::permanent, prelude::*, write::Body};
+use lapstrake::{
+    Declaration,
+    layers::{finalizer, retry::permanent, workflow},
+    prelude::*,
+    write::Body,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The name of the ConfigMap that announces a freeze. The layer and its watch have this name too.
 const FREEZE: &str = "freeze";
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -21,7 +31,7 @@ const FREEZE: &str = "freeze";
     status = "BookStatus"
 )]
 struct BookSpec {
-    /// The text of each page, by name.
+    /// The text of each page, keyed by the name of the page.
     pages: BTreeMap<String, String>,
 }
 
@@ -32,19 +42,18 @@ struct BookStatus {
     conditions: Vec<Condition>,
 }
 
-/// The layer: in a freeze, deletes from below it fail, and other writes go through.
+/// The custom layer. During a freeze it fails every delete that the layers below it or the handler
+/// make, and lets all other writes through.
 async fn freeze<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
-    let frozen = !req
-        .context()
-        .list::<ConfigMap>()
-        .related_by(FREEZE)
-        .await?
-        .is_empty();
-    if frozen {
+    let markers = req.context().list::<ConfigMap>().related_by(FREEZE).await?;
+    let is_frozen = !markers.is_empty();
+    if is_frozen {
         req.wrap_writes(async |write, inner| match write.body() {
-            // No retry is needed: the end of the freeze brings a pass.
+            // The error is marked as permanent because retrying is pointless. The layer watches the
+            // `freeze` ConfigMap, so deleting that ConfigMap triggers a new reconcile.
             Body::Delete(_) => {
-                Err(permanent(format!("{} stays in a freeze", write.target())).into())
+                let message = format!("{} stays in a freeze", write.target());
+                Err(permanent(message).into())
             }
             _ => inner.send(write).await,
         });
@@ -52,33 +61,42 @@ async fn freeze<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action>
     next.run(req).await
 }
 
-/// What the layer watches, and where it must stand. Each primary hears when the ConfigMap goes.
+/// Declares what the [`freeze`] layer needs from its controller: a watch of the `freeze` ConfigMap
+/// in `namespace`, and a place in the stack above the layers that delete.
+///
+/// Any change to that ConfigMap, including its deletion, triggers a reconcile of every primary.
 fn freeze_declaration(namespace: &str) -> Declaration {
+    let marker = Source::<ConfigMap>::new().one(Key::new(Some(namespace), FREEZE));
     Declaration::new(FREEZE)
-        .watches(
-            FREEZE,
-            Source::<ConfigMap>::new().one(Key::new(Some(namespace), FREEZE)),
-        )
-        .above("FinalizerLayer", "a cleanup would delete in a freeze")
-        .above("WorkflowLayer", "dependents would be deleted in a freeze")
+        .watches(FREEZE, marker)
+        .above(finalizer::NAME, "a cleanup would delete in a freeze")
+        .above(workflow::NAME, "dependents would be deleted in a freeze")
 }
 
+/// Returns a ConfigMap for each page of `book`. The second argument would hold the results of the
+/// workflow nodes that this one depends on, but there are none.
 fn pages(book: &Book, (): ()) -> Vec<ConfigMap> {
-    let page = |(name, text): (&String, &String)| ConfigMap {
-        metadata: ObjectMeta {
-            name: Some(format!("{}-{name}", book.name_any())),
+    let mut config_maps = Vec::new();
+    for (name, text) in &book.spec.pages {
+        config_maps.push(ConfigMap {
+            metadata: ObjectMeta {
+                name: Some(format!("{}-{name}", book.name_any())),
+                ..Default::default()
+            },
+            data: Some([("text".into(), text.clone())].into()),
             ..Default::default()
-        },
-        data: Some([("text".into(), text.clone())].into()),
-        ..Default::default()
-    };
-    book.spec.pages.iter().map(page).collect()
+        });
+    }
+    config_maps
 }
 
 fn operator(client: Client) -> Result<Operator> {
     let mut flow = WorkflowLayer::<Book>::new();
-    // Otherwise a deleted book's pages are left to the garbage collector, which no layer can stop.
+    // With `delete_in_order`, the operator itself deletes the pages of a deleted Book. Without it,
+    // the garbage collector would delete them, and no layer can stop the garbage collector.
     flow.apply("pages", (), pages).delete_in_order();
+
+    let declaration = freeze_declaration(client.default_namespace());
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
         .layer(ReadAfterWriteLayer::new())
@@ -86,11 +104,13 @@ fn operator(client: Client) -> Result<Operator> {
         .layer(RetryLayer::new())
         .layer(StatusLayer::new())
         .timeout(Duration::from_secs(30))
-        .layer(from_fn(freeze::<Book>).declare(freeze_declaration(client.default_namespace())))
+        .layer(from_fn(freeze::<Book>).declare(declaration))
         .layer(FinalizerLayer::new("example.com/pages"))
         .layer(flow);
-    let books = Controller::<Book>::new("books", client).build(stack, no_handler)?;
-    Ok(books.into_operator().crd(Book::crd()))
+    let controller = Controller::<Book>::new("books", client)
+        .strict()
+        .build(stack, no_handler)?;
+    Ok(controller.into_operator().crd(Book::crd()))
 }
 
 #[tokio::main]
@@ -110,18 +130,28 @@ mod tests {
     use super::*;
 
     fn book(pages: Value) -> Value {
-        json!({"apiVersion": "example.com/v1", "kind": "Book", "metadata": {"name": "log"}, "spec": {"pages": pages}})
+        json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Book",
+            "metadata": {"name": "log"},
+            "spec": {"pages": pages},
+        })
     }
 
+    /// Returns the ConfigMap that announces a freeze.
     fn marker() -> Value {
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": FREEZE}})
     }
 
+    /// Returns `true` if the status of `book` reports that the freeze has refused a delete.
     fn is_held(book: &Book) -> bool {
-        book.status
+        let Some(status) = &book.status else {
+            return false;
+        };
+        status
+            .conditions
             .iter()
-            .flat_map(|status| &status.conditions)
-            .any(|ready| ready.message.contains("in a freeze"))
+            .any(|condition| condition.message.contains("in a freeze"))
     }
 
     #[tokio::test]
@@ -131,7 +161,7 @@ mod tests {
         tokio::spawn(operator.run_until(std::future::pending()));
         let maps = Api::<ConfigMap>::default_namespaced(sandbox.admin());
 
-        // A page that is dropped stays, while a new one is written.
+        // During a freeze, a new page is created, but a page that leaves the spec is not deleted.
         sandbox.apply(&book(json!({"a": "one"}))).await?;
         sandbox.apply(&marker()).await?;
         sandbox.assert_settled(&operator).await?;
@@ -142,7 +172,7 @@ mod tests {
         sandbox.delete::<ConfigMap>(FREEZE).await?;
         sandbox.wait_gone::<ConfigMap>("log-a").await?;
 
-        // So does a book that is deleted, with its pages.
+        // A Book that is deleted during a freeze stays, with its pages, until the freeze ends.
         sandbox.apply(&marker()).await?;
         sandbox.assert_settled(&operator).await?;
         sandbox.delete::<Book>("log").await?;
@@ -151,28 +181,33 @@ mod tests {
         sandbox.delete::<ConfigMap>(FREEZE).await?;
         sandbox.wait_gone::<ConfigMap>("log-b").await?;
         sandbox.wait_gone::<Book>("log").await?;
-        Ok(sandbox.assert_settled(&operator).await?)
+        sandbox.assert_settled(&operator).await?;
+        Ok(())
+    }
+
+    /// Builds an operator that has only the freeze layer, and that tries to delete every Book.
+    fn shredder(client: Client) -> Result<Operator> {
+        async fn shred(book: Arc<Book>, cx: Context) -> Result<Action> {
+            cx.delete::<Book>(&book).await?;
+            Ok(Action::Done)
+        }
+
+        let layer = from_fn(freeze::<Book>).declare(freeze_declaration("default"));
+        let stack = ServiceBuilder::new().layer(layer);
+        let controller = Controller::<Book>::new("shredder", client)
+            .strict()
+            .build(stack, shred)?;
+        Ok(controller.into_operator())
     }
 
     #[tokio::test]
     async fn the_layer_refuses_a_delete_only_in_a_freeze() -> Result<()> {
-        fn shredder(client: Client) -> Result<Operator> {
-            let stack = ServiceBuilder::new()
-                .layer(from_fn(freeze::<Book>).declare(freeze_declaration("default")));
-            let shred = async |book: Arc<Book>, cx: Context| {
-                cx.delete::<Book>(&book).await.map(|_| Action::Done)
-            };
-            Ok(Controller::new("shredder", client)
-                .build(stack, shred)?
-                .into_operator())
-        }
-        let (book, marker): (Book, ConfigMap) =
-            (from_value(book(json!({})))?, from_value(marker())?);
+        let book: Book = from_value(book(json!({})))?;
+        let marker: ConfigMap = from_value(marker())?;
 
-        assert_eq!(
-            Trial::new().pass(shredder, &book).await?.writes(),
-            ["delete books log"]
-        );
+        let pass = Trial::new().pass(shredder, &book).await?;
+        assert_eq!(pass.writes(), ["delete books log"]);
+
         let pass = Trial::new().with(&marker).pass(shredder, &book).await?;
         assert!(pass.writes().is_empty());
         assert!(pass.result.is_err());

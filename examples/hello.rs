@@ -1,4 +1,4 @@
-//! A whole operator: each `Hello` gets a ConfigMap with a greeting.
+//! A complete operator, which keeps a ConfigMap with a greeting for each `Hello` object.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::CustomResource;
@@ -26,29 +26,29 @@ struct HelloStatus {
 
 async fn reconcile(hello: Arc<Hello>, cx: Context) -> Result<Action> {
     let greeting = format!("Hello, {}!", hello.spec.name);
-    let data = Some([("greeting".into(), greeting.clone())].into());
-    // The name, the namespace and the owner are the primary's.
-    cx.apply_owned(ConfigMap {
-        data,
+    let config_map = ConfigMap {
+        data: Some([("greeting".into(), greeting.clone())].into()),
         ..Default::default()
-    })
-    .await?;
+    };
+    // The ConfigMap gets the name and namespace of the `Hello`, and an owner reference to it.
+    cx.apply_owned(config_map).await?;
     cx.apply_status(&hello, HelloStatus { greeting }).await?;
     Ok(Action::Done)
 }
 
 fn operator(client: Client) -> Result<Operator> {
+    // Each reconcile goes through these layers from the top down, and then reaches `reconcile`.
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new())
         .timeout(Duration::from_secs(30));
-    let controller = Controller::<Hello>::new("hello", client).owns::<ConfigMap>();
-    Ok(controller
-        .build(stack, reconcile)?
-        .into_operator()
-        .crd(Hello::crd()))
+    let controller = Controller::<Hello>::new("hello", client)
+        .strict()
+        .owns::<ConfigMap>()
+        .build(stack, reconcile)?;
+    Ok(controller.into_operator().crd(Hello::crd()))
 }
 
 #[tokio::main]
@@ -56,6 +56,6 @@ async fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .init();
-    // The commands are `run`, `manifests`, `crds` and `check`.
+    // `Cli` gives the program the commands `run`, `manifests`, `crds` and `check`.
     Cli::parse().execute(operator).await
 }

@@ -1,90 +1,124 @@
-//! Restarts each Deployment labelled `example.com/restart=true` when a ConfigMap that its pods use changes.
+//! Restarts the pods of a Deployment when a ConfigMap that they use changes. A Deployment opts in
+//! with the label `example.com/restart=true`.
 //!
-//! Digests of the ConfigMaps are kept on the Deployment, so a change made while the operator is down counts too.
+//! The operator stores a digest of each ConfigMap in an annotation of the Deployment, so it also
+//! notices a change that was made while it was not running.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Container, Volume},
+};
 use lapstrake::prelude::*;
 use serde_json::json;
 
-/// On the Deployment: the digest of each ConfigMap as last seen, in JSON.
+/// The annotation of a Deployment that holds, as JSON, the digest of each of its ConfigMaps when
+/// the operator last saw them.
 const SEEN: &str = "example.com/config-digests";
-/// On its pod template: the generation that was last restarted.
+
+/// The annotation of the pod template that the operator changes in order to restart the pods. Its
+/// value is the generation that the Deployment had before the restart, and so is new each time.
 const RESTARTED: &str = "example.com/restarted-generation";
 
-/// The ConfigMaps that the pods mount, or take variables from.
+/// Returns the names of the ConfigMaps that the Deployment's pods mount or take variables from.
 fn config_maps(app: &Deployment) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    let Some(pod) = app
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.template.spec.as_ref())
-    else {
-        return names;
-    };
-    for volume in pod.volumes.iter().flatten() {
-        names.extend(volume.config_map.iter().map(|map| map.name.clone()));
-        let projected = volume
-            .projected
-            .iter()
-            .flat_map(|projected| projected.sources.iter().flatten());
-        names.extend(projected.filter_map(|source| Some(source.config_map.as_ref()?.name.clone())));
-    }
-    for container in pod
-        .containers
-        .iter()
-        .chain(pod.init_containers.iter().flatten())
+    if let Some(spec) = &app.spec
+        && let Some(pod) = &spec.template.spec
     {
-        let (whole, single) = (
-            container.env_from.iter().flatten(),
-            container.env.iter().flatten(),
-        );
-        names.extend(whole.filter_map(|from| Some(from.config_map_ref.as_ref()?.name.clone())));
-        names.extend(single.filter_map(|var| {
-            Some(
-                var.value_from
-                    .as_ref()?
-                    .config_map_key_ref
-                    .as_ref()?
-                    .name
-                    .clone(),
-            )
-        }));
+        for volume in pod.volumes.iter().flatten() {
+            names.extend(config_maps_of_volume(volume));
+        }
+        let init_containers = pod.init_containers.iter().flatten();
+        for container in pod.containers.iter().chain(init_containers) {
+            names.extend(config_maps_of_container(container));
+        }
     }
     names
 }
 
-/// FNV-1a of the contents. The standard hasher may change with the compiler, which would restart everything.
-fn digest(map: &ConfigMap) -> Result<u64> {
-    let bytes = serde_json::to_vec(&(&map.data, &map.binary_data))?;
-    Ok(bytes.iter().fold(0xcbf29ce484222325, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100000001b3)
-    }))
+/// Returns the names of the ConfigMaps that `volume` holds, directly or by projection.
+fn config_maps_of_volume(volume: &Volume) -> Vec<String> {
+    let mut names = Vec::new();
+    if let Some(config_map) = &volume.config_map {
+        names.push(config_map.name.clone());
+    }
+    if let Some(projected) = &volume.projected {
+        for source in projected.sources.iter().flatten() {
+            if let Some(config_map) = &source.config_map {
+                names.push(config_map.name.clone());
+            }
+        }
+    }
+    names
+}
+
+/// Returns the names of the ConfigMaps that `container` takes environment variables from.
+fn config_maps_of_container(container: &Container) -> Vec<String> {
+    let mut names = Vec::new();
+    for source in container.env_from.iter().flatten() {
+        if let Some(config_map) = &source.config_map_ref {
+            names.push(config_map.name.clone());
+        }
+    }
+    for variable in container.env.iter().flatten() {
+        if let Some(source) = &variable.value_from
+            && let Some(config_map) = &source.config_map_key_ref
+        {
+            names.push(config_map.name.clone());
+        }
+    }
+    names
+}
+
+/// Hashes the contents of a ConfigMap with 64-bit FNV-1a.
+///
+/// The standard library's hasher may change from one Rust release to the next. With that hasher,
+/// upgrading the operator could change every digest, and so restart every Deployment.
+fn digest(config_map: &ConfigMap) -> Result<u64> {
+    const OFFSET_BASIS: u64 = 0xcbf29ce484222325;
+    const PRIME: u64 = 0x100000001b3;
+
+    let contents = serde_json::to_vec(&(&config_map.data, &config_map.binary_data))?;
+    let mut hash = OFFSET_BASIS;
+    for byte in contents {
+        hash ^= u64::from(byte);
+        hash = hash.wrapping_mul(PRIME);
+    }
+    Ok(hash)
+}
+
+/// Returns the digests that are stored on `app`, by the name of the ConfigMap. An annotation that
+/// is missing or malformed counts as empty.
+fn stored_digests(app: &Deployment) -> BTreeMap<String, u64> {
+    match app.annotations().get(SEEN) {
+        Some(text) => serde_json::from_str(text).unwrap_or_default(),
+        None => BTreeMap::new(),
+    }
 }
 
 async fn reconcile(app: Arc<Deployment>, cx: Context) -> Result<Action> {
-    let seen: BTreeMap<String, u64> = app
-        .annotations()
-        .get(SEEN)
-        .and_then(|seen| serde_json::from_str(seen).ok())
-        .unwrap_or_default();
-    let mut now = BTreeMap::new();
+    let stored = stored_digests(&app);
+    let mut digests = BTreeMap::new();
+    let mut needs_restart = false;
     for name in config_maps(&app) {
-        let digest = match cx.get::<ConfigMap>(&name).await? {
-            Some(map) => digest(&map)?,
-            // A deletion is no change: new pods might not start without it.
-            None => seen.get(&name).copied().unwrap_or_default(),
+        let old = stored.get(&name).copied();
+        let new = match cx.get::<ConfigMap>(&name).await? {
+            Some(config_map) => digest(&config_map)?,
+            // Deleting a ConfigMap must not restart the pods, as new pods may not start without it.
+            None => old.unwrap_or_default(),
         };
-        now.insert(name, digest);
+        // A ConfigMap that has no stored digest yet is only recorded, and causes no restart.
+        if old.is_some_and(|old| old != new) {
+            needs_restart = true;
+        }
+        digests.insert(name, new);
     }
 
-    let mut patch = json!({"metadata": {"annotations": {SEEN: serde_json::to_string(&now)?}}});
-    // A ConfigMap that is seen for the first time is only recorded.
-    if now
-        .iter()
-        .any(|(name, digest)| seen.get(name).is_some_and(|old| old != digest))
-    {
+    let digests = serde_json::to_string(&digests)?;
+    let mut patch = json!({"metadata": {"annotations": {SEEN: digests}}});
+    if needs_restart {
         let generation = app.metadata.generation.unwrap_or_default().to_string();
         patch["spec"] = json!({"template": {"metadata": {"annotations": {RESTARTED: generation}}}});
     }
@@ -99,15 +133,19 @@ fn operator(client: Client) -> Result<Operator> {
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new())
         .timeout(Duration::from_secs(30));
+    // The generation filter ignores the many status updates that a Deployment gets in a rollout.
+    let deployments = Source::new()
+        .labels("example.com/restart=true")
+        .filter(Filter::generation());
     let controller = Controller::<Deployment>::new("restart", client)
-        .primaries(
-            Source::new()
-                .labels("example.com/restart=true")
-                .filter(Filter::generation()),
-        )
+        .strict()
+        .primaries(deployments)
+        // A change to a ConfigMap triggers each Deployment for which `config_maps` names it.
         .refers_to(Source::<ConfigMap>::new(), config_maps)
-        .uses(Right::of::<Deployment>(&["patch"]));
-    Ok(controller.build(stack, reconcile)?.into_operator())
+        // lapstrake cannot see what `reconcile` writes, so this RBAC permission must be declared.
+        .uses(Right::of::<Deployment>(&["patch"]))
+        .build(stack, reconcile)?;
+    Ok(controller.into_operator())
 }
 
 #[tokio::main]
@@ -125,30 +163,41 @@ mod tests {
 
     use super::*;
 
+    /// Returns a Deployment that takes its variables from the ConfigMap `env`.
     fn web() -> Value {
         json!({
-            "apiVersion": "apps/v1", "kind": "Deployment",
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
             "metadata": {"name": "web", "labels": {"example.com/restart": "true"}},
-            "spec": {"selector": {"matchLabels": {"app": "web"}}, "template": {
-                "metadata": {"labels": {"app": "web"}},
-                "spec": {"containers": [{"name": "web", "image": "web", "envFrom": [{"configMapRef": {"name": "env"}}]}]},
-            }},
+            "spec": {
+                "selector": {"matchLabels": {"app": "web"}},
+                "template": {
+                    "metadata": {"labels": {"app": "web"}},
+                    "spec": {
+                        "containers": [{
+                            "name": "web",
+                            "image": "web",
+                            "envFrom": [{"configMapRef": {"name": "env"}}],
+                        }],
+                    },
+                },
+            },
         })
     }
 
     fn config(name: &str, level: &str) -> Value {
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"LEVEL": level}})
+        json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": name},
+            "data": {"LEVEL": level},
+        })
     }
 
+    /// Returns the annotation that the last restart left on the pod template, if there was one.
     fn restarted(app: &Deployment) -> Option<&String> {
-        app.spec
-            .as_ref()?
-            .template
-            .metadata
-            .as_ref()?
-            .annotations
-            .as_ref()?
-            .get(RESTARTED)
+        let metadata = app.spec.as_ref()?.template.metadata.as_ref()?;
+        metadata.annotations.as_ref()?.get(RESTARTED)
     }
 
     #[tokio::test]
@@ -159,6 +208,7 @@ mod tests {
         sandbox.apply(&web()).await?;
         tokio::spawn(operator.run_until(std::future::pending()));
 
+        // Neither the first reconcile nor a ConfigMap that the pods do not use causes a restart.
         sandbox.apply(&config("unused", "debug")).await?;
         sandbox.assert_settled(&operator).await?;
         let mut app = sandbox
@@ -175,15 +225,13 @@ mod tests {
                 .await?;
         }
         sandbox.assert_settled(&operator).await?;
-        assert_eq!(
-            sandbox
-                .traffic()
-                .requests()
-                .iter()
-                .filter(|request| request.is("patch", "deployments"))
-                .count(),
-            3
-        );
+
+        // One patch stored the first digest, and each of the two changes took one more.
+        let requests = sandbox.traffic().requests();
+        let patches = requests
+            .iter()
+            .filter(|request| request.is("patch", "deployments"));
+        assert_eq!(patches.count(), 3);
         Ok(())
     }
 
@@ -196,6 +244,7 @@ mod tests {
 
         let pass = Trial::new().with(&changed).pass(operator, &app).await?;
         assert!(restarted(&pass.get("web")?).is_some());
+
         let pass = Trial::new().pass(operator, &app).await?;
         assert!(pass.writes().is_empty(), "{:?}", pass.writes());
         assert_eq!(pass.result?, Action::Done);

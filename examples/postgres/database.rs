@@ -1,4 +1,6 @@
-//! The `Database` kind, and its workflow.
+//! Defines the `Database` kind, and the workflow that reconciles a Database.
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::{
     ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Condition,
@@ -8,7 +10,7 @@ use lapstrake::{layers::workflow::compute, prelude::*};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::server::{Server, Tenant};
+use super::server::{Address, Server, Tenant};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[kube(
@@ -33,57 +35,79 @@ pub(crate) struct DatabaseStatus {
     conditions: Vec<Condition>,
 }
 
+/// Returns a workflow that first writes a Secret with the credentials, and then creates a role and
+/// a database on `server` that match the Secret.
+///
+/// PostgreSQL cannot be watched, so the workflow checks the role and the database again after each
+/// period of `poll`.
 pub(crate) fn workflow(server: Server, poll: Duration) -> WorkflowLayer<Database> {
-    let (mut flow, (host, port)) = (WorkflowLayer::<Database>::new(), server.address());
-    let credentials = flow.apply("credentials", (), move |database, ()| {
-        let metadata = ObjectMeta {
-            name: Some(database.name_any()),
-            ..ObjectMeta::default()
-        };
-        let (name, host) = (database.spec.name.clone(), host.clone());
-        compute(move |_, live: Option<Arc<Secret>>| async move {
-            let password = live
-                .as_deref()
-                .and_then(password)
-                .map_or_else(new_password, Ok)?;
-            let fields = [
-                ("host", host),
-                ("port", port.to_string()),
-                ("database", name.clone()),
-                ("username", name),
-                ("password", password),
-            ];
-            let data = Some(
-                fields
-                    .map(|(key, text)| (key.into(), ByteString(text.into())))
-                    .into(),
-            );
-            Ok(Secret {
-                metadata,
-                data,
-                ..Secret::default()
+    let address = server.address();
+    let mut flow = WorkflowLayer::<Database>::new();
+
+    let credentials = flow
+        .apply("credentials", (), move |database, ()| {
+            let secret_name = database.name_any();
+            let tenant_name = database.spec.name.clone();
+            let address = address.clone();
+            // `compute` supplies the Secret that exists now, so that its password can be kept.
+            compute(move |_cx, existing: Option<Arc<Secret>>| async move {
+                credentials_secret(secret_name, tenant_name, address, existing.as_deref())
             })
         })
-    });
-    let credentials = credentials.node();
+        .node();
+
     flow.external("database", credentials, server, |database, credentials| {
-        let password = password(&credentials).ok_or("the Secret has no password")?;
-        Tenant::new(
-            &database.spec.name,
-            password,
-            database.spec.connection_limit,
-        )
+        let password = password_in(&credentials).ok_or("the Secret has no password")?;
+        let spec = &database.spec;
+        Tenant::new(&spec.name, password, spec.connection_limit)
     })
     .poll_every(poll);
+
     flow
 }
 
-fn password(secret: &Secret) -> Option<String> {
-    String::from_utf8(secret.data.as_ref()?.get("password")?.0.clone())
-        .ok()
-        .filter(|password| !password.is_empty())
+/// Returns the Secret that tells applications how to connect to the database `tenant_name`. It
+/// keeps the password of the `existing` Secret, and has a new password only if there is none.
+fn credentials_secret(
+    secret_name: String,
+    tenant_name: String,
+    address: Address,
+    existing: Option<&Secret>,
+) -> Result<Secret> {
+    let password = match existing.and_then(password_in) {
+        Some(password) => password,
+        None => new_password()?,
+    };
+    let mut data = BTreeMap::new();
+    for (key, value) in [
+        ("host", address.host),
+        ("port", address.port.to_string()),
+        ("database", tenant_name.clone()),
+        ("username", tenant_name),
+        ("password", password),
+    ] {
+        data.insert(key.into(), ByteString(value.into_bytes()));
+    }
+    Ok(Secret {
+        metadata: ObjectMeta {
+            name: Some(secret_name),
+            ..ObjectMeta::default()
+        },
+        data: Some(data),
+        ..Secret::default()
+    })
 }
 
+/// Returns the password in `secret`, or `None` if it is missing, empty or not UTF-8.
+fn password_in(secret: &Secret) -> Option<String> {
+    let ByteString(bytes) = secret.data.as_ref()?.get("password")?;
+    if bytes.is_empty() {
+        return None;
+    }
+    String::from_utf8(bytes.clone()).ok()
+}
+
+/// Generates a password from 24 random bytes.
 fn new_password() -> Result<String> {
     let mut bytes = [0; 24];
     getrandom::fill(&mut bytes).map_err(|error| error.to_string())?;

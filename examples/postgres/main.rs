@@ -1,4 +1,5 @@
-//! An operator that turns each `Database` into a role and a database in PostgreSQL, and a Secret with the credentials.
+//! An operator that manages resources outside Kubernetes. For each `Database` object it keeps a
+//! role and a database in PostgreSQL, and a Secret with the credentials.
 
 mod database;
 mod server;
@@ -6,11 +7,12 @@ mod server;
 use clap::Parser;
 use database::Database;
 use lapstrake::prelude::*;
+use server::Server;
 
-/// Keeps a role, a database and a Secret for each Database.
+/// Keeps a PostgreSQL role, a database and a Secret for each Database object.
 #[derive(Parser)]
 struct Args {
-    /// How to reach the server as a superuser. There is no TLS
+    /// The URL for connecting to PostgreSQL as a superuser. The connection does not use TLS.
     #[arg(
         long,
         env = "POSTGRES_URL",
@@ -18,7 +20,7 @@ struct Args {
         default_value = "postgres://postgres@localhost"
     )]
     url: String,
-    /// How often each database is checked for drift
+    /// How often to check that each role and database still matches its Database object.
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     poll: u64,
     #[command(subcommand)]
@@ -27,14 +29,15 @@ struct Args {
 
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
-    let Args { url, poll, cli } = Args::parse();
+    let args = Args::parse();
     let _telemetry = lapstrake::telemetry::init()?;
-    Ok(cli
-        .execute(|client| operator(client, &url, Duration::from_secs(poll)))
-        .await)
+    let poll = Duration::from_secs(args.poll);
+    let build = |client| operator(client, &args.url, poll);
+    Ok(args.cli.execute(build).await)
 }
 
 fn operator(client: Client, url: &str, poll: Duration) -> Result<Operator> {
+    let flow = database::workflow(Server::new(url)?, poll);
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
         .layer(MetricsLayer::new())
@@ -45,7 +48,9 @@ fn operator(client: Client, url: &str, poll: Duration) -> Result<Operator> {
         .layer(StatusLayer::new())
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("example.com/database"))
-        .layer(database::workflow(server::Server::new(url)?, poll));
-    let pipeline = Controller::<Database>::new("postgres", client).build(stack, no_handler)?;
-    Ok(pipeline.into_operator().crd(Database::crd()))
+        .layer(flow);
+    let controller = Controller::<Database>::new("postgres", client)
+        .strict()
+        .build(stack, no_handler)?;
+    Ok(controller.into_operator().crd(Database::crd()))
 }

@@ -1,8 +1,12 @@
-//! A role and its database, as one external resource.
+//! Manages a PostgreSQL role and its database as one external resource of a workflow.
 //!
-//! The role is created in one transaction with a comment that holds the node's key, and is found by that alone. So a
-//! role of the same name that someone else made is never taken over or dropped. `CREATE DATABASE` cannot be in a
-//! transaction, so a role without its database simply differs from its spec, and `update` makes the database.
+//! The workflow gives each resource a unique key. The role is created in one transaction with a
+//! comment that holds this key, and is later found by the comment and never by its name. A role of
+//! the same name that someone else created is therefore never taken over or dropped.
+//!
+//! `CREATE DATABASE` cannot run in a transaction, so `create` makes only the role. A role without
+//! its database differs from its spec, so the workflow then calls `update`, which makes the
+//! database.
 
 use lapstrake::{
     Result,
@@ -18,45 +22,82 @@ use postgres_protocol::{
 use sha2::{Digest, Sha256};
 use tokio_postgres::{Client, Config, NoTls, config::Host};
 
-/// Joins each role that has our comment, `lapstrake KEY SEAL`, to its database. That has the key in a comment too,
-/// unless it has only just been created.
-const TENANTS: &str = "
+/// Finds one of this operator's roles, with its database, by its key (`$1`) or by its oid (`$2`).
+///
+/// The operator's roles have the comment `lapstrake KEY SEAL`, and their databases have the comment
+/// `lapstrake KEY`. A database that has only just been created has no comment yet, so it is
+/// recognised by having the role's name and the role as its owner.
+const FIND_TENANT: &str = "
     SELECT * FROM (
-        SELECT r.oid::text AS id, rolname::text, rolpassword, rolcanlogin, rolconnlimit, datname::text,
-            split_part(description, ' ', 2) AS key, split_part(description, ' ', 3) AS seal,
-            mark IS NOT NULL AND datdba = r.oid AND NOT has_database_privilege('public', d.oid, 'CONNECT') AS is_sound
+        SELECT
+            r.oid::text AS id,
+            rolname::text,
+            rolpassword,
+            rolcanlogin,
+            rolconnlimit,
+            datname::text,
+            split_part(description, ' ', 2) AS key,
+            split_part(description, ' ', 3) AS seal,
+            mark IS NOT NULL
+                AND datdba = r.oid
+                AND NOT has_database_privilege('public', d.oid, 'CONNECT') AS is_sound
         FROM pg_authid r
-        JOIN pg_shdescription ON objoid = r.oid AND classoid = 'pg_authid'::regclass AND description LIKE 'lapstrake %'
+        JOIN pg_shdescription
+            ON objoid = r.oid
+            AND classoid = 'pg_authid'::regclass
+            AND description LIKE 'lapstrake %'
         LEFT JOIN (SELECT *, shobj_description(oid, 'pg_database') AS mark FROM pg_database) d
-            ON mark = 'lapstrake ' || split_part(description, ' ', 2) OR mark IS NULL AND datname = rolname AND datdba = r.oid
-    ) tenants WHERE key = $1 OR id = $2 ORDER BY is_sound DESC LIMIT 1";
+            ON mark = 'lapstrake ' || split_part(description, ' ', 2)
+            OR (mark IS NULL AND datname = rolname AND datdba = r.oid)
+    ) tenants
+    WHERE key = $1 OR id = $2
+    ORDER BY is_sound DESC
+    LIMIT 1";
 
-pub(crate) struct Server(Config);
+/// A PostgreSQL server on which the operator manages roles and databases.
+pub(crate) struct Server {
+    config: Config,
+}
 
-/// What a role and its database should be.
+/// The host and port at which applications reach a PostgreSQL server.
+#[derive(Clone)]
+pub(crate) struct Address {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+}
+
+/// The desired state of a role and its database.
 pub(crate) struct Tenant {
+    /// The name of both the role and the database.
     name: String,
     password: String,
-    /// -1 is none.
+    /// The most connections that the role may have at once, where -1 means no limit.
     connection_limit: i32,
 }
 
-/// What they are.
+/// The actual state of a role and its database, as read from PostgreSQL.
 pub(crate) struct Live {
+    /// The workflow's key for this resource, from the role's comment.
     key: String,
+    /// The name of the role.
     role: String,
+    /// The name of the role's database, or `None` if that database does not exist.
     database: Option<String>,
+    /// The salted hash that PostgreSQL stores in place of the role's password.
     verifier: String,
+    /// The result of [`seal`] when the operator last set the password, from the role's comment.
     seal: String,
     can_log_in: bool,
     connection_limit: i32,
-    /// Whether the database has our comment, the right owner, and no way in for others.
+    /// Whether the database has this operator's comment, is owned by the role, and does not let
+    /// `PUBLIC` connect.
     is_sound: bool,
 }
 
 impl Tenant {
+    /// Fails with a permanent error if PostgreSQL could not store `name` exactly.
     pub(crate) fn new(name: &str, password: String, connection_limit: Option<u16>) -> Result<Self> {
-        // The server would cut a longer name short, and so make it another's.
+        // PostgreSQL truncates a name to 63 bytes, and the result could be another tenant's name.
         if name.is_empty() || name.len() > 63 || name.contains('\0') {
             return Err(permanent("spec.name must have 1 to 63 bytes, and no NUL").into());
         }
@@ -67,33 +108,39 @@ impl Tenant {
         })
     }
 
-    /// Sets all of the role but its name. The password itself is not sent, so it cannot reach the server's log.
-    fn settings(&self, key: &str) -> String {
-        let (role, verifier) = (
-            escape_identifier(&self.name),
-            scram_sha_256(self.password.as_bytes()),
-        );
-        let comment = escape_literal(&format!(
-            "lapstrake {key} {}",
-            seal(&self.password, &verifier)
-        ));
-        let (limit, verifier) = (self.connection_limit, escape_literal(&verifier));
+    /// Returns the SQL that lets the role log in, and sets its connection limit, password and
+    /// comment.
+    ///
+    /// The SQL holds only a hash of the password, so the password cannot reach the server's log.
+    fn configure_role_sql(&self, key: &str) -> String {
+        let verifier = scram_sha_256(self.password.as_bytes());
+        let comment = format!("lapstrake {key} {}", seal(&self.password, &verifier));
+
+        let role = escape_identifier(&self.name);
+        let limit = self.connection_limit;
+        let verifier = escape_literal(&verifier);
+        let comment = escape_literal(&comment);
         format!(
-            "ALTER ROLE {role} LOGIN CONNECTION LIMIT {limit} PASSWORD {verifier}; COMMENT ON ROLE {role} IS {comment}"
+            "ALTER ROLE {role} LOGIN CONNECTION LIMIT {limit} PASSWORD {verifier}; \
+             COMMENT ON ROLE {role} IS {comment}"
         )
     }
 }
 
-/// Shows whether a stored verifier is still the one that we made of a password. Only a superuser can read its salt.
+/// Hashes a password together with the verifier (the salted hash) that the operator made from it.
+///
+/// The result is stored in the role's comment, and stops matching if either the desired password or
+/// the stored verifier changes. Any role can read the comment, but cannot test guessed passwords
+/// against it, because only a superuser can read the verifier.
 fn seal(password: &str, verifier: &str) -> String {
-    hex::encode(
-        Sha256::new()
-            .chain_update(verifier)
-            .chain_update(password)
-            .finalize(),
-    )
+    let hash = Sha256::new()
+        .chain_update(verifier)
+        .chain_update(password)
+        .finalize();
+    hex::encode(hash)
 }
 
+/// The workflow calls `update` whenever the actual state is not equal to the desired state.
 impl PartialEq<Tenant> for Live {
     fn eq(&self, tenant: &Tenant) -> bool {
         self.role == tenant.name
@@ -106,95 +153,102 @@ impl PartialEq<Tenant> for Live {
 }
 
 impl Server {
+    /// Parses the connection URL of a server, without connecting to it.
     pub(crate) fn new(url: &str) -> Result<Self> {
-        Ok(Self(url.parse()?))
+        let config = url.parse()?;
+        Ok(Self { config })
     }
 
-    pub(crate) fn address(&self) -> (String, u16) {
-        let host = match self.0.get_hosts().first() {
-            Some(Host::Tcp(host)) => host,
-            _ => "localhost",
+    /// Returns the first host and port in the connection URL, or else PostgreSQL's defaults.
+    pub(crate) fn address(&self) -> Address {
+        let host = match self.config.get_hosts().first() {
+            Some(Host::Tcp(host)) => host.clone(),
+            _ => "localhost".into(),
         };
-        (
-            host.into(),
-            self.0.get_ports().first().copied().unwrap_or(5432),
-        )
+        let port = self.config.get_ports().first().copied().unwrap_or(5432);
+        Address { host, port }
     }
 
     async fn connect(&self) -> Result<Client> {
-        let (client, connection) = self.0.connect(NoTls).await?;
-        // It ends when the client is dropped, and the client reports its errors.
+        let (client, connection) = self.config.connect(NoTls).await?;
+        // The connection's task ends when the client is dropped. Its result can be ignored, because
+        // the client's queries fail if the connection does.
         tokio::spawn(connection);
         Ok(client)
     }
 }
 
+/// Finds the role that was created with `key`, or the role whose oid is `id`.
 async fn find(client: &Client, key: Option<&str>, id: Option<&str>) -> Result<Option<Found<Live>>> {
-    let Some(row) = client.query_opt(TENANTS, &[&key, &id]).await? else {
+    let Some(row) = client.query_opt(FIND_TENANT, &[&key, &id]).await? else {
         return Ok(None);
     };
+    let id: String = row.try_get("id")?;
+    let verifier: Option<String> = row.try_get("rolpassword")?;
     let live = Live {
         key: row.try_get("key")?,
         role: row.try_get("rolname")?,
         database: row.try_get("datname")?,
-        verifier: row
-            .try_get::<_, Option<_>>("rolpassword")?
-            .unwrap_or_default(),
+        verifier: verifier.unwrap_or_default(),
         seal: row.try_get("seal")?,
         can_log_in: row.try_get("rolcanlogin")?,
         connection_limit: row.try_get("rolconnlimit")?,
         is_sound: row.try_get("is_sound")?,
     };
-    Ok(Some(Found::new(row.try_get::<_, String>("id")?, live)))
+    Ok(Some(Found::new(id, live)))
 }
 
 impl External for Server {
     type Spec = Tenant;
     type Live = Live;
 
-    async fn fetch(&self, key: &str, _: Option<&str>) -> Result<Option<Found<Live>>> {
-        find(&self.connect().await?, Some(key), None).await
+    async fn fetch(&self, key: &str, _id: Option<&str>) -> Result<Option<Found<Live>>> {
+        let client = self.connect().await?;
+        find(&client, Some(key), None).await
     }
 
     async fn create(&self, key: &str, tenant: &Tenant) -> Result<String> {
         let client = self.connect().await?;
-        // Statements that are sent together run in one transaction.
-        client
-            .batch_execute(&format!(
-                "CREATE ROLE {}; {}",
-                escape_identifier(&tenant.name),
-                tenant.settings(key)
-            ))
-            .await?;
-        Ok(find(&client, Some(key), None)
-            .await?
-            .ok_or("the role has gone again")?
-            .id)
+        // Statements that are sent together run in one transaction, so the role never exists
+        // without the comment that holds its key.
+        let role = escape_identifier(&tenant.name);
+        let sql = format!("CREATE ROLE {role}; {}", tenant.configure_role_sql(key));
+        client.batch_execute(&sql).await?;
+
+        let found = find(&client, Some(key), None).await?;
+        Ok(found.ok_or("the role has gone again")?.id)
     }
 
     async fn update(&self, id: &str, tenant: &Tenant) -> Result<()> {
-        let (client, name) = (self.connect().await?, escape_identifier(&tenant.name));
-        let live = find(&client, None, Some(id))
-            .await?
-            .ok_or("the role has gone")?
-            .live;
-        let rename = |what: &str, from: &String| {
-            format!("ALTER {what} {} RENAME TO {name}", escape_identifier(from))
-        };
-        let statements = [
-            (live.role != tenant.name).then(|| rename("ROLE", &live.role)),
-            Some(tenant.settings(&live.key)),
-            match &live.database {
-                None => Some(format!("CREATE DATABASE {name} OWNER {name}")),
-                Some(database) => (*database != tenant.name).then(|| rename("DATABASE", database)),
-            },
-            Some(format!(
-                "COMMENT ON DATABASE {name} IS {}; ALTER DATABASE {name} OWNER TO {name}; REVOKE ALL ON DATABASE {name} FROM PUBLIC",
-                escape_literal(&format!("lapstrake {}", live.key))
-            )),
-        ];
-        for statement in statements.iter().flatten() {
-            client.batch_execute(statement).await?;
+        let client = self.connect().await?;
+        let found = find(&client, None, Some(id)).await?;
+        let live = found.ok_or("the role has gone")?.live;
+        let name = escape_identifier(&tenant.name);
+
+        let mut statements = Vec::new();
+        if live.role != tenant.name {
+            let old_name = escape_identifier(&live.role);
+            statements.push(format!("ALTER ROLE {old_name} RENAME TO {name}"));
+        }
+        statements.push(tenant.configure_role_sql(&live.key));
+        match &live.database {
+            None => statements.push(format!("CREATE DATABASE {name} OWNER {name}")),
+            Some(database) if *database != tenant.name => {
+                let old_name = escape_identifier(database);
+                statements.push(format!("ALTER DATABASE {old_name} RENAME TO {name}"));
+            }
+            Some(_) => {}
+        }
+        let comment = escape_literal(&format!("lapstrake {}", live.key));
+        statements.push(format!(
+            "COMMENT ON DATABASE {name} IS {comment}; \
+             ALTER DATABASE {name} OWNER TO {name}; \
+             REVOKE ALL ON DATABASE {name} FROM PUBLIC"
+        ));
+
+        // The statements are sent one by one, because `CREATE DATABASE` cannot be in a transaction.
+        for statement in statements {
+            client.batch_execute(&statement).await?;
         }
         Ok(())
     }
@@ -205,15 +259,12 @@ impl External for Server {
             return Ok(());
         };
         if let Some(database) = &live.database {
-            client
-                .batch_execute(&format!(
-                    "DROP DATABASE {} WITH (FORCE)",
-                    escape_identifier(database)
-                ))
-                .await?;
+            let database = escape_identifier(database);
+            let sql = format!("DROP DATABASE {database} WITH (FORCE)");
+            client.batch_execute(&sql).await?;
         }
-        Ok(client
-            .batch_execute(&format!("DROP ROLE {}", escape_identifier(&live.role)))
-            .await?)
+        let role = escape_identifier(&live.role);
+        client.batch_execute(&format!("DROP ROLE {role}")).await?;
+        Ok(())
     }
 }

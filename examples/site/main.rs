@@ -1,10 +1,14 @@
-//! The operator of the benchmark: the standard stack, with no tuning. It prints a line per call of its own code.
+//! The operator that the benchmarks measure. It uses the standard stack of layers, with no tuning.
+//!
+//! It prints a line each time that `reconcile` is called, so that a benchmark can count the calls.
 
 mod site;
 
 use lapstrake::{Settings, clap::Parser, prelude::*};
 use site::{Site, SiteStatus};
 
+/// Writes the status of a Site. This function is also the finalizer's cleanup, and has nothing to
+/// do when it is called for a Site that is being deleted.
 async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
     println!("reconcile");
     if cx.phase() == Phase::Live {
@@ -35,11 +39,11 @@ async fn main() -> Result<()> {
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(reconcile))
         .layer(flow);
-    let controller = Controller::<Site>::new("site-operator", lapstrake::client().await?);
-    Ok(controller
-        .build(stack, reconcile)?
-        .into_operator()
-        .settings(settings)
-        .run()
-        .await?)
+
+    let client = lapstrake::client().await?;
+    let controller = Controller::<Site>::new("site-operator", client)
+        .strict()
+        .build(stack, reconcile)?;
+    controller.into_operator().settings(settings).run().await?;
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The `Site` kind, and the three objects that serve one.
+//! Defines the `Site` kind, and the ConfigMap, Deployment and Service that serve a Site.
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -24,34 +24,50 @@ pub(crate) struct SiteStatus {
 }
 
 impl Site {
+    /// Returns the ConfigMap that holds the Site's HTML.
     pub(crate) fn config_map(&self) -> serde_json::Result<ConfigMap> {
-        from_value(
-            json!({"metadata": {"name": self.name_any()}, "data": {"index.html": self.spec.html}}),
-        )
+        from_value(json!({
+            "metadata": {"name": self.name_any()},
+            "data": {"index.html": self.spec.html},
+        }))
     }
 
+    /// Returns the Deployment of nginx that serves the HTML in the Site's ConfigMap.
     pub(crate) fn deployment(&self) -> serde_json::Result<Deployment> {
         let name = self.name_any();
-        from_value(json!({"metadata": {"name": self.name_any()}, "spec": {
-            "replicas": self.spec.replicas,
-            "selector": {"matchLabels": {"site": name}},
-            "template": {"metadata": {"labels": {"site": name}}, "spec": {
-                "containers": [{
-                    "name": "nginx",
-                    "image": "nginx",
-                    "resources": {"requests": {"cpu": "0.5"}},
-                    "volumeMounts": [{"name": "html", "mountPath": "/usr/share/nginx/html"}],
-                }],
-                "volumes": [{"name": "html", "configMap": {"name": name}}],
-            }},
-        }}))
+        from_value(json!({
+            "metadata": {"name": name},
+            "spec": {
+                "replicas": self.spec.replicas,
+                "selector": {"matchLabels": {"site": name}},
+                "template": {
+                    "metadata": {"labels": {"site": name}},
+                    "spec": {
+                        "containers": [{
+                            "name": "nginx",
+                            "image": "nginx",
+                            "resources": {"requests": {"cpu": "0.5"}},
+                            "volumeMounts": [
+                                {"name": "html", "mountPath": "/usr/share/nginx/html"},
+                            ],
+                        }],
+                        "volumes": [{"name": "html", "configMap": {"name": name}}],
+                    },
+                },
+            },
+        }))
     }
 
+    /// Returns the headless Service that selects the Site's pods.
     pub(crate) fn service(&self) -> serde_json::Result<Service> {
-        from_value(json!({"metadata": {"name": self.name_any()}, "spec": {
-            "clusterIP": "None",
-            "selector": {"site": self.name_any()},
-            "ports": [{"port": 80}],
-        }}))
+        let name = self.name_any();
+        from_value(json!({
+            "metadata": {"name": name},
+            "spec": {
+                "clusterIP": "None",
+                "selector": {"site": name},
+                "ports": [{"port": 80}],
+            },
+        }))
     }
 }

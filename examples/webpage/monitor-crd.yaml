@@ -1,4 +1,4 @@
-# Stands in for the Prometheus operator's CRD in the demo.
+# The demo installs this minimal CRD in place of the Prometheus operator's ServiceMonitor CRD.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -1,4 +1,4 @@
-//! A `tracing` layer that keeps the busiest pass as a tree of spans, for the demo to print.
+//! Draws the spans of one reconcile as a tree, so that the demo can show what a trace looks like.
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Instant};
 
@@ -10,54 +10,59 @@ use tracing::{
 };
 use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
 
-/// The lines of that tree.
+/// A `tracing` layer that keeps the trace of the reconcile that sent the most writes. Its `Display`
+/// output is that trace, drawn as a tree.
 #[derive(Clone, Default)]
-pub(crate) struct Tree(Arc<Mutex<Vec<String>>>);
+pub(crate) struct Tree {
+    /// The lines of the drawing.
+    busiest: Arc<Mutex<Vec<String>>>,
+}
 
+/// What has been recorded about a span that is still open.
 struct Branch {
     began: Instant,
     fields: HashMap<&'static str, String>,
+    /// The lines of the drawing of each child span that has closed.
     children: Vec<Vec<String>>,
 }
 
 impl Visit for Branch {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.fields
-            .insert(field.name(), format!("{value:?}").replace('"', ""));
+        let text = format!("{value:?}").replace('"', "");
+        self.fields.insert(field.name(), text);
     }
 }
 
 impl Branch {
-    fn lines(self, name: &str) -> Vec<String> {
-        let words = |names: &[&str]| {
-            names
-                .iter()
-                .filter_map(|name| self.fields.get(name).cloned())
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        let (what, how) = (
-            words(&["node", "verb", "kind", "name", "subresource"]),
-            words(&["outcome", "effect"]),
-        );
-        let mut lines = vec![format!(
-            "{name} {what}: {how}, {:.1?}",
-            self.began.elapsed()
-        )];
+    /// Draws this span, which is called `name`, with its children below it.
+    fn draw(&self, name: &str) -> Vec<String> {
+        let subject = self.join_fields(&["node", "verb", "kind", "name", "subresource"]);
+        let outcome = self.join_fields(&["outcome", "effect"]);
+        let elapsed = self.began.elapsed();
+        let mut lines = vec![format!("{name} {subject}: {outcome}, {elapsed:.1?}")];
+
         for (index, child) in self.children.iter().enumerate() {
-            let marks = if index + 1 == self.children.len() {
-                ["└─ ", "   "]
-            } else {
-                ["├─ ", "│  "]
-            };
-            lines.extend(
-                child
-                    .iter()
-                    .enumerate()
-                    .map(|(row, line)| format!("{}{line}", marks[row.min(1)])),
-            );
+            let is_last_child = index + 1 == self.children.len();
+            for (row, line) in child.iter().enumerate() {
+                let prefix = match row {
+                    0 if is_last_child => "└─ ",
+                    0 => "├─ ",
+                    _ if is_last_child => "   ",
+                    _ => "│  ",
+                };
+                lines.push(format!("{prefix}{line}"));
+            }
         }
         lines
+    }
+
+    /// Joins the values of the fields `names` with spaces, and leaves out any that the span lacks.
+    fn join_fields(&self, names: &[&str]) -> String {
+        let values: Vec<String> = names
+            .iter()
+            .filter_map(|name| self.fields.get(name).cloned())
+            .collect();
+        values.join(" ")
     }
 }
 
@@ -83,35 +88,38 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Tree {
     }
 
     fn on_close(&self, id: Id, cx: Context<'_, S>) {
-        let Some(span) = cx.span(&id) else { return };
-        let Some(lines) = span
-            .extensions_mut()
-            .remove::<Branch>()
-            .map(|branch| branch.lines(span.name()))
-        else {
+        let Some(span) = cx.span(&id) else {
             return;
         };
-        match span.parent() {
-            Some(parent) => parent
-                .extensions_mut()
-                .get_mut::<Branch>()
-                .into_iter()
-                .for_each(|parent| parent.children.push(lines.clone())),
-            None if writes(&lines) > writes(&self.0.lock()) => *self.0.lock() = lines,
-            None => {}
+        let Some(branch) = span.extensions_mut().remove::<Branch>() else {
+            return;
+        };
+        let lines = branch.draw(span.name());
+
+        if let Some(parent) = span.parent() {
+            if let Some(parent_branch) = parent.extensions_mut().get_mut::<Branch>() {
+                parent_branch.children.push(lines);
+            }
+            return;
+        }
+        // A span without a parent is the root of a trace, so that trace is now complete.
+        let mut busiest = self.busiest.lock();
+        if count_sent_writes(&lines) > count_sent_writes(&busiest) {
+            *busiest = lines;
         }
     }
 }
 
-fn writes(lines: &[String]) -> usize {
+/// Counts the lines of a drawn trace that show a write being sent to the API server.
+fn count_sent_writes(lines: &[String]) -> usize {
     lines.iter().filter(|line| line.contains(": sent ")).count()
 }
 
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
-            .lock()
-            .iter()
-            .try_for_each(|line| writeln!(f, "  {line}"))
+        for line in self.busiest.lock().iter() {
+            writeln!(f, "  {line}")?;
+        }
+        Ok(())
     }
 }
