@@ -1,4 +1,4 @@
-//! The async shell around the queue: it waits for a primary to be due and the stack to be ready, and runs the pass.
+//! The loop that starts reconciles: it waits for a primary to be due and the stack to be ready.
 
 use std::{future::poll_fn, panic::resume_unwind, sync::Arc, time::Duration};
 
@@ -8,6 +8,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tower::BoxError;
 
 use super::pass::begin;
 use crate::{
@@ -17,108 +18,159 @@ use crate::{
     stack::{OrderCheck, Stack},
 };
 
-/// When a pass that is still running, or a stack that is still not ready, is first reported.
+/// How long a reconcile may run, or a stack may stay unready, before a warning is logged.
 pub(super) const SLOW: Duration = Duration::from_secs(60);
 
-/// One controller's work in one term of leadership.
+/// What the dispatcher needs in order to run one controller for one term of leadership.
 pub(super) struct LeaderRun {
-    pub(super) shared: Arc<ControllerState>,
+    pub(super) controller: Arc<ControllerState>,
     pub(super) order: Arc<OrderCheck>,
     pub(super) permit: LeaderPermit,
+    /// Once this is cancelled, no more reconciles start.
     pub(super) stop: CancellationToken,
+    /// How long the running reconciles get to finish once the dispatcher has stopped.
     pub(super) drain_limit: Duration,
 }
 
-/// Runs passes until `stop`, and then gives those in flight `drain_limit` to finish.
+/// Runs reconciles until `leader_run.stop` is cancelled or the controller fails, and then gives
+/// the running reconciles `leader_run.drain_limit` to finish.
+///
+/// Dropping the future cancels the running reconciles at once.
 pub(super) async fn run<K: Object>(
     leader_run: LeaderRun,
     stack: impl Stack<K>,
 ) -> Result<(), Error> {
-    // The caller is usually on the main thread, which is no worker: each pass would cross threads three times.
-    let ended = AbortOnDropHandle::new(tokio::spawn(work(leader_run, stack))).await;
-    ended.unwrap_or_else(|error| {
-        error
-            .try_into_panic()
-            .map_or(Ok(()), |payload| resume_unwind(payload))
-    })
+    // The caller usually runs on the main thread, which is not one of tokio's workers. Dispatching
+    // from there would make each reconcile cross threads three times, so a task does it.
+    let task = AbortOnDropHandle::new(tokio::spawn(dispatch_then_drain(leader_run, stack)));
+    match task.await {
+        Ok(result) => result,
+        Err(error) => match error.try_into_panic() {
+            Ok(payload) => resume_unwind(payload),
+            // The task was cancelled, which means that the runtime is shutting down.
+            Err(_) => Ok(()),
+        },
+    }
 }
 
-async fn work<K: Object>(leader_run: LeaderRun, stack: impl Stack<K>) -> Result<(), Error> {
-    let LeaderRun {
-        shared,
-        stop,
-        drain_limit,
-        ..
-    } = &leader_run;
-    let mut passes = JoinSet::new();
-    let result = stop
-        .run_until_cancelled(dispatch(&leader_run, stack, &mut passes))
+async fn dispatch_then_drain<K: Object>(
+    leader_run: LeaderRun,
+    stack: impl Stack<K>,
+) -> Result<(), Error> {
+    let mut running = JoinSet::new();
+    let result = leader_run
+        .stop
+        .run_until_cancelled(dispatch(&leader_run, stack, &mut running))
         .await
         .unwrap_or(Ok(()));
-    if timeout(*drain_limit, async {
-        while passes.join_next().await.is_some() {}
-    })
-    .await
-    .is_err()
-    {
-        tracing::warn!(
-            controller = shared.name,
-            passes = passes.len(),
-            "cancelling passes that outlasted {drain_limit:?}"
-        );
-        passes.shutdown().await;
-    }
+    drain(&leader_run, &mut running).await;
     result
 }
 
+/// Waits for the `running` reconciles to finish, and cancels those that outlast the drain limit.
+async fn drain(leader_run: &LeaderRun, running: &mut JoinSet<()>) {
+    let drain_limit = leader_run.drain_limit;
+    let all_finished = async { while running.join_next().await.is_some() {} };
+    if timeout(drain_limit, all_finished).await.is_err() {
+        tracing::warn!(
+            controller = leader_run.controller.name,
+            passes = running.len(),
+            "cancelling passes that outlasted {drain_limit:?}"
+        );
+        running.shutdown().await;
+    }
+}
+
+/// Starts a reconcile whenever a primary is due and `stack` is ready, and adds its task to
+/// `running`.
+///
+/// This returns only if the controller fails: either the stack's `poll_ready` has failed, or a
+/// reconcile has found a configuration error.
+///
+/// Polling a stack for readiness can reserve capacity, such as a permit of a concurrency limit that
+/// other controllers share. The stack is therefore polled only while a primary is due. Replacing
+/// the stack with a clone releases what it has reserved, and its place in the line for a permit.
 async fn dispatch<K: Object>(
     leader_run: &LeaderRun,
     mut stack: impl Stack<K>,
-    passes: &mut JoinSet<()>,
+    running: &mut JoinSet<()>,
 ) -> Result<(), Error> {
-    let shared = &leader_run.shared;
-    // Since when the stack has been asked for readiness that no pass has used.
-    let mut asking: Option<Instant> = None;
+    let controller = &leader_run.controller;
+    let queue = &controller.queue;
+    // When we began to poll the stack for the next reconcile, or `None` if we are not polling it.
+    let mut polling_since: Option<Instant> = None;
     loop {
-        shared.ensure_not_refused()?;
-        let (wake_at, can_start) = shared
-            .queue
-            .with(|queue, now| (queue.advance(now), queue.can_start()));
-        let can_start =
-            can_start && leader_run.permit.is_valid() && !leader_run.stop.is_cancelled();
+        controller.ensure_not_refused()?;
+        let (next_timer, is_due) = queue.with(|queue, now| (queue.advance(now), queue.can_start()));
+        let can_start = is_due && leader_run.permit.is_valid() && !leader_run.stop.is_cancelled();
         if can_start {
-            asking.get_or_insert_with(Instant::now);
-        } else if asking.take().is_some() {
-            // What was due has been deleted. A clone holds no permit, and no place in line for one.
+            polling_since.get_or_insert_with(Instant::now);
+        } else if polling_since.take().is_some() {
+            // The reconcile that we polled the stack for can no longer start, for example because
+            // its primary was deleted. Release what the stack has reserved for it.
             stack = stack.clone();
         }
-        // With passes in flight, they are what the stack waits for, and they speak for themselves.
-        let stuck_at = asking
-            .filter(|_| passes.is_empty())
-            .map(|since| since + SLOW);
+        // While reconciles are running, the stack is probably waiting for them. They log their own
+        // warnings if they are slow.
+        let warn_at = match polling_since {
+            Some(since) if running.is_empty() => Some(since + SLOW),
+            _ => None,
+        };
+
         tokio::select! {
             biased;
-            Some(ended) = passes.join_next() => if let Err(error) = ended {
-                tracing::warn!(controller = shared.name, %error, "a pass panicked as it ended");
-            },
-            ready = poll_fn(|task| stack.poll_ready(task).map_err(Into::into)), if can_start => {
-                ready.map_err(|error| Error::unbox(error, format!("run controller {}: its stack has failed", shared.name)))?;
-                // Only now are the triggers taken, so that the pass sees all that came while it waited.
-                if let Some(started) = shared.queue.with(|queue, now| queue.start(now))
-                    && let Some(pass) = begin(leader_run, started, &mut stack)
-                {
-                    passes.spawn(pass);
+            Some(ended) = running.join_next() => {
+                if let Err(error) = ended {
+                    tracing::warn!(
+                        controller = controller.name,
+                        %error,
+                        "a pass panicked as it ended"
+                    );
                 }
-                // Whatever readiness the pass has not taken with it goes back.
-                (stack, asking) = (stack.clone(), None);
+            }
+            ready = poll_fn(|task| stack.poll_ready(task).map_err(Into::into)), if can_start => {
+                ready.map_err(|error| stack_failure(controller, error))?;
+                start_next(leader_run, &mut stack, running);
+                // Release anything that the stack has reserved and the reconcile has not taken.
+                stack = stack.clone();
+                polling_since = None;
+                // A long queue and a stack that is always ready must not starve other tasks.
                 tokio::task::coop::consume_budget().await;
             }
-            () = shared.queue.changed() => {}
-            Some(()) = OptionFuture::from(wake_at.map(sleep_until)) => {}
-            Some(()) = OptionFuture::from(stuck_at.map(sleep_until)) => {
-                tracing::warn!(controller = shared.name, "passes are due, but the stack has not been ready for {SLOW:?}; is a limit in it 0?");
-                asking = Some(Instant::now());
+            () = queue.changed() => {}
+            Some(()) = OptionFuture::from(next_timer.map(sleep_until)) => {}
+            Some(()) = OptionFuture::from(warn_at.map(sleep_until)) => {
+                tracing::warn!(
+                    controller = controller.name,
+                    "passes are due, but the stack has not been ready for {SLOW:?}; is a limit in \
+                     it 0?"
+                );
+                polling_since = Some(Instant::now());
             }
         }
     }
+}
+
+/// Takes the next due primary from the queue, and spawns its reconcile. `stack` must be ready.
+///
+/// The primary and its triggers are taken only now, so that the reconcile sees every change that
+/// arrived while the dispatcher waited for the stack.
+fn start_next<K: Object>(
+    leader_run: &LeaderRun,
+    stack: &mut impl Stack<K>,
+    running: &mut JoinSet<()>,
+) {
+    let queue = &leader_run.controller.queue;
+    if let Some(started) = queue.with(|queue, now| queue.start(now))
+        && let Some(reconcile) = begin(leader_run, started, stack)
+    {
+        running.spawn(reconcile);
+    }
+}
+
+/// Converts an error from the stack's `poll_ready` into the error that stops the controller. By
+/// tower's contract, a service whose `poll_ready` has failed cannot be used again.
+fn stack_failure(controller: &ControllerState, error: BoxError) -> Error {
+    let doing = format!("run controller {}: its stack has failed", controller.name);
+    Error::unbox(error, doing)
 }

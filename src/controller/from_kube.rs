@@ -7,8 +7,8 @@ use k8s_openapi::jiff::SignedDuration;
 use kube::runtime::controller::Action as KubeAction;
 use tower::{Layer, ServiceBuilder};
 
+use super::{Controller, Pipeline};
 use crate::{
-    controller::{Controller, Pipeline},
     error::{Error, ErrorKind, Result, error_chain},
     object::Object,
     pass::Context,
@@ -17,28 +17,43 @@ use crate::{
 };
 
 impl<K: Object> Controller<K> {
-    /// As [`build`](Self::build), around the three arguments of kube-runtime's `Controller::run`, unchanged.
+    /// Builds the controller around a reconciler that was written for kube-runtime.
     ///
-    /// As there, `reconcile` is also called while the primary terminates, so kube's `finalizer` helper works. The
-    /// action of `error_policy` sets the retry, unless a `RetryLayer` is in the stack. The layers do not see what
-    /// `reconcile` writes through its own `Api`s, so those writes trigger it as they always have.
+    /// `reconcile`, `error_policy` and `context` are the three arguments of kube-runtime's
+    /// `Controller::run`, unchanged. `stack` is put around them, as in [`build`](Self::build).
+    ///
+    /// As in kube-runtime, `reconcile` is also called while the primary is terminating, so kube's
+    /// `finalizer` helper works. The action that `error_policy` returns sets the retry, unless the
+    /// stack has a `RetryLayer`. The layers do not see what `reconcile` writes through its own
+    /// `Api`s, so those writes trigger another reconcile, as they do in kube-runtime.
     ///
     /// ```no_run
-    /// use lapstrake::{k8s_openapi::api::core::v1::ConfigMap, kube::{self, runtime::controller}, prelude::*};
+    /// use lapstrake::{
+    ///     k8s_openapi::api::core::v1::ConfigMap,
+    ///     kube::{self, runtime::controller::Action},
+    ///     prelude::*,
+    /// };
     ///
-    /// async fn reconcile(_: Arc<ConfigMap>, _: Arc<kube::Client>) -> Result<controller::Action, kube::Error> {
-    ///     Ok(controller::Action::await_change())
+    /// async fn reconcile(_: Arc<ConfigMap>, _: Arc<Client>) -> Result<Action, kube::Error> {
+    ///     Ok(Action::await_change())
     /// }
     ///
-    /// fn error_policy(_: Arc<ConfigMap>, _: &kube::Error, _: Arc<kube::Client>) -> controller::Action {
-    ///     controller::Action::requeue(Duration::from_secs(5))
+    /// fn error_policy(_: Arc<ConfigMap>, _: &kube::Error, _: Arc<Client>) -> Action {
+    ///     Action::requeue(Duration::from_secs(5))
     /// }
     ///
-    /// # async fn example(client: kube::Client) -> Result<()> {
-    /// let (controller, stack) = (Controller::new("mirror", client.clone()), ServiceBuilder::new().layer(TraceLayer::new()));
-    /// controller.build_kube(stack, reconcile, error_policy, Arc::new(client))?.run().await?;
+    /// # async fn example(client: Client) -> Result<()> {
+    /// let stack = ServiceBuilder::new().layer(TraceLayer::new());
+    /// Controller::new("mirror", client.clone())
+    ///     .build_kube(stack, reconcile, error_policy, Arc::new(client))?
+    ///     .run()
+    ///     .await?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Config`] in the cases that [`build`](Self::build) lists.
     pub fn build_kube<L, C, F>(
         self,
         stack: ServiceBuilder<L>,
@@ -53,61 +68,72 @@ impl<K: Object> Controller<K> {
     {
         let error_policy = Arc::new(error_policy);
         let handler = move |object: Arc<K>, cx: Context| {
-            let (pass, error_policy, context) = (
-                TryFutureExt::into_future(reconcile(object.clone(), context.clone())),
-                error_policy.clone(),
-                context.clone(),
-            );
+            let future = TryFutureExt::into_future(reconcile(object.clone(), context.clone()));
+            let error_policy = error_policy.clone();
+            let context = context.clone();
             async move {
-                match pass.await {
+                match future.await {
                     Ok(action) => {
-                        Result::<_>::Ok(delay_of(&action)?.map_or(Action::Done, Action::Requeue))
+                        let requeue_after = delay_of(&action)?;
+                        Result::<_>::Ok(requeue_after.map_or(Action::Done, Action::Requeue))
                     }
                     Err(error) => {
-                        cx.retry_after(delay_of(&error_policy(object, &error, context))?);
-                        // As text, since kube does not ask its errors to be `Sync`.
+                        let action = error_policy(object, &error, context);
+                        cx.retry_after(delay_of(&action)?);
+                        // A `BoxError` must be `Send` and `Sync`, and kube does not require that of
+                        // a reconciler's error. Only the error's text can be returned.
                         Err(error_chain(&error).into())
                     }
                 }
             }
         };
-        let (service, layers) = collect(|| stack.service(Handler::new(handler).while_it_exists()));
+        let handler = Handler::new(handler).also_while_terminating();
+        let (service, layers) = collect(|| stack.service(handler));
         self.finish(service, Some(layers))
     }
 }
 
-/// kube keeps the delay private. So it is read from the `Debug` form, and believed only if it gives an equal action.
+/// Returns the delay after which kube's `action` requeues, or `None` if it waits for a change.
+///
+/// kube keeps the delay in a private field, so it is parsed from the action's `Debug` output. This
+/// fails with `ErrorKind::Usage` if a version of kube formats that output in another way.
 fn delay_of(action: &KubeAction) -> Result<Option<Duration>, Error> {
     if *action == KubeAction::await_change() {
         return Ok(None);
     }
+    // The output looks like `Action { requeue_after: Some(1.5s) }`.
     let shown = format!("{action:?}");
     let text = shown.split(['(', ')']).nth(1).unwrap_or_default();
-    // Past a century, where a signed duration may overflow, the seconds are enough.
-    let seconds = || {
-        text.strip_suffix('s')?
-            .split('.')
-            .next()?
-            .parse()
-            .ok()
-            .filter(|seconds| *seconds > u64::from(u32::MAX))
-    };
-    let exact = text
-        .parse::<SignedDuration>()
-        .ok()
-        .and_then(|delay| delay.try_into().ok());
-    let delay = exact
+    // A parsed delay is trusted only if it rebuilds an equal action.
+    let delay = parse_delay(text)
         .filter(|delay| KubeAction::requeue(*delay) == *action)
-        .or_else(|| seconds().map(Duration::from_secs));
-    delay.map(Some).ok_or_else(|| {
-        Error::cannot(
+        .or_else(|| parse_huge_delay(text));
+    match delay {
+        Some(delay) => Ok(Some(delay)),
+        None => Err(Error::cannot(
             ErrorKind::Usage,
             "read",
             &shown,
             "this version of kube shows its delay in another way",
         )
-        .remedy("update lapstrake, or make the reconciler a handler")
-    })
+        .remedy("update lapstrake, or make the reconciler a handler")),
+    }
+}
+
+/// Parses the `Debug` output of a `Duration`, such as `1.5s` or `20ms`.
+fn parse_delay(text: &str) -> Option<Duration> {
+    let signed: SignedDuration = text.parse().ok()?;
+    signed.try_into().ok()
+}
+
+/// Parses the `Debug` output of a `Duration` of more than `u32::MAX` seconds, which is 136 years.
+///
+/// Such a duration may overflow a `SignedDuration`. Its fraction of a second does not matter, and
+/// is dropped.
+fn parse_huge_delay(text: &str) -> Option<Duration> {
+    let whole_seconds = text.strip_suffix('s')?.split('.').next()?;
+    let seconds: u64 = whole_seconds.parse().ok()?;
+    (seconds > u64::from(u32::MAX)).then(|| Duration::from_secs(seconds))
 }
 
 #[cfg(test)]
@@ -117,7 +143,7 @@ mod tests {
     #[test]
     fn a_delay_of_any_size_is_read_back() {
         let read = |delay| delay_of(&KubeAction::requeue(delay)).unwrap();
-        for delay in [
+        let nanoseconds = [
             0,
             1,
             1_001,
@@ -125,9 +151,8 @@ mod tests {
             1_500_000_000,
             3_600_000_000_007,
             u64::MAX,
-        ]
-        .map(Duration::from_nanos)
-        {
+        ];
+        for delay in nanoseconds.map(Duration::from_nanos) {
             assert_eq!(read(delay), Some(delay));
         }
         assert_eq!(read(Duration::MAX), Some(Duration::from_secs(u64::MAX)));

@@ -1,43 +1,63 @@
-//! Puts sources, a queue and a stack together.
+//! Builds and drives one controller, which joins sources, a queue and a stack of layers.
+//!
+//! This file has the [`Controller`] builder, and `build` turns that into a [`Pipeline`]. While the
+//! pipeline runs, `dispatch` takes primaries from the queue, and `pass` runs each reconcile.
 
+mod build;
+mod config;
 mod dispatch;
 mod from_kube;
 mod pass;
 mod pipeline;
 
-use std::{any::Any, collections::HashSet, fmt, sync::Arc, time::Duration};
+use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
 use kube::Client;
-use tower::{Layer, ServiceBuilder};
 
 use crate::{
-    error::{Error, ErrorKind},
     object::{AnyObject, Key, Kind, Object},
-    pass::{Context, Warnings, write::check_manager},
+    pass::Warnings,
     queue::QueueConfig,
-    source::{Link, Namespaces, Notifier, Poller, Source},
-    stack::{
-        Declaration, Handler, HandlerFuture, Right, Stack, check_order, collect, report_mistakes,
-    },
+    source::{Namespaces, Notifier, Poller, Source},
+    stack::Right,
 };
-use pipeline::ControllerConfig;
+use config::ControllerConfig;
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{Overrides, RunningController};
 
-/// Sets up a controller for primaries of kind `K`.
+/// How many reconciles run at once, unless `Controller::concurrency` is called.
+const DEFAULT_CONCURRENCY: usize = 16;
+
+/// The resync period, unless `Controller::max_interval` is called.
+const DEFAULT_MAX_INTERVAL: Duration = Duration::from_secs(10 * 60 * 60);
+
+/// A builder for a controller that reconciles objects of kind `K`, which are called its primaries.
+///
+/// Say what the controller watches, then call [`build`](Self::build) with a stack of layers and a
+/// handler.
 ///
 /// ```no_run
-/// use lapstrake::{k8s_openapi::api::core::v1::{ConfigMap, Secret}, prelude::*};
+/// use lapstrake::{
+///     k8s_openapi::api::core::v1::{ConfigMap, Secret},
+///     prelude::*,
+/// };
 ///
 /// async fn reconcile(settings: Arc<ConfigMap>, cx: Context) -> Result<Action> {
-///     cx.apply_owned(Secret { string_data: settings.data.clone(), ..Default::default() }).await?;
+///     let secret = Secret {
+///         string_data: settings.data.clone(),
+///         ..Default::default()
+///     };
+///     cx.apply_owned(secret).await?;
 ///     Ok(Action::Done)
 /// }
 ///
 /// # async fn example() -> Result<()> {
-/// let stack = ServiceBuilder::new().layer(TraceLayer::new()).layer(RetryLayer::new());
-/// let controller = Controller::<ConfigMap>::new("mirror", lapstrake::client().await?).owns::<Secret>();
+/// let client = lapstrake::client().await?;
+/// let stack = ServiceBuilder::new()
+///     .layer(TraceLayer::new())
+///     .layer(RetryLayer::new());
+/// let controller = Controller::<ConfigMap>::new("mirror", client).owns::<Secret>();
 /// controller.build(stack, reconcile)?.run().await?;
 /// # Ok(()) }
 /// ```
@@ -48,9 +68,10 @@ pub struct Controller<K> {
 }
 
 impl<K: Object> Controller<K> {
-    /// A controller for every `K` in every namespace. `name` shows in logs, and is the default field manager.
+    /// Creates a controller for every `K` in every namespace.
+    ///
+    /// `name` appears in logs and metrics, and is the default [field manager](Self::field_manager).
     pub fn new(name: impl Into<String>, client: Client) -> Self {
-        let max_interval = Duration::from_secs(10 * 60 * 60);
         let name: String = name.into();
         let config = ControllerConfig {
             warnings: Arc::new(Warnings::new(&name, false)),
@@ -64,9 +85,9 @@ impl<K: Object> Controller<K> {
             notifiers: Vec::new(),
             streams: Vec::new(),
             queue: QueueConfig {
-                concurrency: 16,
+                concurrency: DEFAULT_CONCURRENCY,
                 debounce: Duration::ZERO,
-                max_interval,
+                max_interval: DEFAULT_MAX_INTERVAL,
                 all_events: false,
             },
             state: Arc::default(),
@@ -79,9 +100,11 @@ impl<K: Object> Controller<K> {
         }
     }
 
-    /// Watches the primaries through `source`, with its selectors, filter, transform and indexes.
+    /// Watches the primaries through `source`, so that its selectors, filter, transform and indexes
+    /// apply to them.
     ///
-    /// A primary that leaves a selector is not taken for deleted: see [`Phase::Unwatched`](crate::Phase::Unwatched).
+    /// A primary that stops matching a selector is not treated as deleted. See
+    /// [`Phase::Unwatched`](crate::Phase::Unwatched).
     pub fn primaries(self, source: Source<K>) -> Self {
         Self {
             primary: source,
@@ -89,31 +112,43 @@ impl<K: Object> Controller<K> {
         }
     }
 
-    /// Watches and caches `S`, and declares the rights to create, patch and delete it. A change to one triggers the
-    /// primaries that own it.
+    /// Watches and caches objects of kind `S`. A change to such an object triggers the primaries in
+    /// its owner references.
+    ///
+    /// This also declares the RBAC permissions to create, patch and delete objects of kind `S`.
     pub fn owns<S: Object>(self) -> Self {
-        // Some clusters ask this of whoever sets `blockOwnerDeletion`.
-        let to_own = Right::of::<K>(&["update"]).subresource("finalizers");
+        // Our owner references set `blockOwnerDeletion`. A cluster that enables the
+        // OwnerReferencesPermissionEnforcement admission plugin allows that only to a client that
+        // may update the owner's finalizers.
+        let update_finalizers = Right::of::<K>(&["update"]).subresource("finalizers");
         self.watches(Source::<S>::new())
             .uses(Right::of::<S>(&["create", "patch", "delete"]))
-            .uses(to_own)
+            .uses(update_finalizers)
     }
 
-    /// Declares a right that the handler needs, for the manifests. Watches and layers declare their own.
+    /// Declares an RBAC permission that the handler needs, so that the manifests grant it.
+    ///
+    /// The permissions that watches and layers need are declared automatically.
+    #[doc(alias = "RBAC", alias = "permission")]
     pub fn uses(mut self, right: Right) -> Self {
         self.config.rights.push(right);
         self
     }
 
-    /// Watches and caches a source, with its options and its mapping. It declares only the rights to read.
+    /// Watches and caches the objects of `source`. A change to such an object triggers the
+    /// primaries that the source maps it to.
+    ///
+    /// This declares only the RBAC permissions to read those objects.
     pub fn watches<S: AnyObject>(mut self, source: Source<S>) -> Self {
         self.config.routes.push(source.route);
         self
     }
 
-    /// Watches objects that primaries name, such as a Secret in the spec. A change to one triggers all that name it.
+    /// Watches objects that primaries refer to by name, such as a Secret named in the spec. A
+    /// change to such an object triggers every primary that refers to it.
     ///
-    /// `names` gives names in the primary's namespace, or [`Key`]s. This replaces the source's own mapping.
+    /// `names` returns what a primary refers to, as names in the primary's namespace or as
+    /// [`Key`]s. It replaces any mapping that `source` already has.
     pub fn refers_to<S: AnyObject, I>(
         self,
         source: Source<S>,
@@ -125,63 +160,87 @@ impl<K: Object> Controller<K> {
         self.watches(source.named_by(names))
     }
 
-    /// Polls for a `T`. There can be one poller of each type.
+    /// Adds a [`Poller`], which periodically fetches a `T` from a system that cannot be watched.
+    ///
+    /// Reconciles read the value with [`Context::polled`](crate::Context::polled), which finds the
+    /// poller by the type `T`. A controller can therefore have only one poller for each type.
     pub fn polls<T>(mut self, poller: Poller<K, T>) -> Self {
         self.config.polls.push(poller.poll);
         self
     }
 
-    /// Runs a pass over each primary that `keys` yields. The stream is read only while this replica leads.
+    /// Reconciles each primary whose key the stream `keys` yields.
+    ///
+    /// The stream is read only while this replica is the leader, and never in a dry run.
     pub fn triggered_by(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
         self.config.streams.push(keys.fuse().boxed().into());
         self
     }
 
-    /// Runs the passes that `notifier` asks for.
+    /// Lets `notifier` trigger reconciles in this controller.
     pub fn notified_by(mut self, notifier: &Notifier) -> Self {
         self.config.notifiers.push(notifier.clone());
         self
     }
 
-    /// Watches namespaced kinds in these namespaces only, with a watch for each: a list of names, or [`Namespaces`].
+    /// Restricts the controller to these namespaces, given as a list of names or as [`Namespaces`].
+    ///
+    /// Each namespaced kind gets a separate watch in each namespace.
     pub fn namespaces(mut self, namespaces: impl Into<Namespaces>) -> Self {
         self.config.namespaces = namespaces.into();
         self
     }
 
-    /// Calls the handler in every phase, which it finds in [`Context::phase`]: also while a primary terminates, and
-    /// once it is gone. A failed last pass is retried like any other. The handler manages any finalizer itself.
+    /// Calls the handler in every phase: also while a primary is terminating, and after it is gone.
+    ///
+    /// The handler finds the phase with [`Context::phase`](crate::Context::phase), and must manage
+    /// any finalizer itself. If the last reconcile of a deleted primary fails, it is retried like
+    /// any other.
     pub fn all_events(mut self) -> Self {
         self.config.queue.all_events = true;
         self
     }
 
-    /// Gives every pass `value`, through [`Context::state`]. There can be one of each type.
+    /// Makes `value` available to every reconcile, through
+    /// [`Context::state`](crate::Context::state).
+    ///
+    /// The controller keeps one value of each type, so a second value of the same type replaces the
+    /// first.
     pub fn state<T: Any + Send + Sync>(self, value: T) -> Self {
         self.config.state.insert(value);
         self
     }
 
-    /// Writes as this field manager. It is stored in every object that is written, so keep it once chosen.
+    /// Sets the field manager of the controller's writes. The default is the controller's name.
+    ///
+    /// The API server stores this name in the `managedFields` of every object that the controller
+    /// writes, so do not change it once the operator is deployed.
     pub fn field_manager(mut self, manager: impl Into<String>) -> Self {
         self.config.manager = Some(manager.into());
         self
     }
 
-    /// Runs at most this many passes at once. The default is 16.
+    /// Sets how many reconciles may run at once. The default is 16.
     pub fn concurrency(mut self, passes: usize) -> Self {
         self.config.queue.concurrency = passes;
         self
     }
 
-    /// Holds a triggered pass back until no trigger has come for `quiet`, or for ten times as long at most.
+    /// Delays a triggered reconcile until the primary has had no new trigger for `quiet`.
+    ///
+    /// If triggers keep coming, the reconcile is delayed by at most ten times `quiet`. By default
+    /// there is no delay.
     pub fn debounce(mut self, quiet: Duration) -> Self {
         self.config.queue.debounce = quiet;
         self
     }
 
-    /// Lets no primary go longer than this without a pass, whatever the last one asked for. The default is 10 h.
-    /// Each wait is cut by up to a tenth at random.
+    /// Sets the resync period, which is the longest time that a primary goes without a reconcile.
+    /// The default is 10 hours.
+    ///
+    /// The period applies whatever the last reconcile returned. Each wait is shortened at random by
+    /// up to a tenth, so that the primaries are not all reconciled at the same moment.
+    #[doc(alias = "resync")]
     pub fn max_interval(mut self, interval: Duration) -> Self {
         self.config.queue.max_interval = interval;
         self
@@ -201,126 +260,17 @@ impl<K: Object> Controller<K> {
     /// A strict controller fails with [`ErrorKind::Config`] instead. [`build`](Self::build) returns
     /// that error if it can see the mistake. Otherwise the first reconcile that meets the mistake
     /// fails, and the controller stops with the error.
+    ///
+    /// [`Declaration::above`]: crate::Declaration::above
+    /// [`Declaration::below`]: crate::Declaration::below
+    /// [`Declaration::enter`]: crate::Declaration::enter
+    /// [`Declaration::register`]: crate::Declaration::register
+    /// [`Declaration::warn_unless`]: crate::Declaration::warn_unless
+    /// [`ErrorKind::Config`]: crate::ErrorKind::Config
     pub fn strict(mut self) -> Self {
         self.config.warnings = Arc::new(Warnings::new(&self.config.name, true));
         self
     }
-
-    /// Puts `stack` around `handler`, and checks the settings and the order of the layers.
-    ///
-    /// The handler is an `async fn(Arc<K>, Context) -> Result<Action, E>`, for any `E: Into<BoxError>`.
-    pub fn build<L, F>(
-        self,
-        stack: ServiceBuilder<L>,
-        handler: impl Fn(Arc<K>, Context) -> F + Send + Sync + 'static,
-    ) -> Result<Pipeline, Error>
-    where
-        L: Layer<Handler<K>, Service: Stack<K>>,
-        F: HandlerFuture,
-    {
-        let (service, layers) = collect(|| stack.service(Handler::new(handler)));
-        self.finish(service, Some(layers))
-    }
-
-    /// Takes a service that is already finished, usually with a [`Handler`] at the bottom.
-    ///
-    /// The order of its layers is checked by the first pass, and a harmful one then ends the run.
-    pub fn build_service(self, service: impl Stack<K>) -> Result<Pipeline, Error> {
-        self.finish(service, None)
-    }
-
-    fn finish(
-        self,
-        service: impl Stack<K>,
-        layers: Option<Vec<Declaration>>,
-    ) -> Result<Pipeline, Error> {
-        let Self {
-            mut primary,
-            mut config,
-        } = self;
-        check_order(layers.as_deref().unwrap_or_default())?;
-        primary.route.link = Link::Primary;
-        check_manager(config.manager())?;
-        let declared = layers
-            .iter()
-            .flatten()
-            .flat_map(Declaration::routes)
-            .map(|(name, route)| route.clone().named(name));
-        let routes = [primary.route]
-            .into_iter()
-            .chain(std::mem::take(&mut config.routes))
-            .chain(declared);
-        config.routes = routes
-            .map(|route| route.bind(&config.kind, config.manager()))
-            .collect::<Result<_, _>>()?;
-        config.layers = layers;
-        check(&config)?;
-        report_warnings(&config)?;
-        Ok(Pipeline::new(config.into(), service))
-    }
-}
-
-/// Reports the probable mistakes in the sources and the layers. Fails if the controller is strict
-/// and there is a mistake.
-fn report_warnings(config: &ControllerConfig) -> Result<(), Error> {
-    // A route with a name was declared by a layer, and is reported with that layer below.
-    for route in config.routes.iter().filter(|route| route.name.is_none()) {
-        for warning in &route.warnings {
-            config.warnings.report(warning)?;
-        }
-    }
-    let layers = config.layers.as_deref().unwrap_or_default();
-    report_mistakes(layers, &config.warnings)
-}
-
-fn check(config: &ControllerConfig) -> Result<(), Error> {
-    config.namespaces.check()?;
-    let refuse = |cause: &str, remedy| {
-        Err(
-            Error::cannot(ErrorKind::Config, "build controller", &config.name, cause)
-                .remedy(remedy),
-        )
-    };
-    if config.queue.concurrency == 0 {
-        return refuse(
-            "with a concurrency of 0 no pass would run",
-            "give 1 or more",
-        );
-    }
-    if config.queue.max_interval.is_zero() {
-        return refuse(
-            "with a maximum interval of 0 passes would never pause",
-            "give a longer one",
-        );
-    }
-    let (mut indexes, mut polled) = (HashSet::new(), HashSet::new());
-    for route in &config.routes {
-        if let Some((name, _)) = route
-            .indexes
-            .iter()
-            .find(|(name, _)| !indexes.insert((&route.scope.kind, name)))
-        {
-            return refuse(
-                &format!("{} has two indexes called {name:?}", route.scope.kind),
-                "rename one",
-            );
-        }
-    }
-    for poll in &config.polls {
-        if poll.period.is_zero() {
-            return refuse(
-                &format!("poller {:?} has a period of 0", poll.name),
-                "give a longer one",
-            );
-        }
-        if !polled.insert(poll.value_type) {
-            return refuse(
-                &format!("poller {:?} gives the same type as another", poll.name),
-                "wrap one in a type of its own",
-            );
-        }
-    }
-    Ok(())
 }
 
 impl<K> fmt::Debug for Controller<K> {

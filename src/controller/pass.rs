@@ -1,7 +1,9 @@
-//! One pass, from the queue through the stack and back.
+//! Runs one reconcile: calls the stack with a primary, and reports the result to the queue.
 
 use std::{
+    convert::Infallible,
     future::ready,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::Duration,
@@ -10,88 +12,109 @@ use std::{
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
+use tower::BoxError;
 
 use super::dispatch::{LeaderRun, SLOW};
 use crate::{
     error::{Error, error_chain},
     object::{Object, Version},
-    pass::{Context, ControllerState, Pass, Recording, SeenGone},
+    pass::{Context, ControllerState, LayerDecisions, Pass, Recording, SeenGone},
     queue::{Action, DEFAULT_RETRY, Ending, RetryDecision, Started, Trigger},
     stack::{PassFuture, Request, Stack, catch_panic},
 };
 
-/// How soon to ask again what became of a primary that left a selector.
-const INQUIRY_RETRY: Duration = Duration::from_secs(5);
+/// How long to wait before trying again, when the GET that tells whether a primary was deleted or
+/// has only left a selector has failed.
+const DEPARTURE_RETRY: Duration = Duration::from_secs(5);
 
-/// A pass's hold on its primary. If the pass is cancelled, its triggers go back to the queue.
+/// A guard that ends a reconcile when it is dropped, and hands the primary back to the queue.
+///
+/// The queue starts no other reconcile of the primary until then. Using a guard means that this
+/// also happens when the reconcile's task is cancelled or panics.
 struct RunningPass {
-    shared: Arc<ControllerState>,
+    controller: Arc<ControllerState>,
+    /// What the queue handed out. It is `None` only while the guard is being dropped.
     started: Option<Started>,
+    /// The state that the reconcile's contexts share, once it has been created.
     pass: Option<Arc<Pass>>,
+    /// The result to report to the queue.
     ending: Ending,
+}
+
+impl RunningPass {
+    fn new(controller: Arc<ControllerState>, started: Started) -> Self {
+        Self {
+            controller,
+            started: Some(started),
+            pass: None,
+            // This result stands if the reconcile is cancelled. It puts the triggers back in the
+            // queue, so that no change is lost.
+            ending: Ending {
+                result: Ok(Action::Deferred(Duration::ZERO)),
+                wake_at: None,
+            },
+        }
+    }
 }
 
 impl Drop for RunningPass {
     fn drop(&mut self) {
-        // Contexts that outlive the pass must not write beside the next.
-        self.pass.take().map(|pass| pass.end());
+        // The reconcile must end before the queue can start the next one. Otherwise a context that
+        // has outlived this reconcile could write at the same time as the next.
+        if let Some(pass) = self.pass.take() {
+            pass.end();
+        }
         if let Some(started) = self.started.take() {
-            self.shared
+            self.controller
                 .queue
                 .update(|queue, now| queue.finish(started, self.ending, now));
         }
     }
 }
 
-/// The last version of a primary that was reported as set aside.
+/// The resourceVersion at which a primary was last logged as undecodable. It is kept in the
+/// primary's per-object state, so that each resourceVersion is logged only once.
 #[derive(Default)]
 struct ReportedUndecodable(Mutex<Version>);
 
-/// Calls the stack, and gives the rest of the pass. An object that does not decode is set aside and gets none.
+/// Calls `stack`, which must be ready, with the primary that the queue has `started`. Returns the
+/// future that finishes the reconcile, for the dispatcher to spawn.
+///
+/// Returns `None` if the reconcile is skipped, because the primary cannot be decoded or because a
+/// dry run has no reconcile left for it.
 pub(super) fn begin<K: Object>(
     leader_run: &LeaderRun,
     started: Started,
     stack: &mut impl Stack<K>,
 ) -> Option<BoxFuture<'static, ()>> {
-    let shared = &leader_run.shared;
-    let ending = Ending {
-        result: Ok(Action::Deferred(Duration::ZERO)),
-        wake_at: None,
-    };
-    let mut running = RunningPass {
-        shared: shared.clone(),
-        started: Some(started.clone()),
-        pass: None,
-        ending,
-    };
+    let controller = &leader_run.controller;
+    let mut running = RunningPass::new(controller.clone(), started.clone());
     let Some(phase) = started.phase else {
-        return Some(inquire(running, started).boxed());
+        return Some(explain_departure(running, started).boxed());
     };
-
-    if shared
-        .dry_run
-        .as_ref()
-        .is_some_and(|dry_run| !dry_run.admit(started.object.uid()))
+    if let Some(dry_run) = &controller.dry_run
+        && !dry_run.admit(started.object.uid())
     {
         running.ending.result = Ok(Action::Skipped);
         return None;
     }
-    // A restore of etcd can bring back what we have seen go.
+    // A relist may follow a restore of etcd, which can bring back a primary that one of our writes
+    // has found deleted.
     if started.triggers.contains(&Trigger::Relisted) {
         started.state.remove::<SeenGone>();
     }
-    shared.queue_wait.record(started.waited);
+    controller.queue_wait.record(started.waited);
 
-    let pass = running
-        .pass
-        .insert(Arc::new(Pass::new(
-            shared.clone(),
-            leader_run.permit.clone(),
-            &started,
-        )))
-        .clone();
+    let permit = leader_run.permit.clone();
+    let pass = Arc::new(Pass::new(controller.clone(), permit, &started));
+    running.pass = Some(pass.clone());
     let cx = Context::new(pass.clone(), phase);
-    let recording = shared.is_inspected.then(|| Recording::begin(&cx, &started));
+    let recording = controller
+        .is_inspected
+        .then(|| Recording::begin(&cx, &started));
+
+    // Decoding the primary and calling the layers both run users' code on the dispatcher's task. A
+    // panic in that code must fail only this reconcile.
     let call = || {
         let req = Request::new(started.triggers.clone(), cx, leader_run.order.clone())?;
         Ok::<_, Error>(stack.call(req).map_err(Into::into).boxed())
@@ -100,25 +123,7 @@ pub(super) fn begin<K: Object>(
         Ok(Ok(future)) => future,
         Err(payload) => ready(Err(Error::from_panic(&*payload).into())).boxed(),
         Ok(Err(error)) => {
-            let version = started.object.version();
-            if std::mem::replace(
-                &mut *started
-                    .state
-                    .get_or_default::<ReportedUndecodable>()
-                    .0
-                    .lock(),
-                version.clone(),
-            ) != *version
-            {
-                tracing::warn!(controller = shared.name, %error, "set aside until it is mended");
-            }
-            shared
-                .dry_run
-                .iter()
-                .for_each(|dry_run| dry_run.fail(started.object.target(), &error));
-            shared
-                .queue
-                .update(|queue, now| queue.mark_undecodable(&started.object, now));
+            report_undecodable(controller, &started, &error);
             running.ending.result = Ok(Action::Skipped);
             return None;
         }
@@ -126,78 +131,134 @@ pub(super) fn begin<K: Object>(
     Some(complete(running, pass, future, recording).boxed())
 }
 
-/// A watch reports an object that leaves its selector just as it does one that is deleted. Only the server can tell.
-async fn inquire(mut running: RunningPass, started: Started) {
+/// Reports a primary that cannot be decoded to the log, the dry run and the queue. The queue then
+/// reconciles the primary's next change, even if a filter would have ignored that change.
+fn report_undecodable(controller: &ControllerState, started: &Started, error: &Error) {
+    let version = started.object.version();
+    let reported = started.state.get_or_default::<ReportedUndecodable>();
+    let last_reported = mem::replace(&mut *reported.0.lock(), version.clone());
+    if last_reported != *version {
+        tracing::warn!(controller = controller.name, %error, "set aside until it is mended");
+    }
+    if let Some(dry_run) = &controller.dry_run {
+        dry_run.fail(started.object.target(), error);
+    }
+    controller
+        .queue
+        .update(|queue, now| queue.mark_undecodable(&started.object, now));
+}
+
+/// Finds out whether a primary was deleted or has only stopped matching the watch's selector, and
+/// tells the queue.
+///
+/// A watch sends the same `DELETED` event in both cases, so only a GET can tell them apart. The
+/// stack is not called here. Dropping `running` puts the triggers back, and the queue then starts
+/// the primary's last reconcile if one is needed.
+async fn explain_departure(mut running: RunningPass, started: Started) {
+    let controller = &running.controller;
     let target = started.object.target();
-    let found = match started.state.get::<SeenGone>() {
-        Some(_) => Ok(None),
-        None => {
-            running
-                .shared
-                .cluster
-                .get(target.kind(), target.key())
-                .await
-        }
+    let is_known_gone = started.state.get::<SeenGone>().is_some();
+    let found = if is_known_gone {
+        Ok(None)
+    } else {
+        controller.cluster.get(target.kind(), target.key()).await
     };
     match found {
         Ok(found) => {
+            // An object with another uid means that the primary was deleted and re-created.
             let live = found.filter(|live| live.uid() == started.object.uid());
-            running
-                .shared
+            controller
                 .queue
                 .with(|queue, _| queue.explain(&started.object, live));
         }
         Err(error) => {
-            tracing::warn!(controller = running.shared.name, %error, "cannot tell whether it was deleted or left the selector");
-            running.ending.result = Ok(Action::Deferred(INQUIRY_RETRY));
+            tracing::warn!(
+                controller = controller.name,
+                %error,
+                "cannot tell whether it was deleted or left the selector"
+            );
+            running.ending.result = Ok(Action::Deferred(DEPARTURE_RETRY));
         }
     }
 }
 
+/// Awaits the `future` that the stack returned, and reports its result to the inspector, the dry
+/// run and the log. The queue gets the result when `running` is dropped.
 async fn complete(
     mut running: RunningPass,
     pass: Arc<Pass>,
     future: PassFuture,
     recording: Option<Recording>,
 ) {
-    let (controller, object) = (&*pass.controller.name, pass.object.target());
-    let watchdog = async {
-        let (began, mut limit) = (Instant::now(), SLOW);
-        loop {
-            sleep_until(began + limit).await;
-            tracing::warn!(controller, %object, "a pass has run for {limit:?}; a `timeout` layer would end it");
-            limit *= 2;
-        }
-    };
-    // The future is dropped before the pass ends, so what layers say from their drop guards counts.
+    // `select!` drops `future` before `pass.end()` is called below. A decision that a layer makes
+    // in a drop guard, such as a retry after a time-out, therefore still counts.
     let result = tokio::select! {
         biased;
         result = catch_panic(future) => result,
-        never = watchdog => never,
+        never = warn_while_slow(&pass) => match never {},
     };
-    // Set first, since what follows runs users' `Drop` and `Display`, which may panic.
+    // The code below runs users' `Drop` and `Display` impls. If `pass.end()` panics in one of them,
+    // the queue must see a failure. The guard's default would start the reconcile again at once.
     running.ending.result = Err(RetryDecision::Undecided);
     let decisions = pass.end();
     running.ending = Ending {
-        result: result.as_ref().copied().map_err(|_| decisions.retry),
+        result: match &result {
+            Ok(action) => Ok(*action),
+            Err(_) => Err(decisions.retry),
+        },
         wake_at: decisions.wake_at,
     };
-    if let (Some(dry_run), Ok(Action::Deferred(_))) = (&pass.controller.dry_run, &result) {
+
+    if let Some(dry_run) = &pass.controller.dry_run
+        && matches!(result, Ok(Action::Deferred(_)))
+    {
         dry_run.defer(pass.object.uid());
     }
-    recording
-        .into_iter()
-        .for_each(|recording| recording.end(&result, decisions.is_echo));
+    if let Some(recording) = recording {
+        recording.end(&result, decisions.is_echo);
+    }
     if let Err(error) = &result {
-        pass.controller
-            .dry_run
-            .iter()
-            .for_each(|dry_run| dry_run.fail(object, &**error));
-        let error = (!decisions.failure_reported).then(|| error_chain(&**error));
-        if decisions.retry == RetryDecision::Undecided {
-            tracing::warn!(controller, %object, error, "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}");
-        } else if error.is_some() {
-            tracing::warn!(controller, %object, error, "pass failed");
-        }
+        report_failure(&pass, error, &decisions);
+    }
+}
+
+/// Logs a warning when a reconcile has run for [`SLOW`], and again each time that its running time
+/// has doubled.
+async fn warn_while_slow(pass: &Pass) -> Infallible {
+    let began = Instant::now();
+    let mut limit = SLOW;
+    loop {
+        sleep_until(began + limit).await;
+        tracing::warn!(
+            controller = pass.controller.name,
+            object = %pass.object.target(),
+            "a pass has run for {limit:?}; a `timeout` layer would end it"
+        );
+        limit *= 2;
+    }
+}
+
+/// Adds a failed reconcile to the dry run's report, and logs what the layers have not dealt with:
+/// the error if no layer has logged it, and the default retry if no layer has set a retry.
+fn report_failure(pass: &Pass, error: &BoxError, decisions: &LayerDecisions) {
+    let controller = pass.controller.name.as_str();
+    let object = pass.object.target();
+    if let Some(dry_run) = &pass.controller.dry_run {
+        dry_run.fail(object, &**error);
+    }
+    let unlogged_error = if decisions.failure_reported {
+        None
+    } else {
+        Some(error_chain(&**error))
+    };
+    if decisions.retry == RetryDecision::Undecided {
+        tracing::warn!(
+            controller,
+            %object,
+            error = unlogged_error,
+            "no layer set a retry for a failed pass, so it comes within {DEFAULT_RETRY:?}"
+        );
+    } else if unlogged_error.is_some() {
+        tracing::warn!(controller, %object, error = unlogged_error, "pass failed");
     }
 }

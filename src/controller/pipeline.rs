@@ -1,3 +1,5 @@
+//! A controller that has been built, and how an operator starts and runs it.
+
 use std::{
     fmt,
     sync::{Arc, OnceLock},
@@ -7,63 +9,45 @@ use std::{
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, join_all},
-    stream::BoxStream,
 };
 use kube::Client;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::dispatch::{self, LeaderRun};
+use super::{
+    config::{ControllerConfig, KeyStream},
+    dispatch::{self, LeaderRun},
+};
 use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
-    object::{Cluster, Key, Kind, LabelSelector, Object, Shard},
-    pass::{ControllerState, DryRunState, LeaderPermit, Publisher, Warnings},
-    queue::{self, Lane, SharedQueue, Trigger},
-    source::{Link, Namespaces, Notifier, Poll, PollState, Route, Sources},
-    stack::{Declaration, OrderCheck, Right, Stack},
-    util::Slots,
+    object::{Cluster, Kind, LabelSelector, Object, Shard},
+    pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
+    queue::{Lane, QueueConfig, SharedQueue, Trigger},
+    source::{Link, Namespaces, PollState, Route, Sources},
+    stack::{OrderCheck, Right, Stack},
 };
 
-/// A controller with its stack, ready to run alone or in an [`Operator`](crate::Operator). Cheap to clone.
+/// A controller together with its stack of layers. It can run alone, or with other controllers in
+/// an [`Operator`](crate::Operator).
+///
+/// [`Controller::build`](crate::Controller::build) creates it. It is cheap to clone.
 #[derive(Clone)]
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline {
     config: Arc<ControllerConfig>,
+    /// Runs the dispatcher on a clone of the stack. The closure hides the stack's type.
     dispatch: Arc<dyn Fn(LeaderRun) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
+    /// A `Mutex<BoxedStack<K>>` that holds a clone of the stack, so that the test kit can put a
+    /// layer on top of it.
     #[cfg(feature = "testkit")]
     stack: Arc<dyn std::any::Any + Send + Sync>,
 }
 
+/// A stack for primaries of type `K`, with the types of its layers erased.
 #[cfg(feature = "testkit")]
-type Erased<K> =
+type BoxedStack<K> =
     tower::util::BoxCloneService<crate::stack::Request<K>, crate::queue::Action, tower::BoxError>;
-
-/// All that was said to a `Controller`, with its type erased.
-pub(super) struct ControllerConfig {
-    pub(super) name: String,
-    pub(super) client: Client,
-    pub(super) manager: Option<String>,
-    pub(super) kind: Kind,
-    pub(super) routes: Vec<Route>,
-    pub(super) namespaces: Namespaces,
-    pub(super) polls: Vec<Poll>,
-    pub(super) notifiers: Vec<Notifier>,
-    /// Locked by the run that reads them, and left where they are for the next.
-    pub(super) streams: Vec<tokio::sync::Mutex<BoxStream<'static, Key>>>,
-    pub(super) queue: queue::QueueConfig,
-    pub(super) state: Arc<Slots>,
-    pub(super) rights: Vec<Right>,
-    /// What the layers declared, from the top down, if `build` saw them.
-    pub(super) layers: Option<Vec<Declaration>>,
-    pub(super) warnings: Arc<Warnings>,
-}
-
-impl ControllerConfig {
-    pub(super) fn manager(&self) -> &str {
-        self.manager.as_deref().unwrap_or(&self.name)
-    }
-}
 
 /// The operator's settings that apply to each of its controllers.
 pub(crate) struct Overrides {
@@ -73,38 +57,49 @@ pub(crate) struct Overrides {
     pub(crate) namespaces: Option<Namespaces>,
     /// Narrows the primaries, in addition to the controller's own selector.
     pub(crate) selector: Option<LabelSelector>,
+    /// Narrows the primaries to those in one shard.
     pub(crate) shard: Option<Shard>,
     pub(crate) dry_run: bool,
     /// Whether reconciles are recorded for the inspector.
     pub(crate) is_inspected: bool,
 }
 
+impl Overrides {
+    /// Applies the operator's selector and shard to `route`, if it is the route of the primaries.
+    fn narrow(&self, mut route: Route) -> Route {
+        if matches!(route.link, Link::Primary) {
+            let selector = self.selector.clone().unwrap_or_default();
+            route.scope.labels = route.scope.labels.and(&selector);
+            route.scope.shard = self.shard;
+        }
+        route
+    }
+}
+
 /// A controller whose watches have been started.
 #[derive(Clone)]
 pub(crate) struct RunningController {
     pub(crate) state: Arc<ControllerState>,
+    /// Knows the layers in the controller's stack, and checks them as reconciles enter them.
     pub(crate) order: Arc<OrderCheck>,
 }
 
 impl Pipeline {
     pub(super) fn new<K: Object>(config: Arc<ControllerConfig>, stack: impl Stack<K>) -> Self {
         #[cfg(feature = "testkit")]
-        let erased = Arc::new(Mutex::new(Erased::new(tower::ServiceExt::map_err(
-            stack.clone(),
-            Into::into,
-        ))));
+        let boxed = BoxedStack::new(tower::ServiceExt::map_err(stack.clone(), Into::into));
+        // A stack need not be `Sync`, but a pipeline is, so the stack is cloned under a mutex.
         let stack = Mutex::new(stack);
+        let dispatch = move |leader_run| dispatch::run(leader_run, stack.lock().clone()).boxed();
         Self {
             config,
-            dispatch: Arc::new(move |leader_run| {
-                dispatch::run(leader_run, stack.lock().clone()).boxed()
-            }),
+            dispatch: Arc::new(dispatch),
             #[cfg(feature = "testkit")]
-            stack: erased,
+            stack: Arc::new(Mutex::new(boxed)),
         }
     }
 
-    /// The controller's name.
+    /// Returns the controller's name.
     pub fn name(&self) -> &str {
         &self.config.name
     }
@@ -113,98 +108,91 @@ impl Pipeline {
         &self.config.client
     }
 
+    /// Returns the kind of the controller's primaries.
     pub(crate) fn kind(&self) -> &Kind {
         &self.config.kind
     }
 
+    /// Returns the namespaces that were set on the controller. The operator may override them.
     pub(crate) fn namespaces(&self) -> &Namespaces {
         &self.config.namespaces
     }
 
-    /// What its watches take, and what it and its layers declare.
+    /// Returns the RBAC permissions that the controller's watches need, and those that the layers
+    /// and the controller declare.
+    ///
+    /// Fails with `ErrorKind::Config` for a service that the user finished, because its layers are
+    /// hidden.
     pub(crate) fn rights(&self) -> Result<Vec<Right>, Error> {
-        let layers = self.config.layers.as_ref().ok_or_else(|| {
-            Error::cannot(
+        let Some(layers) = &self.config.layers else {
+            return Err(Error::cannot(
                 ErrorKind::Config,
                 "tell the rights of controller",
                 self.name(),
                 "its layers are hidden in a finished service",
             )
-            .remedy("give the `ServiceBuilder` to `build`")
-        })?;
-        // With `get`, by which a write that meets a conflict finds out why.
-        let watched = self
-            .config
-            .routes
-            .iter()
-            .map(|route| Right::along(route, &["get", "list", "watch"]));
-        Ok(watched
-            .chain(
-                layers
-                    .iter()
-                    .flat_map(Declaration::rights)
-                    .chain(&self.config.rights)
-                    .cloned(),
-            )
-            .collect())
+            .remedy("give the `ServiceBuilder` to `build`"));
+        };
+        let mut rights = Vec::new();
+        for route in &self.config.routes {
+            // A watch does not need `get`, but a write that meets a conflict gets the object to
+            // find out why.
+            rights.push(Right::along(route, &["get", "list", "watch"]));
+        }
+        for layer in layers {
+            rights.extend_from_slice(layer.rights());
+        }
+        rights.extend_from_slice(&self.config.rights);
+        Ok(rights)
     }
 
-    /// The same pipeline with one more layer on top, if its primaries are `K`s.
+    /// Returns a copy of this pipeline that has `layer` on top of its stack, or `None` if the
+    /// primaries are not of type `K`.
     #[cfg(feature = "testkit")]
     pub(crate) fn below<K: Object>(
         &self,
-        layer: impl tower::Layer<Erased<K>, Service: Stack<K>>,
+        layer: impl tower::Layer<BoxedStack<K>, Service: Stack<K>>,
     ) -> Option<Self> {
-        let stack = self
-            .stack
-            .downcast_ref::<Mutex<Erased<K>>>()?
-            .lock()
-            .clone();
+        let boxed = self.stack.downcast_ref::<Mutex<BoxedStack<K>>>()?;
+        let stack = boxed.lock().clone();
         Some(Self::new(self.config.clone(), layer.layer(stack)))
     }
 
-    /// Starts its watches.
+    /// Creates the controller's queue and starts its watches. No reconcile runs until
+    /// [`lead`](Self::lead) is called.
     pub(crate) fn start(
         &self,
         registry: &Arc<Registry>,
         overrides: &Overrides,
     ) -> RunningController {
         let config = &self.config;
-        let concurrency = overrides.concurrency.unwrap_or(config.queue.concurrency);
-        let queue = Arc::new(SharedQueue::new(queue::QueueConfig {
-            concurrency,
+        let queue = Arc::new(SharedQueue::new(QueueConfig {
+            concurrency: overrides.concurrency.unwrap_or(config.queue.concurrency),
             ..config.queue
         }));
-        config
-            .notifiers
+        for notifier in &config.notifiers {
+            notifier.attach(&queue);
+        }
+
+        let routes = config
+            .routes
             .iter()
-            .for_each(|notifier| notifier.attach(&queue));
-        let narrow = |mut route: Route| {
-            if matches!(route.link, Link::Primary) {
-                route.scope.labels = route
-                    .scope
-                    .labels
-                    .and(&overrides.selector.clone().unwrap_or_default());
-                route.scope.shard = overrides.shard;
-            }
-            Arc::new(route)
-        };
-        let routes = config.routes.iter().cloned().map(narrow).collect();
-        let namespaces = overrides
-            .namespaces
-            .clone()
-            .unwrap_or_else(|| config.namespaces.clone());
-        let state = Arc::new(ControllerState {
+            .map(|route| Arc::new(overrides.narrow(route.clone())))
+            .collect();
+        let namespaces = overrides.namespaces.as_ref().unwrap_or(&config.namespaces);
+        let sources = Sources::start(
+            config.kind.clone(),
+            routes,
+            namespaces.clone(),
+            registry.clone(),
+            queue.clone(),
+        );
+
+        let state = ControllerState {
             name: config.name.clone(),
             manager: config.manager().into(),
             cluster: Cluster::new("", config.client.clone()),
-            sources: Sources::start(
-                config.kind.clone(),
-                routes,
-                namespaces,
-                registry.clone(),
-                queue.clone(),
-            ),
+            sources,
             polls: config.polls.iter().cloned().map(PollState::new).collect(),
             queue,
             state: config.state.clone(),
@@ -214,15 +202,23 @@ impl Pipeline {
             is_inspected: overrides.is_inspected,
             warnings: config.warnings.clone(),
             refusal: OnceLock::new(),
-            queue_wait: metrics::histogram!("lapstrake_queue_wait_seconds", "controller" => config.name.clone()),
-        });
+            queue_wait: metrics::histogram!(
+                "lapstrake_queue_wait_seconds",
+                "controller" => config.name.clone()
+            ),
+        };
         RunningController {
-            state,
+            state: Arc::new(state),
             order: Arc::new(OrderCheck::new(config.layers.clone())),
         }
     }
 
-    /// Does what only a leader does: polls, reads its streams and runs passes, until `stop` and the drain.
+    /// Does the work that only the leader may do: it runs reconciles and pollers, reads the streams
+    /// of keys, and publishes Events.
+    ///
+    /// When `stop` is cancelled, the running reconciles get `drain_limit` to finish, and the future
+    /// then resolves. It fails if the stack's `poll_ready` fails, or if a reconcile finds a
+    /// configuration error.
     pub(crate) fn lead(
         &self,
         controller: RunningController,
@@ -230,52 +226,54 @@ impl Pipeline {
         stop: CancellationToken,
         drain_limit: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let RunningController {
-            state: shared,
+        let RunningController { state, order } = controller;
+        let config = self.config.clone();
+        let reconciles = (self.dispatch)(LeaderRun {
+            controller: state.clone(),
             order,
-        } = controller;
-        let (config, passes) = (
-            self.config.clone(),
-            (self.dispatch)(LeaderRun {
-                shared: shared.clone(),
-                order,
-                permit,
-                stop,
-                drain_limit,
-            }),
-        );
+            permit,
+            stop,
+            drain_limit,
+        });
         async move {
-            let polls = join_all(shared.polls.iter().map(|state| state.run(&shared.queue)));
-            // Reading a stream may take its messages from the operator that is really running.
-            let streams = join_all(
-                config
-                    .streams
-                    .iter()
-                    .filter(|_| shared.dry_run.is_none())
-                    .map(async |stream| {
-                        let mut stream = stream.lock().await;
-                        while let Some(key) = stream.next().await {
-                            shared.queue.update(|queue, now| {
-                                queue.trigger(&key, Trigger::External, Lane::Fresh, now)
-                            });
-                            tokio::task::coop::consume_budget().await;
-                        }
-                    }),
-            );
             let sources = async {
-                tokio::join!(polls, streams);
+                run_leader_sources(&state, &config.streams).await;
                 std::future::pending().await
             };
-            // Sources first, so that pollers forget an earlier term before any pass reads them.
+            // The sources are polled first. A poller discards the values from an earlier term of
+            // leadership when it starts, and must do so before any reconcile can read them.
             let work = async {
                 tokio::select! {
                     biased;
                     never = sources => never,
-                    result = passes => result,
+                    result = reconciles => result,
                 }
             };
-            shared.events.publish_during(work).await
+            state.events.publish_during(work).await
         }
+    }
+}
+
+/// Runs the sources of triggers that only the leader uses: the pollers and the `streams` of keys.
+async fn run_leader_sources(controller: &ControllerState, streams: &[KeyStream]) {
+    let queue = &controller.queue;
+    // Reading a stream may consume its messages, so a dry run could take them away from the
+    // operator that is really running.
+    let is_dry_run = controller.dry_run.is_some();
+    let streams = if is_dry_run { &[] } else { streams };
+    tokio::join!(
+        join_all(controller.polls.iter().map(|poll| poll.run(queue))),
+        join_all(streams.iter().map(|stream| trigger_each(stream, queue))),
+    );
+}
+
+/// Triggers a reconcile of each primary whose key `stream` yields, until the stream ends.
+async fn trigger_each(stream: &KeyStream, queue: &SharedQueue) {
+    let mut stream = stream.lock().await;
+    while let Some(key) = stream.next().await {
+        queue.update(|queue, now| queue.trigger(&key, Trigger::External, Lane::Fresh, now));
+        // A stream that is always ready must not starve the other futures on this task.
+        tokio::task::coop::consume_budget().await;
     }
 }
 

@@ -1,71 +1,22 @@
+//! Turns an async function into a layer.
+
 use std::{
-    fmt, mem,
+    fmt,
     task::{self, Poll},
 };
 
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
 use tower::{BoxError, Layer, Service};
 
-use crate::{
-    error::Result,
-    queue::Action,
-    stack::{Declaration, HandlerFuture, PassFuture, Request, handler::sealed::IntoResult},
+use super::{
+    Declaration, HandlerFuture, Next, PassFuture, Request, Stack, handler::sealed::IntoResult,
 };
+use crate::{error::Result, queue::Action};
 
-/// A tower service that runs passes over `K`. Every such service that is `Clone` and `Send` is one.
-#[diagnostic::on_unimplemented(
-    message = "this stack cannot run passes over `{K}`",
-    note = "it must be a `Service<Request<{K}>, Response = Action>` that is `Clone + Send + 'static`",
-    note = "tower's `boxed` and `rate_limit` are not `Clone`: use `boxed_clone`, or put `buffer` above them",
-    note = "a cleanup or a `from_fn` function in it must be written for `{K}` too"
-)]
-pub trait Stack<K>:
-    Service<Request<K>, Response = Action, Error: Into<BoxError> + 'static, Future: Send + 'static>
-    + Clone
-    + Send
-    + 'static
-{
-}
-
-impl<K, S> Stack<K> for S where
-    S: Service<
-            Request<K>,
-            Response = Action,
-            Error: Into<BoxError> + 'static,
-            Future: Send + 'static,
-        > + Clone
-        + Send
-        + 'static
-{
-}
-
-/// The rest of the stack, ready to be called once.
-pub struct Next<K>(Box<dyn FnOnce(Request<K>) -> PassFuture + Send>);
-
-impl<K: 'static> Next<K> {
-    /// For a `Service::call` that must await something before it calls inward: takes the service that was polled
-    /// ready, with whatever permit it holds, and leaves a clone for the next pass.
-    pub fn take(inner: &mut impl Stack<K>) -> Self {
-        let clone = inner.clone();
-        let mut ready = mem::replace(inner, clone);
-        Self(Box::new(move |req| {
-            ready.call(req).map_err(Into::into).boxed()
-        }))
-    }
-
-    /// Runs the layers below and the handler.
-    pub fn run(self, req: Request<K>) -> PassFuture {
-        (self.0)(req)
-    }
-}
-
-impl<K> fmt::Debug for Next<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Next").finish_non_exhaustive()
-    }
-}
-
-/// Makes a layer of an async function.
+/// Creates a layer from an async function.
+///
+/// The function is called for each reconcile, with the request and the rest of the stack. It can
+/// call [`Next::run`] to continue the reconcile, or return without calling the layers below.
 ///
 /// ```
 /// use lapstrake::prelude::*;
@@ -80,6 +31,7 @@ impl<K> fmt::Debug for Next<K> {
 /// # type Hello = lapstrake::k8s_openapi::api::core::v1::ConfigMap;
 /// let stack = ServiceBuilder::new().layer(from_fn(pause::<Hello>));
 /// ```
+#[doc(alias = "middleware")]
 pub fn from_fn<K, F, Fut>(function: F) -> FromFnLayer<F>
 where
     F: Fn(Request<K>, Next<K>) -> Fut + Clone + Send + 'static,
@@ -91,7 +43,7 @@ where
     }
 }
 
-/// The layer that [`from_fn`] makes.
+/// A layer that runs an async function around each reconcile. [`from_fn`] creates it.
 #[derive(Clone)]
 pub struct FromFnLayer<F> {
     function: F,
@@ -99,7 +51,8 @@ pub struct FromFnLayer<F> {
 }
 
 impl<F> FromFnLayer<F> {
-    /// Gives the layer a name and rules for its place in a stack.
+    /// Attaches a [`Declaration`], which gives the layer a name, ordering rules, watches and RBAC
+    /// permissions.
     #[must_use]
     pub fn declare(self, declaration: Declaration) -> Self {
         Self {
@@ -123,7 +76,7 @@ impl<F: Clone, S> Layer<S> for FromFnLayer<F> {
     }
 }
 
-/// The service of a [`FromFnLayer`].
+/// The service that a [`FromFnLayer`] produces.
 #[derive(Clone, Debug)]
 pub struct FromFn<F, S> {
     layer: FromFnLayer<F>,

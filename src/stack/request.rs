@@ -1,3 +1,5 @@
+//! The request that a stack receives for each reconcile.
+
 use std::{fmt, sync::Arc};
 
 use super::{Declaration, OrderCheck};
@@ -13,17 +15,24 @@ use crate::{
     queue::{Phase, Triggers},
 };
 
-/// One pass over one primary: what a stack is called with.
+/// The input of one reconcile: the primary, the triggers that caused the reconcile, and its
+/// [`Context`].
+///
+/// The controller calls its stack with a request, and each layer hands the request on to the next.
 pub struct Request<K> {
+    /// The primary, decoded from the snapshot in `cx.latest`.
     object: Arc<K>,
     triggers: Triggers,
     cx: Context,
     order: Arc<OrderCheck>,
-    /// The layers that this request has gone through, if `build` did not check their order.
+    /// The layers that this request has entered. It stays empty if `Controller::build` has already
+    /// checked their order.
     entered: Vec<Declaration>,
 }
 
 impl<K: Object> Request<K> {
+    /// Creates the request for the reconcile that `cx` belongs to. Fails if the primary cannot be
+    /// decoded as a `K`.
     pub(crate) fn new(
         triggers: Triggers,
         cx: Context,
@@ -38,12 +47,20 @@ impl<K: Object> Request<K> {
         })
     }
 
-    /// Shows the layers below a later state of the primary, and the phase that goes with it.
+    /// Replaces the primary with a newer state of it, and updates the phase to match. The layers
+    /// below and the handler see the new state.
     ///
-    /// `None`, or a namesake with another uid, means that the primary is [`Phase::Gone`]. An older version is
-    /// ignored.
+    /// If `latest` is `None`, or is an object with the same name but another uid, the phase becomes
+    /// [`Phase::Gone`]. If the resourceVersion of `latest` is not newer than the request's, nothing
+    /// changes.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Decode`](crate::ErrorKind::Decode) if `latest` cannot be decoded as
+    /// a `K`. The request is then unchanged.
     pub fn advance(&mut self, latest: Option<&Snapshot>) -> Result<(), Error> {
-        match latest.filter(|latest| latest.uid() == self.cx.latest.uid()) {
+        let same_uid = latest.filter(|latest| latest.uid() == self.cx.latest.uid());
+        match same_uid {
             None => self.cx.phase = Phase::Gone,
             Some(latest) if latest.version() <= self.cx.latest.version() => {}
             Some(latest) => {
@@ -57,7 +74,8 @@ impl<K: Object> Request<K> {
 }
 
 impl<K> Request<K> {
-    /// Checks the place of `layer` in the stack and starts its watches, unless `build` has.
+    /// Runs the checks on `layer` that `Controller::build` could not, and starts the layer's
+    /// watches if `build` did not see the stack.
     pub(super) fn enter(&mut self, layer: &Declaration) -> Result<(), Error> {
         self.order
             .enter(layer, &mut self.entered, &self.cx.pass.controller)
@@ -69,35 +87,40 @@ impl<K> Request<K> {
             .reach_handler(&self.entered, &self.cx.pass.controller)
     }
 
-    /// The primary.
+    /// Returns the primary, which is the object being reconciled.
     pub fn object(&self) -> &Arc<K> {
         &self.object
     }
 
-    /// The primary as the server sent it.
+    /// Returns the primary in its undecoded form, as the API server sent it.
     pub fn snapshot(&self) -> &Snapshot {
         &self.cx.latest
     }
 
-    /// Where the primary is in its life.
+    /// Returns the primary's phase, which says whether it is live, terminating, gone or no longer
+    /// watched.
     pub fn phase(&self) -> Phase {
         self.cx.phase
     }
 
-    /// Why this pass runs.
+    /// Returns the triggers, which are the reasons why this reconcile runs.
     pub fn triggers(&self) -> &Triggers {
         &self.triggers
     }
 
-    /// The pass's context, with the reads and writes that the layers above have wrapped.
+    /// Returns the context of this reconcile. Its reads and writes go through the functions that
+    /// have been added so far with [`wrap_reads`](Self::wrap_reads) and
+    /// [`wrap_writes`](Self::wrap_writes).
     pub fn context(&self) -> &Context {
         &self.cx
     }
 
-    /// Sends the writes of the layers below, and of the handler, through a function of yours.
+    /// Intercepts the writes that the layers below and the handler make during this reconcile.
     ///
-    /// `around` gets each write, and the service as it is so far. So a write meets the layers from the handler outward,
-    /// as a result does, and the outermost layer is nearest to the server.
+    /// `around` is called with each write, and with the service that would otherwise have received
+    /// the write. It can change the write, send it on, or answer it without sending it. A write
+    /// goes through the layers from the handler outward, so the outermost layer is the last to see
+    /// the write before the API server does.
     ///
     /// ```
     /// use lapstrake::{prelude::*, write::Body};
@@ -111,13 +134,17 @@ impl<K> Request<K> {
     /// }
     /// ```
     ///
-    /// The service is tower's, so its layers fit there too:
+    /// The inner service is a tower `Service`, so tower's middleware can wrap it too:
     ///
     /// ```
-    /// use lapstrake::{prelude::*, tower::{ServiceExt, timeout::Timeout}};
+    /// use lapstrake::{
+    ///     prelude::*,
+    ///     tower::{ServiceExt, timeout::Timeout},
+    /// };
     ///
     /// async fn quick_writes<K: Object>(mut req: Request<K>, next: Next<K>) -> Result<Action> {
-    ///     req.wrap_writes(|write, inner| Timeout::new(inner, Duration::from_secs(5)).oneshot(write));
+    ///     let limit = Duration::from_secs(5);
+    ///     req.wrap_writes(move |write, inner| Timeout::new(inner, limit).oneshot(write));
     ///     next.run(req).await
     /// }
     /// ```
@@ -128,7 +155,11 @@ impl<K> Request<K> {
         self.cx.writer.wrap(around);
     }
 
-    /// Does for reads what [`wrap_writes`](Self::wrap_writes) does for writes.
+    /// Intercepts the reads that the layers below and the handler make during this reconcile.
+    ///
+    /// `around` is called with each read, and with the service that would otherwise have answered
+    /// the read. It can send the read on and change the answer, or answer the read itself. Reads go
+    /// through the layers from the handler outward, as [writes](Self::wrap_writes) do.
     pub fn wrap_reads<F>(&mut self, around: impl Fn(Read, Reader) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<Answer>> + Send + 'static,
