@@ -1,163 +1,241 @@
-//! Publishes Kubernetes Events beside the passes, so that no failure or delay of it can reach one.
+//! Publishes Kubernetes Events in the background, so that they never delay or fail a reconcile.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, pin::pin, time::Duration};
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use kube::{
+    Client,
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
-use crate::{error::error_chain, pass::Context, telemetry::cut};
+use super::Context;
+use crate::{error::error_chain, object::Target, telemetry::cut};
 
-/// The server's limits.
-const NOTE_BYTES: usize = 1024;
-const REASON_BYTES: usize = 128;
-/// One primary's events of one reason can come this many at once, and then one in each period.
+/// The longest `note` that the API server accepts in an Event.
+const MAX_NOTE_BYTES: usize = 1024;
+
+/// The longest `reason` that the API server accepts in an Event.
+const MAX_REASON_BYTES: usize = 128;
+
+/// The longest `reportingController` that the API server accepts, if that name has no prefix.
+const MAX_REPORTER_CHARS: usize = 63;
+
+/// How many Events with the same type and reason one primary can publish at once.
 const BURST: u32 = 10;
-const PERIOD: Duration = Duration::from_secs(60);
-/// Reasons that are made up on the spot must not escape the limit, or pile up.
-const REASONS: usize = 32;
-const QUEUE: usize = 1024;
-const REQUEST_LIMIT: Duration = Duration::from_secs(10);
-const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
-/// One controller's queue of events.
+/// Once a primary has used up a [`BURST`], it can publish one more such Event in each period.
+const REFILL_PERIOD: Duration = Duration::from_secs(60);
+
+/// How many pairs of type and reason are tracked for one primary. Without this limit, a handler
+/// that makes up a new reason each time would escape the rate limit and use ever more memory.
+const MAX_TOPICS: usize = 32;
+
+/// How many of a controller's Events can wait to be published. Further Events are dropped.
+const QUEUE_CAPACITY: usize = 1024;
+
+/// How long to wait for the API server to accept one Event.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a controller that has stopped goes on publishing the Events that are still queued.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The shortest time between two warnings that a controller's Events were not published.
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Queues the Kubernetes Events of one controller, and sends them to the API server.
 pub(crate) struct Publisher {
     reporter: Reporter,
-    sender: mpsc::Sender<Outgoing>,
-    receiver: tokio::sync::Mutex<mpsc::Receiver<Outgoing>>,
-    warned: Mutex<Option<Instant>>,
+    sender: mpsc::Sender<QueuedEvent>,
+    /// This is locked for as long as `publish_during` runs, which is one term of leadership.
+    receiver: tokio::sync::Mutex<mpsc::Receiver<QueuedEvent>>,
+    /// When we last logged that an Event was not published.
+    last_warning: Mutex<Option<Instant>>,
 }
 
-struct Outgoing(Recorder, Event, ObjectReference);
+/// An Event that waits to be sent to the API server.
+struct QueuedEvent {
+    recorder: Recorder,
+    event: Event,
+    /// The primary that the Event is about.
+    regarding: ObjectReference,
+}
 
-/// One primary's events, by type and reason.
+/// The rate limits on one primary's Events, by type and reason. This is kept in the primary's
+/// per-object state.
 #[derive(Default)]
-struct Topics(Mutex<HashMap<(EventType, String), Topic>>);
+struct Topics(HashMap<(EventType, String), Topic>);
 
+/// The state of the Events that have the same primary, type and reason.
 struct Topic {
-    /// A recorder folds events whatever their notes, so each new note gets a new one.
+    /// The note of the latest Event, and the recorder that published it.
     latest: Option<(String, Recorder)>,
-    /// When the whole burst is free again.
-    rested: Instant,
+    /// When a whole [`BURST`] will be available again. Each Event moves this time forward by one
+    /// [`REFILL_PERIOD`].
+    refilled_at: Instant,
 }
 
 impl Publisher {
-    /// Queues an Event about the primary of `cx`, unless its reason is over the rate limit.
-    pub(super) fn publish(&self, cx: &Context, sort: EventType, reason: &str, note: String) {
-        let (publisher, topics, now) = (self, cx.object_state::<Topics>(), Instant::now());
-        let (reason, note) = (cut(reason.into(), REASON_BYTES), cut(note, NOTE_BYTES));
-        let (mut topics, key) = (topics.0.lock(), (sort, reason.clone()));
-        if topics.len() >= REASONS && !topics.contains_key(&key) {
-            topics.retain(|_, topic| topic.rested > now);
-        }
-        let has_room = topics.len() < REASONS || topics.contains_key(&key);
-        let topic = has_room.then(|| {
-            topics.entry(key).or_insert(Topic {
-                latest: None,
-                rested: now,
-            })
-        });
-        let Some(topic) = topic.filter(|topic| topic.rested <= now + PERIOD * (BURST - 1)) else {
-            return tracing::debug!(reason, "dropping an event that is over the limit");
-        };
-        topic.rested = topic.rested.max(now) + PERIOD;
-        topic.latest.take_if(|(latest, _)| *latest != note);
-        let (_, recorder) = topic.latest.get_or_insert_with(|| {
-            (
-                note.clone(),
-                Recorder::new(cx.client().clone(), publisher.reporter.clone()),
-            )
-        });
-
-        let primary = cx.primary();
-        let regarding = ObjectReference {
-            api_version: Some(primary.kind().api_version().into()),
-            kind: Some(primary.kind().name().into()),
-            namespace: primary.key().namespace().map(Into::into),
-            name: Some(primary.key().name().into()),
-            uid: primary.uid().map(Into::into),
-            ..ObjectReference::default()
-        };
-        let event = Event {
-            type_: sort,
-            reason,
-            note: Some(note),
-            action: "Reconcile".into(),
-            secondary: None,
-        };
-        if publisher
-            .sender
-            .try_send(Outgoing(recorder.clone(), event, regarding))
-            .is_err()
-        {
-            publisher.warn("too many are waiting");
-        }
-    }
-
+    /// Creates the publisher for the controller called `controller`.
     pub(crate) fn new(controller: &str) -> Self {
-        // The server takes only what could be the name of a label.
-        let name: String = controller
-            .chars()
-            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
-            .take(63)
-            .collect();
-        let name = Some(name.trim_matches('-'))
-            .filter(|name| !name.is_empty())
-            .unwrap_or("operator");
-        let (sender, receiver) = mpsc::channel(QUEUE);
+        let (sender, receiver) = mpsc::channel(QUEUE_CAPACITY);
         Self {
-            reporter: name.into(),
+            reporter: reporter_for(controller),
             sender,
             receiver: receiver.into(),
-            warned: Mutex::default(),
+            last_warning: Mutex::default(),
         }
     }
 
-    /// Publishes, one event at a time, until `work` ends, and then for a moment more if any are left.
+    /// Queues an Event about the primary of `cx`, unless its reason is over the rate limit.
+    pub(super) fn publish(&self, cx: &Context, type_: EventType, reason: &str, note: String) {
+        let topics = cx.object_state::<Mutex<Topics>>();
+        let now = Instant::now();
+        let reason = cut(reason.into(), MAX_REASON_BYTES);
+        let note = cut(note, MAX_NOTE_BYTES);
+
+        let mut topics = topics.lock();
+        let Some(topic) = topics.admit(type_, &reason, now) else {
+            tracing::debug!(reason, "dropping an event that is over the limit");
+            return;
+        };
+        let queued = QueuedEvent {
+            recorder: topic.recorder_for(&note, cx.client(), &self.reporter),
+            event: Event {
+                type_,
+                reason,
+                note: Some(note),
+                action: "Reconcile".into(),
+                secondary: None,
+            },
+            regarding: reference_to(cx.primary()),
+        };
+        if self.sender.try_send(queued).is_err() {
+            self.warn("too many are waiting");
+        }
+    }
+
+    /// Runs `work` and returns its result. Queued Events are published while `work` runs, and those
+    /// that are left get [`FLUSH_TIMEOUT`] more after it has finished.
     pub(crate) async fn publish_during<T>(&self, work: impl Future<Output = T>) -> T {
-        let ended = tokio_util::sync::CancellationToken::new();
-        let mut publish = std::pin::pin!(async {
-            let mut receiver = self.receiver.lock().await;
-            loop {
-                let next = tokio::select! {
-                    biased;
-                    next = receiver.recv() => next,
-                    () = ended.cancelled() => None,
-                };
-                let Some(Outgoing(recorder, event, regarding)) = next else {
-                    break;
-                };
-                match timeout(REQUEST_LIMIT, recorder.publish(&event, &regarding)).await {
-                    Ok(Ok(())) => {}
-                    Ok(Err(error)) => self.warn(&error_chain(&error)),
-                    Err(_) => self.warn("the API server did not answer"),
-                }
-            }
-        });
-        let mut work = std::pin::pin!(work);
+        let work_finished = CancellationToken::new();
+        let mut publishing = pin!(self.publish_until(&work_finished));
+        let mut work = pin!(work);
         let result = tokio::select! {
             biased;
             result = &mut work => result,
-            () = &mut publish => return work.await,
+            () = &mut publishing => return work.await,
         };
-        ended.cancel();
-        _ = timeout(FLUSH_LIMIT, publish).await;
+        work_finished.cancel();
+        _ = timeout(FLUSH_TIMEOUT, publishing).await;
         result
     }
 
+    /// Publishes queued Events one at a time, until `stop` is cancelled and the queue is empty.
+    async fn publish_until(&self, stop: &CancellationToken) {
+        let mut receiver = self.receiver.lock().await;
+        loop {
+            let next = tokio::select! {
+                biased;
+                next = receiver.recv() => next,
+                () = stop.cancelled() => None,
+            };
+            let Some(queued) = next else {
+                break;
+            };
+            let request = queued.recorder.publish(&queued.event, &queued.regarding);
+            match timeout(REQUEST_TIMEOUT, request).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => self.warn(&error_chain(&error)),
+                Err(_) => self.warn("the API server did not answer"),
+            }
+        }
+    }
+
+    /// Logs that an Event was not published, at most once in each [`WARNING_INTERVAL`].
     fn warn(&self, cause: &str) {
-        let mut warned = self.warned.lock();
-        if warned.is_none_or(|at| at.elapsed() >= PERIOD) {
-            *warned = Some(Instant::now());
+        let mut last_warning = self.last_warning.lock();
+        if last_warning.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            *last_warning = Some(Instant::now());
             tracing::warn!(
                 controller = self.reporter.controller,
                 cause,
                 "an event was not published"
             );
         }
+    }
+}
+
+impl Topics {
+    /// Counts one Event against the rate limit for its type and reason, and returns its topic.
+    /// Returns `None` if the Event is over a limit and must be dropped.
+    fn admit(&mut self, type_: EventType, reason: &str, now: Instant) -> Option<&mut Topic> {
+        let key = (type_, reason.to_owned());
+        if self.0.len() >= MAX_TOPICS && !self.0.contains_key(&key) {
+            // Forgetting a topic whose whole burst is available again lets no extra Event through.
+            self.0.retain(|_, topic| topic.refilled_at > now);
+            if self.0.len() >= MAX_TOPICS {
+                return None;
+            }
+        }
+        let topic = self.0.entry(key).or_insert(Topic {
+            latest: None,
+            refilled_at: now,
+        });
+        let is_burst_used_up = topic.refilled_at > now + REFILL_PERIOD * (BURST - 1);
+        if is_burst_used_up {
+            return None;
+        }
+        topic.refilled_at = topic.refilled_at.max(now) + REFILL_PERIOD;
+        Some(topic)
+    }
+}
+
+impl Topic {
+    /// Returns the recorder that should publish an Event with `note`.
+    ///
+    /// kube's `Recorder` folds repeated Events into one Event with a count, and ignores their notes
+    /// when it does so. A changed note therefore needs a new recorder, or it would never be shown.
+    fn recorder_for(&mut self, note: &str, client: &Client, reporter: &Reporter) -> Recorder {
+        if let Some((latest_note, recorder)) = &self.latest
+            && latest_note == note
+        {
+            return recorder.clone();
+        }
+        let recorder = Recorder::new(client.clone(), reporter.clone());
+        self.latest = Some((note.to_owned(), recorder.clone()));
+        recorder
+    }
+}
+
+/// Returns the reporter that names `controller` in its Events.
+///
+/// The API server accepts only a `reportingController` that would be a valid label key, so other
+/// characters in the controller's name are replaced with hyphens.
+fn reporter_for(controller: &str) -> Reporter {
+    let sanitised: String = controller
+        .chars()
+        .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+        .take(MAX_REPORTER_CHARS)
+        .collect();
+    match sanitised.trim_matches('-') {
+        "" => "operator".into(),
+        name => name.into(),
+    }
+}
+
+fn reference_to(target: &Target) -> ObjectReference {
+    ObjectReference {
+        api_version: Some(target.kind().api_version().into()),
+        kind: Some(target.kind().name().into()),
+        namespace: target.key().namespace().map(Into::into),
+        name: Some(target.key().name().into()),
+        uid: target.uid().map(Into::into),
+        ..ObjectReference::default()
     }
 }

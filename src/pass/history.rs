@@ -1,64 +1,112 @@
-//! Each primary's latest passes. They are kept only while the inspector is on, and go with the primary.
+//! Records each primary's latest reconciles for the inspector.
+//!
+//! The records are kept only while the inspector is enabled. They are stored in the primary's
+//! per-object state, so they are dropped when the primary is deleted.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, mem, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
+use super::{
+    Context,
+    write::{Outcome, Write, Written, ending},
+};
 use crate::{
-    error::Result,
-    pass::{
-        Context,
-        write::{Outcome, ending},
-    },
+    error::{Error, Result},
     queue::{Action, Started},
     telemetry::{brief, cut},
 };
 
-const PASSES: usize = 10;
-/// Of a pass's triggers, and of its writes.
-const LINES: usize = 20;
-const DETAIL_BYTES: usize = 1024;
+/// How many reconciles are kept for each primary.
+const MAX_PASSES: usize = 10;
 
+/// How many triggers, and how many writes, are listed for one reconcile. The rest are only counted.
+const MAX_LISTED: usize = 20;
+
+/// The length to which the `detail` of a [`Progress`] is truncated.
+const MAX_DETAIL_BYTES: usize = 1024;
+
+/// What the inspector shows about the past reconciles of one primary. The inspector's page receives
+/// this as JSON, so it depends on the names of the fields.
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct History {
-    /// The latest first.
+    /// The latest reconciles, newest first. Echoes are left out.
     pub(crate) passes: VecDeque<PassRecord>,
+    /// How many reconciles were echoes, which means that only our own writes triggered them.
     pub(crate) echoes: u64,
+    /// The parts from the latest call of `Context::show_progress`.
     pub(crate) graph: Vec<Progress>,
 }
 
+/// What happened in one reconcile, in the form in which the inspector's page receives it.
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct PassRecord {
-    /// In milliseconds since 1970.
+    /// When the reconcile began, in milliseconds since the Unix epoch.
     began: i64,
+    /// How long the oldest trigger waited in the queue.
     queued_seconds: f64,
+    /// How long the reconcile ran.
     seconds: f64,
+    /// How many attempts had failed in a row before this reconcile.
     attempt: u32,
     triggers: Vec<String>,
+    /// How many triggers did not fit in `triggers`.
     more_triggers: usize,
+    /// The word for the `Action` that the reconcile returned, or `failed`.
     pub(crate) outcome: &'static str,
     pub(crate) error: Option<String>,
     writes: Vec<WriteRecord>,
+    /// How many writes did not fit in `writes`.
     more_writes: usize,
+    /// How many writes a layer skipped. Those are not listed in `writes`.
     skipped_writes: usize,
 }
 
+impl PassRecord {
+    /// Lists or counts a write that the reconcile has made.
+    fn add_write(&mut self, write: &Write, result: Result<&Written, &Error>) {
+        let outcome = match result.map(Written::outcome) {
+            Ok(Outcome::Skipped) => {
+                self.skipped_writes += 1;
+                return;
+            }
+            Ok(outcome) => outcome.word(),
+            Err(_) => ending(result),
+        };
+        if self.writes.len() == MAX_LISTED {
+            self.more_writes += 1;
+        } else {
+            self.writes.push(WriteRecord {
+                write: write.to_string(),
+                outcome,
+            });
+        }
+    }
+}
+
+/// One write in a [`PassRecord`].
 #[derive(Clone, Serialize)]
 struct WriteRecord {
+    /// The verb and the target of the write.
     write: String,
+    /// The word for the write's `Outcome`, or else `conflicted` or `failed`.
     outcome: &'static str,
 }
 
-/// How far one part of the work on a primary has got, for [`Context::show_progress`].
+/// The state of one part of the work on a primary, such as a node of a workflow.
+///
+/// Give these to [`Context::show_progress`], and the inspector draws them as a graph.
 #[derive(Clone, Debug, Serialize)]
 pub struct Progress {
     pub(crate) name: String,
     pub(crate) outcome: &'static str,
+    /// What this part is waiting for, or `None` if nothing holds it up.
     pub(crate) detail: Option<String>,
+    /// The indexes, in the list of parts, of the parts that this part depends on.
     after: Vec<usize>,
 }
 
@@ -69,10 +117,14 @@ impl Progress {
     /// shows the `detail` of the part that is the cause.
     pub const BLOCKED: &'static str = "blocked";
 
-    /// A part with its `outcome` in one word. `detail` says what holds it up, and `None` that nothing does. `after` has
-    /// the places of the earlier parts that it depends on.
+    /// Describes the part called `name`.
     ///
-    /// The page has colours for `ready`, `waiting`, `deleting`, `blocked` and `failed`.
+    /// - `outcome` is the state of the part in one word. The inspector has colours for `ready`,
+    ///   `waiting`, `deleting`, `failed` and [`blocked`](Self::BLOCKED).
+    /// - `detail` says what holds the part up, and is `None` if nothing does. It is truncated to
+    ///   1 KiB.
+    /// - `after` holds the indexes of the parts that this part depends on. Those parts must come
+    ///   earlier in the list that is given to [`Context::show_progress`].
     pub fn new(
         name: impl Into<String>,
         outcome: &'static str,
@@ -82,49 +134,35 @@ impl Progress {
         Self {
             name: name.into(),
             outcome,
-            detail: detail.map(|detail| cut(detail, DETAIL_BYTES)),
+            detail: detail.map(|detail| cut(detail, MAX_DETAIL_BYTES)),
             after,
         }
     }
 }
 
-/// A pass that is being written down.
+/// The record of a reconcile that is still running.
 pub(crate) struct Recording {
+    /// The primary's history, which receives the record when the reconcile ends.
     history: Arc<Mutex<History>>,
+    /// This is shared with the observer that adds the reconcile's writes to it.
     record: Arc<Mutex<PassRecord>>,
     began: Instant,
 }
 
 impl Recording {
+    /// Starts to record the reconcile that `cx` belongs to, including all of its later writes.
     pub(crate) fn begin(cx: &Context, started: &Started) -> Self {
+        let listed_triggers = started.triggers.iter().take(MAX_LISTED);
         let record = Arc::new(Mutex::new(PassRecord {
             began: Timestamp::now().as_millisecond(),
             queued_seconds: started.waited.as_secs_f64(),
             attempt: started.attempt,
-            triggers: started
-                .triggers
-                .iter()
-                .take(LINES)
-                .map(ToString::to_string)
-                .collect(),
-            more_triggers: started.triggers.len().saturating_sub(LINES),
+            triggers: listed_triggers.map(ToString::to_string).collect(),
+            more_triggers: started.triggers.len().saturating_sub(MAX_LISTED),
             ..PassRecord::default()
         }));
-        let shared = record.clone();
-        cx.on_write(move |write, result| {
-            let mut record = shared.lock();
-            match result.map(|written| written.outcome()) {
-                Ok(Outcome::Skipped) => record.skipped_writes += 1,
-                _ if record.writes.len() == LINES => record.more_writes += 1,
-                outcome => {
-                    let outcome = outcome.map_or(ending(result), Outcome::word);
-                    record.writes.push(WriteRecord {
-                        write: write.to_string(),
-                        outcome,
-                    });
-                }
-            }
-        });
+        let for_observer = record.clone();
+        cx.on_write(move |write, result| for_observer.lock().add_write(write, result));
         Self {
             history: cx.object_state(),
             record,
@@ -132,16 +170,23 @@ impl Recording {
         }
     }
 
+    /// Adds the finished reconcile to the primary's history. An echo is only counted, so that
+    /// echoes do not push out the reconciles that did some work.
     pub(crate) fn end(self, result: &Result<Action>, is_echo: bool) {
-        let mut record = std::mem::take(&mut *self.record.lock());
+        let mut record = mem::take(&mut *self.record.lock());
         record.seconds = self.began.elapsed().as_secs_f64();
-        record.outcome = result.as_ref().map_or("failed", |action| action.word());
-        record.error = result.as_ref().err().map(|error| brief(&**error));
+        match result {
+            Ok(action) => record.outcome = action.word(),
+            Err(error) => {
+                record.outcome = "failed";
+                record.error = Some(brief(&**error));
+            }
+        }
         let mut history = self.history.lock();
         if is_echo {
             history.echoes += 1;
         } else {
-            history.passes.truncate(PASSES - 1);
+            history.passes.truncate(MAX_PASSES - 1);
             history.passes.push_front(record);
         }
     }

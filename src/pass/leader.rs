@@ -9,59 +9,95 @@ use tokio::{
 
 use crate::error::Error;
 
-/// A stretch of unbroken leadership.
+/// One unbroken period in which this replica holds the leader-election Lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Term {
+    /// Tells this term from the replica's other terms. Renewing the Lease in time keeps the number.
     pub(crate) number: u64,
+    /// When the term ends, unless the Lease is renewed before then.
     pub(crate) until: Instant,
 }
 
-/// How the election stands.
+impl Term {
+    fn is_unexpired(&self) -> bool {
+        Instant::now() < self.until
+    }
+}
+
+/// The latest state of leader election, as this replica sees it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LeaseStatus {
+    /// This replica's term, if it held the Lease when the status was sent. The term may have
+    /// expired since then.
     pub(crate) term: Option<Term>,
+    /// The error from the last attempt to read or write the Lease, if that attempt failed. Losing a
+    /// race with another replica does not count as a failure.
     pub(crate) failure: Option<Arc<Error>>,
 }
 
-/// Leave to write, for one term. With no election it never ends.
+/// Permission to write while this replica holds the Lease.
+///
+/// It expires if the Lease is not renewed in time, and winning the Lease again does not revive it.
+/// The default value is for an operator without leader election, and is always valid.
 #[derive(Clone, Default)]
-pub(crate) struct LeaderPermit(Option<(u64, watch::Receiver<LeaseStatus>)>);
+pub(crate) struct LeaderPermit {
+    /// This is `None` if the operator runs without leader election.
+    held: Option<HeldTerm>,
+}
+
+/// The term of leadership that a [`LeaderPermit`] was issued for.
+#[derive(Clone)]
+struct HeldTerm {
+    number: u64,
+    status: watch::Receiver<LeaseStatus>,
+}
 
 impl LeaderPermit {
-    /// Waits for a term to begin.
+    /// Waits until this replica holds the Lease, and returns a permit for that term.
+    ///
+    /// If leader election stops first, the returned permit is not valid.
     pub(crate) async fn acquire(mut status: watch::Receiver<LeaseStatus>) -> Self {
-        let current = |status: &LeaseStatus| status.term.filter(|term| Instant::now() < term.until);
-        let term = status
-            .wait_for(|status| current(status).is_some())
-            .await
-            .ok()
-            .and_then(|status| status.term);
-        Self(Some((term.map_or(0, |term| term.number), status)))
+        let is_leading = |status: &LeaseStatus| status.term.is_some_and(|term| term.is_unexpired());
+        let term = match status.wait_for(is_leading).await {
+            Ok(leading) => leading.term,
+            Err(_) => None,
+        };
+        let number = term.map_or(0, |term| term.number);
+        Self {
+            held: Some(HeldTerm { number, status }),
+        }
     }
 
-    /// Reads the clock, and so also holds for a process that has just woken from being stopped.
+    /// Returns `true` if this replica may write now.
+    ///
+    /// This compares the end of the term with the clock. The answer is therefore right even in a
+    /// process that has just resumed after being suspended, before leader election has run again.
     pub(crate) fn is_valid(&self) -> bool {
-        self.0.is_none() || self.deadline().is_some()
+        match &self.held {
+            Some(held) => held.deadline().is_some(),
+            None => true,
+        }
     }
 
+    /// Waits until the permit is no longer valid. Without leader election, this never returns.
     pub(crate) async fn lost(&self) {
-        let Some((_, mut status)) = self.0.clone() else {
+        let Some(held) = &self.held else {
             return std::future::pending().await;
         };
-        while let Some(deadline) = self.deadline() {
+        let mut status = held.status.clone();
+        while let Some(deadline) = held.deadline() {
             tokio::select! {
                 () = sleep_until(deadline) => {}
                 Ok(()) = status.changed() => {}
             }
         }
     }
+}
 
+impl HeldTerm {
+    /// Returns when this term will end unless the Lease is renewed, or `None` if it has ended.
     fn deadline(&self) -> Option<Instant> {
-        let (number, status) = self.0.as_ref()?;
-        status
-            .borrow()
-            .term
-            .filter(|term| term.number == *number && Instant::now() < term.until)
-            .map(|term| term.until)
+        let current = self.status.borrow().term?;
+        (current.number == self.number && current.is_unexpired()).then_some(current.until)
     }
 }

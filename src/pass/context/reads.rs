@@ -9,21 +9,53 @@ use crate::{
 };
 
 impl Context {
-    /// Reads one object from the cache, by default in the primary's namespace. Await it, after any options.
+    /// Reads the object called `name` from the cache. The namespace defaults to the primary's.
     ///
-    /// An object that does not decode is an error, never `None`.
+    /// Set any options on the returned [`GetCall`], and then await it. If the cache is not synced
+    /// yet, the read waits for it.
+    ///
+    /// # Errors
+    ///
+    /// The awaited call fails with one of these kinds of error:
+    ///
+    /// - [`Usage`](crate::ErrorKind::Usage) if no watch covers the object, or if its kind or its
+    ///   namespace is not known.
+    /// - [`Decode`](crate::ErrorKind::Decode) if the object exists but cannot be decoded as a `K`.
+    ///   Such an object is never reported as `None`.
+    /// - The error of the watch if its cache is not synced and it is failing, or the error of the
+    ///   request for a read from the API server. Examples are
+    ///   [`Forbidden`](crate::ErrorKind::Forbidden) and
+    ///   [`Unreachable`](crate::ErrorKind::Unreachable).
+    /// - [`Layer`](crate::ErrorKind::Layer) if a layer fails the read with an error of its own.
     pub fn get<K: AnyObject>(&self, name: impl Into<String>) -> GetCall<K> {
         GetCall::new(self, name.into())
     }
 
-    /// Reads the cached objects of a kind, in order of key. Await it, after any options.
+    /// Lists the cached objects of kind `K` in every watched namespace, sorted by namespace and
+    /// name.
     ///
-    /// An object that does not decode is named in the log and left out.
+    /// Set any options on the returned [`ListCall`], and then await it. If a cache is not synced
+    /// yet, the read waits for it. An object that cannot be decoded as a `K` is logged and left
+    /// out, unless the list is of the primary's owned or related objects.
+    ///
+    /// # Errors
+    ///
+    /// The awaited call fails with one of these kinds of error:
+    ///
+    /// - [`Usage`](crate::ErrorKind::Usage) if no watch covers the kind, if the kind is not known,
+    ///   or if no index or source has the name that an option gives.
+    /// - [`Decode`](crate::ErrorKind::Decode) if an owned or related object cannot be decoded.
+    /// - The error of the watch if its cache is not synced and it is failing, or the error of the
+    ///   request for a read from the API server. Examples are
+    ///   [`Forbidden`](crate::ErrorKind::Forbidden) and
+    ///   [`Unreachable`](crate::ErrorKind::Unreachable).
+    /// - [`Layer`](crate::ErrorKind::Layer) if a layer fails the read with an error of its own.
     pub fn list<K: AnyObject>(&self) -> ListCall<K> {
         ListCall::new(self)
     }
 
-    /// Asks each of `watches` through the read service, and keeps the newest state of each object.
+    /// Sends `query` through the read service once for each item of `watches`, where `None` stands
+    /// for the API server. Returns the newest state of each object in the answers, sorted by key.
     pub(crate) async fn read_through(
         &self,
         watches: impl IntoIterator<Item = Option<Watch>>,
@@ -39,15 +71,16 @@ impl Context {
                 query: query.clone(),
                 watch,
             };
-            let found = self
+            let answer = self
                 .reader
                 .send(read)
                 .await
                 .map_err(|error| Error::unbox(error, format!("read {kind}")))?;
+            // Most reads have a single answer, whose vector is reused to save an allocation.
             if objects.is_empty() {
-                objects = found.objects
+                objects = answer.objects;
             } else {
-                objects.extend(found.objects)
+                objects.extend(answer.objects);
             }
         }
         Ok(newest(objects))

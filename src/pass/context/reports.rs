@@ -9,35 +9,46 @@ use super::Context;
 use crate::pass::{History, Progress};
 
 impl Context {
-    /// Publishes a Kubernetes Event about the primary, in the background. `reason` is one word in CamelCase.
+    /// Publishes a Kubernetes Event about the primary. `reason` should be one word in CamelCase.
     ///
-    /// Repeats are folded into one Event with a count. Each reason gets 10 at once and then one a minute, and the rest
-    /// are dropped. A note is cut to 1 KiB. It takes the rights to create and patch `events.k8s.io` events; a failure is
-    /// only logged.
+    /// The Event is sent in the background, and a failure to send it is only logged. The operator
+    /// needs the RBAC permissions in [`Right::events`](crate::Right::events), which are to create
+    /// and patch Events in the `events.k8s.io` group. A dry run publishes nothing.
+    ///
+    /// Repeats are folded into one Event with a count. For each reason, a primary can publish 10
+    /// Events at once and then one a minute, and further Events are dropped. `note` is truncated to
+    /// 1 KiB.
     pub fn event(&self, sort: EventType, reason: &str, note: impl Into<String>) {
         if self.is_dry_run() {
             return;
         }
-        self.pass
-            .controller
-            .events
-            .publish(self, sort, reason, note.into());
+        let publisher = &self.pass.controller.events;
+        publisher.publish(self, sort, reason, note.into());
     }
 
-    /// Gives the inspector a graph to draw for the primary. `parts` is called only if the inspector is on.
+    /// Gives the inspector a graph of the work on this primary, which replaces any earlier graph.
+    ///
+    /// `parts` is called only if the inspector is enabled.
     pub fn show_progress(&self, parts: impl FnOnce() -> Vec<Progress>) {
         if self.pass.controller.is_inspected {
-            self.object_state::<Mutex<History>>().lock().graph = parts();
+            let graph = parts();
+            self.object_state::<Mutex<History>>().lock().graph = graph;
         }
     }
 
-    /// Whether this is a dry run. The context's writes are then not stored, and code that acts in any other way, also
-    /// through [`client`](Self::client), must hold back by itself.
+    /// Returns `true` if the operator is making a dry run.
+    ///
+    /// In a dry run, the API server does not store the context's writes. Nothing else is held back
+    /// automatically. Code that has any other side effect, including a write through
+    /// [`client`](Self::client), must check this method or [`would`](Self::would).
     pub fn is_dry_run(&self) -> bool {
         self.pass.controller.dry_run.is_some()
     }
 
-    /// In a dry run, adds "would `deed`" to the report and answers `true`, on which the caller leaves the deed undone.
+    /// Returns `true` in a dry run, and then adds the line "would `deed`" to the dry run's report.
+    ///
+    /// Call this before a side effect that does not go through the context, and skip the side
+    /// effect if it returns `true`.
     ///
     /// ```
     /// # async fn send_invoice() {}
@@ -49,9 +60,10 @@ impl Context {
     /// ```
     #[must_use]
     pub fn would(&self, deed: impl fmt::Display) -> bool {
-        let dry_run = self.pass.controller.dry_run.as_ref();
-        dry_run
-            .inspect(|dry_run| dry_run.would(self.primary(), &deed))
-            .is_some()
+        let Some(dry_run) = &self.pass.controller.dry_run else {
+            return false;
+        };
+        dry_run.would(self.primary(), &deed);
+        true
     }
 }

@@ -1,109 +1,102 @@
-//! A run in which each primary gets one pass, and the server stores nothing.
+//! Tracks a dry run, in which each primary is reconciled once and the API server stores nothing.
 
 mod diff;
+mod report;
 
-use std::{collections::HashSet, error::Error as StdError, fmt, time::Duration};
+use std::{collections::HashSet, error::Error as StdError, fmt, mem, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::write::Write;
 use crate::{
     object::{Snapshot, Target},
-    pass::write::Write,
     queue::SharedQueue,
     telemetry::brief,
 };
+pub use report::DryRun;
+use report::{Category, Finding};
 
-const POLL: Duration = Duration::from_millis(20);
-/// How long to wait for primaries that layers keep deferring, once no other gets through.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How often to check whether a dry run is over.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// What a dry run found, from [`Operator::dry_run`](crate::Operator::dry_run). It displays as a diff and a summary.
-///
-/// The diff leaves out what the server assigns, and the values and annotations of Secrets.
-#[derive(Clone, Debug, Default)]
-pub struct DryRun {
-    passes: usize,
-    /// Primaries that had no pass, because the run was stopped or layers kept deferring them.
-    missed: usize,
-    findings: Vec<Finding>,
-}
+/// How long a dry run waits for primaries that layers keep deferring. The wait starts again each
+/// time that another primary is reconciled.
+const DEFERRAL_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Debug)]
-struct Finding {
-    primary: String,
-    sort: Sort,
-    heading: String,
-    lines: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Sort {
-    Create,
-    Change,
-    Delete,
-    Other,
-    Failure,
-}
-
-/// One controller's part in a dry run.
+/// The progress and the findings of one controller in a dry run.
 #[derive(Default)]
 pub(crate) struct DryRunState {
-    /// The uids that are still to have their pass.
+    /// The uids of the primaries that have not been reconciled yet.
     pending: Mutex<HashSet<Box<str>>>,
-    found: Mutex<DryRun>,
+    /// What this controller's reconciles have found so far.
+    report: Mutex<DryRun>,
 }
 
 impl DryRunState {
-    /// Reports something that the reconcile of `primary` would have done outside the cluster.
-    pub(super) fn would(&self, primary: &Target, deed: &dyn fmt::Display) {
-        self.find(primary, Sort::Other, format!("would {deed}"), Vec::new());
-    }
-
-    /// Notes the primaries that there are now. Later ones are left out, so that the run ends.
+    /// Marks every primary that `queue` has now as pending. Primaries that are created later are
+    /// not reconciled, so that the dry run is sure to end.
     pub(crate) fn begin(&self, queue: &SharedQueue) {
-        *self.pending.lock() = queue.with(|queue, _| {
+        let uids = queue.with(|queue, _| {
             queue
                 .primaries()
                 .map(|object| object.uid().into())
                 .collect()
         });
+        *self.pending.lock() = uids;
     }
 
-    /// Whether this is the primary's first pass.
+    /// Returns `true`, and counts a reconcile, if the primary with `uid` is still pending. A dry
+    /// run skips any other reconcile.
     pub(crate) fn admit(&self, uid: &str) -> bool {
-        let is_first = self.pending.lock().remove(uid);
-        self.found.lock().passes += usize::from(is_first);
-        is_first
-    }
-
-    pub(crate) async fn until_over(&self, queue: &SharedQueue) {
-        let mut progress = (0, Instant::now());
-        loop {
-            let (is_at_rest, is_over) = queue.with(|queue, _| {
-                (
-                    queue.is_at_rest(),
-                    !self.pending.lock().iter().any(|uid| queue.knows(uid)),
-                )
-            });
-            let passes = self.found.lock().passes;
-            if passes > progress.0 {
-                progress = (passes, Instant::now());
-            }
-            if is_at_rest && (is_over || progress.1.elapsed() > PATIENCE) {
-                return queue.with(|queue, _| self.pending.lock().retain(|uid| queue.knows(uid)));
-            }
-            sleep(POLL).await;
+        let was_pending = self.pending.lock().remove(uid);
+        if was_pending {
+            self.report.lock().passes += 1;
         }
+        was_pending
     }
 
-    /// Takes back a pass that a layer has put off.
+    /// Undoes [`admit`](Self::admit) for a reconcile that a layer has deferred, so that the primary
+    /// with `uid` is reconciled again.
     pub(crate) fn defer(&self, uid: &str) {
         self.pending.lock().insert(uid.into());
-        self.found.lock().passes -= 1;
+        self.report.lock().passes -= 1;
     }
 
-    /// Notes what a write would do, and says whether that is anything.
+    /// Waits until every pending primary has been reconciled or deleted, and `queue` is at rest.
+    ///
+    /// If no further primary is reconciled for [`DEFERRAL_TIMEOUT`], this gives up on the pending
+    /// ones, and the report counts them as missed.
+    pub(crate) async fn until_over(&self, queue: &SharedQueue) {
+        let mut most_passes = 0;
+        let mut last_progress = Instant::now();
+        loop {
+            // Both facts are read under one lock of the queue. Otherwise the last reconcile could
+            // start between the two reads, and the run would look finished while it is running.
+            let (is_at_rest, has_pending) = queue.with(|queue, _| {
+                let is_at_rest = queue.is_at_rest();
+                let has_pending = self.pending.lock().iter().any(|uid| queue.knows(uid));
+                (is_at_rest, has_pending)
+            });
+            let passes = self.report.lock().passes;
+            if passes > most_passes {
+                most_passes = passes;
+                last_progress = Instant::now();
+            }
+            if is_at_rest && (!has_pending || last_progress.elapsed() > DEFERRAL_TIMEOUT) {
+                break;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        // A primary that was deleted before its turn does not count as missed.
+        queue.with(|queue, _| self.pending.lock().retain(|uid| queue.knows(uid)));
+    }
+
+    /// Adds to the report what `write`, made in the reconcile of `primary`, would have done.
+    /// Returns `false`, and adds nothing, if the write would have changed nothing.
+    ///
+    /// `before` is the stored object, and `after` is the object in the API server's dry-run
+    /// response. Each is `None` if the object does not exist at that point.
     pub(crate) fn record(
         &self,
         primary: &Target,
@@ -111,132 +104,69 @@ impl DryRunState {
         before: Option<&Snapshot>,
         after: Option<&Snapshot>,
     ) -> bool {
-        let target = write.target();
-        let (sort, lines) = match (before, after) {
+        let (category, lines) = match (before, after) {
             (None, None) => return false,
-            (None, Some(_)) => (Sort::Create, diff::creation(write)),
+            (None, Some(_)) => (Category::Create, diff::creation(write)),
             (Some(before), Some(after)) if after.is_terminating() == before.is_terminating() => {
-                (Sort::Change, diff::change(before, after, write.is_status()))
+                let lines = diff::change(before, after, write.is_status());
+                if lines.is_empty() {
+                    return false;
+                }
+                (Category::Change, lines)
             }
-            (Some(_), _) => (Sort::Delete, Vec::new()),
+            // The object is gone, or it has gained a deletionTimestamp.
+            (Some(_), _) => (Category::Delete, Vec::new()),
         };
-        if sort == Sort::Change && lines.is_empty() {
-            return false;
-        }
-        let place = target
-            .kind()
-            .cluster()
-            .map(|cluster| format!(" in cluster {}", cluster.name()))
-            .unwrap_or_default();
-        self.find(primary, sort, format!("{target}{place}"), lines);
+        let target = write.target();
+        let heading = match target.kind().cluster() {
+            Some(cluster) => format!("{target} in cluster {}", cluster.name()),
+            None => target.to_string(),
+        };
+        self.add_finding(primary, category, heading, lines);
         true
     }
 
-    pub(crate) fn fail(&self, primary: &Target, error: &(dyn StdError + 'static)) {
-        self.find(
-            primary,
-            Sort::Failure,
-            format!("the pass failed: {}", brief(error)),
-            Vec::new(),
-        );
+    /// Adds to the report something that the reconcile of `primary` would have done outside the
+    /// cluster.
+    pub(super) fn would(&self, primary: &Target, deed: &dyn fmt::Display) {
+        let heading = format!("would {deed}");
+        self.add_finding(primary, Category::External, heading, Vec::new());
     }
 
-    fn find(&self, primary: &Target, sort: Sort, heading: String, lines: Vec<String>) {
-        self.found.lock().findings.push(Finding {
+    /// Adds to the report that the reconcile of `primary` has failed with `error`.
+    pub(crate) fn fail(&self, primary: &Target, error: &(dyn StdError + 'static)) {
+        let heading = format!("the pass failed: {}", brief(error));
+        self.add_finding(primary, Category::Failure, heading, Vec::new());
+    }
+
+    fn add_finding(
+        &self,
+        primary: &Target,
+        category: Category,
+        heading: String,
+        diff: Vec<String>,
+    ) {
+        self.report.lock().findings.push(Finding {
             primary: primary.to_string(),
-            sort,
+            category,
             heading,
-            lines,
+            diff,
         });
     }
 }
 
 impl DryRun {
+    /// Takes the findings out of each controller's state, and merges them into one report.
     pub(crate) fn of<'a>(dry_runs: impl Iterator<Item = &'a DryRunState>) -> Self {
-        let mut all = Self::default();
+        let mut merged = Self::default();
         for dry_run in dry_runs {
-            let found = std::mem::take(&mut *dry_run.found.lock());
-            all.passes += found.passes;
-            all.missed += dry_run.pending.lock().len();
-            all.findings.extend(found.findings);
+            let report = mem::take(&mut *dry_run.report.lock());
+            merged.passes += report.passes;
+            merged.missed += dry_run.pending.lock().len();
+            merged.findings.extend(report.findings);
         }
-        all.findings.sort_by(|a, b| a.primary.cmp(&b.primary));
-        all
-    }
-
-    /// How many writes would have changed something, and how many other deeds were left undone.
-    pub fn changes(&self) -> usize {
-        self.findings.len() - self.failures()
-    }
-
-    /// How many passes failed.
-    pub fn failures(&self) -> usize {
-        self.count(Sort::Failure)
-    }
-
-    fn count(&self, sort: Sort) -> usize {
-        self.findings
-            .iter()
-            .filter(|finding| finding.sort == sort)
-            .count()
-    }
-}
-
-impl fmt::Display for DryRun {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Names and error texts must not drive the terminal.
-        let plain = |text: &str| text.replace(char::is_control, " ");
-        for findings in self.findings.chunk_by(|a, b| a.primary == b.primary) {
-            findings
-                .iter()
-                .take(1)
-                .try_for_each(|first| writeln!(f, "{}", plain(&first.primary)))?;
-            for Finding {
-                sort,
-                heading,
-                lines,
-                ..
-            } in findings
-            {
-                let mark = match sort {
-                    Sort::Create => "+ create",
-                    Sort::Change => "~ change",
-                    Sort::Delete => "- delete",
-                    Sort::Other => "*",
-                    Sort::Failure => "!",
-                };
-                writeln!(f, "  {mark} {}", plain(heading))?;
-                lines
-                    .iter()
-                    .try_for_each(|line| writeln!(f, "      {}", plain(line)))?;
-            }
-            writeln!(f)?;
-        }
-        let [create, change, delete, other, failed] = [
-            Sort::Create,
-            Sort::Change,
-            Sort::Delete,
-            Sort::Other,
-            Sort::Failure,
-        ]
-        .map(|sort| self.count(sort));
-        let primaries = if self.passes == 1 {
-            "primary"
-        } else {
-            "primaries"
-        };
-        write!(
-            f,
-            "Dry run over {} {primaries}: {create} to create, {change} to change, {delete} to delete, ",
-            self.passes
-        )?;
-        write!(
-            f,
-            "{other} outside the cluster, {failed} failed. Nothing was written."
-        )?;
-        if self.missed > 0 {
-            write!(f, " {} had no pass.", self.missed)?;
-        }
-        Ok(())
+        // The sort is stable, so the findings of each primary stay in the order in which they came.
+        merged.findings.sort_by(|a, b| a.primary.cmp(&b.primary));
+        merged
     }
 }

@@ -1,96 +1,67 @@
+//! The builders that `Context::get` and `Context::list` return.
+
 use std::{marker::PhantomData, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 
-use smol_str::ToSmolStr;
-
-use crate::cache::Query;
+use super::lookup::{Lookup, Selection};
 use crate::{
-    cache::{BY_OWNER, Watch},
-    error::{Error, ErrorKind},
+    error::Error,
     object::{AnyObject, Cluster, Kind, Snapshot},
     pass::Context,
-    source::{Link, Route},
 };
 
-/// Sorts by key, and keeps of each object its newest state, whole if any watch has it so.
-pub(crate) fn newest(mut objects: Vec<Snapshot>) -> Vec<Snapshot> {
-    objects.sort_by(|a, b| a.key().cmp(b.key()));
-    objects.dedup_by(|next, kept| {
-        let is_same = next.key() == kept.key();
-        if is_same
-            && (next.version() > kept.version()
-                || next.version() == kept.version() && next.is_whole())
-        {
-            *kept = next.clone();
-        }
-        is_same
-    });
-    objects
-}
-
-/// A read of one object, from [`Context::get`].
+/// A read of one object, from [`Context::get`]. Set any options, and then await it.
+///
+/// It resolves to `None` if the object does not exist. [`Context::get`] lists the errors.
 #[derive(Debug)]
 #[must_use = "a read does nothing until it is awaited"]
 pub struct GetCall<K> {
-    common: Common,
+    lookup: Lookup,
     name: String,
     object: PhantomData<fn() -> K>,
 }
 
-/// A read of many objects, from [`Context::list`].
+/// A read of many objects, from [`Context::list`]. Set any options, and then await it.
+///
+/// It resolves to the objects, sorted by namespace and name. [`Context::list`] lists the errors.
+///
+/// Each of [`owned`](Self::owned), [`related`](Self::related), [`related_by`](Self::related_by) and
+/// [`index`](Self::index) replaces any of the four that was called earlier.
 #[derive(Debug)]
 #[must_use = "a read does nothing until it is awaited"]
 pub struct ListCall<K> {
-    common: Common,
+    lookup: Lookup,
     selection: Selection,
     object: PhantomData<fn() -> K>,
 }
 
-#[derive(Debug)]
-struct Common {
-    cx: Context,
-    kind: Option<Kind>,
-    namespace: Option<String>,
-    cluster: Option<Cluster>,
-    from_server: bool,
-    metadata_only: bool,
-    /// The one source whose watches are to answer.
-    route: Option<Arc<Route>>,
-}
-
-#[derive(Debug)]
-enum Selection {
-    All,
-    Owned,
-    Related,
-    RelatedBy(String),
-    Index { name: String, value: String },
-}
-
+/// Defines the builder methods that `GetCall` and `ListCall` both have.
 macro_rules! common_options {
     () => {
-        /// Looks in this namespace.
+        /// Reads from this namespace. This has no effect on a cluster-scoped kind.
         pub fn in_namespace(mut self, namespace: impl Into<String>) -> Self {
-            self.common.namespace = Some(namespace.into());
+            self.lookup.namespace = Some(namespace.into());
             self
         }
 
-        /// Says which kind a `DynamicObject` is to be.
+        /// Sets the kind to read. A read of `DynamicObject`s needs this, because that type does not
+        /// imply a kind.
         pub fn of_kind(mut self, kind: &Kind) -> Self {
-            self.common.kind = Some(kind.clone());
+            self.lookup.kind = Some(kind.clone());
             self
         }
 
-        /// Looks in another cluster.
+        /// Reads from another cluster than the controller's.
         pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
-            self.common.cluster = Some(cluster.clone());
+            self.lookup.cluster = Some(cluster.clone());
             self
         }
 
-        /// Asks the server and not the cache. The kind need not be watched.
+        /// Reads from the API server instead of the cache. The kind does not have to be watched.
+        #[doc(alias = "live", alias = "uncached")]
         pub fn from_server(mut self) -> Self {
-            self.common.from_server = true;
+            self.lookup.from_server = true;
             self
         }
     };
@@ -99,7 +70,7 @@ macro_rules! common_options {
 impl<K: AnyObject> GetCall<K> {
     pub(crate) fn new(cx: &Context, name: String) -> Self {
         Self {
-            common: Common::new::<K>(cx),
+            lookup: Lookup::new::<K>(cx),
             name,
             object: PhantomData,
         }
@@ -107,23 +78,21 @@ impl<K: AnyObject> GetCall<K> {
 
     common_options!();
 
-    /// Reads without decoding.
+    /// Makes the read, and returns the object without decoding it as a `K`.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the cases that [`Context::get`] lists, except that it never fails with
+    /// [`ErrorKind::Decode`](crate::ErrorKind::Decode).
     pub async fn snapshot(self) -> Result<Option<Snapshot>, Error> {
-        let Self { common, name, .. } = self;
-        let namespace = common
-            .cx
-            .namespace_for(&common.kind()?, common.namespace.as_deref())?;
-        Ok(common
-            .find(namespace, Query::Name(name.into()))
-            .await?
-            .pop())
+        self.lookup.get(self.name).await
     }
 }
 
 impl<K: AnyObject> ListCall<K> {
     pub(crate) fn new(cx: &Context) -> Self {
         Self {
-            common: Common::new::<K>(cx),
+            lookup: Lookup::new::<K>(cx),
             selection: Selection::All,
             object: PhantomData,
         }
@@ -131,9 +100,10 @@ impl<K: AnyObject> ListCall<K> {
 
     common_options!();
 
-    /// Only the objects with an owner reference to the primary's uid.
+    /// Lists only the objects that have an owner reference to the primary's uid.
     ///
-    /// Here one that does not decode is an error: leaving it out would pass for its deletion.
+    /// If one of those objects cannot be decoded, the read fails. Leaving the object out would make
+    /// it look deleted.
     pub fn owned(self) -> Self {
         Self {
             selection: Selection::Owned,
@@ -141,8 +111,10 @@ impl<K: AnyObject> ListCall<K> {
         }
     }
 
-    /// Only the objects that a source links to the primary: by owner, by mapping, or because the primary refers to
-    /// them. One that does not decode is an error.
+    /// Lists only the objects that a source relates to the primary: through an owner reference,
+    /// through the source's mapping, or because the primary refers to them.
+    ///
+    /// If one of those objects cannot be decoded, the read fails.
     pub fn related(self) -> Self {
         Self {
             selection: Selection::Related,
@@ -150,7 +122,10 @@ impl<K: AnyObject> ListCall<K> {
         }
     }
 
-    /// As [`related`](Self::related), through the one source that a layer or a pass has added as `name`.
+    /// Lists only the objects that the source called `name` relates to the primary.
+    ///
+    /// A source gets its name from [`Declaration::watches`](crate::Declaration::watches) or
+    /// [`Context::add_source`]. If one of the objects cannot be decoded, the read fails.
     pub fn related_by(self, name: impl Into<String>) -> Self {
         Self {
             selection: Selection::RelatedBy(name.into()),
@@ -158,7 +133,9 @@ impl<K: AnyObject> ListCall<K> {
         }
     }
 
-    /// Only the objects that the index called `name` files under `value`.
+    /// Lists only the objects that the index called `name` has under `value`.
+    ///
+    /// Define the index with [`Source::index`](crate::Source::index).
     pub fn index(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         Self {
             selection: Selection::Index {
@@ -169,183 +146,14 @@ impl<K: AnyObject> ListCall<K> {
         }
     }
 
-    /// Reads without decoding.
+    /// Makes the read, and returns the objects without decoding them as `K`s.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the cases that [`Context::list`] lists, except that it never fails with
+    /// [`ErrorKind::Decode`](crate::ErrorKind::Decode).
     pub async fn snapshots(self) -> Result<Vec<Snapshot>, Error> {
-        let Self {
-            mut common,
-            selection,
-            ..
-        } = self;
-        let view = common.cx.pass.controller.sources.view();
-        if let Selection::RelatedBy(name) = &selection {
-            let route = view
-                .routes
-                .iter()
-                .find(|route| route.name.as_ref() == Some(name))
-                .ok_or_else(|| {
-                    Error::cannot(
-                        ErrorKind::Usage,
-                        "read from",
-                        format!("source {name:?}"),
-                        "none has that name",
-                    )
-                    .remedy("add it with `Declaration::watches` or `Context::add_source`")
-                })?;
-            (common.kind, common.route) = (Some(route.scope.kind.clone()), Some(route.clone()));
-        }
-        let kind = &common.kind()?;
-        let mut routes = view.routes.iter().filter(|route| route.scope.kind == *kind);
-        match selection {
-            Selection::All => common.find(common.namespace(kind), Query::All).await,
-            Selection::Owned => common.linked(kind, &Link::Owner).await,
-            Selection::Index { name, value } => {
-                let index =
-                    routes.find_map(|route| route.indexes.iter().find(|(other, _)| *other == name));
-                let (_, index) = index.ok_or_else(|| {
-                    Error::cannot(
-                        ErrorKind::Usage,
-                        "list",
-                        kind,
-                        format!("it has no index called {name:?}"),
-                    )
-                    .remedy("add one with `Source::index`")
-                })?;
-                common
-                    .find(
-                        common.namespace(kind),
-                        Query::Index(index.clone(), value.into()),
-                    )
-                    .await
-            }
-            Selection::Related if routes.clone().next().is_some() => {
-                let mut objects = Vec::new();
-                for route in routes {
-                    objects.extend(common.linked(kind, &route.link).await?);
-                }
-                Ok(newest(objects))
-            }
-            Selection::Related | Selection::RelatedBy(_) => {
-                common
-                    .linked(
-                        kind,
-                        common
-                            .route
-                            .as_ref()
-                            .map_or(&Link::Owner, |route| &route.link),
-                    )
-                    .await
-            }
-        }
-    }
-}
-
-impl Common {
-    fn new<K: AnyObject>(cx: &Context) -> Self {
-        let (kind, metadata_only) = (Kind::if_typed::<K>(), K::metadata_api());
-        Self {
-            cx: cx.clone(),
-            kind,
-            cluster: None,
-            namespace: None,
-            from_server: false,
-            metadata_only,
-            route: None,
-        }
-    }
-
-    fn kind(&self) -> Result<Kind, Error> {
-        let kind = self.kind.clone().ok_or_else(|| {
-            Error::cannot(
-                ErrorKind::Usage,
-                "read",
-                "an untyped object",
-                "its kind is not known",
-            )
-            .remedy("add `.of_kind(..)`")
-        })?;
-        Ok(self.cluster.iter().fold(kind, Kind::in_cluster))
-    }
-
-    fn namespace(&self, kind: &Kind) -> Option<&str> {
-        self.namespace.as_deref().filter(|_| kind.is_namespaced())
-    }
-
-    /// The objects that `link` ties to the primary.
-    async fn linked(&self, kind: &Kind, link: &Link) -> Result<Vec<Snapshot>, Error> {
-        let (primary, namespace) = (&self.cx.latest, self.namespace(kind));
-        match link {
-            Link::Owner => {
-                let namespace = namespace
-                    .or(primary.key().namespace())
-                    .filter(|_| kind.is_namespaced());
-                self.find(
-                    namespace,
-                    Query::Index(BY_OWNER.clone(), primary.uid().into()),
-                )
-                .await
-            }
-            Link::Mapped(_, Some(index)) => {
-                self.find(
-                    namespace,
-                    Query::Index(index.clone(), primary.key().to_smolstr()),
-                )
-                .await
-            }
-            Link::Referred(names, _) => {
-                let mut objects = Vec::new();
-                for key in names(primary) {
-                    objects.extend(
-                        self.find(key.namespace(), Query::Name(key.name().into()))
-                            .await?,
-                    );
-                }
-                Ok(newest(objects))
-            }
-            _ => Ok(Vec::new()),
-        }
-    }
-
-    async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
-        let kind = &self.kind()?;
-        if self.from_server {
-            return self.cx.read_through([None], kind, namespace, &query).await;
-        }
-        let mut watches = self.cx.watches(kind, namespace);
-        watches.retain(|watch| match &self.route {
-            Some(route) => route.uses(watch),
-            None => self.metadata_only || !watch.scope().metadata_only,
-        });
-        if watches.is_empty() {
-            let place = namespace
-                .map(|namespace| format!(" in namespace {namespace}"))
-                .unwrap_or_default();
-            return Err(Error::cannot(
-                ErrorKind::Usage,
-                "read",
-                kind,
-                format!("no watch holds it whole{place}"),
-            )
-            .remedy("watch it with `Controller::owns` or `watches`, or add `.from_server()`"));
-        }
-        // A namespace that has never been listed, and cannot be, must not hold up a read of all the others.
-        let is_barred = |watch: &Watch| {
-            watch.scope().namespace.is_some()
-                && !watch.status().synced
-                && watch.status().failure.is_some()
-        };
-        let are_named = self
-            .route
-            .as_ref()
-            .is_some_and(|route| route.namespaces.is_some());
-        watches.retain(|watch| namespace.is_some() || are_named || !is_barred(watch));
-        self.cx
-            .read_through(
-                watches.into_iter().map(Some).collect::<Vec<_>>(),
-                kind,
-                namespace,
-                &query,
-            )
-            .await
+        self.lookup.list(self.selection).await
     }
 }
 
@@ -355,11 +163,8 @@ impl<K: AnyObject> IntoFuture for GetCall<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            self.snapshot()
-                .await?
-                .as_ref()
-                .map(Snapshot::decode)
-                .transpose()
+            let snapshot = self.snapshot().await?;
+            snapshot.as_ref().map(Snapshot::decode).transpose()
         }
         .boxed()
     }
@@ -371,7 +176,10 @@ impl<K: AnyObject> IntoFuture for ListCall<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let all_or_nothing = matches!(
+            // A list of the primary's own secondaries must be complete, because the caller would
+            // take a missing object for a deleted one. In a wider list, one undecodable object must
+            // not fail the reconcile of every primary.
+            let must_be_complete = matches!(
                 self.selection,
                 Selection::Owned | Selection::Related | Selection::RelatedBy(_)
             );
@@ -379,7 +187,7 @@ impl<K: AnyObject> IntoFuture for ListCall<K> {
             for snapshot in self.snapshots().await? {
                 match snapshot.decode() {
                     Ok(object) => objects.push(object),
-                    Err(error) if all_or_nothing => return Err(error),
+                    Err(error) if must_be_complete => return Err(error),
                     Err(error) => tracing::warn!(%error, "left out of a list"),
                 }
             }

@@ -1,48 +1,52 @@
 //! The read service, and the calls on [`Context`](crate::Context) that use it.
 //!
-//! A call becomes one [`Read`] for each watch that covers it, or one for the server. A layer sees them through
+//! A [`GetCall`] or a [`ListCall`] becomes one [`Read`] for each watch that covers it, or a single
+//! `Read` for the API server. A layer can intercept each `Read` with
 //! [`Request::wrap_reads`](crate::Request::wrap_reads).
 
 mod call;
+mod lookup;
 
 use std::sync::Arc;
 
 use smol_str::SmolStr;
 
+use super::{Pass, Port};
 pub use crate::cache::Answer;
 use crate::{
     cache::{Query, Scope, Watch},
     error::Error,
     object::{Key, Kind, Snapshot, Version},
-    pass::{Pass, Port},
 };
-pub(super) use call::newest;
 pub use call::{GetCall, ListCall};
+pub(super) use lookup::newest;
 
-/// The read service of a pass.
+/// The read service of a reconcile. It takes a [`Read`] and returns an [`Answer`].
 pub type Reader = Port<Read, Answer>;
 
-/// A question for one watch's cache, or for the server.
+/// A request for objects of one kind, from the cache of one watch or from the API server.
 #[derive(Clone, Debug)]
 pub struct Read {
     pub(super) kind: Kind,
+    /// This is `None` for a cluster-scoped kind, and for a list across all namespaces.
     pub(super) namespace: Option<SmolStr>,
     pub(super) query: Query,
+    /// The watch whose cache is read, or `None` to read from the API server.
     pub(super) watch: Option<Watch>,
 }
 
 impl Read {
-    /// The kind that is asked for.
+    /// Returns the kind of the objects that are being read.
     pub fn kind(&self) -> &Kind {
         &self.kind
     }
 
-    /// The watch whose cache answers, or `None` if the server does.
+    /// Returns the watch whose cache is being read, or `None` if the read goes to the API server.
     pub fn watch(&self) -> Option<&Watch> {
         self.watch.as_ref()
     }
 
-    /// The one key that is asked for, if this is a get.
+    /// Returns the namespace and name of the object if this read is a get, or `None` for a list.
     pub fn key(&self) -> Option<Key> {
         match &self.query {
             Query::Name(name) => Some(Key::new(self.namespace.as_deref(), name)),
@@ -50,62 +54,98 @@ impl Read {
         }
     }
 
-    /// Whether `object`, which is of the right kind, belongs in the answer.
+    /// Returns `true` if `object` belongs in the answer to this read.
+    ///
+    /// The kind is not compared, so `object` must be of the [kind](Self::kind) that is being read.
     pub fn selects(&self, object: &Snapshot) -> bool {
-        (self.namespace.is_none() || self.namespace.as_deref() == object.key().namespace())
-            && match &self.query {
-                Query::Name(name) => object.key().name() == name,
-                Query::All => true,
-                Query::Index(index, value) => index.files_under(object, value),
-            }
+        if let Some(namespace) = self.namespace.as_deref()
+            && object.key().namespace() != Some(namespace)
+        {
+            return false;
+        }
+        match &self.query {
+            Query::Name(name) => object.key().name() == name,
+            Query::All => true,
+            Query::Index(index, value) => index.files_under(object, value),
+        }
     }
 }
 
-/// The base of the read service.
-pub(crate) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error> {
+/// Answers `read` from its watch's cache or from the API server. This is the innermost read
+/// service, which the layers wrap.
+pub(super) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error> {
     let Some(watch) = &read.watch else {
+        // This future is large. Boxing it keeps the future of a cached read small.
         return Box::pin(ask_server(&pass, &read)).await;
     };
     watch.until_up_to_date().await?;
     Ok(watch.find(read.namespace.as_deref(), &read.query))
 }
 
+/// Answers `read` with a request to the API server.
+///
+/// The response can be ahead of the watches. If a relist then skips the events for an object in the
+/// response, the primary is reconciled again.
 async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
     let namespace = read.namespace.as_deref();
-    let (cluster, mut objects) = (&pass.controller.cluster, Vec::new());
-    let watches = pass
-        .controller
-        .sources
-        .view()
-        .covering(&read.kind, namespace);
+    let sources = &pass.controller.sources;
+    let watches = sources.view().covering(&read.kind, namespace);
     let wake_on_relist = pass.wake_on_relist(watches.clone());
-    let position = match read.key() {
-        Some(key) => {
-            let seen: Vec<_> = watches
-                .iter()
-                .filter_map(|watch| Some((watch, watch.last_seen(&key)?)))
-                .collect();
-            objects.extend(cluster.get(&read.kind, &key).await?);
-            for (watch, object) in seen.iter().filter(|_| objects.is_empty()) {
-                watch.await_deletion(object.target());
-            }
-            Version::default()
+    let answer = match read.key() {
+        Some(key) => get_from_server(pass, &read.kind, &key, &watches).await?,
+        None => list_from_server(pass, read).await?,
+    };
+    for object in &answer.objects {
+        wake_on_relist(object);
+    }
+    Ok(answer)
+}
+
+/// Gets the object at `key` from the API server. `watches` are the watches that cover the object.
+async fn get_from_server(
+    pass: &Pass,
+    kind: &Kind,
+    key: &Key,
+    watches: &[Watch],
+) -> Result<Answer, Error> {
+    // This is collected before the request. An object that a watch first sees later may have been
+    // created after the server answered, so a 404 would not show that it was deleted.
+    let seen_before: Vec<(&Watch, Snapshot)> = watches
+        .iter()
+        .filter_map(|watch| Some((watch, watch.last_seen(key)?)))
+        .collect();
+    let found = pass.controller.cluster.get(kind, key).await?;
+    if found.is_none() {
+        // If a later relist shows the deleted object again, the watch will then know that etcd has
+        // been restored.
+        for (watch, object) in &seen_before {
+            watch.await_deletion(object.target());
         }
-        None => {
-            let scope = Scope {
-                namespace: namespace.map(Into::into),
-                ..Scope::all(read.kind.clone())
-            };
-            cluster
-                .list(
-                    &scope.kind,
-                    || scope.call("list"),
-                    true,
-                    |object| objects.extend(Some(object).filter(|object| read.selects(object))),
-                )
-                .await?
+    }
+    Ok(Answer {
+        objects: Vec::from_iter(found),
+        position: Version::default(),
+    })
+}
+
+/// Lists the objects in the namespace of `read` from the API server, and keeps those that `read`
+/// selects. The server knows nothing of our indexes, so the selection is made here.
+async fn list_from_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
+    let scope = Scope {
+        namespace: read.namespace.as_deref().map(Into::into),
+        ..Scope::all(read.kind.clone())
+    };
+    let mut objects = Vec::new();
+    let keep_selected = |object| {
+        if read.selects(&object) {
+            objects.push(object);
         }
     };
-    objects.iter().for_each(wake_on_relist);
+    let is_paged = true;
+    let position = pass
+        .controller
+        .cluster
+        .list(&scope.kind, || scope.call("list"), is_paged, keep_selected)
+        .await?;
     Ok(Answer { objects, position })
 }
