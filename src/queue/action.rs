@@ -1,25 +1,32 @@
-//! The phase in which a reconcile finds its primary, and the action with which it ends.
+//! The phase in which a reconcile finds its primary, and the action with which the reconcile ends.
 
 use std::time::Duration;
 
 use crate::object::Snapshot;
 
-/// Where a primary is in its life.
+/// The stage of its life cycle that a primary is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Phase {
-    /// It exists and nobody has asked to delete it.
+    /// The primary exists, and has no `deletionTimestamp`.
     Live,
-    /// It has a deletion mark, and finalizers hold it.
+    /// The primary has a `deletionTimestamp`, and finalizers keep it from being removed.
+    #[doc(alias = "deletionTimestamp")]
     Terminating,
-    /// It no longer exists, and the request holds its last known state. Only in all-events mode.
+    /// The primary no longer exists, and the request holds its last known state.
+    ///
+    /// This phase occurs only with [`Controller::all_events`](crate::Controller::all_events).
+    #[doc(alias = "deleted")]
     Gone,
-    /// It has left the controller's selector or namespaces, and may well still exist. This is its last pass, and comes
-    /// only if it has finalizers, or in all-events mode.
+    /// The primary has left the controller's selector or namespaces, and may still exist.
+    ///
+    /// This is the primary's last reconcile. It happens only if the primary has finalizers, or with
+    /// [`Controller::all_events`](crate::Controller::all_events).
     Unwatched,
 }
 
 impl Phase {
+    /// Returns the phase of a primary that exists and is still watched.
     pub(crate) fn of(snapshot: &Snapshot) -> Self {
         if snapshot.is_terminating() {
             Self::Terminating
@@ -29,29 +36,38 @@ impl Phase {
     }
 }
 
-/// How a pass ended, and so when the next one runs.
+/// The result of a reconcile that did not fail, which decides when the next reconcile runs.
+///
+/// Each primary has a set of pending triggers, one timer and a count of failures. The result of a
+/// reconcile affects them as follows:
 ///
 /// | Result | Triggers | Timer | Count of failures |
 /// |---|---|---|---|
 /// | `Done`, `Requeue` | consumed | replaced | reset |
 /// | `Skipped` | consumed | kept | kept |
 /// | `Deferred` | put back | kept | kept |
-/// | an error | consumed | see [`Context::retry_after`](crate::Context::retry_after) | see [`Context::attempt`](crate::Context::attempt) |
+/// | an error | consumed | see [`Context::retry_after`] | see [`Context::attempt`] |
+///
+/// [`Context::retry_after`]: crate::Context::retry_after
+/// [`Context::attempt`]: crate::Context::attempt
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
-    /// All is as it should be. The next pass comes with a trigger, or after the maximum interval.
+    /// The primary is in its desired state. The next reconcile runs when a trigger arrives, or
+    /// after the resync period.
     Done,
-    /// Run again after this long, or sooner if a trigger comes.
+    /// Reconcile again after this long, or sooner if a trigger arrives.
     Requeue(Duration),
-    /// Nothing was done, and these triggers need no pass. A pending requeue or retry stands.
+    /// No work was done, because these triggers need none. A pending requeue or retry still runs.
     Skipped,
-    /// Nothing was done yet. Run with these triggers after this long, and not before.
+    /// No work was done yet. Reconcile with the same triggers after this long, and not sooner, even
+    /// if more triggers arrive.
     Deferred(Duration),
 }
 
 impl Action {
-    /// `done`, `requeue`, `skipped` or `deferred`, as spans and metrics have it.
+    /// Returns the name that spans and metrics use for this action: `done`, `requeue`, `skipped` or
+    /// `deferred`.
     pub fn word(self) -> &'static str {
         match self {
             Self::Done => "done",

@@ -1,83 +1,132 @@
+//! The queue's state for one primary: its triggers, its timer and its count of failures.
+
 use std::{mem, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Departure, Ending, Lane, QueueConfig, RetryDecision, Started};
-use crate::{
-    object::Snapshot,
-    queue::{Action, Phase, Trigger, Triggers},
-    util::Slots,
+use super::{
+    Action, Departure, Ending, Lane, Phase, QueueConfig, RetryDecision, Started, Trigger, Triggers,
 };
+use crate::{object::Snapshot, util::Slots};
 
-/// When a failed pass is retried if no layer said.
+/// The delay before a failed reconcile is retried, if no layer chose a delay.
 pub(crate) const DEFAULT_RETRY: Duration = Duration::from_secs(60);
-/// A timer that fired into a skipped pass waits at least this long, or a requeue of zero would spin.
+/// The shortest delay of a timer that is set again because the reconcile that it caused was
+/// skipped. Without this minimum, a requeue of zero would loop as fast as it could be skipped.
 const MIN_REARM: Duration = Duration::from_secs(1);
-/// Triggers that never pause hold a debounced pass back for this many periods at most.
+/// A stream of triggers that never pauses delays a reconcile by at most this many debounce periods.
 const MAX_DEBOUNCE_PERIODS: u32 = 10;
 
-/// All that the queue knows of one uid.
+/// Everything that the queue knows about the primary with one uid.
 pub(super) struct Entry {
+    /// The latest known state of the primary.
     pub(super) object: Snapshot,
+    /// The triggers that no reconcile has taken yet.
     pub(super) triggers: Triggers,
-    /// The best lane that any pending trigger asked for.
+    /// The lane with the highest priority among those of the pending triggers.
     pub(super) lane: Lane,
     pub(super) place: Place,
-    pub(super) departure: Option<(Departure, Instant)>,
+    /// This is set once the primary has left the controller's watches.
+    pub(super) departed: Option<Departed>,
+    /// Whether the last reconcile was skipped because the primary could not be decoded.
     pub(super) is_undecodable: bool,
+    /// The values that layers keep for this primary from one reconcile to the next.
     state: Arc<Slots>,
     timer: Option<Timer>,
-    /// A timer that has fired, until a pass does the work that it was set for.
+    /// The timer that fired last, until a reconcile does the work that the timer was set for. If
+    /// the reconcile is skipped instead, the timer is set again.
     fired: Option<Timer>,
+    /// The time before which no reconcile may start, after [`Action::Deferred`].
     deferred_until: Option<Instant>,
-    /// When the pending triggers will have been quiet for long enough, and the latest that they may wait.
-    debounce: Option<(Instant, Instant)>,
+    debounce: Option<Debounce>,
+    /// How many attempts in a row have failed. See [`Started::counts_as_attempt`].
     failures: u32,
+    /// When the last failed attempt is to be retried.
     retry_at: Option<Instant>,
-    /// The object's intent in the last pass. Failures count against one intent.
+    /// The primary's [`Snapshot::intent`] in the last reconcile, which is usually its generation.
+    /// The count of failures starts again from zero when this value changes.
     intent: u64,
-    /// When the oldest pending trigger came.
+    /// When the oldest pending trigger arrived, or when a deferral ends. The time that a reconcile
+    /// spent waiting in the queue is measured from here.
     queued_at: Option<Instant>,
 }
 
-/// Which of the queue's collections points at an entry.
+/// Says which of the queue's collections refers to an entry, and under which key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
+    /// No collection does. The entry has nothing to do, or is waiting for a running reconcile or
+    /// for the caches of its namespace.
     Nowhere,
+    /// The entry is in `Queue::asleep` until this time.
     Asleep(Instant),
-    Due(Lane, u64),
+    /// The entry is in `Queue::due`, ready to start.
+    Due(Ticket),
 }
 
+/// A place in the line of primaries that are ready to start. Lower tickets go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket {
+    pub(super) lane: Lane,
+    /// A serial number, which keeps each lane in order of arrival.
+    pub(super) number: u64,
+}
+
+/// Why and when a primary left the controller's watches.
+#[derive(Clone, Copy)]
+pub(super) struct Departed {
+    pub(super) reason: Departure,
+    pub(super) at: Instant,
+}
+
+/// The two times at which the debounce can release pending triggers. The earlier time applies.
+#[derive(Clone, Copy)]
+struct Debounce {
+    /// One debounce period after the latest trigger.
+    quiet_at: Instant,
+    /// [`MAX_DEBOUNCE_PERIODS`] after the first trigger.
+    deadline: Instant,
+}
+
+/// A request to reconcile a primary at a certain time. Each primary has at most one timer.
 #[derive(Clone, Copy)]
 struct Timer {
     at: Instant,
+    /// The delay with which the timer was set, which is used again after a skipped reconcile.
     period: Duration,
     purpose: Purpose,
 }
 
-/// Why a timer is set.
+/// The reason why a primary's next reconcile is scheduled for a certain time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
+    /// The last reconcile returned [`Action::Requeue`].
     Requeue,
+    /// The last reconcile failed.
     Retry,
-    /// `wake_within`.
+    /// The last reconcile called `Context::wake_within`.
     Asked,
+    /// The resync period ends.
     Interval,
-    /// Triggers are pending, and a deferral or the debounce holds them back.
+    /// Triggers are pending, and a deferral or the debounce is holding them back.
     Held,
 }
 
-/// How a primary stands in the queue.
+/// A copy of a primary's state in the queue, for the inspector to show.
 #[cfg_attr(
     not(feature = "admin"),
-    expect(dead_code, reason = "only the inspector looks")
+    expect(dead_code, reason = "only the inspector reads it")
 )]
 pub(crate) struct EntryView {
     pub(crate) object: Snapshot,
+    /// The values that layers keep for this primary from one reconcile to the next.
     pub(crate) state: Arc<Slots>,
+    /// How many attempts in a row have failed.
     pub(crate) failures: u32,
     pub(crate) is_undecodable: bool,
+    /// The number of pending triggers.
     pub(crate) triggers: usize,
+    /// When the next reconcile is scheduled, and why. This is `None` if pending triggers are due
+    /// already, or if nothing is scheduled.
     pub(crate) next: Option<(Instant, Purpose)>,
 }
 
@@ -88,7 +137,7 @@ impl Entry {
             triggers: Triggers::default(),
             lane: Lane::Backlog,
             place: Place::Nowhere,
-            departure: None,
+            departed: None,
             is_undecodable: false,
             state: Arc::default(),
             timer: None,
@@ -102,6 +151,7 @@ impl Entry {
         }
     }
 
+    /// Adds a pending trigger. A trigger in [`Lane::Fresh`] also restarts the debounce period.
     pub(super) fn trigger(
         &mut self,
         trigger: Trigger,
@@ -110,29 +160,33 @@ impl Entry {
         now: Instant,
     ) {
         if lane == Lane::Fresh && !config.debounce.is_zero() {
-            let latest = after(now, config.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS));
-            self.debounce = Some((
-                after(now, config.debounce),
-                self.debounce.map_or(latest, |(_, latest)| latest),
-            ));
+            let quiet_at = after(now, config.debounce);
+            let deadline = match self.debounce {
+                Some(debounce) => debounce.deadline,
+                None => after(now, config.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS)),
+            };
+            self.debounce = Some(Debounce { quiet_at, deadline });
         }
         self.triggers.insert(trigger);
         self.queued_at.get_or_insert(now);
         self.lane = self.lane.min(lane);
     }
 
-    pub(super) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
-        (self.object, self.departure, self.lane) =
-            (last.clone(), Some((departure, now)), Lane::Fresh);
-        (self.timer, self.failures, self.retry_at) = (None, 0, None);
+    /// Marks the primary as no longer watched, and adds the trigger for its last reconcile.
+    pub(super) fn depart(&mut self, last: &Snapshot, reason: Departure, now: Instant) {
+        self.object = last.clone();
+        self.departed = Some(Departed { reason, at: now });
+        self.lane = Lane::Fresh;
+        self.timer = None;
+        self.reset_failures();
         self.triggers.insert(Trigger::Deleted {
             target: last.target().clone(),
         });
         self.queued_at.get_or_insert(now);
     }
 
-    /// Turns the timer into a trigger, if its time has come.
-    pub(super) fn fire(&mut self, now: Instant) {
+    /// Turns the timer into a pending trigger, if its time has come.
+    pub(super) fn fire_timer(&mut self, now: Instant) {
         if let Some(timer) = self.timer.take_if(|timer| timer.at <= now) {
             self.fired = Some(timer);
             self.queued_at.get_or_insert(timer.at);
@@ -141,42 +195,59 @@ impl Entry {
         }
     }
 
-    /// The earliest time for the next pass, if anything calls for one.
-    pub(super) fn next_pass(&self, now: Instant) -> Option<Instant> {
+    /// Returns the earliest time at which the next reconcile should start, or `None` if there is
+    /// neither a pending trigger nor a timer.
+    pub(super) fn next_reconcile(&self, now: Instant) -> Option<Instant> {
         if self.triggers.is_empty() {
             return self.timer.map(|timer| timer.at);
         }
-        let debounced = self.debounce.map(|(quiet, latest)| quiet.min(latest));
-        Some(self.deferred_until.max(debounced).unwrap_or(now))
+        let debounced_until = self
+            .debounce
+            .map(|debounce| debounce.quiet_at.min(debounce.deadline));
+        // `None` is less than any time, so this is the later of the times that are set.
+        let held_until = self.deferred_until.max(debounced_until);
+        Some(held_until.unwrap_or(now))
     }
 
+    /// Hands the pending triggers over to a new reconcile.
     pub(super) fn start(&mut self, now: Instant) -> Started {
-        self.fire(now);
+        self.fire_timer(now);
         let intent = self.object.intent();
-        if mem::replace(&mut self.intent, intent) != intent {
-            (self.failures, self.retry_at) = (0, None);
+        if self.intent != intent {
+            self.intent = intent;
+            self.reset_failures();
         }
-        (self.deferred_until, self.debounce, self.is_undecodable) = (None, None, false);
+        self.deferred_until = None;
+        self.debounce = None;
+        self.is_undecodable = false;
+
+        let queued_at = self.queued_at.take().unwrap_or(now);
+        let is_retry = self.retry_at.is_some_and(|at| at <= now);
         Started {
             object: self.object.clone(),
-            phase: match self.departure {
-                None => Some(Phase::of(&self.object)),
-                Some((Departure::Deleted, _)) => Some(Phase::Gone),
-                Some((Departure::Unwatched, _)) => Some(Phase::Unwatched),
-                Some((Departure::Unknown, _)) => None,
-            },
+            phase: self.phase(),
             triggers: mem::take(&mut self.triggers),
             state: self.state.clone(),
             attempt: self.failures,
-            waited: self
-                .queued_at
-                .take()
-                .map_or(Duration::ZERO, |since| now.saturating_duration_since(since)),
+            waited: now.saturating_duration_since(queued_at),
             lane: mem::replace(&mut self.lane, Lane::Backlog),
-            counts: self.failures == 0 || self.retry_at.is_some_and(|at| at <= now),
+            counts_as_attempt: self.failures == 0 || is_retry,
         }
     }
 
+    /// Returns the primary's phase, or `None` if it left the watches for an unknown reason.
+    fn phase(&self) -> Option<Phase> {
+        let Some(departed) = self.departed else {
+            return Some(Phase::of(&self.object));
+        };
+        match departed.reason {
+            Departure::Deleted => Some(Phase::Gone),
+            Departure::Unwatched => Some(Phase::Unwatched),
+            Departure::Unknown => None,
+        }
+    }
+
+    /// Returns `true` if a retry is scheduled for later than `time`.
     pub(super) fn retries_after(&self, time: Instant) -> bool {
         self.retry_at.is_some_and(|at| at > time)
     }
@@ -187,42 +258,45 @@ impl Entry {
 
     #[cfg_attr(
         not(feature = "admin"),
-        expect(dead_code, reason = "only the inspector looks")
+        expect(dead_code, reason = "only the inspector calls it")
     )]
     pub(super) fn view(&self, now: Instant) -> EntryView {
-        let held = self
-            .next_pass(now)
-            .filter(|at| *at > now)
-            .map(|at| (at, Purpose::Held));
+        let next = if self.triggers.is_empty() {
+            self.timer.map(|timer| (timer.at, timer.purpose))
+        } else {
+            let held_until = self.next_reconcile(now).filter(|at| *at > now);
+            held_until.map(|at| (at, Purpose::Held))
+        };
         EntryView {
             object: self.object.clone(),
             state: self.state.clone(),
             failures: self.failures,
             is_undecodable: self.is_undecodable,
             triggers: self.triggers.len(),
-            next: if self.triggers.is_empty() {
-                self.timer.map(|timer| (timer.at, timer.purpose))
-            } else {
-                held
-            },
+            next,
         }
     }
 
-    pub(super) fn began(&self, pass: &Started) -> bool {
-        Arc::ptr_eq(&self.state, &pass.state)
+    /// Returns `true` if `started` came from this entry, and not from an earlier entry that had the
+    /// same uid.
+    pub(super) fn is_origin_of(&self, started: &Started) -> bool {
+        Arc::ptr_eq(&self.state, &started.state)
     }
 
-    /// Applies the table in the docs of [`Action`]. `interval` is the maximum interval, jittered.
+    /// Updates the triggers, the timer and the count of failures after a reconcile, as the table in
+    /// the documentation of [`Action`] describes.
     pub(super) fn finish(
         &mut self,
-        pass: Started,
+        started: Started,
         ending: Ending,
-        interval: Duration,
+        resync_period: Duration,
         now: Instant,
     ) {
         match ending.result {
             Ok(action @ (Action::Done | Action::Requeue(_))) => {
-                (self.timer, self.fired, self.failures, self.retry_at) = (None, None, 0, None);
+                self.timer = None;
+                self.fired = None;
+                self.reset_failures();
                 if let Action::Requeue(delay) = action {
                     self.wake_within(delay, Purpose::Requeue, now);
                 }
@@ -233,36 +307,49 @@ impl Entry {
                 }
             }
             Ok(Action::Deferred(delay)) => {
-                self.triggers.put_back(pass.triggers);
-                self.lane = self.lane.min(pass.lane);
+                self.triggers.put_back(started.triggers);
+                self.lane = self.lane.min(started.lane);
                 self.deferred_until = Some(after(now, delay));
                 self.queued_at = self.deferred_until;
             }
-            Err(retry) => {
-                self.failures = self.failures.saturating_add(pass.counts.into());
-                // A pass that something else brought forward neither uses up an attempt nor moves the retry.
-                if pass.counts || self.retry_at.is_none() {
-                    self.retry_at = match retry {
-                        RetryDecision::Undecided => Some(after(now, DEFAULT_RETRY)),
-                        RetryDecision::After(delay) => Some(after(now, delay)),
-                        RetryDecision::Never => None,
-                    };
-                }
-                self.fired = None;
-                self.timer = self.retry_at.map(|at| Timer {
-                    at,
-                    period: at.saturating_duration_since(now),
-                    purpose: Purpose::Retry,
-                });
-            }
+            Err(retry) => self.record_failure(retry, started.counts_as_attempt, now),
         }
         if let Some(at) = ending.wake_at {
             self.wake_within(at.saturating_duration_since(now), Purpose::Asked, now);
         }
-        // Only a timer that is missing or later gives way, so skipped passes cannot put the interval off.
-        self.wake_within(interval, Purpose::Interval, now);
+        // This never replaces an earlier timer, so skipped reconciles cannot postpone the resync.
+        self.wake_within(resync_period, Purpose::Interval, now);
     }
 
+    /// Counts a failed reconcile, and sets the timer to the time of the retry.
+    ///
+    /// A reconcile that a trigger caused ahead of a pending retry does not count as an attempt. Its
+    /// failure neither raises the count nor moves that retry.
+    fn record_failure(&mut self, retry: RetryDecision, counts_as_attempt: bool, now: Instant) {
+        if counts_as_attempt {
+            self.failures = self.failures.saturating_add(1);
+        }
+        if counts_as_attempt || self.retry_at.is_none() {
+            self.retry_at = match retry {
+                RetryDecision::Undecided => Some(after(now, DEFAULT_RETRY)),
+                RetryDecision::After(delay) => Some(after(now, delay)),
+                RetryDecision::Never => None,
+            };
+        }
+        self.fired = None;
+        self.timer = self.retry_at.map(|at| Timer {
+            at,
+            period: at.saturating_duration_since(now),
+            purpose: Purpose::Retry,
+        });
+    }
+
+    fn reset_failures(&mut self) {
+        self.failures = 0;
+        self.retry_at = None;
+    }
+
+    /// Sets the timer to fire after `period`, unless it is already set to fire by then.
     fn wake_within(&mut self, period: Duration, purpose: Purpose, now: Instant) {
         let at = after(now, period);
         if self.timer.is_none_or(|timer| at < timer.at) {
@@ -275,7 +362,9 @@ impl Entry {
     }
 }
 
-/// `now + delay`, for any delay: `Instant` overflows long before `Duration` does.
+/// Returns `now + delay`, with the delay capped at a century.
+///
+/// Users can pass delays such as `Duration::MAX`, and adding those to an `Instant` would panic.
 pub(crate) fn after(now: Instant, delay: Duration) -> Instant {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
     now + delay.min(CENTURY)

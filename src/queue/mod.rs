@@ -1,8 +1,14 @@
-//! Decides which primary gets a pass, and when. A state machine: no I/O, and the time is an argument.
+//! Decides which primary is reconciled next, and when.
+//!
+//! [`Queue`] is a state machine. It does no I/O, and takes the current time as an argument. Sources
+//! tell the queue about primaries and triggers, through the methods in this file. The controller's
+//! dispatcher starts and finishes reconciles, through the methods in [`schedule`].
 
 mod action;
 mod entry;
 mod gate;
+mod reconcile;
+mod schedule;
 mod shared;
 mod stats;
 #[cfg(test)]
@@ -11,6 +17,7 @@ mod trigger;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
     time::Duration,
 };
@@ -20,99 +27,96 @@ use tokio::time::Instant;
 
 use crate::{
     object::{Key, Snapshot},
-    util::{Slots, table},
+    util::table,
 };
 pub use action::{Action, Phase};
 pub(crate) use entry::{DEFAULT_RETRY, after};
-use entry::{Entry, Place};
+use entry::{Entry, Place, Ticket};
 #[cfg(feature = "admin")]
 pub(crate) use entry::{EntryView, Purpose};
 pub(crate) use gate::Gate;
+pub(crate) use reconcile::{Ending, RetryDecision, Started};
 pub(crate) use shared::SharedQueue;
 pub(crate) use stats::QueueStats;
 pub use trigger::{Trigger, Triggers};
 
-/// While both lanes have work, one pass in this many goes to the backlog.
-const BACKLOG_SHARE: u32 = 4;
-
+/// [`Queue::retry_now`] leaves a retry alone if it is due within this time anyway.
 const NEAR_RETRY: Duration = Duration::from_secs(2);
 
 type Uid = Arc<str>;
 
+/// The settings of a controller that affect its queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueueConfig {
+    /// How many reconciles may run at once.
     pub(crate) concurrency: usize,
+    /// How long a primary must go without a new trigger before it is reconciled. Zero turns the
+    /// debounce off.
     pub(crate) debounce: Duration,
+    /// The resync period, which is the longest time between two reconciles of one primary.
     pub(crate) max_interval: Duration,
-    /// Whether a primary that is gone gets a last pass.
+    /// Whether every primary gets a last reconcile after it is deleted or stops being watched.
     pub(crate) all_events: bool,
 }
 
-/// In order of priority.
+/// The priority of a trigger. The variants are ordered with the most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {
+    /// The lane for a change, a timer or a request that concerns one particular primary.
     Fresh,
-    /// What a first list found, most of which needs no work.
+    /// The lane for triggers that come in bulk, as from a first list. Most of these need no work.
     Backlog,
 }
 
-/// Why a primary is no longer in the watches.
+/// The reason why a primary is no longer in the controller's watches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Departure {
+    /// The primary was deleted.
     Deleted,
+    /// The primary is outside the controller's selector or namespaces, and may still exist.
     Unwatched,
+    /// The primary disappeared from a watch with a selector. Such a watch reports a deletion and an
+    /// object that stops matching in the same way, so only a get from the server can tell which.
     Unknown,
 }
 
-/// A pass that the queue has let start. It goes back to [`Queue::finish`].
-#[derive(Clone)]
-pub(crate) struct Started {
-    pub(crate) object: Snapshot,
-    /// `None` until [`Queue::explain`] has said why the primary departed.
-    pub(crate) phase: Option<Phase>,
-    pub(crate) triggers: Triggers,
-    pub(crate) state: Arc<Slots>,
-    pub(crate) attempt: u32,
-    /// Since its oldest trigger came.
-    pub(crate) waited: Duration,
-    lane: Lane,
-    /// Whether a failure uses up an attempt: it does in a first try and in a retry.
-    counts: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Ending {
-    pub(crate) result: Result<Action, RetryDecision>,
-    pub(crate) wake_at: Option<Instant>,
-}
-
-/// What the layers decided about a failure.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum RetryDecision {
-    #[default]
-    Undecided,
-    After(Duration),
-    Never,
-}
-
-/// State is kept by uid, so that a re-created object inherits nothing. Passes exclude each other by key, so that
-/// its first pass still waits for its predecessor's last.
+/// The work queue of one controller.
+///
+/// State is kept by uid, so an object that is deleted and created again inherits nothing.
+/// Reconciles exclude each other by namespace and name, so the new object's first reconcile still
+/// waits for the old object's last reconcile.
 pub(crate) struct Queue {
     config: QueueConfig,
     gate: Gate,
     entries: HashMap<Uid, Entry>,
-    /// The uid that each key has now. Other entries have departed, and wait for their last pass.
+    /// The uid of the watched primary at each key. Entries that are not listed here have departed,
+    /// and are waiting for their last reconcile.
     current: HashMap<Key, Uid>,
-    /// Keys with a pass in flight: since when, and the uids to schedule when it ends.
-    running: HashMap<Key, (Instant, Vec<Uid>)>,
+    /// The keys for which a reconcile is running.
+    running: HashMap<Key, RunningKey>,
+    /// The entries that are waiting for a certain time, earliest first.
     asleep: BTreeSet<(Instant, Uid)>,
-    due: BTreeMap<(Lane, u64), Uid>,
-    tickets: u64,
+    /// The entries that are ready to start, in order of priority and then of arrival.
+    due: BTreeMap<Ticket, Uid>,
+    /// The number on the last [`Ticket`] that was issued.
+    last_ticket: u64,
+    /// How many reconciles in a row have come from [`Lane::Fresh`]. The count stops rising once it
+    /// is the backlog's turn.
     fresh_streak: u32,
+    /// The source of the random amounts by which resync periods are shortened.
     jitter: fastrand::Rng,
 }
 
+/// The queue's record of a key for which a reconcile is running.
+struct RunningKey {
+    /// When the reconcile started.
+    since: Instant,
+    /// The entries with this key that must be scheduled when the reconcile ends.
+    waiting: Vec<Uid>,
+}
+
 impl Queue {
+    /// Creates an empty queue. `seed` determines the jitter of its resync periods.
     pub(crate) fn new(config: QueueConfig, seed: u64) -> Self {
         Self {
             config,
@@ -122,56 +126,67 @@ impl Queue {
             running: HashMap::new(),
             asleep: BTreeSet::new(),
             due: BTreeMap::new(),
-            tickets: 0,
+            last_ticket: 0,
             fresh_streak: 0,
             jitter: fastrand::Rng::with_seed(seed),
         }
     }
 
-    /// Takes note of a primary's latest state, and says whether that needs a pass whatever a filter says. A new uid
-    /// ends the old one.
+    /// Records the latest state of a primary. If another uid had the same key, that older object is
+    /// treated as deleted.
+    ///
+    /// Returns `true` if the caller must trigger the primary whatever its filter says. That is the
+    /// case if the primary is new to the queue, or if its previous state could not be decoded.
     pub(crate) fn observe(&mut self, object: &Snapshot, now: Instant) -> bool {
-        let (key, uid) = (object.key(), object.shared_uid());
-        if let Some(old) = self
-            .current
-            .get(key)
-            .filter(|old| *old != uid)
-            .and_then(|old| self.entries.get(old))
+        let key = object.key();
+        let uid = object.shared_uid();
+        if let Some(old_uid) = self.current.get(key)
+            && old_uid != uid
+            && let Some(old) = self.entries.get(old_uid)
         {
-            self.depart(&old.object.clone(), Departure::Deleted, now);
+            let last = old.object.clone();
+            self.depart(&last, Departure::Deleted, now);
         }
         let is_new = self.current.insert(key.clone(), uid.clone()).is_none();
         let entry = self
             .entries
             .entry(uid.clone())
             .or_insert_with(|| Entry::new(object.clone()));
-        (entry.object, entry.departure) = (object.clone(), None);
+        entry.object = object.clone();
+        entry.departed = None;
         is_new || entry.is_undecodable
     }
 
-    /// Says that `object` does not decode, so that any later state of it gets a pass.
+    /// Records that `object` cannot be decoded, so that any later state of the primary triggers a
+    /// reconcile whatever the filter says.
     pub(crate) fn mark_undecodable(&mut self, object: &Snapshot, now: Instant) {
         let Some(entry) = self.entries.get_mut(object.uid()) else {
             return;
         };
         entry.is_undecodable = true;
+        // A newer state arrived after the reconcile started and before this call. The filter may
+        // have dropped the trigger for that state.
         if entry.object.version() != object.version() {
             self.trigger(object.key(), Trigger::Relisted, Lane::Fresh, now);
         }
     }
 
-    /// Takes a primary out. It gets a last pass in all-events mode, or if it may still exist with finalizers on it.
-    /// A pass in flight keeps the key until it finishes.
+    /// Records that the primary whose `last` state is given has left the controller's watches.
+    ///
+    /// The primary gets a last reconcile in all-events mode, or if it may still exist and has
+    /// finalizers. Otherwise it is forgotten at once. Either way, a reconcile that is running keeps
+    /// the key to itself until it finishes.
     pub(crate) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
         let uid = last.shared_uid();
         if self.current.get(last.key()) != Some(uid) {
             return;
         }
         self.current.remove(last.key());
-        if !self.config.all_events
-            && (departure == Departure::Deleted || last.finalizer_count() == 0)
-        {
-            return self.forget(uid);
+        let may_hold_finalizers = departure != Departure::Deleted && last.finalizer_count() > 0;
+        let needs_last_reconcile = self.config.all_events || may_hold_finalizers;
+        if !needs_last_reconcile {
+            self.forget(uid);
+            return;
         }
         if let Some(entry) = self.entries.get_mut(uid) {
             entry.depart(last, departure, now);
@@ -179,75 +194,91 @@ impl Queue {
         }
     }
 
-    /// Settles a departure that was [`Departure::Unknown`]: `live` is the object, if it still exists.
+    /// Resolves a [`Departure::Unknown`] with the server's answer. `live` is the primary if it
+    /// still exists, and `last` is the last state that the watch showed.
     pub(crate) fn explain(&mut self, last: &Snapshot, live: Option<Snapshot>) {
-        let is_unknown =
-            |entry: &&mut Entry| matches!(entry.departure, Some((Departure::Unknown, _)));
-        let Some(entry) = self.entries.get_mut(last.uid()).filter(is_unknown) else {
+        let Some(entry) = self.entries.get_mut(last.uid()) else {
             return;
         };
-        if live.is_none() && !self.config.all_events {
-            return self.forget(last.shared_uid());
-        }
-        let departure = if live.is_some() {
-            Departure::Unwatched
-        } else {
-            Departure::Deleted
+        let departed = match &mut entry.departed {
+            Some(departed) if departed.reason == Departure::Unknown => departed,
+            _ => return,
         };
-        entry.departure = entry.departure.map(|(_, at)| (departure, at));
-        entry.object = live.unwrap_or_else(|| last.clone());
+        match live {
+            Some(live) => {
+                departed.reason = Departure::Unwatched;
+                entry.object = live;
+            }
+            None if self.config.all_events => {
+                departed.reason = Departure::Deleted;
+                entry.object = last.clone();
+            }
+            None => self.forget(last.shared_uid()),
+        }
     }
 
-    /// Drops the last passes that have waited longer than `age`, which on a standby would pile up for ever.
+    /// Forgets the departed primaries that have waited longer than `age` for their last reconcile.
+    ///
+    /// A replica that is not the leader runs no reconciles, so these would pile up without limit.
     pub(crate) fn forget_departed(&mut self, age: Duration, now: Instant) {
-        let old = self
+        let is_expired = |entry: &Entry| {
+            let departed = entry.departed;
+            departed.is_some_and(|departed| now - departed.at > age)
+        };
+        let expired: Vec<Uid> = self
             .entries
             .iter()
-            .filter(|(_, entry)| entry.departure.is_some_and(|(_, at)| now - at > age));
-        old.map(|(uid, _)| uid.clone())
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|uid| self.forget(uid));
+            .filter(|(_, entry)| is_expired(entry))
+            .map(|(uid, _)| uid.clone())
+            .collect();
+        for uid in &expired {
+            self.forget(uid);
+        }
     }
 
+    /// Removes the entry of a departed primary, along with the state that layers kept for it.
     fn forget(&mut self, uid: &Uid) {
-        self.place(uid, Place::Nowhere);
-        if let Some((_, waiting)) = self
-            .entries
-            .remove(uid)
-            .and_then(|entry| self.running.get_mut(entry.object.key()))
+        self.move_to(uid, Place::Nowhere);
+        if let Some(entry) = self.entries.remove(uid)
+            && let Some(running) = self.running.get_mut(entry.object.key())
         {
-            waiting.retain(|other| other != uid);
+            running.waiting.retain(|other| other != uid);
         }
         table::trim(&mut self.entries);
         table::trim(&mut self.current);
     }
 
-    /// The latest state of every primary that has not departed.
+    /// Returns the latest state of every primary that is still watched.
     pub(crate) fn primaries(&self) -> impl Iterator<Item = &Snapshot> {
         self.entries
             .values()
-            .filter(|entry| entry.departure.is_none())
+            .filter(|entry| entry.departed.is_none())
             .map(|entry| &entry.object)
     }
 
+    /// Replaces the gate, and reschedules the primaries whose namespaces it blocks or unblocks.
     pub(crate) fn set_gate(&mut self, gate: Gate, now: Instant) {
-        let old = std::mem::replace(&mut self.gate, gate);
+        let old = mem::replace(&mut self.gate, gate);
         if old.closed_in == self.gate.closed_in {
             return;
         }
-        let keyed = self
-            .entries
-            .iter()
-            .map(|(uid, entry)| (entry.object.key(), uid));
-        let affected: BTreeSet<(Key, Uid)> = keyed
-            .filter(|(key, _)| old.holds(key) != self.gate.holds(key))
-            .map(|(key, uid)| (key.clone(), uid.clone()))
-            .collect();
-        affected.iter().for_each(|(_, uid)| self.schedule(uid, now));
+        // Sorting by key makes the order of the reconciles independent of the hash table's order.
+        let mut affected = BTreeSet::new();
+        for (uid, entry) in &self.entries {
+            let key = entry.object.key();
+            if old.blocks_namespace_of(key) != self.gate.blocks_namespace_of(key) {
+                affected.insert((key.clone(), uid.clone()));
+            }
+        }
+        for (_, uid) in &affected {
+            self.schedule(uid, now);
+        }
     }
 
-    /// Asks for a pass. With no primary at `key` there is nothing to do: one that appears later gets its own.
+    /// Requests a reconcile of the primary at `key`.
+    ///
+    /// If there is no such primary, the trigger is dropped. That loses nothing, because a primary
+    /// that appears later is reconciled when it appears.
     pub(crate) fn trigger(&mut self, key: &Key, trigger: Trigger, lane: Lane, now: Instant) {
         let Some(uid) = self.current.get(key).cloned() else {
             return;
@@ -258,7 +289,7 @@ impl Queue {
         }
     }
 
-    /// Asks for a pass over every primary, behind fresh changes.
+    /// Requests a reconcile of every primary, in order of key and with low priority.
     pub(crate) fn trigger_all(&mut self, trigger: &Trigger, now: Instant) {
         let mut keys: Vec<Key> = self.current.keys().cloned().collect();
         keys.sort_unstable();
@@ -267,150 +298,21 @@ impl Queue {
         }
     }
 
-    /// Gives a pass to each primary whose retry is still far off, behind fresh changes.
+    /// Requests a reconcile, with low priority, of each failed primary whose retry is not due soon.
     pub(crate) fn retry_now(&mut self, now: Instant) {
-        let waiting = self
+        let keys: BTreeSet<Key> = self
             .entries
             .values()
-            .filter(|entry| entry.retries_after(now + NEAR_RETRY));
-        for key in waiting
+            .filter(|entry| entry.retries_after(now + NEAR_RETRY))
             .map(|entry| entry.object.key().clone())
-            .collect::<BTreeSet<_>>()
-        {
+            .collect();
+        for key in keys {
             self.trigger(&key, Trigger::Relisted, Lane::Backlog, now);
         }
     }
 
-    /// The triggers that have come for `uid` since its last pass started.
+    /// Returns the triggers that have arrived for `uid` since its last reconcile started.
     pub(crate) fn pending(&self, uid: &str) -> &[Trigger] {
         self.entries.get(uid).map_or(&[], |entry| &entry.triggers)
-    }
-
-    /// Wakes the entries whose time has come, and says when the next one's will.
-    pub(crate) fn advance(&mut self, now: Instant) -> Option<Instant> {
-        loop {
-            let (at, uid) = self.asleep.first()?;
-            if *at > now {
-                return Some(*at);
-            }
-            self.schedule(&uid.clone(), now);
-        }
-    }
-
-    /// What the dispatcher waits on.
-    fn outlook(&self) -> (bool, Option<Instant>) {
-        (self.can_start(), self.asleep.first().map(|(at, _)| *at))
-    }
-
-    pub(crate) fn can_start(&self) -> bool {
-        !self.gate.closed && !self.due.is_empty() && self.running.len() < self.config.concurrency
-    }
-
-    pub(crate) fn start(&mut self, now: Instant) -> Option<Started> {
-        if !self.can_start() {
-            return None;
-        }
-        let backlog = self
-            .due
-            .range((Lane::Backlog, 0)..)
-            .next()
-            .filter(|_| self.fresh_streak + 1 >= BACKLOG_SHARE);
-        let (&(lane, _), uid) = backlog.or(self.due.first_key_value())?;
-        let uid = uid.clone();
-        self.fresh_streak = if lane == Lane::Fresh {
-            (self.fresh_streak + 1).min(BACKLOG_SHARE)
-        } else {
-            0
-        };
-        // A departed uid and its successor can both be due.
-        if self
-            .running
-            .contains_key(self.entries.get(&uid)?.object.key())
-        {
-            self.schedule(&uid, now);
-            return None;
-        }
-        self.place(&uid, Place::Nowhere);
-        let pass = self.entries.get_mut(&uid)?.start(now);
-        self.running
-            .insert(pass.object.key().clone(), (now, vec![uid]));
-        Some(pass)
-    }
-
-    pub(crate) fn finish(&mut self, pass: Started, ending: Ending, now: Instant) {
-        let waiting = self
-            .running
-            .remove(pass.object.key())
-            .map(|(_, waiting)| waiting)
-            .unwrap_or_default();
-        // An object can leave a watch and come back under its uid; that entry is not the one that this pass began on.
-        if let Some(entry) = self
-            .entries
-            .get_mut(pass.object.uid())
-            .filter(|entry| entry.began(&pass))
-        {
-            // Up to a tenth early, so that objects listed together drift apart.
-            let interval = self.config.max_interval
-                - self.config.max_interval.mul_f64(self.jitter.f64() / 10.0);
-            let (uid, was_last) = (
-                pass.object.shared_uid().clone(),
-                matches!(pass.phase, Some(Phase::Gone | Phase::Unwatched)),
-            );
-            let is_over = matches!(
-                ending.result,
-                Ok(Action::Done | Action::Skipped) | Err(RetryDecision::Never)
-            ) && ending.wake_at.is_none();
-            entry.finish(pass, ending, interval, now);
-            if was_last && is_over && entry.departure.is_some() && entry.triggers.is_empty() {
-                self.forget(&uid);
-            }
-        }
-        for uid in waiting {
-            self.schedule(&uid, now);
-        }
-    }
-
-    /// Puts an entry where its state says that it belongs.
-    fn schedule(&mut self, uid: &Uid, now: Instant) {
-        let Some(entry) = self.entries.get_mut(uid) else {
-            return;
-        };
-        if let Some((_, waiting)) = self.running.get_mut(entry.object.key()) {
-            if !waiting.contains(uid) {
-                waiting.push(uid.clone());
-            }
-            return self.place(uid, Place::Nowhere);
-        }
-        if self.gate.holds(entry.object.key()) {
-            return self.place(uid, Place::Nowhere);
-        }
-        entry.fire(now);
-        let place = match (entry.next_pass(now), entry.place) {
-            (None, _) => Place::Nowhere,
-            // Once due, an entry keeps its turn whatever else comes.
-            (_, Place::Due(lane, _)) if lane == entry.lane => return,
-            (Some(at), _) if at > now => Place::Asleep(at),
-            (Some(_), _) => {
-                self.tickets += 1;
-                Place::Due(entry.lane, self.tickets)
-            }
-        };
-        self.place(uid, place);
-    }
-
-    fn place(&mut self, uid: &Uid, place: Place) {
-        let Some(entry) = self.entries.get_mut(uid) else {
-            return;
-        };
-        match std::mem::replace(&mut entry.place, place) {
-            Place::Nowhere => {}
-            Place::Asleep(at) => _ = self.asleep.remove(&(at, uid.clone())),
-            Place::Due(lane, ticket) => _ = self.due.remove(&(lane, ticket)),
-        }
-        match place {
-            Place::Nowhere => {}
-            Place::Asleep(at) => _ = self.asleep.insert((at, uid.clone())),
-            Place::Due(lane, ticket) => _ = self.due.insert((lane, ticket), uid.clone()),
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What the queue shows of itself to metrics, the inspector and a dry run.
+//! Read-only views of the queue, for metrics, the inspector, dry runs and the test kit.
 
 use std::time::Duration;
 
@@ -6,14 +6,21 @@ use tokio::time::Instant;
 
 use super::Queue;
 
+/// Counts of the primaries in a queue at one moment.
 #[derive(Default)]
 pub(crate) struct QueueStats {
+    /// All the primaries, including departed ones that are waiting for their last reconcile.
     pub(crate) primaries: usize,
+    /// The primaries whose count of failures is above zero.
     pub(crate) failing: usize,
+    /// The primaries that are skipped because they cannot be decoded.
     pub(crate) undecodable: usize,
-    /// Those that have triggers and are not being held back on purpose.
+    /// The primaries that need a reconcile now. Those that a deferral or the debounce is holding
+    /// back are not counted.
     pub(crate) due: usize,
+    /// The reconciles that are running.
     pub(crate) running: usize,
+    /// How long the oldest running reconcile has run, or zero if none is running.
     pub(crate) oldest_pass: Duration,
 }
 
@@ -22,7 +29,7 @@ impl Queue {
         let oldest_pass = self
             .running
             .values()
-            .map(|(since, _)| now - *since)
+            .map(|running| now - running.since)
             .max()
             .unwrap_or_default();
         let mut stats = QueueStats {
@@ -32,18 +39,26 @@ impl Queue {
             ..QueueStats::default()
         };
         for entry in self.entries.values() {
-            stats.failing += usize::from(entry.is_failing());
-            stats.undecodable += usize::from(entry.is_undecodable);
-            stats.due += usize::from(entry.next_pass(now).is_some_and(|at| at <= now));
+            if entry.is_failing() {
+                stats.failing += 1;
+            }
+            if entry.is_undecodable {
+                stats.undecodable += 1;
+            }
+            if entry.next_reconcile(now).is_some_and(|at| at <= now) {
+                stats.due += 1;
+            }
         }
         stats
     }
 
+    /// Returns `true` if the queue has an entry for the primary with this `uid`.
     pub(crate) fn knows(&self, uid: &str) -> bool {
         self.entries.contains_key(uid)
     }
 
-    /// Also those that a deferral or the debounce holds back.
+    /// Returns `true` if any primary has pending triggers, even if a deferral or the debounce is
+    /// holding them back.
     #[cfg(feature = "testkit")]
     pub(crate) fn has_triggers(&self) -> bool {
         self.entries
@@ -51,30 +66,27 @@ impl Queue {
             .any(|entry| !entry.triggers.is_empty())
     }
 
+    /// Returns `true` if no reconcile is running.
     pub(crate) fn is_at_rest(&self) -> bool {
         self.running.is_empty()
     }
 
-    /// The primaries whose keys pass `filter`, each with the start of its pass if one is in flight.
+    /// Describes the primaries whose keys `filter` accepts. Each description is paired with the
+    /// start time of the reconcile that is running for its key, if there is one.
     #[cfg(feature = "admin")]
     pub(crate) fn views(
         &self,
         filter: impl Fn(&crate::object::Key) -> bool,
         now: Instant,
     ) -> Vec<(super::EntryView, Option<Instant>)> {
-        let entries = self
-            .entries
-            .values()
-            .filter(|entry| filter(entry.object.key()));
-        entries
-            .map(|entry| {
-                (
-                    entry.view(now),
-                    self.running
-                        .get(entry.object.key())
-                        .map(|(since, _)| *since),
-                )
-            })
-            .collect()
+        let mut views = Vec::new();
+        for entry in self.entries.values() {
+            let key = entry.object.key();
+            if filter(key) {
+                let running_since = self.running.get(key).map(|running| running.since);
+                views.push((entry.view(now), running_since));
+            }
+        }
+        views
     }
 }

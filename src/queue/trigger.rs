@@ -1,37 +1,45 @@
-use std::{fmt, ops::Deref};
+//! The reasons for which a primary is reconciled.
+
+use std::{fmt, mem, ops::Deref};
 
 use crate::object::{Target, Version};
 
-/// A reason for a pass. Triggers are for layers and for diagnosis; a handler looks at state alone.
+/// A reason for a reconcile.
+///
+/// Triggers are meant for layers and for diagnosis. A handler should be level-triggered, and decide
+/// what to do from the state of the objects alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trigger {
-    /// A watch saw the primary or a secondary appear or change.
+    /// A watch reported that the primary or a secondary was created or updated.
     #[non_exhaustive]
     Changed {
         /// The object that changed.
         target: Target,
-        /// The version that it changed to.
+        /// The `resourceVersion` that the object has after the change.
         version: Version,
     },
-    /// A watch saw an object go.
+    /// A watch reported that an object was deleted, or is no longer among the watched objects.
     #[non_exhaustive]
     Deleted {
-        /// The object that went.
+        /// The object that was deleted or is no longer watched.
         target: Target,
     },
-    /// A list found the primary at start-up, or found that something may have changed while a watch was down.
+    /// The first list found the primary, or a later list found that something may have changed
+    /// while a watch was down.
     Relisted,
-    /// The primary's timer fired: a requeue, a retry or the maximum interval.
+    /// The primary's timer fired, for a requeue, a retry or the resync period.
+    #[doc(alias = "resync")]
     Timer,
-    /// Something other than a watch asked for a pass.
+    /// Something other than a watch, such as a [`Notifier`](crate::Notifier) or a
+    /// [`Poller`](crate::Poller), requested the reconcile.
     External,
-    /// There were more triggers than a pass is told about.
+    /// More triggers arrived than [`Triggers`] can hold, and this one stands for the rest.
     Overflow,
 }
 
 impl Trigger {
-    /// The name of its variant in lower case.
+    /// Returns the name of the variant in lower case, such as `changed`.
     pub fn word(&self) -> &'static str {
         match self {
             Self::Changed { .. } => "changed",
@@ -57,27 +65,33 @@ impl fmt::Display for Trigger {
     }
 }
 
-/// The distinct triggers since the last pass, oldest first: up to 64, and then [`Trigger::Overflow`].
+/// The distinct triggers that have arrived since a primary's last reconcile, oldest first.
+///
+/// The list holds up to 64 triggers. If more arrive, it ends with one [`Trigger::Overflow`].
 #[derive(Clone, Debug, Default)]
 pub struct Triggers(Vec<Trigger>);
 
 impl Triggers {
+    /// How many triggers are kept, not counting the final [`Trigger::Overflow`].
     const LIMIT: usize = 64;
 
+    /// Appends `trigger`, unless it is a duplicate or the list has already overflowed.
     pub(crate) fn insert(&mut self, trigger: Trigger) {
         if self.0.contains(&trigger) || self.0.len() > Self::LIMIT {
             return;
         }
-        self.0.push(if self.0.len() == Self::LIMIT {
-            Trigger::Overflow
+        if self.0.len() == Self::LIMIT {
+            self.0.push(Trigger::Overflow);
         } else {
-            trigger
-        });
+            self.0.push(trigger);
+        }
     }
 
-    /// Puts `earlier` back in front of what has come since.
+    /// Puts the `earlier` triggers of a deferred reconcile back, in front of the triggers that have
+    /// arrived since that reconcile started.
     pub(crate) fn put_back(&mut self, earlier: Self) {
-        for trigger in std::mem::replace(self, earlier).0 {
+        let later = mem::replace(self, earlier);
+        for trigger in later.0 {
             self.insert(trigger);
         }
     }
@@ -94,7 +108,10 @@ impl Deref for Triggers {
 impl fmt::Display for Triggers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, trigger) in self.iter().enumerate() {
-            write!(f, "{}{trigger}", if index == 0 { "" } else { ", " })?;
+            if index > 0 {
+                f.write_str(", ")?;
+            }
+            write!(f, "{trigger}")?;
         }
         Ok(())
     }
