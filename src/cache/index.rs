@@ -1,36 +1,36 @@
+//! Indexes, which find cached objects by values that a function derives from each object.
+
 use std::{
     collections::BTreeSet,
     fmt,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, LazyLock},
 };
 
 use foldhash::HashMap;
 
 use crate::{
-    error::Error,
     object::{Key, Snapshot},
     util::table,
 };
 
-/// Gives the values under which an object is found. Two are the same index only if one is a clone of the other.
+/// The definition of an index: a function that returns the values under which an object is found.
+///
+/// Functions cannot be compared, so two indexes are equal only if one is a clone of the other.
 #[derive(Clone)]
-pub(crate) struct Index(Arc<Values>);
+pub(crate) struct Index(Arc<IndexFn>);
 
-type Values = dyn Fn(&Snapshot) -> Vec<Arc<str>> + Send + Sync;
+type IndexFn = dyn Fn(&Snapshot) -> Vec<Arc<str>> + Send + Sync;
 
-/// Finds objects by the uids of their owners. Every watch has it.
-pub(crate) static BY_OWNER: LazyLock<Index> = LazyLock::new(|| {
-    Index(Arc::new(|object| {
-        object
-            .owners()
-            .iter()
-            .map(|owner| owner.uid.clone())
-            .collect()
-    }))
-});
+/// The index that finds objects by the uids in their `ownerReferences`. Every cache has this index.
+pub(crate) static BY_OWNER: LazyLock<Index> = LazyLock::new(|| Index(Arc::new(owner_uids)));
+
+fn owner_uids(object: &Snapshot) -> Vec<Arc<str>> {
+    let owners = object.owners();
+    owners.iter().map(|owner| owner.uid.clone()).collect()
+}
 
 impl Index {
+    /// Creates an index that finds each object under the strings that `values` returns for it.
     pub(crate) fn of(values: impl Fn(&Snapshot) -> Vec<String> + Send + Sync + 'static) -> Self {
         Self(Arc::new(move |object| {
             values(object).into_iter().map(Into::into).collect()
@@ -41,6 +41,7 @@ impl Index {
         (self.0)(object)
     }
 
+    /// Returns `true` if looking up `value` in this index would find `object`.
     pub(crate) fn files_under(&self, object: &Snapshot, value: &str) -> bool {
         self.values(object).iter().any(|other| **other == *value)
     }
@@ -58,24 +59,13 @@ impl fmt::Debug for Index {
     }
 }
 
-/// Calls a user's function on a watch's task, where one bad object must not end the watch for all the others.
-pub(crate) fn guarded<T>(
-    object: &Snapshot,
-    role: &str,
-    function: impl FnOnce() -> Result<T, Error>,
-) -> Option<T> {
-    let result = catch_unwind(AssertUnwindSafe(function))
-        .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
-    result
-        .inspect_err(|error| tracing::warn!(object = %object.target(), %error, "the {role} function gave no answer"))
-        .ok()
-}
-
-/// One index over one store.
+/// The contents of one index for the objects of one cache.
 pub(super) struct Postings {
     pub(super) index: Index,
+    /// Each pair of an indexed value and the key of an object that has the value.
     keys: BTreeSet<(Arc<str>, Key)>,
-    /// What each key was filed under. Kept, since a user's function may answer differently a second time.
+    /// The values under which each key is indexed. They are stored instead of being computed again
+    /// on removal, because a user's function may return different values the second time.
     values: HashMap<Key, Box<[Arc<str>]>>,
 }
 
@@ -88,27 +78,34 @@ impl Postings {
         }
     }
 
+    /// Indexes `object` as the new state at `key`, or removes `key` if `object` is `None`.
     pub(super) fn set(&mut self, key: &Key, object: Option<&Snapshot>) {
-        let values = object
-            .map(|object| self.index.values(object))
-            .unwrap_or_default();
-        if self.values.get(key).into_iter().flatten().eq(&values) {
+        let new_values = match object {
+            Some(object) => self.index.values(object),
+            None => Vec::new(),
+        };
+        let old_values = self.values.get(key).map_or(&[][..], |values| values);
+        if old_values == new_values {
             return;
         }
         for value in self.values.remove(key).unwrap_or_default() {
             self.keys.remove(&(value, key.clone()));
         }
-        self.keys
-            .extend(values.iter().map(|value| (value.clone(), key.clone())));
-        if !values.is_empty() {
-            self.values.insert(key.clone(), values.into());
+        for value in &new_values {
+            self.keys.insert((value.clone(), key.clone()));
+        }
+        if !new_values.is_empty() {
+            self.values.insert(key.clone(), new_values.into());
         }
         table::trim(&mut self.values);
     }
 
+    /// Returns the keys of the objects that are indexed under `value`, in order.
     pub(super) fn get<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Key> {
-        let from = self.keys.range((value.into(), Key::new(None, ""))..);
-        from.take_while(move |(other, _)| **other == *value)
+        let lowest_key = Key::new(None, "");
+        self.keys
+            .range((value.into(), lowest_key)..)
+            .take_while(move |(other, _)| **other == *value)
             .map(|(_, key)| key)
     }
 }

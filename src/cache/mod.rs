@@ -1,6 +1,11 @@
-//! A watch keeps a cache of one scope, and tells its subscribers what changes.
+//! Mirrors objects from the API server by list and watch, and tells subscribers what changes.
+//!
+//! A [`Watch`] covers one [`Scope`]: a kind, a namespace and selectors. The [`Registry`] starts one
+//! task for each scope that is in use. That task runs the loop in [`reflect`], which writes each
+//! event and list to the watch's [`Store`] and then calls its [`Subscriber`]s.
 
 mod backoff;
+mod guard;
 mod index;
 mod parse_cache;
 mod pending;
@@ -8,6 +13,7 @@ mod query;
 mod reflect;
 mod registry;
 mod scope;
+mod status;
 mod store;
 
 use std::{
@@ -25,7 +31,8 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Key, Snapshot, Target, Version},
 };
-pub(crate) use index::{BY_OWNER, Index, guarded};
+pub(crate) use guard::guarded;
+pub(crate) use index::{BY_OWNER, Index};
 use parse_cache::ParseCache;
 use pending::KnownHistory;
 pub(crate) use pending::Waker;
@@ -33,101 +40,111 @@ pub use query::Answer;
 pub(crate) use query::Query;
 pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Recheck, Scope};
+pub(crate) use status::WatchStatus;
 pub(crate) use store::Change;
 use store::Store;
 
-/// Hears of each change once the cache shows it. Calls come one at a time, in order.
+/// A receiver of a watch's changes. Each method is called after the cache shows the change, and
+/// calls come one at a time, in order.
+///
+/// The watch holds its lock on the list of subscribers during each call, so a method must not join
+/// or leave the watch.
 pub(crate) trait Subscriber: Send + Sync {
-    /// All that the cache holds: after the first list, or on joining a watch that has had it.
+    /// Receives every cached object, after the first list or on joining a watch that has listed.
     fn listed(&self, objects: &[Snapshot]);
-    /// `event` is the state that the event carried, which for a deletion is the last. A relist has none.
+
+    /// Receives a change to one object. `event` is the state in the watch event, which for a
+    /// deletion is the object's last state. `event` is `None` if a relist found the change.
     fn changed(&self, change: &Change, event: Option<&Snapshot>);
-    /// The watch cannot say what has changed.
-    fn doubt_everything(&self);
-    /// The watch works again, so what failed meanwhile may too.
+
+    /// Called when any object may have changed without a call to [`changed`](Self::changed), for
+    /// example after a restore of etcd, or when an optional kind is installed or removed.
+    fn changes_unknown(&self);
+
+    /// Called when the watch works again after a failure. Reconciles that failed during the same
+    /// outage may now succeed.
     fn recovered(&self);
+
+    /// Called when the watch's [`WatchStatus`] may have changed.
     fn status_changed(&self);
 }
 
-/// How a watch stands with the server.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct WatchStatus {
-    /// Whether the first list is in.
-    pub(crate) synced: bool,
-    /// Whether the kind is optional and not installed.
-    pub(crate) absent: bool,
-    /// Why the last attempt failed, until one succeeds.
-    pub(crate) failure: Option<Arc<Error>>,
-    /// Whether the server has been out of reach since the last list. It may come back restored, so that the cache
-    /// is not just late but wrong.
-    pub(crate) lost: bool,
-    stopped: bool,
-    /// How many times the cache has been asked to catch up, and how many of those its last list answers.
-    wanted: u64,
-    answered: u64,
-}
-
-impl WatchStatus {
-    pub(crate) fn is_up_to_date(&self) -> bool {
-        self.synced && !self.lost && self.answered == self.wanted
-    }
-}
-
-/// A handle on one watch, for layers that must know how far the cache has got. Cheap to clone.
+/// A handle on one watch and its cache, for layers that must know how current the cache is.
 ///
-/// Two handles are equal if they are handles on the same watch.
+/// Handles are cheap to clone. Two handles are equal if they refer to the same watch.
+#[doc(alias = "informer", alias = "reflector")]
 #[derive(Clone)]
 pub struct Watch(Arc<Inner>);
 
+/// The state that the handles on one watch share.
 struct Inner {
     scope: Scope,
     store: RwLock<Store>,
-    /// Held while a change is stored and told, so that one who joins hears of it exactly once.
+    /// This lock is held while a change is both stored and announced. A subscriber that joins at
+    /// that moment therefore sees the change exactly once: in the cache, or as an announcement.
     subscribers: Mutex<Vec<Arc<dyn Subscriber>>>,
     status: watch::Sender<WatchStatus>,
-    /// When the server last sent anything for it, or else when it started.
-    heard: Mutex<Instant>,
+    /// When the server last sent anything for this watch, or else when the watch was created.
+    last_contact: Mutex<Instant>,
     parse_cache: Mutex<ParseCache>,
 }
 
 impl Watch {
     fn new(scope: Scope) -> Self {
-        let (store, subscribers, status) = (
-            RwLock::new(Store::new()),
-            Mutex::default(),
-            watch::Sender::default(),
-        );
         Self(Arc::new(Inner {
             scope,
-            store,
-            subscribers,
-            status,
-            heard: Mutex::new(Instant::now()),
+            store: RwLock::new(Store::new()),
+            subscribers: Mutex::default(),
+            status: watch::Sender::default(),
+            last_contact: Mutex::new(Instant::now()),
             parse_cache: Mutex::default(),
         }))
     }
 
-    /// The version up to which the cache shows every change. Events, bookmarks and lists move it.
+    /// Returns the watch's last `resourceVersion`. The cache shows every change up to that version.
+    ///
+    /// Events, bookmarks and lists all update it.
+    #[doc(alias = "resourceVersion")]
     pub fn position(&self) -> Version {
         self.0.store.read().position.clone()
     }
 
-    /// A number that changes when versions from before stop meaning anything: etcd was restored, the kind was
-    /// removed, or the watch has stopped.
+    /// Returns a number that changes whenever earlier `resourceVersion`s lose their meaning.
+    ///
+    /// That happens when the watch detects a restore of etcd, when the kind is removed from the
+    /// cluster, and when the watch stops. Do not compare `resourceVersion`s from different epochs.
     pub fn epoch(&self) -> u64 {
-        self.0.store.read().epoch + u64::from(self.0.status.borrow().stopped)
+        let store = self.0.store.read();
+        if self.0.status.borrow().stopped {
+            store.epoch + 1
+        } else {
+            store.epoch
+        }
     }
 
-    /// The cached object at `key`, with no layer in between.
+    /// Returns the cached object at `key`. This read bypasses the layers, so it may not show a
+    /// recent write.
     pub fn get(&self, key: &Key) -> Option<Snapshot> {
         self.0.store.read().get(key).cloned()
     }
 
-    /// `object` as this cache would hold it, or `None` if it is outside the watch's namespace, selectors or shard.
+    /// Returns `object` in the form in which this cache would hold it, for example after the
+    /// source's transform.
+    ///
+    /// Returns `None` if the object is outside the watch's namespace, selectors or shard.
     pub fn as_cached(&self, object: &Snapshot) -> Option<Snapshot> {
         self.scope()
             .selects(object)
             .then(|| self.scope().reduce(object.clone()))
+    }
+
+    /// Returns how many lists the cache has taken in.
+    ///
+    /// A restore of etcd between two lists can go unnoticed. A `resourceVersion` from before a list
+    /// may therefore stand for a different state after that list.
+    #[doc(alias = "relist")]
+    pub fn lists(&self) -> u64 {
+        self.0.store.read().lists
     }
 
     pub(crate) fn scope(&self) -> &Scope {
@@ -138,19 +155,25 @@ impl Watch {
         self.0.status.borrow().clone()
     }
 
+    /// Returns the time since the server last sent anything for this watch.
     pub(crate) fn silence(&self) -> Duration {
-        self.0.heard.lock().elapsed()
+        self.0.last_contact.lock().elapsed()
     }
 
-    fn hear(&self) {
-        *self.0.heard.lock() = Instant::now();
-    }
-
+    /// Returns the number of cached objects.
     pub(crate) fn size(&self) -> usize {
         self.0.store.read().size()
     }
 
-    /// Waits for the cache to be whole. One that is not must not answer: "not cached" would pass for "not there".
+    /// Waits until the cache is synced and up to date.
+    ///
+    /// Reads must wait for this, or they would take an object that is not cached yet for an object
+    /// that does not exist.
+    ///
+    /// # Errors
+    ///
+    /// Returns the watch's last failure if the cache is behind and the watch is failing, and
+    /// [`ErrorKind::Usage`] if the watch has stopped.
     pub(crate) async fn until_up_to_date(&self) -> Result<(), Error> {
         let is_usable = |status: &WatchStatus| status.is_up_to_date() && !status.stopped;
         if is_usable(&self.0.status.borrow()) {
@@ -160,6 +183,7 @@ impl Watch {
         let settled = status.wait_for(|status| {
             status.is_up_to_date() || status.failure.is_some() || status.stopped
         });
+        // Waiting is rare, and boxing it keeps the future of every read small.
         match Box::pin(settled).await.as_deref() {
             Ok(status) if is_usable(status) => Ok(()),
             Ok(WatchStatus {
@@ -175,20 +199,22 @@ impl Watch {
         }
     }
 
-    /// Adds `subscriber` if it is new, and tells it what the cache holds.
+    /// Adds `subscriber`, unless it has joined already. If the first list has arrived, the
+    /// subscriber is given every cached object.
     pub(crate) fn join(&self, subscriber: Arc<dyn Subscriber>) {
         let mut subscribers = self.0.subscribers.lock();
         if self.lists() > 0 {
             subscriber.listed(&self.find(None, &Query::All).objects);
         }
-        if !subscribers
+        let has_joined = subscribers
             .iter()
-            .any(|other| Arc::ptr_eq(other, &subscriber))
-        {
+            .any(|other| Arc::ptr_eq(other, &subscriber));
+        if !has_joined {
             subscribers.push(subscriber);
         }
     }
 
+    /// Removes `subscriber`, which receives no more calls once this returns.
     pub(crate) fn leave(&self, subscriber: &dyn Subscriber) {
         self.0
             .subscribers
@@ -196,11 +222,13 @@ impl Watch {
             .retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), subscriber));
     }
 
-    /// Replaces the indexes `old` by `new`.
+    /// Changes one controller's indexes on this cache from `old` to `new`.
     pub(crate) fn reindex(&self, old: &[Index], new: &[Index]) {
         self.0.store.write().reindex(old, new);
     }
 
+    /// Returns the cached objects in `namespace` that match `query`, together with the
+    /// resourceVersion at which they were read.
     pub(crate) fn find(&self, namespace: Option<&str>, query: &Query) -> Answer {
         let store = self.0.store.read();
         Answer {
@@ -209,94 +237,109 @@ impl Watch {
         }
     }
 
-    /// How many lists the cache has taken in. A restore of etcd can go unnoticed between two, so that a version from
-    /// before a list may stand for another state after it.
-    pub fn lists(&self) -> u64 {
-        self.0.store.read().lists
-    }
-
-    /// Wakes `witness` if a list gets between a response and its event. `lists` is the count from before the request.
-    pub(crate) fn await_event(&self, object: &Snapshot, lists: u64, witness: &Waker) {
+    /// Records that a response showed `object`, and calls `waker` if a relist comes before the
+    /// matching watch event. Such a relist may hide what happened to the object afterwards.
+    ///
+    /// `lists_before` is the value of [`Watch::lists`] from before the request was sent. If a list
+    /// arrived while the request was in flight, `waker` is called at once.
+    pub(crate) fn await_event(&self, object: &Snapshot, lists_before: u64, waker: &Waker) {
         if !self.scope().selects(object) {
             return;
         }
         let mut store = self.0.store.write();
-        store.await_event(object, witness.clone());
-        let overlapped = store.lists != lists;
+        store.await_event(object, waker.clone());
+        let has_relisted = store.lists != lists_before;
         drop(store);
-        if overlapped {
-            witness();
+        if has_relisted {
+            waker();
         }
     }
 
-    /// The latest state at `key` that an event or a response has shown.
+    /// Returns the latest state at `key` that an event or a response has shown.
     pub(crate) fn last_seen(&self, key: &Key) -> Option<Snapshot> {
         self.0.store.read().last_seen(key).cloned()
     }
 
-    /// Takes note that a response has shown `target` gone, so that a later list that has it gives a restore away.
+    /// Records that a response showed `target` to be deleted. If a later list still holds that uid,
+    /// then etcd has been restored.
     pub(crate) fn await_deletion(&self, target: &Target) {
-        target
-            .uid
-            .iter()
-            .for_each(|uid| self.0.store.write().await_deletion(&target.key, uid));
+        if let Some(uid) = &target.uid {
+            self.0.store.write().await_deletion(&target.key, uid);
+        }
     }
 
+    fn record_contact(&self) {
+        *self.0.last_contact.lock() = Instant::now();
+    }
+
+    /// Changes the status, and then tells the subscribers.
     fn update_status(&self, update: impl FnOnce(&mut WatchStatus)) {
         self.0.status.send_modify(update);
-        self.0
-            .subscribers
-            .lock()
-            .iter()
-            .for_each(|subscriber| subscriber.status_changed());
+        for subscriber in self.0.subscribers.lock().iter() {
+            subscriber.status_changed();
+        }
     }
 
-    fn take_event(&self, object: Snapshot, deleted: bool) {
+    /// Stores the object from a watch event, or removes it if the event says that it was `deleted`,
+    /// and then tells the subscribers.
+    fn apply_event(&self, object: Snapshot, deleted: bool) {
         if !self.scope().is_in_shard(&object) {
-            return self.0.store.write().reach(object.version().clone());
+            self.0.store.write().reach(object.version().clone());
+            return;
         }
         let object = self.scope().reduce(object);
+        let new = if deleted { None } else { Some(object.clone()) };
         let subscribers = self.0.subscribers.lock();
         let mut store = self.0.store.write();
-        let change = store.set(object.key(), (!deleted).then(|| object.clone()));
+        let change = store.set(object.key(), new);
         store.reach(object.version().clone());
+        // Subscribers read the store.
         drop(store);
-        subscribers
-            .iter()
-            .for_each(|subscriber| subscriber.changed(&change, Some(&object)));
+        for subscriber in subscribers.iter() {
+            subscriber.changed(&change, Some(&object));
+        }
     }
 
-    /// With no `version`, the kind is not installed.
-    fn take_list(
+    /// Replaces the cache's contents with a complete list, and then tells the subscribers.
+    ///
+    /// `version` is the list's resourceVersion, or `None` if the kind is not installed. `history`
+    /// must have been taken before the list was requested.
+    fn apply_list(
         &self,
         listed: BTreeMap<Key, Snapshot>,
         version: Option<Version>,
-        past: &KnownHistory,
+        history: &KnownHistory,
     ) {
         let subscribers = self.0.subscribers.lock();
-        let (is_first, absent) = (self.lists() == 0, version.is_none());
-        let replaced = self.0.store.write().replace(listed, version, past);
-        if replaced.ran_backwards && !absent {
-            tracing::warn!(watch = %self.scope(), "versions have run backwards, as after a restore of etcd; all is checked again");
+        let is_first = self.lists() == 0;
+        let is_absent = version.is_none();
+        let replaced = self.0.store.write().replace(listed, version, history);
+        if replaced.ran_backwards && !is_absent {
+            tracing::warn!(
+                watch = %self.scope(),
+                "versions have run backwards, as after a restore of etcd; all is checked again"
+            );
         }
-        let mut came_or_went = false;
+        let mut was_installed_or_removed = false;
         self.0.status.send_modify(|status| {
-            came_or_went = std::mem::replace(&mut status.absent, absent) != absent
+            was_installed_or_removed = status.absent != is_absent;
+            status.absent = is_absent;
         });
         for subscriber in subscribers.iter() {
             if is_first {
                 subscriber.listed(&self.find(None, &Query::All).objects);
                 continue;
             }
-            replaced
-                .changes
-                .iter()
-                .for_each(|change| subscriber.changed(change, None));
-            if replaced.is_incomplete || came_or_went {
-                subscriber.doubt_everything();
+            for change in &replaced.changes {
+                subscriber.changed(change, None);
+            }
+            if replaced.is_incomplete || was_installed_or_removed {
+                subscriber.changes_unknown();
             }
         }
-        replaced.wakers.iter().for_each(|wake| wake());
+        for wake in &replaced.wakers {
+            wake();
+        }
     }
 }
 

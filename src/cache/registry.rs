@@ -1,3 +1,5 @@
+//! Starts watches, shares them between controllers, and stops them when they are no longer used.
+
 use std::{
     collections::HashMap,
     sync::{
@@ -12,13 +14,16 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Scope, Watch};
 use crate::object::Cluster;
 
-/// The watches of one run of an operator. Each runs for as long as some controller uses it.
+/// The watches of one run of an operator. Each watch runs for as long as some controller uses it.
 pub(crate) struct Registry {
+    /// The cluster to watch for kinds that do not name another cluster.
     cluster: Cluster,
-    reporting: Arc<AtomicBool>,
+    /// Whether watches log their own failures. See [`Registry::report_failures`].
+    logs_failures: Arc<AtomicBool>,
     running: Mutex<HashMap<Scope, Weak<Running>>>,
 }
 
+/// A watch and the task that keeps its cache current. Dropping this value stops the watch.
 pub(crate) struct Running {
     pub(crate) watch: Watch,
     _task: AbortOnDropHandle<()>,
@@ -28,34 +33,38 @@ impl Registry {
     pub(crate) fn new(cluster: Cluster) -> Self {
         Self {
             cluster,
-            reporting: Arc::default(),
+            logs_failures: Arc::default(),
             running: Mutex::default(),
         }
     }
 
+    /// Returns the running watch for `scope`, and starts one if there is none.
     pub(crate) fn acquire(&self, scope: &Scope) -> Arc<Running> {
         let mut all = self.running.lock();
         if let Some(running) = all.get(scope).and_then(Weak::upgrade) {
             return running;
         }
         let watch = Watch::new(scope.clone());
-        let task = AbortOnDropHandle::new(tokio::spawn(
-            watch
-                .clone()
-                .reflect(self.cluster.clone(), self.reporting.clone()),
-        ));
+        let reflect = watch
+            .clone()
+            .reflect(self.cluster.clone(), self.logs_failures.clone());
+        let task = AbortOnDropHandle::new(tokio::spawn(reflect));
         let running = Arc::new(Running { watch, _task: task });
         all.retain(|_, running| running.strong_count() > 0);
         all.insert(scope.clone(), Arc::downgrade(&running));
         running
     }
 
-    /// Lets watches log their failures, once start-up no longer speaks for them.
+    /// Makes every watch log its own failures from now on.
+    ///
+    /// Until this is called, the operator's start-up decides whether a failure is a warning or is
+    /// fatal. The watches stay quiet meanwhile, so that the user gets only one message.
     pub(crate) fn report_failures(&self) {
-        self.reporting.store(true, Ordering::Relaxed);
+        self.logs_failures.store(true, Ordering::Relaxed);
     }
 
-    /// Makes every cache count as behind until a list that starts after now is in.
+    /// Makes every watch list again. No cache counts as up to date until a list that began after
+    /// this call has arrived.
     pub(crate) fn catch_up(&self) {
         let all: Vec<Arc<Running>> = self
             .running
@@ -64,16 +73,17 @@ impl Registry {
             .filter_map(Weak::upgrade)
             .collect();
         for running in all {
-            running.watch.update_status(|status| status.wanted += 1);
+            running
+                .watch
+                .update_status(|status| status.catch_ups_requested += 1);
         }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.watch
-            .0
-            .status
-            .send_modify(|status| status.stopped = true);
+        // Handles on the watch can outlive its task, and must not wait for a list that never comes.
+        let status = &self.watch.0.status;
+        status.send_modify(|status| status.stopped = true);
     }
 }

@@ -1,3 +1,5 @@
+//! Describes which objects a watch covers, and in what form it caches them.
+
 use std::{fmt, time::Duration};
 
 use crate::{
@@ -6,32 +8,43 @@ use crate::{
     util::Function,
 };
 
-/// What a watch covers. Sources with equal scopes share one.
+/// The `Accept` header that asks for a list with only the metadata of each object.
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+/// The `Accept` header that asks for watch events with only the metadata of each object.
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+
+/// The objects that a watch covers. Sources whose scopes are equal share one watch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scope {
     pub(crate) kind: Kind,
-    /// `None` covers every namespace.
+    /// The namespace to watch, or `None` for every namespace.
     pub(crate) namespace: Option<String>,
     pub(crate) labels: LabelSelector,
     pub(crate) fields: FieldSelector,
+    /// The share of the objects that this replica handles, or `None` for all of them.
     pub(crate) shard: Option<Shard>,
+    /// Whether the server is asked for only the metadata of each object.
     pub(crate) metadata_only: bool,
     pub(crate) transform: Option<Function<Transform>>,
-    /// For an optional kind: when to look for it again, given how long it has been missing.
+    /// This is set if the kind is optional, meaning that it may be missing from the cluster.
     pub(crate) recheck: Option<Function<Recheck>>,
 }
 
+/// A function that trims an object before the object is cached.
 pub(crate) type Transform = dyn Fn(&Snapshot) -> Snapshot + Send + Sync;
+
+/// A function that takes how long an optional kind has been missing, and returns how long to wait
+/// before looking for the kind again.
 pub(crate) type Recheck = dyn Fn(Duration) -> Duration + Send + Sync;
 
 impl Scope {
+    /// Returns the scope that covers every object of `kind`, unmodified.
     pub(crate) fn all(kind: Kind) -> Self {
-        let (labels, fields) = Default::default();
         Self {
             kind,
             namespace: None,
-            labels,
-            fields,
+            labels: LabelSelector::default(),
+            fields: FieldSelector::default(),
             shard: None,
             metadata_only: false,
             transform: None,
@@ -40,6 +53,7 @@ impl Scope {
     }
 
     pub(crate) fn equals_except_namespace(&self, other: &Self) -> bool {
+        // Destructuring makes the compiler point here when a field is added.
         let Self {
             kind,
             namespace: _,
@@ -50,39 +64,50 @@ impl Scope {
             transform,
             recheck,
         } = self;
-        (kind, labels, fields, shard) == (&other.kind, &other.labels, &other.fields, &other.shard)
-            && (metadata_only, transform, recheck)
-                == (&other.metadata_only, &other.transform, &other.recheck)
+        *kind == other.kind
+            && *labels == other.labels
+            && *fields == other.fields
+            && *shard == other.shard
+            && *metadata_only == other.metadata_only
+            && *transform == other.transform
+            && *recheck == other.recheck
     }
 
-    /// Whether an object can leave the watch without being deleted.
+    /// Returns `true` if the scope has a label or field selector. An object can then leave the
+    /// watch without being deleted.
     pub(crate) fn has_selector(&self) -> bool {
         !self.labels.selects_all() || !self.fields.selects_all()
     }
 
+    /// Returns `true` if `object` is within the scope's namespace, shard and selectors.
     pub(super) fn selects(&self, object: &Snapshot) -> bool {
-        self.namespace
-            .as_deref()
-            .is_none_or(|namespace| object.key().namespace() == Some(namespace))
+        let namespace = self.namespace.as_deref();
+        let is_in_namespace = namespace.is_none() || object.key().namespace() == namespace;
+        is_in_namespace
             && self.is_in_shard(object)
             && self.labels.matches(object)
             && self.fields.matches(object)
     }
 
-    /// Servers before 1.36, and later ones without the feature gate, send every shard.
+    /// Returns `true` if `object` belongs to the scope's shard, or the scope is not sharded.
+    ///
+    /// The client must check this itself. API servers before 1.36, and later ones without the
+    /// feature gate, ignore `shardSelector` and send the objects of every shard.
     pub(super) fn is_in_shard(&self, object: &Snapshot) -> bool {
         self.shard.is_none_or(|shard| shard.holds(object.uid()))
     }
 
-    /// The form in which the cache keeps an object that the server sent it.
+    /// Converts an object from the server to the form in which the cache keeps it.
     pub(super) fn reduce(&self, object: Snapshot) -> Snapshot {
         match &self.transform {
             Some(transform) => (transform.0)(&object),
+            // The server has done the trimming, so this only marks the object as incomplete.
             None if self.metadata_only => object.reduced(None),
             None => object,
         }
     }
 
+    /// Builds a request for the objects in this scope. `operation` is `"list"` or `"watch"`.
     pub(crate) fn call(&self, operation: &'static str) -> Call<'_> {
         let mut call = Call::collection(operation, &self.kind, self.namespace.as_deref());
         let shard = self.shard.map(Shard::selector).unwrap_or_default();
@@ -95,12 +120,12 @@ impl Scope {
                 call = call.param(name, &value);
             }
         }
-        match operation {
-            _ if !self.metadata_only => call,
-            "list" => {
-                call.accepting("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1")
-            }
-            _ => call.accepting("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"),
+        if !self.metadata_only {
+            call
+        } else if operation == "list" {
+            call.accepting(METADATA_LIST)
+        } else {
+            call.accepting(METADATA)
         }
     }
 }
@@ -114,11 +139,10 @@ impl fmt::Display for Scope {
         if let Some(namespace) = &self.namespace {
             write!(f, " in namespace {namespace}")?;
         }
-        for selector in [self.labels.to_string(), self.fields.to_string()]
-            .iter()
-            .filter(|text| !text.is_empty())
-        {
-            write!(f, " with {selector}")?;
+        for selector in [self.labels.to_string(), self.fields.to_string()] {
+            if !selector.is_empty() {
+                write!(f, " with {selector}")?;
+            }
         }
         Ok(())
     }

@@ -1,31 +1,55 @@
+//! Turns the changes that one watch reports into triggers in one controller's queue.
+
 use std::{
     collections::HashSet,
     sync::{Arc, Weak},
 };
 
 use parking_lot::RwLock;
+use tokio::time::Instant;
 
 use super::{Link, Route, Sources};
 use crate::{
     cache::{Change, Query, Scope, Subscriber},
-    object::{Key, Snapshot},
-    queue::{Departure, Lane, Trigger},
+    object::{Key, Kind, Snapshot},
+    queue::{Departure, Lane, Queue, Trigger},
 };
 
-/// Carries the changes of one watch to one controller's queue, along all the routes that share the watch.
+/// One controller's subscription to one watch.
 pub(super) struct Feed {
     pub(super) sources: Weak<Sources>,
+    /// The scope of the watch.
     pub(super) scope: Scope,
+    /// All the controller's routes that share the watch. Each change is sent along every route.
     pub(super) routes: RwLock<Vec<Arc<Route>>>,
 }
 
 impl Feed {
-    /// What is not in a watch with a selector may only have left it.
+    /// Returns what can be concluded when a primary disappears from this watch. If the watch has a
+    /// selector, the primary may still exist and merely have stopped matching.
     fn departure(&self) -> Departure {
         if self.scope.has_selector() {
             Departure::Unknown
         } else {
             Departure::Deleted
+        }
+    }
+
+    /// Removes from the queue the primaries that are in this watch's namespace but not in `listed`.
+    ///
+    /// The queue can know such primaries if this watch replaces another, as when a watch of every
+    /// namespace replaces the watches of single namespaces.
+    fn remove_unlisted_primaries(&self, queue: &mut Queue, listed: &[Snapshot], now: Instant) {
+        let listed_uids: HashSet<&str> = listed.iter().map(Snapshot::uid).collect();
+        let namespace = self.scope.namespace.as_deref();
+        let missing: Vec<Snapshot> = queue
+            .primaries()
+            .filter(|known| namespace.is_none() || known.key().namespace() == namespace)
+            .filter(|known| !listed_uids.contains(known.uid()))
+            .cloned()
+            .collect();
+        for last in &missing {
+            queue.depart(last, self.departure(), now);
         }
     }
 }
@@ -36,43 +60,28 @@ impl Subscriber for Feed {
             return;
         };
         let routes = self.routes.read().clone();
-        let is_primary = routes
-            .iter()
-            .any(|route| matches!(route.link, Link::Primary));
+        let holds_primaries = routes.iter().any(|route| route.is_primary());
         sources.queue.update(|queue, now| {
-            if is_primary {
-                // This watch may be taking over from one of another width.
-                let listed: HashSet<&str> = objects.iter().map(Snapshot::uid).collect();
-                let is_within = |known: &&Snapshot| {
-                    self.scope.namespace.is_none()
-                        || self.scope.namespace.as_deref() == known.key().namespace()
-                };
-                let missing: Vec<Snapshot> = queue
-                    .primaries()
-                    .filter(is_within)
-                    .filter(|known| !listed.contains(known.uid()))
-                    .cloned()
-                    .collect();
-                missing
-                    .iter()
-                    .for_each(|last| queue.depart(last, self.departure(), now));
+            if holds_primaries {
+                self.remove_unlisted_primaries(queue, objects, now);
                 for object in objects {
                     queue.observe(object, now);
                     queue.trigger(object.key(), Trigger::Relisted, Lane::Backlog, now);
                 }
             }
         });
-        let keys: Vec<Key> = routes
-            .iter()
-            .flat_map(|route| {
-                objects
-                    .iter()
-                    .flat_map(|object| primaries_of(&sources, route, object))
-            })
-            .collect();
+
+        // Mappings run users' code and read caches, so the queue is not locked while they run.
+        let mut keys = Vec::new();
+        for route in &routes {
+            for object in objects {
+                keys.extend(primaries_of(&sources, route, object));
+            }
+        }
         sources.queue.update(|queue, now| {
-            keys.iter()
-                .for_each(|key| queue.trigger(key, Trigger::Relisted, Lane::Backlog, now))
+            for key in &keys {
+                queue.trigger(key, Trigger::Relisted, Lane::Backlog, now);
+            }
         });
     }
 
@@ -80,47 +89,50 @@ impl Subscriber for Feed {
         let Some(sources) = self.sources.upgrade() else {
             return;
         };
-        let (mut keys, mut as_primary) = (Vec::new(), None);
+        let mut keys = Vec::new();
+        let mut is_primary = false;
+        let mut passes_primary_filter = false;
         for route in self.routes.read().iter() {
             match route.link {
-                Link::Primary => as_primary = Some(route.admits(change)),
+                Link::Primary => {
+                    is_primary = true;
+                    passes_primary_filter = route.admits(change);
+                }
                 Link::Namespaces => sources.changed.notify_one(),
-                _ => {
-                    let [old, new] = [&change.old, &change.new].map(|side| {
-                        side.as_ref()
-                            .map(|object| primaries_of(&sources, route, object))
-                    });
+                Link::Owner | Link::Mapped(..) | Link::Referred(..) => {
+                    let map = |object| primaries_of(&sources, route, object);
+                    let old = change.old.as_ref().map(map);
+                    let new = change.new.as_ref().map(map);
+                    // No filter can hide that a secondary moved from one primary to another.
                     if old != new || route.admits(change) {
-                        keys.extend(old.into_iter().chain(new).flatten());
+                        keys.extend(old.unwrap_or_default());
+                        keys.extend(new.unwrap_or_default());
                     }
                 }
             }
         }
-        let trigger = match (event, &change.new) {
-            (None, _) => Trigger::Relisted,
-            (Some(object), None) => Trigger::Deleted {
-                target: object.target().clone(),
-            },
-            (Some(object), Some(_)) => Trigger::Changed {
-                target: object.target().clone(),
-                version: object.version().clone(),
-            },
-        };
-        // All under one lock. A pass that started between two copies of a trigger would be followed by another.
+
+        let trigger = trigger_for(change, event);
+        // Several routes can lead to the same primary, so all the triggers are added under one
+        // lock. A reconcile that started between two copies would be followed by a needless second.
         sources.queue.update(|queue, now| {
-            match (as_primary, &change.new, event.or(change.old.as_ref())) {
-                (Some(admitted), Some(new), _) => {
-                    keys.extend((queue.observe(new, now) || admitted).then(|| new.key().clone()));
+            if is_primary {
+                if let Some(new) = &change.new {
+                    let must_reconcile = queue.observe(new, now);
+                    if must_reconcile || passes_primary_filter {
+                        keys.push(new.key().clone());
+                    }
+                } else if let Some(last) = event.or(change.old.as_ref()) {
+                    queue.depart(last, self.departure(), now);
                 }
-                (Some(_), None, Some(last)) => queue.depart(last, self.departure(), now),
-                _ => {}
             }
-            keys.iter()
-                .for_each(|key| queue.trigger(key, trigger.clone(), Lane::Fresh, now));
+            for key in &keys {
+                queue.trigger(key, trigger.clone(), Lane::Fresh, now);
+            }
         });
     }
 
-    fn doubt_everything(&self) {
+    fn changes_unknown(&self) {
         if let Some(sources) = self.sources.upgrade() {
             sources
                 .queue
@@ -141,21 +153,25 @@ impl Subscriber for Feed {
     }
 }
 
+/// Returns the trigger that describes `change`. `event` is the object in the watch event, or `None`
+/// if a relist found the change.
+fn trigger_for(change: &Change, event: Option<&Snapshot>) -> Trigger {
+    let Some(object) = event else {
+        return Trigger::Relisted;
+    };
+    let target = object.target().clone();
+    if change.new.is_none() {
+        return Trigger::Deleted { target };
+    }
+    let version = object.version().clone();
+    Trigger::Changed { target, version }
+}
+
+/// Returns the keys of the primaries to which `route` links the secondary `object`.
 fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key> {
     match &route.link {
         Link::Primary | Link::Namespaces => Vec::new(),
-        // By name and not by uid, so that a re-created primary hears of what its predecessor left.
-        Link::Owner => {
-            let primary = &sources.primary;
-            let namespace = object.key().namespace().filter(|_| primary.is_namespaced());
-            let owners = object
-                .owners()
-                .iter()
-                .filter(|owner| primary.is(&owner.api_version, &owner.kind));
-            owners
-                .map(|owner| Key::new(namespace, &owner.name))
-                .collect()
-        }
+        Link::Owner => owners_of_kind(object, &sources.primary),
         Link::Mapped(mapper, _) => mapper(object),
         Link::Referred(_, index) => {
             let query = Query::Index(index.clone(), object.key().to_string().into());
@@ -167,4 +183,22 @@ fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key>
                 .collect()
         }
     }
+}
+
+/// Returns the keys of the owners of `object` that have this `kind`.
+///
+/// The uid in each owner reference is ignored. A primary that was deleted and created again is thus
+/// triggered by the objects that its predecessor left behind.
+fn owners_of_kind(object: &Snapshot, kind: &Kind) -> Vec<Key> {
+    let namespace = if kind.is_namespaced() {
+        object.key().namespace()
+    } else {
+        None
+    };
+    object
+        .owners()
+        .iter()
+        .filter(|owner| kind.is(&owner.api_version, &owner.kind))
+        .map(|owner| Key::new(namespace, &owner.name))
+        .collect()
 }

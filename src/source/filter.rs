@@ -1,3 +1,5 @@
+//! Filters, which decide whether an update to a watched object triggers a reconcile.
+
 use std::{fmt, marker::PhantomData, sync::Arc};
 
 use crate::{
@@ -5,60 +7,78 @@ use crate::{
     object::{AnyObject, Snapshot},
 };
 
-/// Says which changes to an object are worth a pass. The cache takes them all, whatever it says.
+/// Decides which updates to an object trigger a reconcile. Give it to
+/// [`Source::filter`](crate::Source::filter).
 ///
-/// No filter is asked about a creation, a deletion, a new uid, the start of termination, the loss of a finalizer, or a
-/// secondary's move from one primary to another.
+/// A filter does not affect the cache, which stores every update. These changes always trigger,
+/// without the filter being called:
+///
+/// - The object is created or deleted, or its uid changes.
+/// - The object gets a `deletionTimestamp`, or loses a finalizer.
+/// - A secondary moves from one primary to another.
 ///
 /// ```
 /// use lapstrake::{Filter, k8s_openapi::api::apps::v1::Deployment};
 ///
-/// let ready = |app: &Deployment| app.status.as_ref().and_then(|status| status.ready_replicas);
-/// let filter = Filter::generation().or(Filter::labels()).or(Filter::new(move |old, new| ready(old) != ready(new)));
+/// fn ready(app: &Deployment) -> Option<i32> {
+///     app.status.as_ref()?.ready_replicas
+/// }
+///
+/// let filter = Filter::generation()
+///     .or(Filter::labels())
+///     .or(Filter::new(|old, new| ready(old) != ready(new)));
 /// ```
+#[doc(alias = "predicate")]
 pub struct Filter<K> {
-    pub(super) passes: Arc<Passes>,
+    pub(super) passes: Arc<Predicate>,
     object: PhantomData<fn(&K)>,
 }
 
-pub(super) type Passes = dyn Fn(&Snapshot, &Snapshot) -> bool + Send + Sync;
+/// A function that takes an object's old and new states, and returns `true` to trigger a reconcile.
+pub(super) type Predicate = dyn Fn(&Snapshot, &Snapshot) -> bool + Send + Sync;
 
 impl<K: AnyObject> Filter<K> {
-    /// Passes a change from `old` to `new` if `passes(old, new)`. One that does not decode passes too.
+    /// Creates a filter that accepts an update from `old` to `new` if `passes(old, new)` is `true`.
+    ///
+    /// The update is also accepted if either state cannot be decoded as `K`, or if `passes` panics.
     pub fn new(passes: impl Fn(&K, &K) -> bool + Send + Sync + 'static) -> Self {
-        Self::of(move |old, new| {
+        Self::from_predicate(move |old, new| {
             guarded(new, "filter", || Ok(passes(&old.decode()?, &new.decode()?))).unwrap_or(true)
         })
     }
 
-    /// Passes a new generation or, for a kind that keeps none, a change outside metadata and status.
+    /// Creates a filter that accepts a change of `metadata.generation`.
+    ///
+    /// For a kind that has no generation, it accepts any change outside `metadata` and `status`.
     pub fn generation() -> Self {
-        Self::of(|old, new| !old.asks_the_same_as(new))
+        Self::from_predicate(|old, new| !old.asks_the_same_as(new))
     }
 
-    /// Passes a change of labels.
+    /// Creates a filter that accepts any change to the object's labels.
     pub fn labels() -> Self {
-        Self::of(|old, new| old.labels() != new.labels())
+        Self::from_predicate(|old, new| old.labels() != new.labels())
     }
 
-    /// Passes a change of annotations.
+    /// Creates a filter that accepts any change to the object's annotations.
     pub fn annotations() -> Self {
-        Self::of(|old, new| old.annotations() != new.annotations())
+        Self::from_predicate(|old, new| old.annotations() != new.annotations())
     }
 
-    /// Passes what either passes.
+    /// Returns a filter that accepts an update if this filter or `other` accepts it.
     #[must_use]
     pub fn or(self, other: Self) -> Self {
-        Self::of(move |old, new| (self.passes)(old, new) || (other.passes)(old, new))
+        Self::from_predicate(move |old, new| (self.passes)(old, new) || (other.passes)(old, new))
     }
 
-    /// Passes what both pass.
+    /// Returns a filter that accepts an update only if both this filter and `other` accept it.
     #[must_use]
     pub fn and(self, other: Self) -> Self {
-        Self::of(move |old, new| (self.passes)(old, new) && (other.passes)(old, new))
+        Self::from_predicate(move |old, new| (self.passes)(old, new) && (other.passes)(old, new))
     }
 
-    fn of(passes: impl Fn(&Snapshot, &Snapshot) -> bool + Send + Sync + 'static) -> Self {
+    fn from_predicate(
+        passes: impl Fn(&Snapshot, &Snapshot) -> bool + Send + Sync + 'static,
+    ) -> Self {
         Self {
             passes: Arc::new(passes),
             object: PhantomData,

@@ -1,7 +1,12 @@
 //! Sources: what a controller watches or polls, and how a change there becomes a trigger.
+//!
+//! A user describes a watch with a [`Source`], whose untyped form is a [`Route`]. [`Sources`] runs
+//! the watches that a controller's routes need, and a [`feed::Feed`] on each watch turns changes
+//! into triggers. [`Poller`] and [`Notifier`] bring triggers from outside Kubernetes.
 
 mod feed;
 mod filter;
+mod mapping;
 mod namespaces;
 mod notifier;
 mod poller;
@@ -22,34 +27,64 @@ use kube::api::DynamicObject;
 
 use crate::{
     cache::{Index, Recheck, Scope, guarded},
-    error::{Error, ErrorKind},
-    object::{AnyObject, Cluster, Key, Kind, LabelSelector, Object, Snapshot},
+    object::{AnyObject, Cluster, Key, Kind, Object, Snapshot, escape},
     util::Function,
 };
 pub use filter::Filter;
+use mapping::Mapper;
 pub(crate) use namespaces::Choice;
 pub use namespaces::Namespaces;
 pub use notifier::Notifier;
 pub use poller::Poller;
 pub(crate) use poller::{Poll, PollState};
 pub(crate) use route::{Link, Route};
-use route::{Mapper, index_of, placed};
 pub(crate) use set::{SourceHandle, Sources};
 
-/// The label that names the field manager of an object's controller: see [`Source::managed`].
+/// The label that holds the field manager's name on objects that a controller manages.
+///
+/// [`Source::managed`] selects objects by this label.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
-/// A kind to watch and cache. By default it is watched in the controller's namespaces, and a change to an object
-/// triggers the primaries that own it.
+/// The default schedule on which an optional kind is looked for while it is missing.
+///
+/// Scopes compare their schedules by address, so optional sources must all use this one value in
+/// order to share watches.
+static DEFAULT_RECHECK: LazyLock<Arc<Recheck>> = LazyLock::new(|| {
+    Arc::new(|missing_for| {
+        if missing_for < Duration::from_secs(600) {
+            Duration::from_secs(15)
+        } else {
+            Duration::from_secs(60)
+        }
+    })
+});
+
+/// A kind to watch and cache, and the rule for which primaries its changes trigger.
+///
+/// By default the kind is watched in the controller's namespaces, and a change to an object
+/// triggers the primaries in that object's `ownerReferences`.
 ///
 /// ```
-/// use lapstrake::{Filter, Source, k8s_openapi::api::core::v1::{Pod, Secret}, kube::core::PartialObjectMeta};
+/// use lapstrake::{
+///     Filter, Source,
+///     k8s_openapi::api::core::v1::{Pod, Secret},
+///     kube::core::PartialObjectMeta,
+/// };
 ///
-/// let pods = Source::<Pod>::new().labels("app=web").by_label("example.com/site").filter(Filter::generation());
+/// let pods = Source::<Pod>::new()
+///     .labels("app=web")
+///     .by_label("example.com/site")
+///     .filter(Filter::generation());
 /// let only_metadata = Source::<PartialObjectMeta<Secret>>::new();
 /// ```
 ///
-/// A mapping is applied to an object's old state and its new one, so a primary hears when a secondary moves away.
+/// A mapping such as [`by_label`](Self::by_label) is applied to both the old and the new state of
+/// an object. When a secondary moves from one primary to another, both primaries are triggered.
+///
+/// The methods here never fail. An invalid setting, such as a malformed selector, is reported as
+/// [`ErrorKind::Config`](crate::ErrorKind::Config) by
+/// [`Controller::build`](crate::Controller::build), or by
+/// [`Context::add_source`](crate::Context::add_source) for a source that a reconcile adds.
 #[must_use = "a source does nothing until a controller watches it"]
 pub struct Source<K> {
     pub(crate) route: Route,
@@ -57,14 +92,17 @@ pub struct Source<K> {
 }
 
 impl<K: Object> Source<K> {
-    /// All objects of kind `K`. With kube's `PartialObjectMeta<K>`, only their metadata is fetched and cached.
+    /// Creates a source of all objects of kind `K`.
+    ///
+    /// With kube's `PartialObjectMeta<K>` as the type, only metadata is fetched and cached.
     pub fn new() -> Self {
         Self::of(Kind::of::<K>())
     }
 }
 
 impl Source<DynamicObject> {
-    /// The same for a kind that has no Rust type.
+    /// Creates a source of all objects of a kind that has no Rust type.
+    #[doc(alias = "dynamic")]
     pub fn untyped(kind: Kind) -> Self {
         Self::of(kind)
     }
@@ -82,12 +120,13 @@ impl<K: AnyObject> Source<K> {
         }
     }
 
-    /// The kind that it watches.
+    /// Returns the kind that this source watches.
     pub fn kind(&self) -> &Kind {
         &self.route.scope.kind
     }
 
-    /// The same source without its Rust type, so that a layer can keep sources of several kinds together.
+    /// Erases the source's Rust type and keeps all its settings, so that a layer can store sources
+    /// of several kinds together.
     pub fn into_untyped(self) -> Source<DynamicObject> {
         Source {
             route: self.route,
@@ -101,66 +140,67 @@ impl<K: AnyObject> Source<K> {
         self
     }
 
-    /// Watches only the objects that a [`LabelSelector`] selects. The cache knows nothing of the rest.
-    pub fn labels(self, selector: &str) -> Self {
-        self.parsed(selector.parse(), |scope, labels: LabelSelector| {
-            scope.labels = labels.and(&scope.labels)
-        })
+    /// Watches only the objects that match a [`LabelSelector`](crate::LabelSelector), such as
+    /// `app=web`. Other objects are not cached.
+    ///
+    /// If this is called more than once, an object must match every selector.
+    #[doc(alias = "labelSelector")]
+    pub fn labels(mut self, selector: &str) -> Self {
+        self.route.add_labels(selector);
+        self
     }
 
-    /// Watches only the objects that a field selector, such as `type=kubernetes.io/tls`, selects.
+    /// Watches only the objects that match a field selector, such as `type=kubernetes.io/tls`.
     ///
     /// A source has one field selector. This call replaces the selector of an earlier `fields` or
     /// [`one`](Self::one), and [`Controller::build`](crate::Controller::build) warns if a term is
     /// lost. To require several terms, separate them with commas in one selector.
+    #[doc(alias = "fieldSelector")]
     pub fn fields(mut self, selector: &str) -> Self {
         let remedy = "put all the terms in one selector, with commas between";
         self.route.set_fields(selector, "Source::fields", remedy);
         self
     }
 
-    fn parsed<T>(mut self, setting: Result<T, Error>, set: impl FnOnce(&mut Scope, T)) -> Self {
-        match setting {
-            Ok(setting) => set(&mut self.route.scope, setting),
-            Err(error) => _ = self.route.fault.get_or_insert(error.to_string()),
-        }
-        self
-    }
-
-    /// Watches these namespaces, whatever the controller's are.
+    /// Watches these namespaces instead of the controller's namespaces.
     pub fn in_namespaces(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.route.namespaces = Some(names.into_iter().map(|name| Some(name.into())).collect());
         self
     }
 
-    /// Watches every namespace, whatever the controller's are.
+    /// Watches every namespace, even if the controller is limited to some namespaces.
     pub fn in_all_namespaces(mut self) -> Self {
         self.route.namespaces = Some(vec![None]);
         self
     }
 
-    /// Watches in another cluster. Owner references do not reach that far, so give it another mapping.
+    /// Watches the kind in another cluster.
+    ///
+    /// Owner references cannot point to another cluster, so the source also needs a mapping such as
+    /// [`by_annotation`](Self::by_annotation).
     pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
         self.route.scope.kind = self.route.scope.kind.in_cluster(cluster);
         self
     }
 
-    /// Lets the kind be missing. Its cache is then empty, and every primary gets a pass when it comes or goes.
+    /// Allows the kind to be missing from the cluster, as when its CRD is not installed.
     ///
-    /// The server's discovery is asked, which takes no rights: every 15 s for 10 minutes, and then every minute.
+    /// The cache is empty while the kind is missing. Every primary is reconciled when the kind is
+    /// installed or removed.
+    ///
+    /// A missing kind is looked for through API discovery, which needs no RBAC permission. The
+    /// check runs every 15 seconds for 10 minutes, and then once a minute.
     pub fn optional(mut self) -> Self {
-        static STANDARD: LazyLock<Arc<Recheck>> = LazyLock::new(|| {
-            Arc::new(|missing| Duration::from_secs(if missing.as_secs() < 600 { 15 } else { 60 }))
-        });
-        self.route
-            .scope
-            .recheck
-            .get_or_insert_with(|| Function(STANDARD.clone()));
+        if self.route.scope.recheck.is_none() {
+            self.route.scope.recheck = Some(Function(DEFAULT_RECHECK.clone()));
+        }
         self
     }
 
-    /// As [`optional`](Self::optional), where `schedule` is given how long the kind has been missing, and says how
-    /// long to wait before asking again.
+    /// Makes the kind [`optional`](Self::optional), and sets how often it is looked for.
+    ///
+    /// `schedule` takes how long the kind has been missing, and returns how long to wait before the
+    /// next check.
     pub fn recheck(
         mut self,
         schedule: impl Fn(Duration) -> Duration + Send + Sync + 'static,
@@ -169,42 +209,38 @@ impl<K: AnyObject> Source<K> {
         self
     }
 
-    /// Lets only the changes that pass `filter` trigger.
+    /// Triggers reconciles only for the updates that `filter` accepts.
     ///
     /// A source has one filter. A second call replaces the first filter, and
     /// [`Controller::build`](crate::Controller::build) warns about that. To use several filters,
     /// combine them with [`Filter::and`] or [`Filter::or`].
+    #[doc(alias = "predicate")]
     pub fn filter(mut self, filter: Filter<K>) -> Self {
         self.route.set_filter(filter.passes);
         self
     }
 
-    /// Trims each object before it is cached, to save memory. It cannot change what identifies the object.
+    /// Trims each object before it is cached, to save memory.
     ///
-    /// A trimmed object proves nothing about the stored one, so writes to such a kind are never skipped, and a
-    /// patch reads the object first. The same goes for a watch of metadata alone.
+    /// The transform cannot change an object's name, namespace, uid, `resourceVersion`,
+    /// `deletionTimestamp` or finalizers.
+    ///
+    /// A trimmed object does not show what the server stores. Writes to this kind are therefore
+    /// never skipped as unchanged, and a patch first reads the object from the server. A source
+    /// that watches only metadata has the same costs.
     pub fn transform(mut self, transform: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
         let trim = move |whole: &Snapshot| {
-            let trimmed = guarded(whole, "transform", || {
-                let mut object: K = whole.decode()?;
-                let before = object.meta().clone();
-                transform(&mut object);
-                let meta = object.meta_mut();
-                (meta.name, meta.namespace, meta.uid) = (before.name, before.namespace, before.uid);
-                (meta.resource_version, meta.deletion_timestamp) =
-                    (before.resource_version, before.deletion_timestamp);
-                meta.finalizers = before.finalizers;
-                serde_json::to_string(&object).map_err(|error| {
-                    Error::cannot(ErrorKind::Usage, "encode", whole.target(), error)
-                })
-            });
-            whole.reduced(trimmed)
+            let encode = || mapping::transformed_json(whole, &transform);
+            whole.reduced(guarded(whole, "transform", encode))
         };
         self.route.scope.transform = Some(Function(Arc::new(trim)));
         self
     }
 
-    /// Files each object under the values that `values` gives, for [`ListCall::index`](crate::read::ListCall::index).
+    /// Adds an index called `name`, which finds each cached object under the strings that `values`
+    /// returns for it.
+    ///
+    /// Query the index with [`ListCall::index`](crate::read::ListCall::index).
     pub fn index<I>(
         mut self,
         name: impl Into<String>,
@@ -213,62 +249,64 @@ impl<K: AnyObject> Source<K> {
     where
         I: IntoIterator<Item: Into<String>>,
     {
-        let index = Index::of(move |object| each(object, "index", &values));
+        let index = Index::of(move |object| mapping::decode_and_collect(object, "index", &values));
         self.route.indexes.push((name.into(), index));
         self
     }
 
-    /// Triggers the primaries that `primaries` names. A bare name is looked for in the object's namespace.
+    /// Makes a change to an object trigger the primaries that `primaries` returns for that object.
+    ///
+    /// A name with no namespace refers to a primary in the object's own namespace.
     pub fn map<I: IntoIterator<Item: Into<Key>>>(
         self,
         primaries: impl Fn(&K) -> I + Send + Sync + 'static,
     ) -> Self {
-        self.mapped(mapper(primaries))
+        self.link_to_primaries(mapping::mapper(primaries))
     }
 
-    /// Triggers the primary that the annotation `key` names, as `name` or `namespace/name`.
+    /// Makes a change to an object trigger the primary that is named in its annotation `key`.
+    ///
+    /// The annotation's value is either `name` or `namespace/name`.
     pub fn by_annotation(self, key: impl Into<String>) -> Self {
-        let (key, parse) = (key.into(), |text: &String| {
-            match text.trim().split_once('/') {
-                Some((namespace, name)) => Key::new(Some(namespace), name),
-                None => text.trim().into(),
+        let key = key.into();
+        self.link_to_primaries(Arc::new(move |object| {
+            match object.annotations().get(&key) {
+                Some(value) => vec![mapping::parse_key(value)],
+                None => Vec::new(),
             }
-        });
-        self.mapped(Arc::new(move |object| {
-            object
-                .annotations()
-                .get(&key)
-                .map(parse)
-                .into_iter()
-                .collect()
         }))
     }
 
-    /// Triggers the primary that the label `key` names, in the object's namespace.
+    /// Makes a change to an object trigger the primary that is named in its label `key`.
+    ///
+    /// A namespaced primary must be in the same namespace as the object.
     pub fn by_label(self, key: impl Into<String>) -> Self {
         let key = key.into();
-        self.mapped(Arc::new(move |object| {
-            object
-                .labels()
-                .remove(&key)
-                .map(Key::from)
-                .into_iter()
-                .collect()
+        self.link_to_primaries(Arc::new(move |object| match object.labels().remove(&key) {
+            Some(name) => vec![Key::from(name)],
+            None => Vec::new(),
         }))
     }
 
-    /// Triggers the primaries that name the object. `names` gives names in the primary's namespace, or [`Key`]s.
+    /// Makes a change to an object trigger the primaries that refer to that object.
     ///
-    /// [`Controller::refers_to`](crate::Controller::refers_to) is short for this, and knows the primary's type.
+    /// `names` takes a primary and returns the objects that it refers to, either as names in the
+    /// primary's namespace or as [`Key`]s.
+    ///
+    /// [`Controller::refers_to`](crate::Controller::refers_to) is a shorthand for this method that
+    /// also infers the primary's type.
     pub fn named_by<P: Object, I>(self, names: impl Fn(&P) -> I + Send + Sync + 'static) -> Self
     where
         I: IntoIterator<Item: Into<Key>>,
     {
-        self.referred(mapper(names))
+        self.link_from_primaries(mapping::mapper(names))
     }
 
-    /// Watches just one object, such as the operator's settings, and triggers every primary when it changes. With a
-    /// bare name, each primary has the one in its own namespace.
+    /// Watches a single object, such as the operator's settings, and triggers every primary when
+    /// that object changes.
+    ///
+    /// If `key` has no namespace, each primary is linked to the object with that name in the
+    /// primary's own namespace.
     ///
     /// This sets the source's namespaces, and sets its field selector to `metadata.name=NAME`. It
     /// therefore replaces the selector of an earlier [`fields`](Self::fields), and a later `fields`
@@ -276,46 +314,29 @@ impl<K: AnyObject> Source<K> {
     /// either way. To add terms, call `fields("metadata.name=NAME,OTHER=VALUE")` after `one`.
     pub fn one(mut self, key: impl Into<Key>) -> Self {
         let key = key.into();
-        let selector = format!("metadata.name={}", crate::object::escape(key.name()));
+        let selector = format!("metadata.name={}", escape(key.name()));
         let remedy = "call `Source::fields` after `Source::one`, and put all the terms in that \
                       one selector, with commas between";
         self.route.set_fields(&selector, "Source::one", remedy);
         self.route.namespaces = key
             .namespace()
             .map(|namespace| vec![Some(namespace.into())]);
-        self.referred(Arc::new(move |_| vec![key.clone()]))
+        self.link_from_primaries(Arc::new(move |_| vec![key.clone()]))
     }
 
-    fn referred(mut self, names: Arc<Mapper>) -> Self {
-        let names = placed(names, self.kind());
-        self.route.link = Link::Referred(names.clone(), index_of(&names));
+    /// Links the source by a function that takes a primary and returns the keys of its secondaries.
+    fn link_from_primaries(mut self, secondaries: Arc<Mapper>) -> Self {
+        let secondaries = mapping::with_default_namespace(secondaries, self.kind());
+        let index = mapping::index_by_keys(&secondaries);
+        self.route.link = Link::Referred(secondaries, index);
         self
     }
 
-    fn mapped(mut self, mapper: Arc<Mapper>) -> Self {
-        self.route.link = Link::Mapped(mapper, None);
+    /// Links the source by a function that takes a secondary and returns the keys of its primaries.
+    fn link_to_primaries(mut self, primaries: Arc<Mapper>) -> Self {
+        self.route.link = Link::Mapped(primaries, None);
         self
     }
-}
-
-fn mapper<K: AnyObject, I: IntoIterator<Item: Into<Key>>>(
-    keys: impl Fn(&K) -> I + Send + Sync + 'static,
-) -> Arc<Mapper> {
-    Arc::new(move |object| each(object, "mapping", &keys))
-}
-
-fn each<K: AnyObject, I: IntoIterator<Item: Into<T>>, T>(
-    object: &Snapshot,
-    role: &str,
-    function: &impl Fn(&K) -> I,
-) -> Vec<T> {
-    guarded(object, role, || {
-        Ok(function(&object.decode()?)
-            .into_iter()
-            .map(Into::into)
-            .collect())
-    })
-    .unwrap_or_default()
 }
 
 impl<K: Object> Default for Source<K> {

@@ -1,3 +1,5 @@
+//! The set of namespaces that a controller watches, which can change while the controller runs.
+
 use std::collections::BTreeSet;
 
 use tokio::sync::watch;
@@ -7,9 +9,9 @@ use crate::{
     object::{LabelSelector, is_dns_label},
 };
 
-/// The namespaces that a controller watches. Any list of names converts into it.
+/// The namespaces that a controller watches. Any list of names converts into this type.
 ///
-/// Keep a clone to change them while the controller runs:
+/// Clones share one set. Keep a clone to change the namespaces while the controller runs:
 ///
 /// ```
 /// let namespaces = lapstrake::Namespaces::from(["team-a"]);
@@ -19,32 +21,41 @@ use crate::{
 /// # Ok::<_, lapstrake::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Namespaces(pub(super) watch::Sender<Choice>);
+pub struct Namespaces(watch::Sender<Choice>);
 
+/// The current value of a [`Namespaces`].
 #[derive(Clone, Debug)]
 pub(crate) enum Choice {
+    /// Every namespace.
     All,
+    /// The namespaces with these names.
     Only(BTreeSet<String>),
+    /// The namespaces whose labels match this selector.
     Labelled(LabelSelector),
 }
 
 impl Namespaces {
-    /// Every namespace, with one watch for each kind.
+    /// Selects every namespace. The controller then runs one cluster-wide watch for each kind.
     pub fn all() -> Self {
         Self(watch::Sender::new(Choice::All))
     }
 
-    /// The namespaces that `selector` selects, as they come and go. It takes the right to list and watch them.
+    /// Selects the namespaces whose labels match `selector`, and follows them as they come and go.
+    ///
+    /// The operator needs RBAC permission to list and watch namespaces.
     pub fn labelled(selector: LabelSelector) -> Self {
         Self(watch::Sender::new(Choice::Labelled(selector)))
     }
 
-    /// Changes the namespaces of every controller that was given a clone of this.
+    /// Changes the namespaces of every controller that was given a clone of this value.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`ErrorKind::Config`], and changes nothing, if a name is not valid for a namespace.
     pub fn set(&self, namespaces: impl Into<Self>) -> Result<(), Error> {
         let namespaces = namespaces.into();
         namespaces.check_names()?;
-        let choice = namespaces.0.borrow().clone();
-        self.0.send_replace(choice);
+        self.0.send_replace(namespaces.choice());
         Ok(())
     }
 
@@ -52,18 +63,19 @@ impl Namespaces {
         self.0.borrow().clone()
     }
 
-    /// Refuses bad names, and an empty set that nobody could add to.
+    /// Returns a receiver that is notified of each later call to [`set`](Self::set).
+    pub(super) fn subscribe(&self) -> watch::Receiver<Choice> {
+        self.0.subscribe()
+    }
+
+    /// Returns [`ErrorKind::Config`] if a name is invalid, or if the set is empty and no clone
+    /// exists through which namespaces could be added later.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if matches!(&*self.0.borrow(), Choice::Only(names) if names.is_empty())
-            && self.0.sender_count() == 1
-        {
-            return Err(Error::cannot(
-                ErrorKind::Config,
-                "watch",
-                "anything",
-                "the set of namespaces is empty",
-            )
-            .remedy("name one, or give no set to watch them all"));
+        let is_empty = matches!(&*self.0.borrow(), Choice::Only(names) if names.is_empty());
+        if is_empty && self.0.sender_count() == 1 {
+            let cause = "the set of namespaces is empty";
+            let error = Error::cannot(ErrorKind::Config, "watch", "anything", cause);
+            return Err(error.remedy("name one, or give no set to watch them all"));
         }
         self.check_names()
     }
@@ -72,25 +84,22 @@ impl Namespaces {
         let Choice::Only(names) = &*self.0.borrow() else {
             return Ok(());
         };
-        names
-            .iter()
-            .find(|name| !is_dns_label(name))
-            .map_or(Ok(()), |name| {
-                Err(Error::cannot(
-                    ErrorKind::Config,
-                    "watch namespace",
-                    format!("{name:?}"),
-                    "none can have that name",
-                )
-                .remedy("use up to 63 lower-case letters, digits and inner hyphens"))
-            })
+        let Some(invalid) = names.iter().find(|name| !is_dns_label(name)) else {
+            return Ok(());
+        };
+        let error = Error::cannot(
+            ErrorKind::Config,
+            "watch namespace",
+            format!("{invalid:?}"),
+            "none can have that name",
+        );
+        Err(error.remedy("use up to 63 lower-case letters, digits and inner hyphens"))
     }
 }
 
 impl<I: IntoIterator<Item: Into<String>>> From<I> for Namespaces {
     fn from(names: I) -> Self {
-        Self(watch::Sender::new(Choice::Only(
-            names.into_iter().map(Into::into).collect(),
-        )))
+        let names = names.into_iter().map(Into::into).collect();
+        Self(watch::Sender::new(Choice::Only(names)))
     }
 }

@@ -1,3 +1,5 @@
+//! Lets code outside a controller request reconciles.
+
 use std::{
     fmt,
     sync::{Arc, Weak},
@@ -10,10 +12,11 @@ use crate::{
     queue::{Lane, SharedQueue, Trigger},
 };
 
-/// Lets application code, such as a webhook's handler, ask for passes. Cheap to clone.
+/// A handle through which application code, such as a webhook's handler, requests reconciles.
 ///
-/// Give it to [`Controller::notified_by`](crate::Controller::notified_by). A call never blocks, and calls for one
-/// primary merge. While the controller is not running they do nothing: start-up gives every primary a pass anyway.
+/// Give a clone to [`Controller::notified_by`](crate::Controller::notified_by). Clones are cheap.
+/// A call never blocks, and several requests for one primary merge into one reconcile. Calls do
+/// nothing while the controller is not running, since it reconciles every primary when it starts.
 ///
 /// ```
 /// let notifier = lapstrake::Notifier::new();
@@ -23,31 +26,34 @@ use crate::{
 pub struct Notifier(Arc<Mutex<Vec<Weak<SharedQueue>>>>);
 
 impl Notifier {
-    /// A notifier with no controller yet.
+    /// Creates a notifier that is not yet connected to any controller.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Asks for a pass over the primary at `key`, if there is one.
+    /// Requests a reconcile of the primary at `key`. Does nothing if there is no such primary.
     pub fn notify(&self, key: &Key) {
-        self.queues().iter().for_each(|queue| {
-            queue.update(|queue, now| queue.trigger(key, Trigger::External, Lane::Fresh, now))
-        });
+        for queue in self.queues() {
+            queue.update(|queue, now| queue.trigger(key, Trigger::External, Lane::Fresh, now));
+        }
     }
 
-    /// Asks for a pass over every primary. Fresh changes go first.
+    /// Requests a reconcile of every primary. These reconciles have a lower priority than those
+    /// that a change to an object causes.
     pub fn notify_all(&self) {
-        self.queues().iter().for_each(|queue| {
-            queue.update(|queue, now| queue.trigger_all(&Trigger::External, now))
-        });
+        for queue in self.queues() {
+            queue.update(|queue, now| queue.trigger_all(&Trigger::External, now));
+        }
     }
 
+    /// Sends later requests to `queue` too, for as long as that queue exists.
     pub(crate) fn attach(&self, queue: &Arc<SharedQueue>) {
         let mut queues = self.0.lock();
         queues.retain(|queue| queue.strong_count() > 0);
         queues.push(Arc::downgrade(queue));
     }
 
+    /// Returns the queues of the attached controllers that are still running.
     fn queues(&self) -> Vec<Arc<SharedQueue>> {
         self.0.lock().iter().filter_map(Weak::upgrade).collect()
     }

@@ -1,46 +1,60 @@
+//! The untyped form of a source, which is what a running controller works with.
+
 use std::{fmt, sync::Arc};
 
-use super::{Namespaces, filter::Passes};
+use super::{
+    MANAGED_BY, Namespaces,
+    filter::Predicate,
+    mapping::{Mapper, index_by_keys, with_default_namespace},
+};
 use crate::{
     cache::{Change, Index, Scope, Watch},
     error::{Error, ErrorKind},
-    object::{FieldSelector, Key, Kind, LabelSelector, Snapshot},
-    source::MANAGED_BY,
+    object::{FieldSelector, Kind, LabelSelector},
 };
 
-pub(crate) type Mapper = dyn Fn(&Snapshot) -> Vec<Key> + Send + Sync;
-
-/// A source with its type erased: what to watch, and how a change reaches primaries.
+/// A source with its type erased. It says what to watch, and which primaries a change triggers.
 #[derive(Clone)]
 pub(crate) struct Route {
-    /// Only a source that a layer or a pass adds has one.
+    /// The name under which a layer or a reconcile added the source. Other sources have no name.
     pub(crate) name: Option<String>,
-    /// With no namespace yet.
+    /// The objects to watch. The scope's namespace is always `None` here, and is filled in for each
+    /// watch that the route starts.
     pub(crate) scope: Scope,
     pub(crate) link: Link,
-    /// `None` follows the controller's. Otherwise the inner `None` is every namespace.
+    /// The namespaces to watch, or `None` to follow the controller's namespaces. Inside the list,
+    /// `None` stands for every namespace.
     pub(crate) namespaces: Option<Vec<Option<String>>>,
-    /// Whether the selector is still to be narrowed to what the controller manages.
+    /// Whether [`Route::bind`] must narrow the label selector to the objects whose [`MANAGED_BY`]
+    /// label names the controller's field manager.
     pub(super) managed: bool,
+    /// The indexes that the user added, each with its name.
     pub(crate) indexes: Vec<(String, Index)>,
-    pub(super) filter: Option<Arc<Passes>>,
-    /// The first bad setting, which `build` reports.
-    pub(super) fault: Option<String>,
+    filter: Option<Arc<Predicate>>,
+    /// The error message for the first invalid setting. Builder methods cannot fail, so
+    /// [`Route::bind`] returns this error later.
+    invalid_setting: Option<String>,
     /// One message for each setting that a later builder call replaced. `Controller::build` logs
     /// them.
     #[allow(dead_code)]
     pub(crate) warnings: Vec<String>,
 }
 
+/// How the objects of a source relate to the controller's primaries.
 #[derive(Clone)]
 pub(crate) enum Link {
+    /// The objects are the primaries themselves.
     Primary,
+    /// Each object names its primaries in its `ownerReferences`.
     Owner,
-    /// From a secondary to its primaries. The index files secondaries by those keys.
+    /// The function takes a secondary and returns the keys of its primaries. The index, which
+    /// [`Route::bind`] adds, finds secondaries by those keys.
     Mapped(Arc<Mapper>, Option<Index>),
-    /// From a primary to its secondaries. The index files primaries by those keys.
+    /// The function takes a primary and returns the keys of its secondaries. The index finds
+    /// primaries by those keys.
     Referred(Arc<Mapper>, Index),
-    /// The watch that a namespace selector needs.
+    /// The objects are the Namespaces that the controller's namespace selector matches. A change
+    /// starts or stops other watches, and triggers no primary directly.
     Namespaces,
 }
 
@@ -54,8 +68,16 @@ impl Route {
             managed: false,
             indexes: Vec::new(),
             filter: None,
-            fault: None,
+            invalid_setting: None,
             warnings: Vec::new(),
+        }
+    }
+
+    /// Adds the requirements of `selector` to the label selector.
+    pub(super) fn add_labels(&mut self, selector: &str) {
+        match selector.parse::<LabelSelector>() {
+            Ok(labels) => self.scope.labels = labels.and(&self.scope.labels),
+            Err(error) => self.record_invalid_setting(&error),
         }
     }
 
@@ -65,7 +87,7 @@ impl Route {
         let fields: FieldSelector = match selector.parse() {
             Ok(fields) => fields,
             Err(error) => {
-                self.fault.get_or_insert(error.to_string());
+                self.record_invalid_setting(&error);
                 return;
             }
         };
@@ -83,7 +105,7 @@ impl Route {
     }
 
     /// Replaces the filter, and records a warning if there was one already.
-    pub(super) fn set_filter(&mut self, filter: Arc<Passes>) {
+    pub(super) fn set_filter(&mut self, filter: Arc<Predicate>) {
         if self.filter.is_some() {
             self.warnings.push(format!(
                 "in the source of {}, a second `Source::filter` replaced the first filter; \
@@ -94,6 +116,12 @@ impl Route {
         self.filter = Some(filter);
     }
 
+    fn record_invalid_setting(&mut self, error: &Error) {
+        if self.invalid_setting.is_none() {
+            self.invalid_setting = Some(error.to_string());
+        }
+    }
+
     pub(crate) fn named(self, name: &str) -> Self {
         Self {
             name: Some(name.into()),
@@ -101,88 +129,93 @@ impl Route {
         }
     }
 
-    /// Whether `watch` is one of those that this route could have started.
-    pub(crate) fn uses(&self, watch: &Watch) -> bool {
-        let scope = watch.scope();
-        scope.equals_except_namespace(&self.scope)
-            && (!scope.kind.is_namespaced()
-                || self
-                    .namespaces
-                    .as_ref()
-                    .is_none_or(|own| own.contains(&scope.namespace)))
+    /// Returns `true` if this route watches the controller's primaries.
+    pub(super) fn is_primary(&self) -> bool {
+        matches!(self.link, Link::Primary)
     }
 
-    /// Fits the route to the controller that it is to serve.
+    /// Returns `true` if this route watches secondaries, whose changes trigger primaries.
+    pub(super) fn is_secondary(&self) -> bool {
+        !matches!(self.link, Link::Primary | Link::Namespaces)
+    }
+
+    /// Returns `true` if `watch` is one of the watches that this route could have started.
+    pub(crate) fn uses(&self, watch: &Watch) -> bool {
+        let scope = watch.scope();
+        if !scope.equals_except_namespace(&self.scope) {
+            return false;
+        }
+        match &self.namespaces {
+            Some(own) if scope.kind.is_namespaced() => own.contains(&scope.namespace),
+            _ => true,
+        }
+    }
+
+    /// Validates the route, and completes it with what only the controller knows: the kind of the
+    /// `primary`, and the name of the field `manager`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`ErrorKind::Config`] if a setting is invalid, or if settings contradict each other.
     pub(crate) fn bind(mut self, primary: &Kind, manager: &str) -> Result<Self, Error> {
-        let refuse = |cause| Error::cannot(ErrorKind::Config, "watch", &self.scope.kind, cause);
-        if let Some(fault) = self.fault.take() {
-            return Err(Error::new(ErrorKind::Config, fault));
-        }
-        if matches!(self.link, Link::Primary)
-            && (self.scope.kind.cluster().is_some() || self.namespaces.is_some())
-        {
-            return Err(
-                refuse("primaries have no cluster or namespaces but the controller's")
-                    .remedy("set those on the controller"),
-            );
-        }
-        if matches!(self.link, Link::Owner) && self.scope.kind.cluster().is_some() {
-            return Err(refuse("owner references do not reach another cluster")
-                .remedy("map by annotation, label or closure"));
-        }
-        if let Some(names) = &self.namespaces {
-            names
-                .iter()
-                .flatten()
-                .try_for_each(|name| Namespaces::from([name]).check())?;
-        }
+        self.validate()?;
         if self.managed {
-            let managed = LabelSelector::equal(MANAGED_BY, manager).ok_or_else(|| {
-                refuse("it is selected by the field manager's name, which no label can hold")
-                    .remedy(format!("in place of {manager:?}, give one of up to 63 letters, digits, `-`, `_` and `.`"))
-            })?;
+            let Some(managed) = LabelSelector::equal(MANAGED_BY, manager) else {
+                let cause = "it is selected by the field manager's name, which no label can hold";
+                return Err(self.cannot_watch(cause).remedy(format!(
+                    "in place of {manager:?}, give one of up to 63 letters, digits, `-`, `_` \
+                     and `.`"
+                )));
+            };
             self.scope.labels = managed.and(&self.scope.labels);
         }
         if let Link::Mapped(mapper, index) = &mut self.link {
-            *mapper = placed(mapper.clone(), primary);
-            *index = Some(index_of(mapper));
+            *mapper = with_default_namespace(mapper.clone(), primary);
+            *index = Some(index_by_keys(mapper));
         }
         Ok(self)
     }
 
-    /// Whether the filter, if there is one, lets a change trigger.
-    pub(super) fn admits(&self, change: &Change) -> bool {
-        match (&self.filter, &change.old, &change.new) {
-            (Some(passes), Some(old), Some(new)) => {
-                old.uid() != new.uid()
-                    || old.is_terminating() != new.is_terminating()
-                    || new.finalizer_count() < old.finalizer_count()
-                    || passes(old, new)
-            }
-            _ => true,
+    fn validate(&self) -> Result<(), Error> {
+        if let Some(message) = &self.invalid_setting {
+            return Err(Error::new(ErrorKind::Config, message.clone()));
         }
+        let is_in_another_cluster = self.scope.kind.cluster().is_some();
+        if self.is_primary() && (is_in_another_cluster || self.namespaces.is_some()) {
+            return Err(self
+                .cannot_watch("primaries have no cluster or namespaces but the controller's")
+                .remedy("set those on the controller"));
+        }
+        if matches!(self.link, Link::Owner) && is_in_another_cluster {
+            return Err(self
+                .cannot_watch("owner references do not reach another cluster")
+                .remedy("map by annotation, label or closure"));
+        }
+        if let Some(namespaces) = &self.namespaces {
+            for name in namespaces.iter().flatten() {
+                Namespaces::from([name]).check()?;
+            }
+        }
+        Ok(())
     }
-}
 
-/// Gives the keys of objects of `kind` the namespace of the object that named them, where they need one and have none.
-pub(crate) fn placed(mapper: Arc<Mapper>, kind: &Kind) -> Arc<Mapper> {
-    let is_namespaced = kind.is_namespaced();
-    Arc::new(move |object| {
-        let place = |key: Key| {
-            Key::new(
-                key.namespace()
-                    .or(object.key().namespace())
-                    .filter(|_| is_namespaced),
-                key.name(),
-            )
+    fn cannot_watch(&self, cause: &str) -> Error {
+        Error::cannot(ErrorKind::Config, "watch", &self.scope.kind, cause)
+    }
+
+    /// Returns `true` if `change` should trigger a reconcile.
+    ///
+    /// The filter decides only about ordinary updates. It cannot hide a creation, a deletion, a new
+    /// uid, a new deletionTimestamp or the removal of a finalizer.
+    pub(super) fn admits(&self, change: &Change) -> bool {
+        let (Some(filter), Some(old), Some(new)) = (&self.filter, &change.old, &change.new) else {
+            return true;
         };
-        mapper(object).into_iter().map(place).collect()
-    })
-}
-
-pub(crate) fn index_of(mapper: &Arc<Mapper>) -> Index {
-    let mapper = mapper.clone();
-    Index::of(move |object| mapper(object).iter().map(Key::to_string).collect())
+        old.uid() != new.uid()
+            || old.is_terminating() != new.is_terminating()
+            || new.finalizer_count() < old.finalizer_count()
+            || filter(old, new)
+    }
 }
 
 impl fmt::Debug for Route {

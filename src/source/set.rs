@@ -1,4 +1,5 @@
-//! Keeps a controller's watches in line with its sources and namespaces, both of which can change while it runs.
+//! Starts and stops a controller's watches to match its sources and namespaces, both of which can
+//! change while the controller runs.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -12,44 +13,61 @@ use tokio::sync::Notify;
 
 use super::{Link, Namespaces, Route, feed::Feed, namespaces::Choice, view::View};
 use crate::{
-    cache::{Index, Query, Registry, Running, Scope, Watch},
+    cache::{Index, Query, Registry, Running, Scope},
     error::Error,
-    object::{Kind, Snapshot},
-    queue::{Departure, Gate, SharedQueue},
+    object::{Kind, LabelSelector, Snapshot},
+    queue::{Departure, Gate, SharedQueue, Trigger},
 };
 
+/// The sources of one running controller, and the watches that serve them.
 pub(crate) struct Sources {
+    /// The kind of the controller's primaries.
     pub(crate) primary: Kind,
     pub(super) queue: Arc<SharedQueue>,
-    /// Says that the watches or the gate may need to change. Others only ring it, since they hold locks.
+    /// Wakes [`Sources::maintain`] when the watches or the queue's gate may need to change. Code
+    /// that holds a watch's locks notifies this, because calling [`Sources::align`] could deadlock.
     pub(super) changed: Notify,
     registry: Arc<Registry>,
     namespaces: Namespaces,
+    /// The routes that the controller was built with, as opposed to those that reconciles add.
     fixed: Vec<Arc<Route>>,
     state: Mutex<State>,
     view: RwLock<Arc<View>>,
 }
 
+/// The part of [`Sources`] that changes when watches start and stop.
 #[derive(Default)]
 struct State {
-    /// Sources that passes have added, by name, for as long as a primary claims them.
-    added: BTreeMap<String, (Arc<Route>, Weak<SourceHandle>)>,
+    /// The sources that reconciles have added, by name.
+    added: BTreeMap<String, AddedSource>,
+    /// The watches that the controller uses now.
     bindings: HashMap<Scope, Binding>,
+    /// The route that watches Namespaces, if the controller selects its namespaces by label.
     namespace_route: Option<Arc<Route>>,
 }
 
-/// The controller's use of one watch.
+/// A source that a reconcile has added. It runs for as long as some primary holds its handle.
+struct AddedSource {
+    route: Arc<Route>,
+    handle: Weak<SourceHandle>,
+}
+
+/// One controller's use of one watch, which other controllers may share.
 struct Binding {
     running: Arc<Running>,
     feed: Arc<Feed>,
+    /// The indexes that this controller has added to the watch's cache.
     indexes: Vec<Index>,
 }
 
-/// Keeps an added source running.
+/// The routes that each watch should serve, by the scope of the watch.
+type RoutesByScope = HashMap<Scope, Vec<Arc<Route>>>;
+
+/// Keeps a source that a reconcile added running. The source stops when this handle is dropped.
 pub(crate) struct SourceHandle(Weak<Sources>);
 
 impl Sources {
-    /// The first of `routes` is the primary's.
+    /// Starts the watches for `routes`, the first of which is the route of the primaries.
     pub(crate) fn start(
         primary: Kind,
         routes: Vec<Arc<Route>>,
@@ -57,27 +75,28 @@ impl Sources {
         registry: Arc<Registry>,
         queue: Arc<SharedQueue>,
     ) -> Arc<Self> {
-        let (changed, state, view) = Default::default();
         let sources = Arc::new(Self {
             primary,
             queue,
-            changed,
+            changed: Notify::new(),
             registry,
             namespaces,
             fixed: routes,
-            state,
-            view,
+            state: Mutex::default(),
+            view: RwLock::default(),
         });
         sources.align();
         sources
     }
 
+    /// Returns the controller's watches as they are now.
     pub(crate) fn view(&self) -> Arc<View> {
         self.view.read().clone()
     }
 
+    /// Calls [`Sources::align`] whenever the sources, the namespaces or a watch's status changes.
     pub(crate) async fn maintain(self: Arc<Self>) -> Infallible {
-        let mut namespaces = self.namespaces.0.subscribe();
+        let mut namespaces = self.namespaces.subscribe();
         loop {
             self.align();
             tokio::select! {
@@ -88,7 +107,12 @@ impl Sources {
         }
     }
 
-    /// Starts `route` under `name`, unless a source of that name is running.
+    /// Returns a handle on the added source called `name`. If no such source is running, `route` is
+    /// started under that name. `manager` is the controller's field manager.
+    ///
+    /// # Errors
+    ///
+    /// Returns the error of [`Route::bind`] if the route has to be started and is invalid.
     pub(crate) fn claim(
         self: &Arc<Self>,
         name: &str,
@@ -96,26 +120,34 @@ impl Sources {
         manager: &str,
     ) -> Result<Arc<SourceHandle>, Error> {
         let mut state = self.state.lock();
-        if let Some(claim) = state.added.get(name).and_then(|(_, claim)| claim.upgrade()) {
-            return Ok(claim);
+        if let Some(added) = state.added.get(name)
+            && let Some(handle) = added.handle.upgrade()
+        {
+            return Ok(handle);
         }
         let route = route.named(name).bind(&self.primary, manager)?;
-        let claim = Arc::new(SourceHandle(Arc::downgrade(self)));
-        state
-            .added
-            .insert(name.into(), (Arc::new(route), Arc::downgrade(&claim)));
+        let handle = Arc::new(SourceHandle(Arc::downgrade(self)));
+        let added = AddedSource {
+            route: Arc::new(route),
+            handle: Arc::downgrade(&handle),
+        };
+        state.added.insert(name.into(), added);
         self.align_locked(&mut state);
-        Ok(claim)
+        Ok(handle)
     }
 
+    /// Starts and stops watches to match the current sources and namespaces, and tells the queue
+    /// which primaries must wait for a cache.
     pub(crate) fn align(self: &Arc<Self>) {
         self.align_locked(&mut self.state.lock());
     }
 
     fn align_locked(self: &Arc<Self>, state: &mut State) {
-        state.added.retain(|_, (_, claim)| claim.strong_count() > 0);
+        state
+            .added
+            .retain(|_, added| added.handle.strong_count() > 0);
         let namespaces = self.resolve_namespaces(state);
-        let added = state.added.values().map(|(route, _)| route);
+        let added = state.added.values().map(|added| &added.route);
         let routes: Vec<Arc<Route>> = self
             .fixed
             .iter()
@@ -123,245 +155,290 @@ impl Sources {
             .chain(&state.namespace_route)
             .cloned()
             .collect();
-        let mut wanted = HashMap::<Scope, Vec<Arc<Route>>>::new();
-        for route in &routes {
-            let places = route.namespaces.as_ref().unwrap_or(&namespaces);
-            for namespace in if route.scope.kind.is_namespaced() {
-                places.as_slice()
-            } else {
-                &[None]
-            } {
-                wanted
-                    .entry(Scope {
-                        namespace: namespace.clone(),
-                        ..route.scope.clone()
-                    })
-                    .or_default()
-                    .push(route.clone());
-            }
-        }
-
-        let is_bound = |(scope, routes): (&Scope, &Vec<Arc<Route>>)| {
-            let same = |binding: &Binding| {
-                binding
-                    .feed
-                    .routes
-                    .read()
-                    .iter()
-                    .map(Arc::as_ptr)
-                    .eq(routes.iter().map(Arc::as_ptr))
-            };
-            state.bindings.get(scope).is_some_and(same)
-        };
-        if wanted.len() != state.bindings.len() || !wanted.iter().all(is_bound) {
+        let wanted = group_by_scope(&routes, &namespaces);
+        if !state.is_bound_to(&wanted) {
             self.rebind(state, wanted, routes, &namespaces);
         }
         let gate = self.gate(state);
         self.queue.update(|queue, now| queue.set_gate(gate, now));
     }
 
-    /// The controller's namespaces, where `None` is all of them.
+    /// Returns the namespaces that the controller should watch now, where `None` stands for every
+    /// namespace. Also sets or clears the route that a namespace selector needs.
     fn resolve_namespaces(&self, state: &mut State) -> Vec<Option<String>> {
-        let choice = self.namespaces.choice();
-        let Choice::Labelled(labels) = choice else {
-            state.namespace_route = None;
-            return match choice {
-                Choice::Only(names) => names.into_iter().map(Some).collect(),
-                _ => vec![None],
-            };
-        };
+        match self.namespaces.choice() {
+            Choice::All => {
+                state.namespace_route = None;
+                vec![None]
+            }
+            Choice::Only(names) => {
+                state.namespace_route = None;
+                names.into_iter().map(Some).collect()
+            }
+            Choice::Labelled(labels) => self.select_namespaces(state, labels),
+        }
+    }
+
+    /// Returns the namespaces that match `labels`, and sets the route that watches for them.
+    fn select_namespaces(&self, state: &mut State, labels: LabelSelector) -> Vec<Option<String>> {
         let scope = Scope {
             labels,
             metadata_only: true,
             ..Scope::all(Kind::of::<Namespace>())
         };
-        let watch = state
-            .bindings
-            .get(&scope)
-            .map(|binding| &binding.running.watch)
-            .filter(|watch| watch.status().synced);
-        let names = match watch {
-            Some(watch) => watch
-                .find(None, &Query::All)
-                .objects
-                .iter()
-                .map(|object| Some(object.key().name().into()))
-                .collect(),
-            // Until the new selector has an answer, the old namespaces stay.
-            None => self
-                .view()
-                .primaries
-                .iter()
-                .map(|watch| watch.scope().namespace.clone())
-                .filter(|_| self.primary.is_namespaced())
-                .collect(),
+        let names = match state.bindings.get(&scope) {
+            Some(binding) if binding.running.watch.status().synced => {
+                let selected = binding.running.watch.find(None, &Query::All).objects;
+                let name = |namespace: &Snapshot| Some(namespace.key().name().into());
+                selected.iter().map(name).collect()
+            }
+            // The old namespaces stay until the watch for a new selector has synced.
+            _ => self.namespaces_of_primaries(),
         };
-        if state
+        let has_route = state
             .namespace_route
             .as_ref()
-            .is_none_or(|route| route.scope != scope)
-        {
+            .is_some_and(|route| route.scope == scope);
+        if !has_route {
             state.namespace_route = Some(Arc::new(Route::new(scope, Link::Namespaces)));
         }
         names
     }
 
+    /// Returns the namespaces in which primaries are being watched. There are none if the primaries
+    /// are cluster-scoped.
+    fn namespaces_of_primaries(&self) -> Vec<Option<String>> {
+        if !self.primary.is_namespaced() {
+            return Vec::new();
+        }
+        self.view()
+            .primaries
+            .iter()
+            .map(|watch| watch.scope().namespace.clone())
+            .collect()
+    }
+
+    /// Replaces the controller's watches with the `wanted` ones, and publishes a new [`View`].
+    ///
+    /// This leaves the queue's gate closed, so the caller must set the gate afterwards.
     fn rebind(
         self: &Arc<Self>,
         state: &mut State,
-        wanted: HashMap<Scope, Vec<Arc<Route>>>,
+        wanted: RoutesByScope,
         routes: Vec<Arc<Route>>,
         namespaces: &[Option<String>],
     ) {
-        // No pass may start on a half-changed set of watches.
+        // No reconcile may start while the set of watches is half changed.
         self.queue
             .update(|queue, now| queue.set_gate(Gate::closed(), now));
-        // The old watches go first: two that overlapped could tell the queue of one object out of order.
+
+        // The old watches are left before the new ones are joined. Two watches that overlapped
+        // could otherwise report the states of one object to the queue out of order.
         let retired: Vec<Binding> = state
             .bindings
             .extract_if(|scope, _| !wanted.contains_key(scope))
             .map(|(_, binding)| binding)
             .collect();
-        for Binding {
-            running,
-            feed,
-            indexes,
-        } in &retired
-        {
-            running.watch.leave(&**feed);
-            running.watch.reindex(indexes, &[]);
+        for binding in &retired {
+            binding.running.watch.leave(&*binding.feed);
+            binding.running.watch.reindex(&binding.indexes, &[]);
         }
-        let covered: HashSet<Option<&str>> = namespaces.iter().map(Option::as_deref).collect();
-        if self.primary.is_namespaced() && !covered.contains(&None) {
-            self.queue.update(|queue, now| {
-                let left: Vec<Snapshot> = queue
-                    .primaries()
-                    .filter(|object| !covered.contains(&object.key().namespace()))
-                    .cloned()
-                    .collect();
-                left.iter()
-                    .for_each(|last| queue.depart(last, Departure::Unwatched, now));
-            });
-        }
+        self.remove_primaries_outside(namespaces);
+        self.bind_watches(state, wanted, routes);
 
-        let mut view = View {
-            routes,
-            ..View::default()
-        };
-        let mut joining = Vec::new();
-        // In a fixed order, so that a simulated run can be repeated.
-        let mut wanted = Vec::from_iter(wanted);
-        wanted.sort_by_cached_key(|(scope, _)| scope.to_string());
-        for (scope, routes) in wanted {
-            let binding = state.bindings.entry(scope.clone()).or_insert_with(|| {
-                let feed = Arc::new(Feed {
-                    sources: Arc::downgrade(self),
-                    scope: scope.clone(),
-                    routes: RwLock::default(),
-                });
-                Binding {
-                    running: self.registry.acquire(&scope),
-                    feed,
-                    indexes: Vec::new(),
-                }
-            });
-            let (watch, is_primary) = (
-                &binding.running.watch,
-                routes
-                    .iter()
-                    .any(|route| matches!(route.link, Link::Primary)),
-            );
-            let indexes = indexes(&routes, if is_primary { &view.routes } else { &[] });
-            watch.reindex(&binding.indexes, &indexes);
-            binding.indexes = indexes;
-            if binding.feed.routes.read().is_empty() {
-                joining.push((watch.clone(), binding.feed.clone()));
-            }
-            *binding.feed.routes.write() = routes;
-            view.primaries.extend(is_primary.then(|| watch.clone()));
-            view.watches
-                .entry(scope.kind)
-                .or_default()
-                .entry(scope.namespace.map(Into::into))
-                .or_default()
-                .push(watch.clone());
-        }
-        *self.view.write() = Arc::new(view);
-        joining
-            .into_iter()
-            .for_each(|(watch, feed): (Watch, _)| watch.join(feed));
-        // A secondary that went while its watch was being replaced is in no list.
-        if retired.iter().any(|binding| {
-            binding.feed.routes.read().iter().any(|route| {
-                matches!(
-                    route.link,
-                    Link::Owner | Link::Mapped(..) | Link::Referred(..)
-                )
-            })
-        }) && !self.primary.is_namespaced()
-        {
+        // A secondary that was deleted while its watch was being replaced is in no list, so nothing
+        // else would trigger a cluster-scoped primary. When the namespaces change, the watches of
+        // namespaced primaries are replaced too, and the new lists trigger those primaries.
+        if retired.iter().any(Binding::serves_secondaries) && !self.primary.is_namespaced() {
             self.queue
-                .update(|queue, now| queue.trigger_all(&crate::queue::Trigger::Relisted, now));
+                .update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
         }
     }
 
-    /// A primary waits for the caches of its own namespace, and for those that all share. An added source holds
-    /// nobody up; reads wait for it.
+    /// Tells the queue that the primaries outside `namespaces` are no longer watched.
+    fn remove_primaries_outside(&self, namespaces: &[Option<String>]) {
+        let covered: HashSet<Option<&str>> = namespaces.iter().map(Option::as_deref).collect();
+        if !self.primary.is_namespaced() || covered.contains(&None) {
+            return;
+        }
+        self.queue.update(|queue, now| {
+            let outside: Vec<Snapshot> = queue
+                .primaries()
+                .filter(|object| !covered.contains(&object.key().namespace()))
+                .cloned()
+                .collect();
+            for last in &outside {
+                queue.depart(last, Departure::Unwatched, now);
+            }
+        });
+    }
+
+    /// Starts the `wanted` watches that are missing, updates the routes and indexes of all of them,
+    /// and publishes a new [`View`].
+    fn bind_watches(
+        self: &Arc<Self>,
+        state: &mut State,
+        wanted: RoutesByScope,
+        all_routes: Vec<Arc<Route>>,
+    ) {
+        let mut view = View::new(all_routes);
+        let mut to_join = Vec::new();
+        // Watches start in a fixed order, so that a simulated run can be repeated exactly.
+        let mut wanted = Vec::from_iter(wanted);
+        wanted.sort_by_cached_key(|(scope, _)| scope.to_string());
+        for (scope, routes) in wanted {
+            let binding = state
+                .bindings
+                .entry(scope)
+                .or_insert_with_key(|scope| self.new_binding(scope));
+            let watch = &binding.running.watch;
+            let holds_primaries = routes.iter().any(|route| route.is_primary());
+
+            let mut indexes = own_indexes(&routes);
+            if holds_primaries {
+                indexes.extend(reference_indexes(&view.routes));
+            }
+            watch.reindex(&binding.indexes, &indexes);
+            binding.indexes = indexes;
+
+            let is_new = binding.feed.routes.read().is_empty();
+            if is_new {
+                to_join.push((watch.clone(), binding.feed.clone()));
+            }
+            *binding.feed.routes.write() = routes;
+            view.add(watch, holds_primaries);
+        }
+        // A feed that joins a synced watch maps its objects to primaries at once, and uses the view
+        // to do so. The view is therefore published first.
+        *self.view.write() = Arc::new(view);
+        for (watch, feed) in to_join {
+            watch.join(feed);
+        }
+    }
+
+    /// Acquires the watch for `scope`. The binding's feed has no routes, and has not joined yet.
+    fn new_binding(self: &Arc<Self>, scope: &Scope) -> Binding {
+        let feed = Arc::new(Feed {
+            sources: Arc::downgrade(self),
+            scope: scope.clone(),
+            routes: RwLock::default(),
+        });
+        Binding {
+            running: self.registry.acquire(scope),
+            feed,
+            indexes: Vec::new(),
+        }
+    }
+
+    /// Works out which primaries must wait because a cache is not up to date.
+    ///
+    /// A primary waits for the caches of its own namespace, and for the caches that all primaries
+    /// share. A source that a reconcile added delays no primary, because reads of that source wait.
     fn gate(&self, state: &State) -> Gate {
         let mut gate = Gate::default();
         for (scope, binding) in &state.bindings {
             let status = binding.running.watch.status();
-            let is_fixed = |route: &&Arc<Route>| {
-                matches!(route.link, Link::Namespaces)
-                    || self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
-            };
-            for route in binding
-                .feed
-                .routes
-                .read()
-                .iter()
-                .filter(is_fixed)
-                .filter(|_| !status.is_up_to_date())
-            {
-                match scope
-                    .namespace
-                    .as_ref()
-                    .filter(|_| route.namespaces.is_none())
-                {
-                    Some(namespace) if self.primary.is_namespaced() => {
-                        _ = gate.closed_in.insert(namespace.clone())
-                    }
-                    // A cluster-scoped primary uses every namespace, and one that is forbidden must not hold it up.
-                    Some(_) if status.failure.is_some() && !status.lost => {}
-                    _ => gate.closed = true,
+            if status.is_up_to_date() {
+                continue;
+            }
+            for route in binding.feed.routes.read().iter() {
+                if self.is_added(route) {
+                    continue;
+                }
+                // A watch serves every primary, unless it is one of those that are started for each
+                // of the controller's namespaces.
+                let (Some(namespace), None) = (&scope.namespace, &route.namespaces) else {
+                    gate.closed = true;
+                    continue;
+                };
+                if self.primary.is_namespaced() {
+                    gate.closed_in.insert(namespace.clone());
+                    continue;
+                }
+                // A cluster-scoped primary uses the caches of all the controller's namespaces. One
+                // namespace whose watch is refused, for example with 403, must not block it.
+                let is_refused = status.failure.is_some() && !status.disconnected;
+                if !is_refused {
+                    gate.closed = true;
                 }
             }
         }
         gate
     }
+
+    /// Returns `true` if a reconcile added `route` while the controller was running.
+    fn is_added(&self, route: &Arc<Route>) -> bool {
+        !matches!(route.link, Link::Namespaces)
+            && !self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
+    }
 }
 
-/// The indexes of a watch that serves `routes`. One that holds primaries also files them by what they refer to.
-fn indexes(routes: &[Arc<Route>], referring: &[Arc<Route>]) -> Vec<Index> {
+impl State {
+    /// Returns `true` if the controller already uses exactly the `wanted` watches and routes.
+    fn is_bound_to(&self, wanted: &RoutesByScope) -> bool {
+        wanted.len() == self.bindings.len()
+            && wanted.iter().all(|(scope, routes)| {
+                let binding = self.bindings.get(scope);
+                binding.is_some_and(|binding| binding.serves_exactly(routes))
+            })
+    }
+}
+
+impl Binding {
+    fn serves_exactly(&self, routes: &[Arc<Route>]) -> bool {
+        let own = self.feed.routes.read();
+        let wanted = routes.iter().map(Arc::as_ptr);
+        own.iter().map(Arc::as_ptr).eq(wanted)
+    }
+
+    fn serves_secondaries(&self) -> bool {
+        let routes = self.feed.routes.read();
+        routes.iter().any(|route| route.is_secondary())
+    }
+}
+
+/// Returns the watches that `routes` need. A route of a namespaced kind needs one watch for each of
+/// its own namespaces, or else for each of the controller's `namespaces`.
+fn group_by_scope(routes: &[Arc<Route>], namespaces: &[Option<String>]) -> RoutesByScope {
+    let mut wanted = RoutesByScope::new();
+    for route in routes {
+        let route_namespaces = if route.scope.kind.is_namespaced() {
+            route.namespaces.as_deref().unwrap_or(namespaces)
+        } else {
+            &[None]
+        };
+        for namespace in route_namespaces {
+            let scope = Scope {
+                namespace: namespace.clone(),
+                ..route.scope.clone()
+            };
+            wanted.entry(scope).or_default().push(route.clone());
+        }
+    }
+    wanted
+}
+
+/// Returns the indexes that `routes` need on their own watch: those that the user added, and those
+/// that find secondaries by the primaries to which they map.
+fn own_indexes(routes: &[Arc<Route>]) -> Vec<Index> {
     let named = routes
         .iter()
         .flat_map(|route| &route.indexes)
         .map(|(_, index)| index);
-    let mapped = routes.iter().filter_map(|route| {
-        if let Link::Mapped(_, index) = &route.link {
-            index.as_ref()
-        } else {
-            None
-        }
+    let mapped = routes.iter().filter_map(|route| match &route.link {
+        Link::Mapped(_, index) => index.as_ref(),
+        _ => None,
     });
-    let referred = referring.iter().filter_map(|route| {
-        if let Link::Referred(_, index) = &route.link {
-            Some(index)
-        } else {
-            None
-        }
-    });
-    named.chain(mapped).chain(referred).cloned().collect()
+    named.chain(mapped).cloned().collect()
+}
+
+/// Returns the indexes that `routes` need on the watches of the primaries. Each of them finds
+/// primaries by the secondaries that they refer to.
+fn reference_indexes(routes: &[Arc<Route>]) -> impl Iterator<Item = Index> {
+    routes.iter().filter_map(|route| match &route.link {
+        Link::Referred(_, index) => Some(index.clone()),
+        _ => None,
+    })
 }
 
 impl Drop for SourceHandle {
