@@ -34,9 +34,8 @@ pub(crate) struct Route {
     /// The error message for the first invalid setting. Builder methods cannot fail, so
     /// [`Route::bind`] returns this error later.
     invalid_setting: Option<String>,
-    /// One message for each setting that a later builder call replaced. `Controller::build` logs
-    /// them.
-    #[allow(dead_code)]
+    /// One message for each setting that a later builder call replaced. The controller reports
+    /// these messages when it is given the source.
     pub(crate) warnings: Vec<String>,
 }
 
