@@ -1,7 +1,8 @@
+//! Starts, stops and restores the etcd and kube-apiserver that tests run against.
+
 use std::{
     collections::HashMap,
-    fs,
-    net::TcpListener,
+    fs, io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -9,304 +10,332 @@ use std::{
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
-use serde_json::json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::{binaries::Binaries, failed, process::Process, within};
+use super::{
+    binaries::Binaries,
+    failed,
+    process::Process,
+    server_config::{ETCD_DATA, ServerConfig},
+    within,
+};
 use crate::{
     api::{client_for, read_kubeconfig},
     error::{Error, Result},
 };
 
-/// A port can be taken between our finding it free and the server's binding it.
+const ETCD: &str = "etcd";
+const API_SERVER: &str = "kube-apiserver";
+const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+
+/// The name of the copy of etcd's data folder, inside the control plane's temporary folder.
+const ETCD_BACKUP: &str = "backup";
+
+/// How many times to try starting the servers. Another process can take a port after we have found
+/// it free and before the server binds it, and the start is then tried again with new ports.
 const START_TRIES: usize = 3;
-/// It takes seconds, but several servers that start on one busy core take over a minute.
+
+/// How long to wait for kube-apiserver to become ready. That normally takes a few seconds, but it
+/// takes over a minute when several control planes start at once on one busy core.
 const START_LIMIT: Duration = Duration::from_secs(240);
 
-/// An etcd and a kube-apiserver on loopback, stopped when dropped. There is no kubelet and no scheduler.
+/// An etcd and a kube-apiserver that listen on loopback. Dropping this value stops them and deletes
+/// their data. There is no kubelet and no scheduler, so Pods never run.
 ///
-/// The programs come from the folder in `KUBEBUILDER_ASSETS`, or from `PATH`. Otherwise they are installed once in
-/// the user's cache folder: from conda-forge if micromamba, mamba or conda is on `PATH`, or else from Kubernetes'
-/// test release, which is checked against a pinned SHA-512.
+/// The programs come from the folder that `KUBEBUILDER_ASSETS` names, or else from `PATH`. If they
+/// are not on `PATH` either, they are installed once in the user's cache folder. They are installed
+/// from conda-forge if micromamba, mamba or conda is on `PATH`, and otherwise from Kubernetes'
+/// envtest release, which is checked against a pinned SHA-512.
+#[doc(alias = "envtest")]
 #[derive(Debug)]
 pub struct ControlPlane {
-    processes: Mutex<Vec<(&'static str, Process)>>,
-    /// What each program was last started with.
+    /// The programs that have been started and not stopped. This field is declared before `folder`
+    /// so that the programs are killed before their folder is dropped.
+    running: Mutex<Vec<RunningProgram>>,
+    /// The latest arguments of each program, with which a stopped program is started again.
     arguments: Mutex<HashMap<&'static str, Vec<String>>>,
     binaries: Binaries,
     kubeconfig: PathBuf,
+    /// The temporary folder that holds etcd's data, the credentials and the logs.
     folder: TempDir,
 }
 
+#[derive(Debug)]
+struct RunningProgram {
+    name: &'static str,
+    process: Process,
+}
+
 impl ControlPlane {
-    /// The control plane of this process, started on first use. Tests share it, each in its own namespace.
+    /// Returns the control plane that all tests in this process share, and starts it on first use.
+    /// Each test should work in a namespace of its own, which a [`Sandbox`](super::Sandbox)
+    /// provides.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the programs cannot be found
+    /// or installed, or if the servers do not become ready. The next call then tries again.
     pub async fn shared() -> Result<&'static Self, Error> {
         static SHARED: OnceCell<ControlPlane> = OnceCell::const_new();
         SHARED.get_or_try_init(|| Self::start(&[])).await
     }
 
-    /// Starts a control plane of the caller's own, with more `flags` for kube-apiserver.
+    /// Starts a control plane that no other test uses, and waits until it is ready. `flags` are
+    /// added to the command line of kube-apiserver.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the programs cannot be found
+    /// or installed, if a server exits, or if kube-apiserver is not ready within four minutes.
     pub async fn start(flags: &[&str]) -> Result<Self, Error> {
         let mut tries = 1;
         loop {
             let binaries = tokio::task::spawn_blocking(Binaries::locate)
                 .await
                 .map_err(failed("find the programs"))??;
-            match Self::launch(binaries, flags).await {
-                Err(error)
-                    if tries < START_TRIES
-                        && error.to_string().contains("address already in use") =>
-                {
-                    tries += 1
-                }
-                result => return result.map_err(failed("start the control plane")),
+            let error = match Self::launch(binaries, flags).await {
+                Ok(plane) => return Ok(plane),
+                Err(error) => error,
+            };
+            let is_port_taken = error.to_string().contains("address already in use");
+            if !is_port_taken || tries >= START_TRIES {
+                return Err(failed("start the control plane")(error));
             }
+            tries += 1;
         }
     }
 
+    /// Makes one attempt to start etcd and kube-apiserver, in a new folder and on new ports.
     async fn launch(binaries: Binaries, flags: &[&str]) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lapstrake-").tempdir()?;
-        let kubeconfig = folder.path().join("kubeconfig");
         let plane = Self {
-            processes: Mutex::default(),
+            running: Mutex::default(),
             arguments: Mutex::default(),
             binaries,
-            kubeconfig,
+            kubeconfig: folder.path().join("kubeconfig"),
             folder,
         };
-        let file = |name: &str| plane.folder.path().join(name).display().to_string();
-        let [store, peer, api] = free_ports()?;
-
-        let key = rcgen::KeyPair::generate()?;
-        fs::write(
-            file("tls.crt"),
-            rcgen::CertificateParams::new(["127.0.0.1".into()])?
-                .self_signed(&key)?
-                .pem(),
-        )?;
-        fs::write(file("private.key"), key.serialize_pem())?;
-        fs::write(file("public.key"), key.public_key_pem())?;
-        let mut token = [0; 16];
-        getrandom::fill(&mut token)?;
-        let token = hex::encode(token);
-        fs::write(
-            file("tokens.csv"),
-            format!("{token},admin,admin,system:masters\n"),
-        )?;
-        let config = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": format!("https://127.0.0.1:{api}"), "certificate-authority": file("tls.crt")}}],
-            "users": [{"name": "admin", "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "admin", "namespace": "default"}}],
-        });
-        fs::write(&plane.kubeconfig, config.to_string())?;
-
-        let (store, peer) = (
-            format!("http://127.0.0.1:{store}"),
-            format!("http://127.0.0.1:{peer}"),
-        );
-        plane.spawn(
-            "etcd",
-            [
-                format!("--data-dir={}", file("etcd")),
-                format!("--listen-client-urls={store}"),
-                format!("--advertise-client-urls={store}"),
-                format!("--listen-peer-urls={peer}"),
-                format!("--initial-advertise-peer-urls={peer}"),
-                format!("--initial-cluster=default={peer}"),
-                "--unsafe-no-fsync".into(),
-            ],
-        )?;
-        let standard = [
-            format!("--etcd-servers={store}"),
-            format!("--secure-port={api}"),
-            format!("--tls-cert-file={}", file("tls.crt")),
-            format!("--tls-private-key-file={}", file("private.key")),
-            format!("--token-auth-file={}", file("tokens.csv")),
-            format!("--service-account-key-file={}", file("public.key")),
-            format!("--service-account-signing-key-file={}", file("private.key")),
-        ];
-        let fixed = [
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
-            "--authorization-mode=RBAC",
-            "--service-account-issuer=https://127.0.0.1",
-            "--service-cluster-ip-range=10.96.0.0/16",
-            // It would hold every Pod up for an account that only the controller manager makes.
-            "--disable-admission-plugins=ServiceAccount",
-        ];
-        plane.spawn(
-            "kube-apiserver",
-            standard
-                .into_iter()
-                .chain(fixed.iter().chain(flags).map(ToString::to_string)),
-        )?;
-        plane.until_ready().await?;
+        let config = ServerConfig::new(plane.folder.path())?;
+        config.write_credentials(&plane.kubeconfig)?;
+        plane.spawn(ETCD, config.etcd_arguments())?;
+        plane.spawn(API_SERVER, config.api_server_arguments(flags))?;
+        plane.wait_until_ready().await?;
         Ok(plane)
     }
 
-    async fn until_ready(&self) -> Result<()> {
+    /// Waits until kube-apiserver reports that it is ready and has created the `default` namespace.
+    /// Fails at once if any of the running programs exits.
+    async fn wait_until_ready(&self) -> Result<()> {
         let client = self.client().await?;
+        // An outer `Err` means "not ready yet" and is retried. An inner `Err` ends the wait.
         let check = || async {
-            for (_, process) in self.processes.lock().iter_mut() {
-                if let Some(status) = process.exit_status()? {
-                    return Ok(Err(format!(
-                        "a server ended with {status}:\n{}",
-                        process.last_words()
-                    )));
-                }
+            if let Some(message) = self.describe_exited_program()? {
+                return Ok(Err(message));
             }
-            client
-                .request_text(http::Request::get("/readyz").body(Vec::new())?)
-                .await?;
+            let readyz = http::Request::get("/readyz").body(Vec::new())?;
+            client.request_text(readyz).await?;
             Api::<Namespace>::all(client.clone()).get("default").await?;
             Ok::<_, tower::BoxError>(Ok(()))
         };
-        Ok(within(START_LIMIT, "kube-apiserver to be ready", check).await??)
-    }
-
-    fn spawn(
-        &self,
-        program: &'static str,
-        args: impl IntoIterator<Item = String>,
-    ) -> Result<(), Error> {
-        self.arguments
-            .lock()
-            .insert(program, args.into_iter().collect());
-        self.ensure_running(program)
-    }
-
-    fn ensure_running(&self, program: &'static str) -> Result<(), Error> {
-        let mut processes = self.processes.lock();
-        if processes.iter().all(|(name, _)| *name != program) {
-            let args = self
-                .arguments
-                .lock()
-                .get(program)
-                .cloned()
-                .unwrap_or_default();
-            let process = Process::spawn(&self.binaries.path(program)?, args, self.folder.path());
-            processes.push((
-                program,
-                process.map_err(failed(format!("start {program}")))?,
-            ));
-        }
+        within(START_LIMIT, "kube-apiserver to be ready", check).await??;
         Ok(())
     }
 
-    async fn end(&self, program: &'static str, signal: &'static str) -> Result<(), Error> {
-        let running = self
-            .processes
-            .lock()
-            .extract_if(.., |(name, _)| *name == program)
-            .next();
-        let ended = tokio::task::spawn_blocking(move || {
-            running.map_or(Ok(()), |(_, process)| process.end(signal))
+    /// Returns an error message if a program that should be running has exited.
+    fn describe_exited_program(&self) -> io::Result<Option<String>> {
+        for program in self.running.lock().iter_mut() {
+            if let Some(status) = program.process.exit_status()? {
+                let log = program.process.log_tail();
+                return Ok(Some(format!("a server ended with {status}:\n{log}")));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Remembers `arguments` for `program`, and starts the program unless it is already running.
+    fn spawn(&self, program: &'static str, arguments: Vec<String>) -> Result<(), Error> {
+        self.arguments.lock().insert(program, arguments);
+        self.ensure_running(program)
+    }
+
+    /// Starts `program` with its latest arguments, unless it is already running.
+    fn ensure_running(&self, program: &'static str) -> Result<(), Error> {
+        let mut running = self.running.lock();
+        if running.iter().any(|other| other.name == program) {
+            return Ok(());
+        }
+        let arguments = self.arguments.lock().get(program).cloned();
+        let path = self.binaries.path(program)?;
+        let process = Process::spawn(&path, arguments.unwrap_or_default(), self.folder.path())
+            .map_err(failed(format!("start {program}")))?;
+        running.push(RunningProgram {
+            name: program,
+            process,
         });
-        ended
+        Ok(())
+    }
+
+    /// Sends `signal` to `program` and waits for it to exit. Does nothing if it is not running.
+    async fn stop(&self, program: &'static str, signal: &'static str) -> Result<(), Error> {
+        let running = self
+            .running
+            .lock()
+            .extract_if(.., |other| other.name == program)
+            .next();
+        let Some(RunningProgram { process, .. }) = running else {
+            return Ok(());
+        };
+        let operation = format!("end {program}");
+        tokio::task::spawn_blocking(move || process.stop(signal))
             .await
-            .map_err(failed(format!("end {program}")))?
-            .map_err(failed(format!("end {program}")))
+            .map_err(failed(&operation))?
+            .map_err(failed(&operation))
     }
 
-    /// Kills kube-apiserver. Like the three calls that follow, it is for a control plane of your own.
+    /// Kills kube-apiserver with SIGKILL. [`resume`](Self::resume) starts it again.
+    ///
+    /// Use this only on a control plane from [`start`](Self::start), because it would break the
+    /// other tests on the shared control plane.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the process cannot be
+    /// signalled or waited for.
     pub async fn kill_api_server(&self) -> Result<(), Error> {
-        self.end("kube-apiserver", "KILL").await
+        self.stop(API_SERVER, "KILL").await
     }
 
-    /// Starts what has been stopped, at its old address, and waits until it is ready.
+    /// Starts etcd and kube-apiserver again if they have been stopped, on the same ports as before,
+    /// and waits until they are ready.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if a server cannot be started,
+    /// exits, or is not ready within four minutes.
     pub async fn resume(&self) -> Result<(), Error> {
-        ["etcd", "kube-apiserver"]
-            .into_iter()
-            .try_for_each(|program| self.ensure_running(program))?;
-        self.until_ready()
+        self.ensure_running(ETCD)?;
+        self.ensure_running(API_SERVER)?;
+        self.wait_until_ready()
             .await
             .map_err(failed("start the control plane again"))
     }
 
-    /// Stops both servers, copies etcd's data, and resumes.
+    /// Stops both servers, copies etcd's data for [`restore`](Self::restore), and starts the
+    /// servers again. The copy replaces any earlier backup.
+    ///
+    /// Use this only on a control plane from [`start`](Self::start), because it would break the
+    /// other tests on the shared control plane.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the data cannot be copied,
+    /// or if the servers cannot be stopped or started.
     pub async fn back_up(&self) -> Result<(), Error> {
-        self.copy_data("etcd", "backup").await
+        self.copy_while_stopped(ETCD_DATA, ETCD_BACKUP).await
     }
 
-    /// Stops both servers, and resumes on the last [backup](Self::back_up). Versions then run backwards.
+    /// Stops both servers, replaces etcd's data with the last [backup](Self::back_up), and starts
+    /// the servers again. Every change since the backup is lost, and resourceVersions go backwards.
+    ///
+    /// Use this only on a control plane from [`start`](Self::start), because it would break the
+    /// other tests on the shared control plane.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if there is no backup, if the
+    /// data cannot be copied, or if the servers cannot be stopped or started.
     pub async fn restore(&self) -> Result<(), Error> {
-        self.copy_data("backup", "etcd").await
+        self.copy_while_stopped(ETCD_BACKUP, ETCD_DATA).await
     }
 
-    async fn copy_data(&self, from: &str, to: &str) -> Result<(), Error> {
-        let (from, to) = (self.folder.path().join(from), self.folder.path().join(to));
+    /// Stops both servers, replaces the folder `to` with a copy of the folder `from`, and starts
+    /// the servers again. Both names are relative to the control plane's temporary folder.
+    async fn copy_while_stopped(&self, from: &str, to: &str) -> Result<(), Error> {
+        let from = self.folder.path().join(from);
+        let to = self.folder.path().join(to);
         fs::metadata(&from).map_err(failed("find a backup"))?;
         self.kill_api_server().await?;
-        self.end("etcd", "TERM").await?;
+        self.stop(ETCD, "TERM").await?;
+        // The destination does not exist before the first backup, so a failure here is expected.
         _ = fs::remove_dir_all(&to);
-        let copied = std::process::Command::new("cp")
+        let output = std::process::Command::new("cp")
             .arg("-Rp")
             .args([from, to])
             .output()
             .map_err(failed("run cp"))?;
-        if !copied.status.success() {
-            return Err(failed("copy etcd's data")(
-                String::from_utf8_lossy(&copied.stderr).into_owned(),
-            ));
+        if !output.status.success() {
+            let cause = String::from_utf8_lossy(&output.stderr).into_owned();
+            return Err(failed("copy etcd's data")(cause));
         }
         self.resume().await
     }
 
-    /// Starts kube-controller-manager with the named controllers, such as `garbage-collector-controller`, and more
-    /// `flags`.
+    /// Starts kube-controller-manager with the named `controllers`, such as
+    /// `garbage-collector-controller`. `flags` are added to its command line.
     ///
-    /// It acts on every namespace, so use a control plane of your own. Install CRDs first: it looks for new ones
-    /// only every 30 s. Kubernetes' test release lacks the program; conda-forge's has it.
+    /// kube-controller-manager acts on every namespace, so use a control plane from
+    /// [`start`](Self::start) and not the shared control plane. Install your CRDs first, because
+    /// kube-controller-manager looks for new kinds only every 30 seconds.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the program is missing or
+    /// cannot be started. conda-forge's package has the program, but the envtest release does not.
     pub fn start_controller_manager(
         &self,
         controllers: &[&str],
         flags: &[&str],
     ) -> Result<(), Error> {
-        let chosen = [
+        let mut arguments = vec![
             format!("--kubeconfig={}", self.kubeconfig.display()),
             format!("--controllers={}", controllers.join(",")),
+            "--leader-elect=false".into(),
+            "--secure-port=0".into(),
         ];
-        let rest = ["--leader-elect=false", "--secure-port=0"]
-            .iter()
-            .chain(flags)
-            .map(ToString::to_string);
-        self.spawn("kube-controller-manager", chosen.into_iter().chain(rest))
+        arguments.extend(flags.iter().map(ToString::to_string));
+        self.spawn(CONTROLLER_MANAGER, arguments)
     }
 
-    /// A kubeconfig file with an administrator's credentials.
+    /// Returns the path of a kubeconfig file with an administrator's credentials for this control
+    /// plane.
     pub fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
     }
 
-    /// The `kubectl` that came with the servers.
+    /// Returns the path of `kubectl`, which is looked for in the same place as the servers.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if `kubectl` is not there.
     pub fn kubectl(&self) -> Result<PathBuf, Error> {
         self.binaries.path("kubectl")
     }
 
-    /// An administrator's configuration, to change and give to [`client_for`].
+    /// Returns a client configuration with an administrator's credentials. You can change it and
+    /// then pass it to [`client_for`].
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Config`](crate::ErrorKind::Config) if the control plane's kubeconfig
+    /// cannot be read.
     pub async fn config(&self) -> Result<Config, Error> {
         let mut config = read_kubeconfig(&self.kubeconfig).await?;
-        // A proxy from the environment has no way to our loopback.
+        // A proxy from `HTTPS_PROXY` could not reach the servers on this machine's loopback.
         config.proxy_url = None;
         Ok(config)
     }
 
-    /// An administrator's client. It works only while the runtime that made it runs, so each test makes its own.
+    /// Returns a new client with an administrator's credentials.
+    ///
+    /// The client works only for as long as the tokio runtime in which it was created. Each
+    /// `#[tokio::test]` has its own runtime, so each test must create its own client.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Config`](crate::ErrorKind::Config) if the control plane's kubeconfig
+    /// cannot be read, or if no client can be built from it.
     pub async fn client(&self) -> Result<Client, Error> {
         client_for(self.config().await?)
     }
-}
-
-fn free_ports() -> std::io::Result<[u16; 3]> {
-    // All three are held at once, so that they differ.
-    let bind = || TcpListener::bind("127.0.0.1:0");
-    let [a, b, c] = [bind()?, bind()?, bind()?];
-    Ok([
-        a.local_addr()?.port(),
-        b.local_addr()?.port(),
-        c.local_addr()?.port(),
-    ])
 }

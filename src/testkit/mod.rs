@@ -1,7 +1,11 @@
-//! Tests operators against a real etcd and kube-apiserver, on loopback.
+//! Tests operators against a real etcd and kube-apiserver, which listen on loopback.
 //!
 //! ```no_run
-//! use lapstrake::{k8s_openapi::api::core::v1::{ConfigMap, Secret}, prelude::*, testkit::Sandbox};
+//! use lapstrake::{
+//!     k8s_openapi::api::core::v1::{ConfigMap, Secret},
+//!     prelude::*,
+//!     testkit::Sandbox,
+//! };
 //!
 //! async fn reconcile(_: Arc<ConfigMap>, cx: Context) -> Result<Action> {
 //!     cx.apply_owned(Secret::default()).await?;
@@ -10,30 +14,38 @@
 //!
 //! # async fn test() -> Result<()> {
 //! let sandbox = Sandbox::new().await?;
-//! let controller = Controller::<ConfigMap>::new("mirror", sandbox.client()).namespaces([sandbox.namespace()]);
-//! tokio::spawn(controller.build(ServiceBuilder::new(), reconcile)?.into_operator().run_until(std::future::pending()));
+//! let operator = Controller::<ConfigMap>::new("mirror", sandbox.client())
+//!     .namespaces([sandbox.namespace()])
+//!     .build(ServiceBuilder::new(), reconcile)?
+//!     .into_operator();
+//! tokio::spawn(operator.run_until(std::future::pending()));
 //!
-//! sandbox.apply_yaml("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}").await?;
-//! sandbox.wait_for("settings", |secret: &Secret| secret.owner_references().len() == 1).await?;
+//! let settings = "{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}";
+//! sandbox.apply_yaml(settings).await?;
+//! let is_owned = |secret: &Secret| secret.owner_references().len() == 1;
+//! sandbox.wait_for("settings", is_owned).await?;
 //! # Ok(()) }
 //! ```
 //!
-//! | Type | Gives |
+//! | Type | What it does |
 //! |---|---|
-//! | [`Sandbox`] | A namespace of the test's own, and ways to set things up and wait for them |
-//! | [`Traffic`] | A record of the operator's requests, and ways to hold, fail or silence them |
-//! | [`ControlPlane`] | The servers. One serves a whole test binary |
-//! | [`Trial`] | One pass over made-up objects, with no server |
+//! | [`Sandbox`] | Gives a test its own namespace, and methods to apply and wait for objects |
+//! | [`Traffic`] | Records the operator's requests, and can hold them back or make them fail |
+//! | [`ControlPlane`] | Runs the servers, which all the tests in a test binary can share |
+//! | [`Trial`] | Runs one reconcile over objects that the test makes up, with no server |
 //!
-//! The kit runs on Linux and macOS. It never reads your kubeconfig, and leaves no process behind, even when killed.
+//! The test kit runs on Linux and macOS. It never reads your kubeconfig. The servers stop when the
+//! test process ends, even if that process is killed.
 
 mod binaries;
 mod control_plane;
 mod exchange;
+mod interception;
 mod process;
 mod ready;
 mod release;
 mod sandbox;
+mod server_config;
 mod settle;
 mod stand_in;
 mod traffic;
@@ -43,17 +55,30 @@ use std::{fmt, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use crate::error::{Error, ErrorKind};
+use crate::{
+    error::{Error, ErrorKind, error_chain},
+    object::{Key, Kind},
+};
 pub use control_plane::ControlPlane;
 pub use exchange::Exchange;
+pub use interception::Interception;
 pub use sandbox::Sandbox;
-pub use traffic::{Interception, Traffic};
+pub use traffic::Traffic;
 pub use trial::{Trial, Tried};
 
-/// Generous, since a deadline only matters to a test that is failing anyway.
+/// How long the test kit waits for a condition. The limit is generous because it only delays a test
+/// that is going to fail anyway, whereas a tight limit would fail good tests on a busy machine.
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Runs `check` until it gives `Ok`. After 60 s it fails, saying `what` it waited for and showing the last `Err`.
+/// Calls `check` repeatedly until it returns `Ok`, and returns the value in that `Ok`.
+///
+/// `what` completes the sentence "waited 60s for ..." in the error message.
+///
+/// # Errors
+///
+/// Fails with [`ErrorKind::Testkit`] if `check` still returns `Err` after 60 seconds. The message
+/// shows the last `Err`.
+#[doc(alias = "poll")]
 pub async fn eventually<T, E: fmt::Debug, F>(
     what: &str,
     check: impl FnMut() -> F,
@@ -64,6 +89,8 @@ where
     within(DEADLINE, what, check).await
 }
 
+/// Calls `check` repeatedly, with a growing pause, until it returns `Ok` or `deadline` has passed.
+/// After the deadline, the error message names `what` and shows the last `Err`.
 async fn within<T, E: fmt::Debug, F>(
     deadline: Duration,
     what: &str,
@@ -72,15 +99,14 @@ async fn within<T, E: fmt::Debug, F>(
 where
     F: Future<Output = Result<T, E>>,
 {
-    let (began, mut pause) = (Instant::now(), Duration::from_millis(2));
+    let began = Instant::now();
+    let mut pause = Duration::from_millis(2);
     loop {
         match check().await {
             Ok(value) => return Ok(value),
             Err(state) if began.elapsed() >= deadline => {
-                return Err(Error::new(
-                    ErrorKind::Testkit,
-                    format!("waited {deadline:?} for {what}; last state: {state:?}"),
-                ));
+                let message = format!("waited {deadline:?} for {what}; last state: {state:?}");
+                return Err(Error::new(ErrorKind::Testkit, message));
             }
             Err(_) => {}
         }
@@ -89,15 +115,19 @@ where
     }
 }
 
-/// Words a failure of the kit's own plumbing.
-fn failed<E: Into<tower::BoxError>>(doing: impl fmt::Display) -> impl FnOnce(E) -> Error {
+/// Returns a function for `map_err` that turns any error into an [`ErrorKind::Testkit`] error, with
+/// the message "cannot `operation`: " followed by the chain of causes.
+fn failed<E: Into<tower::BoxError>>(operation: impl fmt::Display) -> impl FnOnce(E) -> Error {
     move |error| {
-        Error::new(
-            ErrorKind::Testkit,
-            format!(
-                "cannot {doing}: {}",
-                crate::error::error_chain(&*error.into())
-            ),
-        )
+        let cause = error_chain(&*error.into());
+        Error::new(ErrorKind::Testkit, format!("cannot {operation}: {cause}"))
     }
+}
+
+/// Returns the full key of the object of `kind` that a test has named with `key`. The key of a
+/// namespaced kind gets `default_namespace` if it has no namespace, and the key of a cluster-scoped
+/// kind never has a namespace.
+fn resolve_key(kind: &Kind, key: &Key, default_namespace: &str) -> Key {
+    let namespace = key.namespace().unwrap_or(default_namespace);
+    Key::new(kind.is_namespaced().then_some(namespace), key.name())
 }

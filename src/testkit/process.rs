@@ -1,3 +1,5 @@
+//! Runs a program under a supervisor that kills the program when the test process ends.
+
 use std::{
     ffi::OsStr,
     fs::File,
@@ -7,9 +9,13 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-/// Runs `"$@"`, and exits with its status when it does. Standard input is a pipe that only we hold, so it closes when
-/// we drop it or die, by SIGKILL too. The program is then killed, and the folder `$0` removed. A line on
-/// the pipe is a signal for the program.
+/// The shell script that supervises a program. It runs the command `"$@"`, and exits with that
+/// command's status when the command ends.
+///
+/// The script's standard input is a pipe whose other end only this process holds. The pipe closes
+/// when we drop our end or when this process dies, even from SIGKILL. The script then kills the
+/// program and removes the folder that `$0` names. Each line that we write to the pipe is the name
+/// of a signal, which the script sends to the program.
 const SUPERVISOR: &str = r#"
 exec 3<&0
 "$@" </dev/null 3<&- &
@@ -24,15 +30,22 @@ wait "$lifeline"
 exit "$status"
 "#;
 
-/// A program that cannot outlive this process.
+/// How many lines from the end of a program's log an error message shows.
+const LOG_TAIL_LINES: usize = 8;
+
+/// A running program that is killed when this value is dropped, or when this process dies.
 #[derive(Debug)]
 pub(super) struct Process {
     supervisor: Child,
+    /// The file that receives the program's standard output and standard error.
     log: PathBuf,
 }
 
 impl Process {
-    /// Logs to a file in `scratch`, a folder that goes when the process is dropped or we are killed.
+    /// Starts `program`, with its output going to a log file in the folder `scratch`.
+    ///
+    /// The whole `scratch` folder is deleted if the `Process` is dropped, or this process dies,
+    /// while the program is still running.
     pub(super) fn spawn(
         program: &Path,
         args: impl IntoIterator<Item: AsRef<OsStr>>,
@@ -49,29 +62,35 @@ impl Process {
             .stdin(Stdio::piped())
             .stdout(output.try_clone()?)
             .stderr(output)
-            // Ctrl-C goes to the whole group, and an operator still needs its server while it drains.
+            // Ctrl-C signals the terminal's whole process group. The program gets a group of its
+            // own, because an operator still needs its API server while it shuts down gracefully.
             .process_group(0)
             .spawn()?;
         Ok(Self { supervisor, log })
     }
 
-    /// Ends the program with `signal`, and leaves the folder.
-    pub(super) fn end(mut self, signal: &str) -> io::Result<()> {
-        let mut lifeline = self.supervisor.stdin.take();
-        lifeline
-            .iter_mut()
-            .try_for_each(|lifeline| writeln!(lifeline, "{signal}"))?;
-        self.supervisor.wait().map(drop)
+    /// Sends the program a signal, such as `TERM`, and waits for the program to exit. The scratch
+    /// folder is kept.
+    pub(super) fn stop(mut self, signal: &str) -> io::Result<()> {
+        // `wait` would close the supervisor's standard input, and the supervisor would then delete
+        // the scratch folder. Taking the pipe out keeps it open until the supervisor has exited.
+        let mut pipe = self.supervisor.stdin.take();
+        if let Some(pipe) = &mut pipe {
+            writeln!(pipe, "{signal}")?;
+        }
+        self.supervisor.wait()?;
+        Ok(())
     }
 
+    /// Returns the program's exit status, or `None` if the program is still running.
     pub(super) fn exit_status(&mut self) -> io::Result<Option<ExitStatus>> {
         self.supervisor.try_wait()
     }
 
-    /// The end of its log, for an error message.
-    pub(super) fn last_words(&self) -> String {
+    /// Returns the last few lines of the program's log, for use in an error message.
+    pub(super) fn log_tail(&self) -> String {
         let log = std::fs::read_to_string(&self.log).unwrap_or_default();
-        let mut lines: Vec<&str> = log.lines().rev().take(8).collect();
+        let mut lines: Vec<&str> = log.lines().rev().take(LOG_TAIL_LINES).collect();
         lines.reverse();
         lines.join("\n")
     }
@@ -79,7 +98,8 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // `wait` closes standard input first.
+        // `wait` first closes the supervisor's standard input, which makes the supervisor kill the
+        // program and delete the scratch folder.
         _ = self.supervisor.wait();
     }
 }

@@ -1,54 +1,68 @@
+//! Makes up the status of a healthy workload. The test control plane has no kubelet and no workload
+//! controllers, so nothing else would ever mark a workload ready.
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 
-/// The status that a healthy cluster would give `object`, if it is a kind of workload.
+/// Returns the status that a healthy cluster would give to `object` once it is ready, or `None` if
+/// the object's kind is not a known kind of workload.
 pub(super) fn status(object: &Value) -> Option<Value> {
-    let now = json!(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(
-        k8s_openapi::jiff::Timestamp::now()
-    ));
-    let conditions = |types: &[&str]| -> Value {
+    let now = json!(Time(Timestamp::now()));
+    let true_conditions = |types: &[&str]| -> Value {
         types
             .iter()
             .map(|name| json!({"type": name, "status": "True", "lastTransitionTime": now}))
             .collect()
     };
-    let (generation, spec) = (&object["metadata"]["generation"], &object["spec"]);
+    let generation = &object["metadata"]["generation"];
+    let spec = &object["spec"];
     let replicas = spec["replicas"].as_i64().unwrap_or(1);
-    let mut status = json!({
-        "observedGeneration": generation, "replicas": replicas, "readyReplicas": replicas, "availableReplicas": replicas,
-    });
-    match object["kind"].as_str()? {
-        "ReplicaSet" => {}
+    let all_replicas_ready = || {
+        json!({
+            "observedGeneration": generation,
+            "replicas": replicas,
+            "readyReplicas": replicas,
+            "availableReplicas": replicas,
+        })
+    };
+
+    let status = match object["kind"].as_str()? {
+        "ReplicaSet" => all_replicas_ready(),
         "Deployment" => {
+            let mut status = all_replicas_ready();
             status["updatedReplicas"] = replicas.into();
-            status["conditions"] = conditions(&["Available", "Progressing"]);
+            status["conditions"] = true_conditions(&["Available", "Progressing"]);
+            status
         }
         "StatefulSet" => {
-            for count in ["currentReplicas", "updatedReplicas"] {
-                status[count] = replicas.into();
-            }
-            for revision in ["currentRevision", "updateRevision"] {
-                status[revision] = format!("revision-{generation}").into();
-            }
+            let revision = json!(format!("revision-{generation}"));
+            let mut status = all_replicas_ready();
+            status["currentReplicas"] = replicas.into();
+            status["updatedReplicas"] = replicas.into();
+            status["currentRevision"] = revision.clone();
+            status["updateRevision"] = revision;
+            status
         }
-        "DaemonSet" => {
-            status = json!({
-                "observedGeneration": generation, "desiredNumberScheduled": 1, "currentNumberScheduled": 1,
-                "updatedNumberScheduled": 1, "numberReady": 1, "numberAvailable": 1,
-            });
-        }
-        "Job" => {
-            status = json!({
-                "startTime": object["status"].get("startTime").unwrap_or(&now), "completionTime": now,
-                "succeeded": spec["completions"].as_i64().unwrap_or(1),
-                "conditions": conditions(&["SuccessCriteriaMet", "Complete"]),
-            });
-        }
-        "Pod" => {
-            status =
-                json!({"phase": "Running", "conditions": conditions(&["ContainersReady", "Ready"])})
-        }
-        "PersistentVolumeClaim" => status = json!({"phase": "Bound"}),
+        "DaemonSet" => json!({
+            "observedGeneration": generation,
+            "desiredNumberScheduled": 1,
+            "currentNumberScheduled": 1,
+            "updatedNumberScheduled": 1,
+            "numberReady": 1,
+            "numberAvailable": 1,
+        }),
+        "Job" => json!({
+            "startTime": object["status"].get("startTime").unwrap_or(&now),
+            "completionTime": now,
+            "succeeded": spec["completions"].as_i64().unwrap_or(1),
+            "conditions": true_conditions(&["SuccessCriteriaMet", "Complete"]),
+        }),
+        "Pod" => json!({
+            "phase": "Running",
+            "conditions": true_conditions(&["ContainersReady", "Ready"]),
+        }),
+        "PersistentVolumeClaim" => json!({"phase": "Bound"}),
         _ => return None,
-    }
+    };
     Some(status)
 }

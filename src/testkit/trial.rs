@@ -1,4 +1,4 @@
-//! One pass over made-up objects, with no server.
+//! Runs one reconcile over objects that a test makes up, without an API server.
 
 use std::{fmt, sync::Arc};
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    DEADLINE, Exchange, Traffic, failed,
+    DEADLINE, Exchange, Traffic, failed, resolve_key,
     stand_in::{self, StandIn},
 };
 use crate::{
@@ -16,200 +16,282 @@ use crate::{
     object::{Key, Kind, Object},
     operator::{Operator, Settings},
     queue::Action,
-    stack::{Next, Request, from_fn},
+    stack::{Next, Request, catch_panic, from_fn},
 };
 
-/// Runs one pass of a real stack over made-up objects, with no server, and gives its writes.
+/// Runs one reconcile through an operator's real stack, over objects that the test makes up, and
+/// reports the writes. No API server is needed.
 ///
 /// ```
-/// use lapstrake::{k8s_openapi::api::core::v1::{ConfigMap, Secret}, kube::api::ObjectMeta, prelude::*, testkit::Trial};
+/// use lapstrake::{
+///     k8s_openapi::api::core::v1::{ConfigMap, Secret},
+///     prelude::*,
+///     testkit::Trial,
+/// };
+///
+/// async fn reconcile(_: Arc<ConfigMap>, cx: Context) -> Result<Action> {
+///     cx.apply_owned(Secret::default()).await?;
+///     Ok(Action::Done)
+/// }
 ///
 /// fn operator(client: Client) -> Result<Operator> {
-///     let reconcile = async |_, cx: Context| cx.apply_owned(Secret::default()).await.map(|_| Action::Done);
 ///     let controller = Controller::<ConfigMap>::new("mirror", client).owns::<Secret>();
-///     Ok(controller.build(ServiceBuilder::new(), reconcile)?.into_operator())
+///     let pipeline = controller.build(ServiceBuilder::new(), reconcile)?;
+///     Ok(pipeline.into_operator())
 /// }
 ///
 /// # #[tokio::main] async fn main() -> Result<()> {
-/// let settings = ConfigMap { metadata: ObjectMeta { name: Some("a".into()), ..Default::default() }, ..Default::default() };
-/// let pass = Trial::new().pass(operator, &settings).await?;
-/// assert_eq!(pass.writes(), ["apply secrets a"]);
-/// assert_eq!(pass.get::<Secret>("a")?.owner_references().len(), 1);
+/// let mut settings = ConfigMap::default();
+/// settings.metadata.name = Some("a".into());
+///
+/// let tried = Trial::new().pass(operator, &settings).await?;
+/// assert_eq!(tried.writes(), ["apply secrets a"]);
+/// assert_eq!(tried.get::<Secret>("a")?.owner_references().len(), 1);
 /// # Ok(()) }
 /// ```
 ///
-/// Writes are accepted as they are: nothing is validated or defaulted, and an apply is merged in, removes no field and
-/// is never skipped. What depends on those needs a [`Sandbox`](super::Sandbox).
+/// A trial accepts writes as they are, without validating them or filling in defaults. A
+/// server-side apply is merged into the object, never removes a field, and is never skipped. A test
+/// that depends on any of these needs a [`Sandbox`](super::Sandbox).
+#[doc(alias = "fake", alias = "mock")]
 #[derive(Clone, Default)]
 #[must_use = "a trial does nothing until `pass` is awaited"]
 pub struct Trial {
-    objects: Vec<(Kind, Key, Result<Value, String>)>,
+    objects: Vec<InitialObject>,
+    /// The kinds that count as installed although no object has them.
     installed: Vec<Kind>,
 }
 
-/// How a [`Trial`]'s pass went.
+/// An object that exists when a trial's reconcile starts.
+#[derive(Clone)]
+struct InitialObject {
+    kind: Kind,
+    key: Key,
+    /// The object as JSON, or the reason why it could not be serialised. [`Trial::with`] cannot
+    /// return an error, so [`Trial::pass`] reports it.
+    json: Result<Value, String>,
+}
+
+/// The outcome of the reconcile that a [`Trial`] ran.
 #[non_exhaustive]
 pub struct Tried {
-    /// What the stack answered.
+    /// The action or the error that the controller's stack returned.
     pub result: Result<Action>,
-    /// The pass's requests other than lists and watches, in order and with their bodies.
+    /// The requests that the reconcile sent, in order and with their bodies. Lists, watches,
+    /// discovery requests and requests for Events are left out.
     pub requests: Vec<Exchange>,
+    /// The namespace in which [`Tried::get`] looks for a name that has no namespace.
     namespace: String,
+    /// The objects as the reconcile left them.
     after: StandIn,
 }
 
 impl Trial {
-    /// A trial in which nothing exists yet.
+    /// Creates a trial in which no object exists yet.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds an object that exists. With no namespace it is in `default`, and with no uid it gets one.
+    /// Adds an object that exists when the reconcile starts. An object without a namespace is put
+    /// in `default`, and an object without a uid is given a uid.
     pub fn with<K: Object>(mut self, object: &K) -> Self {
-        let (kind, meta) = (Kind::of::<K>(), object.meta());
-        let namespace = kind
-            .is_namespaced()
-            .then(|| meta.namespace.as_deref().unwrap_or("default"));
-        let key = Key::new(namespace, meta.name.as_deref().unwrap_or_default());
-        self.objects.push((
-            kind,
-            key,
-            serde_json::to_value(object).map_err(|error| error.to_string()),
-        ));
+        self.objects.push(InitialObject::new(object));
         self
     }
 
-    /// Says that an optional or untyped kind is installed. Otherwise it is only if one of the objects has it.
+    /// Makes `kind` count as installed in the cluster, for an operator that has an optional or
+    /// untyped source. Without this call, a kind counts as installed only if one of the trial's
+    /// objects has that kind.
     pub fn installed(mut self, kind: &Kind) -> Self {
         self.installed.push(kind.clone());
         self
     }
 
-    /// Runs the first pass over `primary`, in the first controller of its kind in the operator that `build` makes.
+    /// Builds an operator with `build`, and runs the first reconcile of `primary` in the first of
+    /// the operator's controllers whose primaries have the type `K`.
     ///
-    /// It is terminating if it has a `deletionTimestamp` and a finalizer. A failure of the pass is in [`Tried::result`].
+    /// To test a deletion, give `primary` a `deletionTimestamp` and a finalizer.
+    ///
+    /// # Errors
+    ///
+    /// A failure of the reconcile itself is not an error here, and is in [`Tried::result`]. This
+    /// method fails with [`ErrorKind::Testkit`] if:
+    ///
+    /// - an object cannot be serialised, has no name, or has a `deletionTimestamp` but no
+    ///   finalizer;
+    /// - `build` fails, or the operator has no controller for `K` or cannot start;
+    /// - no reconcile of `primary` ends within 60 seconds, as happens when `primary` is outside the
+    ///   controller's namespaces or selector.
     pub async fn pass<K: Object>(
         self,
         build: impl FnOnce(Client) -> Result<Operator>,
         primary: &K,
     ) -> Result<Tried, Error> {
-        let Self { objects, installed } = self.with(primary);
-        let (mut stand_in, mut primary) = (StandIn::default(), Key::from(""));
-        stand_in.kinds = installed;
-        for (kind, key, object) in objects {
-            let object = object.map_err(failed(format!("encode {kind} {key}")))?;
-            stand_in.insert(&kind, key.clone(), object);
-            if key.name().is_empty() || stand_in.get(&kind, key.clone()).is_none() {
-                let cause = "it has no name, or has a deletion mark and no finalizer";
-                return Err(Error::cannot(
-                    ErrorKind::Testkit,
-                    "make up",
-                    format!("{kind} {key}"),
-                    cause,
-                ));
-            }
-            primary = key;
+        let primary = InitialObject::new(primary);
+        let primary_key = primary.key.clone();
+        let mut stand_in = StandIn::new(self.installed);
+        for object in self.objects {
+            object.insert_into(&mut stand_in)?;
         }
-        let (stand_in, traffic) = (Arc::new(Mutex::new(stand_in)), Traffic::default());
-        let mut operator = build(traffic.wrap(stand_in::client(stand_in.clone())))
-            .map_err(failed("build the operator"))?;
+        primary.insert_into(&mut stand_in)?;
 
-        let (sender, receiver) = oneshot::channel();
-        let (sender, chosen) = (Arc::new(Mutex::new(Some(sender))), primary.clone());
-        let once = from_fn(move |req: Request<K>, next: Next<K>| {
-            let sender = sender.lock().take_if(|_| *req.snapshot().key() == chosen);
-            async move {
-                if let Some(sender) = sender {
-                    _ = sender.send(crate::stack::catch_panic(async { next.run(req).await }).await);
-                }
-                Result::<_>::Ok(Action::Skipped)
-            }
-        });
-        let pipeline = operator
-            .pipelines
-            .iter()
-            .find_map(|pipeline| pipeline.below(&once));
-        let refuse = |cause: &str| {
-            Error::cannot(
-                ErrorKind::Testkit,
-                "try a pass over",
-                format!("{} {primary}", Kind::of::<K>()),
-                cause,
-            )
-        };
-        operator.pipelines =
-            vec![pipeline.ok_or_else(|| refuse("the operator has no controller of that type"))?];
-        let result = tokio::select! {
-            ended = operator.settings(Settings::default()).run_until(std::future::pending()) => {
-                return Err(refuse(&ended.err().map(|error| error_chain(&error)).unwrap_or_default()));
-            }
-            result = timeout(DEADLINE, receiver) => result.ok().and_then(Result::ok),
-        };
-        let result = result.ok_or_else(|| {
-            refuse("no pass ended; is it in the controller's namespaces and selector?")
-        })?;
+        let stand_in = Arc::new(Mutex::new(stand_in));
+        let traffic = Traffic::default();
+        let client = traffic.wrap(stand_in::client(stand_in.clone()));
+        let operator = build(client).map_err(failed("build the operator"))?;
+        let result = reconcile_once::<K>(operator, &primary_key).await?;
 
         let mut requests = traffic.requests();
-        // Events are published beside the pass, and so may or may not have gone out.
-        requests.retain(|request| {
-            !matches!(request.verb, "list" | "watch")
-                && !matches!(&*request.resource, "" | "events")
-        });
+        requests.retain(is_reported);
         let after = stand_in.lock().clone();
         Ok(Tried {
             result,
             requests,
-            namespace: primary.namespace().unwrap_or("default").into(),
+            namespace: primary_key.namespace().unwrap_or("default").into(),
             after,
         })
     }
 }
 
-impl Tried {
-    /// Its writes, as in `apply configmaps settings` or `patch sites/status blog`.
-    pub fn writes(&self) -> Vec<String> {
-        let writes = self.requests.iter().filter(|request| request.is_write());
-        writes
-            .map(|write| {
-                Exchange {
-                    code: None,
-                    ..write.clone()
-                }
-                .to_string()
-            })
-            .collect()
+impl InitialObject {
+    fn new<K: Object>(object: &K) -> Self {
+        let kind = Kind::of::<K>();
+        let namespace = object.meta().namespace.as_deref().unwrap_or("default");
+        let name = object.meta().name.as_deref().unwrap_or_default();
+        Self {
+            key: Key::new(kind.is_namespaced().then_some(namespace), name),
+            kind,
+            json: serde_json::to_value(object).map_err(|error| error.to_string()),
+        }
     }
 
-    /// An object as the pass left it. A bare name is looked for in the primary's namespace.
-    pub fn get<K: Object>(&self, key: impl Into<Key>) -> Result<K, Error> {
-        let (kind, key) = (Kind::of::<K>(), key.into());
-        let key = Key::new(
-            kind.is_namespaced()
-                .then(|| key.namespace().unwrap_or(&self.namespace)),
-            key.name(),
-        );
-        let object = self.after.get(&kind, key.clone());
-        let object = object.ok_or_else(|| {
-            Error::cannot(
-                ErrorKind::Gone,
-                "get",
+    /// Stores the object in `stand_in`. Fails if the object could not exist in a real cluster.
+    fn insert_into(self, stand_in: &mut StandIn) -> Result<(), Error> {
+        let Self { kind, key, json } = self;
+        let json = json.map_err(failed(format!("encode {kind} {key}")))?;
+        stand_in.insert(&kind, key.clone(), json);
+        // The stand-in at once removes an object that has a deletionTimestamp and no finalizer.
+        let was_removed = stand_in.get(&kind, key.clone()).is_none();
+        if key.name().is_empty() || was_removed {
+            return Err(Error::cannot(
+                ErrorKind::Testkit,
+                "make up",
                 format!("{kind} {key}"),
-                "it does not exist",
-            )
-        })?;
+                "it has no name, or has a deletion mark and no finalizer",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Runs `operator` until its first controller for `K` has reconciled `primary` once, and returns
+/// the result of that reconcile. The operator's other controllers do not run.
+async fn reconcile_once<K: Object>(
+    mut operator: Operator,
+    primary: &Key,
+) -> Result<Result<Action>, Error> {
+    let cannot_reconcile = |cause: &str| {
+        let object = format!("{} {primary}", Kind::of::<K>());
+        Error::cannot(ErrorKind::Testkit, "try a pass over", object, cause)
+    };
+
+    // This layer goes on top of the controller's stack. It lets through only the first reconcile
+    // of the primary, which takes the sender, and it skips every other reconcile.
+    let (sender, receiver) = oneshot::channel();
+    let sender = Arc::new(Mutex::new(Some(sender)));
+    let primary_key = primary.clone();
+    let only_once = from_fn(move |req: Request<K>, next: Next<K>| {
+        let is_primary = *req.snapshot().key() == primary_key;
+        let sender = if is_primary {
+            sender.lock().take()
+        } else {
+            None
+        };
+        async move {
+            if let Some(sender) = sender {
+                let result = catch_panic(async { next.run(req).await }).await;
+                _ = sender.send(result);
+            }
+            Result::<_>::Ok(Action::Skipped)
+        }
+    });
+    let pipeline = operator
+        .pipelines
+        .iter()
+        .find_map(|pipeline| pipeline.below(&only_once))
+        .ok_or_else(|| cannot_reconcile("the operator has no controller of that type"))?;
+    operator.pipelines = vec![pipeline];
+
+    tokio::select! {
+        ended = operator.settings(Settings::default()).run_until(std::future::pending()) => {
+            let cause = ended.err().map(|error| error_chain(&error)).unwrap_or_default();
+            Err(cannot_reconcile(&cause))
+        }
+        received = timeout(DEADLINE, receiver) => match received {
+            Ok(Ok(result)) => Ok(result),
+            _ => Err(cannot_reconcile(
+                "no pass ended; is it in the controller's namespaces and selector?",
+            )),
+        },
+    }
+}
+
+/// Returns `true` if `request` belongs in [`Tried::requests`].
+///
+/// Lists, watches and discovery requests are how the operator fills its caches. Events are
+/// published in the background, so they may or may not have been sent when the reconcile ends.
+fn is_reported(request: &Exchange) -> bool {
+    let is_list_or_watch = matches!(request.verb, "list" | "watch");
+    let is_discovery = request.resource.is_empty();
+    !is_list_or_watch && !is_discovery && request.resource != "events"
+}
+
+impl Tried {
+    /// Returns the verb, the resource and the name of each write that the reconcile sent, in order.
+    /// Examples are `apply configmaps settings` and `patch sites/status blog`.
+    pub fn writes(&self) -> Vec<String> {
+        let describe = |write: &Exchange| {
+            let without_code = Exchange {
+                code: None,
+                ..write.clone()
+            };
+            without_code.to_string()
+        };
+        let writes = self.requests.iter().filter(|request| request.is_write());
+        writes.map(describe).collect()
+    }
+
+    /// Returns an object as the reconcile left it. A name without a namespace is looked up in the
+    /// primary's namespace, or in `default` if the primary is cluster-scoped.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Gone`] if the object does not exist, and with [`ErrorKind::Testkit`]
+    /// if it cannot be decoded as a `K`.
+    pub fn get<K: Object>(&self, key: impl Into<Key>) -> Result<K, Error> {
+        let kind = Kind::of::<K>();
+        let key = resolve_key(&kind, &key.into(), &self.namespace);
+        let Some(object) = self.after.get(&kind, key.clone()) else {
+            let object = format!("{kind} {key}");
+            let cause = "it does not exist";
+            return Err(Error::cannot(ErrorKind::Gone, "get", object, cause));
+        };
         K::deserialize(object).map_err(failed(format!("decode {kind} {key}")))
     }
 }
 
-/// Like the next, it shows no contents, which may be a Secret's.
+/// Shows only the kind and the key of each object, because an object may be a Secret.
 impl fmt::Debug for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list()
-            .entries(self.objects.iter().map(|(kind, key, _)| (kind, key)))
-            .finish()
+        let objects = self
+            .objects
+            .iter()
+            .map(|object| (&object.kind, &object.key));
+        f.debug_list().entries(objects).finish()
     }
 }
 
+/// Shows neither the bodies of the requests nor the stored objects, because they may be Secrets.
 impl fmt::Debug for Tried {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tried")
