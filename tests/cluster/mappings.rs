@@ -171,8 +171,8 @@ async fn a_mapping_reaches_a_cluster_scoped_primary() {
 
 #[tokio::test]
 async fn another_cluster_is_watched_read_and_written_through_its_own_client() {
-    let plane = ControlPlane::start(&[]).await.unwrap();
-    let (remote, world) = (World::bare(&plane).await, World::new().await);
+    let remote = World::in_other_cluster().await;
+    let world = World::new().await;
     let edge = leak(lapstrake::Cluster::new("edge", remote.client()));
     let source = Source::<ConfigMap>::new()
         .in_cluster(edge)

@@ -142,6 +142,7 @@ async fn a_primary_that_leaves_the_selector_keeps_its_finalizer_unless_told_othe
 async fn three_shards_serve_each_object_once_and_repair_every_child() {
     let world = World::new().await;
     let served = leak(Mutex::new(HashMap::<String, HashSet<u32>>::new()));
+    let applies = leak(AtomicUsize::new(0));
     let _shards = [0, 1, 2].map(|shard| {
         let handler = move |object: Arc<Foo>, cx: Context| async move {
             served
@@ -151,6 +152,7 @@ async fn three_shards_serve_each_object_once_and_repair_every_child() {
                 .insert(shard);
             cx.apply_owned(config_map(&object.name_any(), "wanted"))
                 .await?;
+            applies.fetch_add(1, SeqCst);
             Result::<_>::Ok(Action::Done)
         };
         launch(
@@ -171,6 +173,8 @@ async fn three_shards_serve_each_object_once_and_repair_every_child() {
         (count == 600).then_some(()).ok_or(count)
     };
     world.create_many(names()).await;
+    // Polling with a list of 600 objects would slow the operators down, so count their calls first.
+    until("600 applies", || applies.load(SeqCst) >= 600).await;
     eventually("every child", all_wanted).await.unwrap();
     let damage = |name: String| async move {
         world
@@ -178,6 +182,7 @@ async fn three_shards_serve_each_object_once_and_repair_every_child() {
             .await
     };
     futures::StreamExt::for_each_concurrent(futures::stream::iter(names()), 8, damage).await;
+    until("600 more applies", || applies.load(SeqCst) >= 1200).await;
     eventually("every repair", all_wanted).await.unwrap();
 
     assert!(served.lock().values().all(|shards| shards.len() == 1));

@@ -50,6 +50,14 @@ impl World {
         world
     }
 
+    /// A namespace in a second cluster, for tests of operators that use two. Those tests share its
+    /// control plane, since starting one takes seconds. The tests' CRDs are not installed there.
+    pub(crate) async fn in_other_cluster() -> &'static Self {
+        static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
+        let plane = PLANE.get_or_try_init(|| ControlPlane::start(&[])).await;
+        Self::bare(plane.unwrap()).await
+    }
+
     /// For a test that needs a control plane of its own.
     pub(crate) async fn on(plane: &ControlPlane) -> &'static Self {
         let world = Self::bare(plane).await;

@@ -15,13 +15,12 @@ pub(super) fn placed<A>(world: &'static World) -> impl Fn(&Foo, A) -> ConfigMap 
 
 #[tokio::test]
 async fn a_dependent_elsewhere_is_owned_by_annotation_repaired_and_deleted_with_its_primary() {
-    let plane = ControlPlane::start(&[]).await.unwrap();
     for place in ["annotation", "namespace", "cluster"] {
         let (home, mut flow) = (World::new().await, Flow::new());
         let away = match place {
             "annotation" => home,
             "namespace" => World::new().await,
-            _ => World::bare(&plane).await,
+            _ => World::in_other_cluster().await,
         };
         let node = flow.apply("far", (), placed(away));
         let (key, _) = match place {
