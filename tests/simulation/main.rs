@@ -9,6 +9,7 @@ mod server;
 use k8s_openapi::api::core::v1::ConfigMap;
 use lapstrake::{layers::retry::Backoff, prelude::*};
 use operator::{Foo, Operator};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use server::{Server, State};
 use tokio::time::sleep;
@@ -19,6 +20,8 @@ const QUIET: Duration = Duration::from_secs(120);
 
 /// Seeds that have each shown a fault.
 const PAST_FINDS: [u64; 6] = [943, 1618, 3283, 3401, 52270, 54595];
+/// The run stops early once this many seeds have failed.
+const MOST_FAILURES: usize = 10;
 
 /// One thing that a user or a meddler does.
 fn disturb(state: &mut State) {
@@ -212,20 +215,34 @@ fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass
     let (first, end) = range
         .split_once("..")
         .expect("SEEDS is a range, such as 0..200");
-    let mut failed = Vec::new();
-    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain(PAST_FINDS) {
-        if let (Err(violation), journal) = run(seed) {
-            println!(
-                "seed {seed}: {violation}\n{}",
-                journal[journal.len().saturating_sub(80)..].join("\n")
-            );
-            failed.push(seed);
+    let seeds = Mutex::new((first.parse().unwrap()..end.parse().unwrap()).chain(PAST_FINDS));
+    let failed = Mutex::new(Vec::new());
+    // Each seed has a runtime and a clock of its own, so the seeds can be spread over all cores.
+    let work = || {
+        while failed.lock().len() < MOST_FAILURES {
+            let Some(seed) = seeds.lock().next() else {
+                return;
+            };
+            // A panic would not say which seed caused it.
+            let (verdict, journal) = std::panic::catch_unwind(|| run(seed))
+                .unwrap_or_else(|_| (Err("the simulation panicked".into()), Vec::new()));
+            if let Err(violation) = verdict {
+                let last_lines = journal[journal.len().saturating_sub(80)..].join("\n");
+                println!("seed {seed}: {violation}\n{last_lines}");
+                failed.lock().push(seed);
+            }
         }
-        assert!(
-            failed.len() < 10,
-            "these seeds fail, and maybe later ones: {failed:?}"
-        );
-    }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let failed = failed.into_inner();
+    assert!(
+        failed.len() < MOST_FAILURES,
+        "these seeds fail, and maybe later ones: {failed:?}"
+    );
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }
 
