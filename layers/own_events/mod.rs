@@ -57,7 +57,7 @@ use lapstrake::{
 use tower::{Layer, Service};
 
 use super::{rate_limit, read_after_write, sealed::Sealed};
-use matcher::Chosen;
+use matcher::ChosenMatcher;
 pub use matcher::{Matcher, Standard};
 use pass::OwnEventsPass;
 
@@ -109,7 +109,7 @@ impl<K: 'static> OwnEventsExt<K> for WriteCall<K> {
     }
 
     fn matcher(self, matcher: impl Matcher<K>) -> Self {
-        self.option(Chosen::new(matcher))
+        self.option(ChosenMatcher::new(matcher))
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
     Mode,
     echoes::Echoes,
     last_writes::{Attempt, LastWrites, hash_request},
-    matcher::{self, Chosen},
+    matcher::{self, ChosenMatcher},
 };
 
 const ECHOES_DROPPED: &str = "lapstrake_echoes_dropped_total";
@@ -128,7 +128,7 @@ impl OwnEventsPass {
         mode: Mode,
     ) -> Result<Option<&'a Snapshot>> {
         let write = attempt.write;
-        let matcher: Option<&Chosen> = write.option();
+        let matcher: Option<&ChosenMatcher> = write.option();
         let may_skip = match mode {
             Mode::MatchAndFilter | Mode::OptimisticLock => true,
             Mode::CacheOnly => matcher.is_some(),

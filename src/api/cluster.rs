@@ -81,7 +81,7 @@ impl Cluster {
     ///
     /// Health checks need this, because watches that are already open keep working after the
     /// credentials have expired or been revoked.
-    pub(crate) fn refusal(&self) -> Option<Error> {
+    pub(crate) fn recent_unauthorized(&self) -> Option<Error> {
         let last = self.last_unauthorized().lock();
         let unauthorized = last.as_ref()?;
         let is_recent = unauthorized.received_at.elapsed() < UNAUTHORIZED_MEMORY;
@@ -172,7 +172,7 @@ impl Cluster {
         if let Some(kind) = self.discovered().lock().get(&id) {
             return Ok(kind.clone());
         }
-        let kind = self.discover_afresh(api_version, name).await?;
+        let kind = self.discover_uncached(api_version, name).await?;
         self.discovered().lock().insert(id, kind.clone());
         Ok(kind)
     }
@@ -181,7 +181,7 @@ impl Cluster {
     ///
     /// Fails with [`ErrorKind::UnknownKind`] if the server does not serve the kind. Kubernetes lets
     /// every client use discovery, so the request needs no RBAC permission of its own.
-    pub(crate) async fn discover_afresh(
+    pub(crate) async fn discover_uncached(
         &self,
         api_version: &str,
         name: &str,

@@ -42,7 +42,7 @@ impl Index {
     }
 
     /// Returns `true` if looking up `value` in this index would find `object`.
-    pub(crate) fn files_under(&self, object: &Snapshot, value: &str) -> bool {
+    pub(crate) fn contains(&self, object: &Snapshot, value: &str) -> bool {
         self.values(object).iter().any(|other| **other == *value)
     }
 }

@@ -169,7 +169,7 @@ async fn explain_departure(mut running: RunningPass, started: Started) {
             let live = found.filter(|live| live.uid() == started.object.uid());
             controller
                 .queue
-                .with(|queue, _| queue.explain(&started.object, live));
+                .with(|queue, _| queue.resolve_departure(&started.object, live));
         }
         Err(error) => {
             tracing::warn!(

@@ -137,7 +137,7 @@ impl Pipeline {
         for route in &self.config.routes {
             // A watch does not need `get`, but a write that meets a conflict gets the object to
             // find out why.
-            rights.push(Right::along(route, &["get", "list", "watch"]));
+            rights.push(Right::for_route(route, &["get", "list", "watch"]));
         }
         for layer in layers {
             rights.extend_from_slice(layer.rights());
@@ -149,7 +149,7 @@ impl Pipeline {
     /// Returns a copy of this pipeline that has `layer` on top of its stack, or `None` if the
     /// primaries are not of type `K`.
     #[cfg(feature = "testkit")]
-    pub(crate) fn below<K: Object>(
+    pub(crate) fn with_outer_layer<K: Object>(
         &self,
         layer: impl tower::Layer<BoxedStack<K>, Service: Stack<K>>,
     ) -> Option<Self> {

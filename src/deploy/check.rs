@@ -82,7 +82,7 @@ impl Operator {
 
 /// Asks discovery whether the cluster serves `kind`.
 async fn is_served(cluster: &Cluster, kind: &Kind) -> Result<bool, Error> {
-    let discovery = cluster.discover_afresh(kind.api_version(), kind.name());
+    let discovery = cluster.discover_uncached(kind.api_version(), kind.name());
     match discovery.await {
         Ok(_) => Ok(true),
         Err(error) if error.kind() == ErrorKind::UnknownKind => Ok(false),

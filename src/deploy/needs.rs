@@ -13,8 +13,8 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Kind, Shard, is_dns_label, is_dns_subdomain},
     operator::{Operator, Settings},
-    source::Choice,
-    stack::{Reach, Right},
+    source::NamespaceChoice,
+    stack::{Right, RightScope},
 };
 
 /// All the RBAC permissions that an operator needs, before they are merged into rules.
@@ -118,10 +118,10 @@ impl Need {
             return None;
         }
         match &self.right.reach {
-            Reach::Watched | Reach::Events => self.watched.clone(),
-            Reach::Named(names) => Some(names.clone()),
-            Reach::All => None,
-            Reach::Own => Some(vec![own_namespace.into()]),
+            RightScope::Watched | RightScope::Events => self.watched.clone(),
+            RightScope::Named(names) => Some(names.clone()),
+            RightScope::All => None,
+            RightScope::Own => Some(vec![own_namespace.into()]),
         }
     }
 
@@ -157,14 +157,14 @@ fn controller_needs(
     if let Some(right) = status_right(operator, pipeline) {
         rights.push(right);
     }
-    if matches!(namespaces, Choice::Labelled(_)) {
+    if matches!(namespaces, NamespaceChoice::Labelled(_)) {
         rights.push(Right::of::<Namespace>(&["list", "watch"]));
     }
     let watched = match namespaces {
         // The program fills an empty set at run time, and may put any namespace in it.
-        Choice::Only(names) if names.is_empty() => None,
-        Choice::Only(names) => Some(Vec::from_iter(names)),
-        Choice::All | Choice::Labelled(_) => None,
+        NamespaceChoice::Only(names) if names.is_empty() => None,
+        NamespaceChoice::Only(names) => Some(Vec::from_iter(names)),
+        NamespaceChoice::All | NamespaceChoice::Labelled(_) => None,
     };
 
     let mut needs = Vec::new();
@@ -174,7 +174,7 @@ fn controller_needs(
             continue;
         }
         // Events about cluster-scoped objects are published in the namespace `default`.
-        if matches!(right.reach, Reach::Events) && !pipeline.kind().is_namespaced() {
+        if matches!(right.reach, RightScope::Events) && !pipeline.kind().is_namespaced() {
             right = right.in_namespaces(["default"]);
         }
         needs.push(Need {

@@ -6,7 +6,7 @@ use super::{install::invalid, manifests::ManifestInputs, needs::NeededKind, rule
 use crate::{
     error::Error,
     object::{Kind, is_dns_subdomain},
-    stack::{Reach, Right},
+    stack::{Right, RightScope},
 };
 
 /// The annotation that lists the kinds which the operator uses only if they are installed. A
@@ -139,7 +139,7 @@ impl ManifestInputs<'_> {
 /// grants `permissions` only in the operator's namespace and in those that its OperatorGroup
 /// targets.
 fn needs_cluster_permission(right: &Right) -> bool {
-    !right.kind.is_namespaced() || matches!(right.reach, Reach::Named(_) | Reach::All)
+    !right.kind.is_namespaced() || matches!(right.reach, RightScope::Named(_) | RightScope::All)
 }
 
 /// Returns `<plural>.<group>`, as a CRD is named, or only the plural for a kind in the core group.

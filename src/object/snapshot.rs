@@ -193,7 +193,7 @@ impl Snapshot {
     /// as ConfigMap, it compares everything except `status` and `metadata`, and also whether the
     /// snapshots have a `deletionTimestamp`.
     pub fn asks_the_same_as(&self, other: &Self) -> bool {
-        self.intent() == other.intent()
+        self.desired_state_id() == other.desired_state_id()
     }
 
     /// Deserializes the object into its Rust type, into a `serde_json::Value`, or into a struct
@@ -366,7 +366,7 @@ impl Snapshot {
     ///
     /// The number is the object's generation. For a kind that has no generation, it is a hash of
     /// everything except `metadata` and `status`, and of whether there is a deletionTimestamp.
-    pub(crate) fn intent(&self) -> u64 {
+    pub(crate) fn desired_state_id(&self) -> u64 {
         if let Some(generation) = self.0.generation {
             return generation.cast_unsigned();
         }

@@ -100,7 +100,7 @@ impl Gauges {
         for controller in controllers {
             // Layers can declare an upkeep function, which keeps their own metrics up to date.
             for layer in controller.order.layers().iter() {
-                layer.keep_up(&controller.state.name);
+                layer.run_upkeep(&controller.state.name);
             }
             read_queue(&controller.state, &mut readings);
             read_watches(&controller.state, &mut readings);
@@ -135,7 +135,7 @@ impl Series {
 /// Adds the gauges of the controller's work queue to `readings`.
 fn read_queue(controller: &ControllerState, readings: &mut Readings) {
     let stats: QueueStats = controller.queue.with(|queue, now| queue.stats(now));
-    let oldest_age = stats.oldest_pass.as_secs_f64();
+    let oldest_age = stats.oldest_reconcile.as_secs_f64();
     for (name, value) in [
         ("lapstrake_primaries", stats.primaries as f64),
         ("lapstrake_failing_primaries", stats.failing as f64),

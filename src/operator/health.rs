@@ -129,7 +129,7 @@ impl SourceHealth {
         }
         // An open watch keeps working after its credentials expire, so the watches alone would not
         // show that the API server is answering new requests with 401.
-        if let Some(refusal) = controller.cluster.refusal() {
+        if let Some(refusal) = controller.cluster.recent_unauthorized() {
             sources.push(Self::new(
                 &controller.name,
                 "its client".into(),

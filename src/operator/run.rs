@@ -259,7 +259,7 @@ impl Run {
     /// waiting for [`maintain_watches`](Self::maintain_watches) to notice a change.
     pub(super) fn align_watches(&self) {
         for controller in &self.controllers {
-            controller.state.sources.align();
+            controller.state.sources.sync_watches();
         }
     }
 }

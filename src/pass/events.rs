@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::Context;
-use crate::{error::error_chain, object::Target, telemetry::cut};
+use crate::{error::error_chain, object::Target, telemetry::truncate};
 
 /// The longest `note` that the API server accepts in an Event.
 const MAX_NOTE_BYTES: usize = 1024;
@@ -96,8 +96,8 @@ impl Publisher {
     pub(super) fn publish(&self, cx: &Context, type_: EventType, reason: &str, note: String) {
         let topics = cx.object_state::<Mutex<Topics>>();
         let now = Instant::now();
-        let reason = cut(reason.into(), MAX_REASON_BYTES);
-        let note = cut(note, MAX_NOTE_BYTES);
+        let reason = truncate(reason.into(), MAX_REASON_BYTES);
+        let note = truncate(note, MAX_NOTE_BYTES);
 
         let mut topics = topics.lock();
         let Some(topic) = topics.admit(type_, &reason, now) else {

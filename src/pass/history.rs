@@ -17,7 +17,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     queue::{Action, Started},
-    telemetry::{brief, cut},
+    telemetry::{truncate, truncated_error},
 };
 
 /// How many reconciles are kept for each primary.
@@ -134,7 +134,7 @@ impl Progress {
         Self {
             name: name.into(),
             outcome,
-            detail: detail.map(|detail| cut(detail, MAX_DETAIL_BYTES)),
+            detail: detail.map(|detail| truncate(detail, MAX_DETAIL_BYTES)),
             after,
         }
     }
@@ -179,7 +179,7 @@ impl Recording {
             Ok(action) => record.outcome = action.word(),
             Err(error) => {
                 record.outcome = "failed";
-                record.error = Some(brief(&**error));
+                record.error = Some(truncated_error(&**error));
             }
         }
         let mut history = self.history.lock();

@@ -45,7 +45,7 @@ pub(super) struct Entry {
     retry_at: Option<Instant>,
     /// The primary's [`Snapshot::intent`] in the last reconcile, which is usually its generation.
     /// The count of failures starts again from zero when this value changes.
-    intent: u64,
+    desired_state_id: u64,
     /// When the oldest pending trigger arrived, or when a deferral ends. The time that a reconcile
     /// spent waiting in the queue is measured from here.
     queued_at: Option<Instant>,
@@ -106,7 +106,7 @@ pub(crate) enum Purpose {
     /// The last reconcile called `Context::wake_within`.
     Asked,
     /// The resync period ends.
-    Interval,
+    Resync,
     /// Triggers are pending, and a deferral or the debounce is holding them back.
     Held,
 }
@@ -146,7 +146,7 @@ impl Entry {
             debounce: None,
             failures: 0,
             retry_at: None,
-            intent: 0,
+            desired_state_id: 0,
             queued_at: None,
         }
     }
@@ -212,9 +212,9 @@ impl Entry {
     /// Hands the pending triggers over to a new reconcile.
     pub(super) fn start(&mut self, now: Instant) -> Started {
         self.fire_timer(now);
-        let intent = self.object.intent();
-        if self.intent != intent {
-            self.intent = intent;
+        let desired_state_id = self.object.desired_state_id();
+        if self.desired_state_id != desired_state_id {
+            self.desired_state_id = desired_state_id;
             self.reset_failures();
         }
         self.deferred_until = None;
@@ -318,7 +318,7 @@ impl Entry {
             self.wake_within(at.saturating_duration_since(now), Purpose::Asked, now);
         }
         // This never replaces an earlier timer, so skipped reconciles cannot postpone the resync.
-        self.wake_within(resync_period, Purpose::Interval, now);
+        self.wake_within(resync_period, Purpose::Resync, now);
     }
 
     /// Counts a failed reconcile, and sets the timer to the time of the retry.

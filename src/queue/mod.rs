@@ -196,7 +196,7 @@ impl Queue {
 
     /// Resolves a [`Departure::Unknown`] with the server's answer. `live` is the primary if it
     /// still exists, and `last` is the last state that the watch showed.
-    pub(crate) fn explain(&mut self, last: &Snapshot, live: Option<Snapshot>) {
+    pub(crate) fn resolve_departure(&mut self, last: &Snapshot, live: Option<Snapshot>) {
         let Some(entry) = self.entries.get_mut(last.uid()) else {
             return;
         };

@@ -21,12 +21,12 @@ pub(crate) struct QueueStats {
     /// The reconciles that are running.
     pub(crate) running: usize,
     /// How long the oldest running reconcile has run, or zero if none is running.
-    pub(crate) oldest_pass: Duration,
+    pub(crate) oldest_reconcile: Duration,
 }
 
 impl Queue {
     pub(crate) fn stats(&self, now: Instant) -> QueueStats {
-        let oldest_pass = self
+        let oldest_reconcile = self
             .running
             .values()
             .map(|running| now - running.since)
@@ -35,7 +35,7 @@ impl Queue {
         let mut stats = QueueStats {
             primaries: self.entries.len(),
             running: self.running.len(),
-            oldest_pass,
+            oldest_reconcile,
             ..QueueStats::default()
         };
         for entry in self.entries.values() {
@@ -67,7 +67,7 @@ impl Queue {
     }
 
     /// Returns `true` if no reconcile is running.
-    pub(crate) fn is_at_rest(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.running.is_empty()
     }
 

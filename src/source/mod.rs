@@ -32,7 +32,7 @@ use crate::{
 };
 pub use filter::Filter;
 use mapping::Mapper;
-pub(crate) use namespaces::Choice;
+pub(crate) use namespaces::NamespaceChoice;
 pub use namespaces::Namespaces;
 pub use notifier::Notifier;
 pub use poller::Poller;

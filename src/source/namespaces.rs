@@ -21,11 +21,11 @@ use crate::{
 /// # Ok::<_, lapstrake::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Namespaces(watch::Sender<Choice>);
+pub struct Namespaces(watch::Sender<NamespaceChoice>);
 
 /// The current value of a [`Namespaces`].
 #[derive(Clone, Debug)]
-pub(crate) enum Choice {
+pub(crate) enum NamespaceChoice {
     /// Every namespace.
     All,
     /// The namespaces with these names.
@@ -37,14 +37,14 @@ pub(crate) enum Choice {
 impl Namespaces {
     /// Selects every namespace. The controller then runs one cluster-wide watch for each kind.
     pub fn all() -> Self {
-        Self(watch::Sender::new(Choice::All))
+        Self(watch::Sender::new(NamespaceChoice::All))
     }
 
     /// Selects the namespaces whose labels match `selector`, and follows them as they come and go.
     ///
     /// The operator needs RBAC permission to list and watch namespaces.
     pub fn labelled(selector: LabelSelector) -> Self {
-        Self(watch::Sender::new(Choice::Labelled(selector)))
+        Self(watch::Sender::new(NamespaceChoice::Labelled(selector)))
     }
 
     /// Changes the namespaces of every controller that was given a clone of this value.
@@ -59,19 +59,20 @@ impl Namespaces {
         Ok(())
     }
 
-    pub(crate) fn choice(&self) -> Choice {
+    pub(crate) fn choice(&self) -> NamespaceChoice {
         self.0.borrow().clone()
     }
 
     /// Returns a receiver that is notified of each later call to [`set`](Self::set).
-    pub(super) fn subscribe(&self) -> watch::Receiver<Choice> {
+    pub(super) fn subscribe(&self) -> watch::Receiver<NamespaceChoice> {
         self.0.subscribe()
     }
 
     /// Returns [`ErrorKind::Config`] if a name is invalid, or if the set is empty and no clone
     /// exists through which namespaces could be added later.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let is_empty = matches!(&*self.0.borrow(), Choice::Only(names) if names.is_empty());
+        let is_empty =
+            matches!(&*self.0.borrow(), NamespaceChoice::Only(names) if names.is_empty());
         if is_empty && self.0.sender_count() == 1 {
             let cause = "the set of namespaces is empty";
             let error = Error::cannot(ErrorKind::Config, "watch", "anything", cause);
@@ -81,7 +82,7 @@ impl Namespaces {
     }
 
     fn check_names(&self) -> Result<(), Error> {
-        let Choice::Only(names) = &*self.0.borrow() else {
+        let NamespaceChoice::Only(names) = &*self.0.borrow() else {
             return Ok(());
         };
         let Some(invalid) = names.iter().find(|name| !is_dns_label(name)) else {
@@ -100,6 +101,6 @@ impl Namespaces {
 impl<I: IntoIterator<Item: Into<String>>> From<I> for Namespaces {
     fn from(names: I) -> Self {
         let names = names.into_iter().map(Into::into).collect();
-        Self(watch::Sender::new(Choice::Only(names)))
+        Self(watch::Sender::new(NamespaceChoice::Only(names)))
     }
 }

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
-use super::{Link, Namespaces, Route, feed::Feed, namespaces::Choice, view::View};
+use super::{Link, Namespaces, Route, feed::Feed, namespaces::NamespaceChoice, view::View};
 use crate::{
     cache::{Index, Query, Registry, Running, Scope},
     error::Error,
@@ -85,7 +85,7 @@ impl Sources {
             state: Mutex::default(),
             view: RwLock::default(),
         });
-        sources.align();
+        sources.sync_watches();
         sources
     }
 
@@ -98,7 +98,7 @@ impl Sources {
     pub(crate) async fn maintain(self: Arc<Self>) -> Infallible {
         let mut namespaces = self.namespaces.subscribe();
         loop {
-            self.align();
+            self.sync_watches();
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
@@ -138,7 +138,7 @@ impl Sources {
 
     /// Starts and stops watches to match the current sources and namespaces, and tells the queue
     /// which primaries must wait for a cache.
-    pub(crate) fn align(self: &Arc<Self>) {
+    pub(crate) fn sync_watches(self: &Arc<Self>) {
         self.align_locked(&mut self.state.lock());
     }
 
@@ -167,15 +167,15 @@ impl Sources {
     /// namespace. Also sets or clears the route that a namespace selector needs.
     fn resolve_namespaces(&self, state: &mut State) -> Vec<Option<String>> {
         match self.namespaces.choice() {
-            Choice::All => {
+            NamespaceChoice::All => {
                 state.namespace_route = None;
                 vec![None]
             }
-            Choice::Only(names) => {
+            NamespaceChoice::Only(names) => {
                 state.namespace_route = None;
                 names.into_iter().map(Some).collect()
             }
-            Choice::Labelled(labels) => self.select_namespaces(state, labels),
+            NamespaceChoice::Labelled(labels) => self.select_namespaces(state, labels),
         }
     }
 

@@ -275,7 +275,7 @@ impl Declaration {
     }
 
     /// Calls the layer's [`upkeep`](Self::upkeep) function, if it has one.
-    pub(crate) fn keep_up(&self, controller: &str) {
+    pub(crate) fn run_upkeep(&self, controller: &str) {
         if let Some(upkeep) = &self.0.upkeep {
             upkeep.0(controller);
         }

@@ -25,8 +25,8 @@ pub use next::{Next, Stack};
 pub(crate) use order::{OrderCheck, check_order, report_mistakes};
 pub(crate) use registration::collect;
 pub use request::Request;
-pub(crate) use rights::Reach;
 pub use rights::Right;
+pub(crate) use rights::RightScope;
 
 /// The boxed future of one reconcile. The services of the built-in layers return this type.
 pub type PassFuture = futures::future::BoxFuture<'static, Result<Action>>;

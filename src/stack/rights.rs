@@ -36,14 +36,14 @@ pub struct Right {
     pub(crate) verbs: Vec<&'static str>,
     /// The RBAC rule's `resourceNames`. `None` means every object of the kind.
     pub(crate) names: Option<BTreeSet<String>>,
-    pub(crate) reach: Reach,
+    pub(crate) reach: RightScope,
     /// Whether the operator also works in a cluster that does not have the kind installed.
     pub(crate) optional: bool,
 }
 
 /// The namespaces in which an RBAC permission is needed. This is ignored for a cluster-scoped kind.
 #[derive(Clone, Debug)]
-pub(crate) enum Reach {
+pub(crate) enum RightScope {
     /// The namespaces that the controller watches.
     Watched,
     /// The namespaces with these names.
@@ -70,7 +70,7 @@ impl Right {
             subresource: None,
             verbs: verbs.into(),
             names: None,
-            reach: Reach::Watched,
+            reach: RightScope::Watched,
             optional: false,
         }
     }
@@ -81,27 +81,27 @@ impl Right {
     /// If the source is [optional](Source::optional), the permission is [optional](Self::optional)
     /// too.
     pub fn over<K: AnyObject>(source: &Source<K>, verbs: &[&'static str]) -> Self {
-        Self::along(&source.route, verbs)
+        Self::for_route(&source.route, verbs)
     }
 
     /// Returns the permission that [`Context::event`](crate::Context::event) needs, which is to
     /// create and patch Events in the `events.k8s.io` group.
     pub fn events() -> Self {
         Self {
-            reach: Reach::Events,
+            reach: RightScope::Events,
             ..Self::of::<Event>(&["create", "patch"])
         }
     }
 
     /// Returns the permission to use `verbs` on the kind that `route` watches, in the namespaces
     /// that it watches.
-    pub(crate) fn along(route: &Route, verbs: &[&'static str]) -> Self {
+    pub(crate) fn for_route(route: &Route, verbs: &[&'static str]) -> Self {
         let reach = match &route.namespaces {
-            None => Reach::Watched,
+            None => RightScope::Watched,
             Some(namespaces) => {
                 // A `None` in the list stands for every namespace, and makes `names` `None` too.
                 let names: Option<Vec<String>> = namespaces.iter().cloned().collect();
-                names.map_or(Reach::All, Reach::Named)
+                names.map_or(RightScope::All, RightScope::Named)
             }
         };
         Self {
@@ -133,7 +133,7 @@ impl Right {
     /// Applies the permission in these namespaces instead of the controller's.
     pub fn in_namespaces(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         Self {
-            reach: Reach::Named(names.into_iter().map(Into::into).collect()),
+            reach: RightScope::Named(names.into_iter().map(Into::into).collect()),
             ..self
         }
     }
@@ -141,7 +141,7 @@ impl Right {
     /// Applies the permission in every namespace, even if the controller watches only some.
     pub fn in_all_namespaces(self) -> Self {
         Self {
-            reach: Reach::All,
+            reach: RightScope::All,
             ..self
         }
     }
@@ -150,7 +150,7 @@ impl Right {
     /// controller's namespaces. The operator's namespace is the default namespace of its client.
     pub fn in_own_namespace(self) -> Self {
         Self {
-            reach: Reach::Own,
+            reach: RightScope::Own,
             ..self
         }
     }

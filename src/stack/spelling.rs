@@ -48,19 +48,19 @@ mod tests {
     #[test]
     fn two_edits_or_a_missing_suffix_are_a_misspelling() {
         for named in [
-            "FinaliserLayer",
-            "finalizerlayer",
+            "SanitiserLayer",
+            "sanitizerlayer",
             "FianlizerLayre",
-            "Finalizer",
+            "Sanitizer",
         ] {
-            assert!(is_misspelling(named, "FinalizerLayer"), "{named}");
+            assert!(is_misspelling(named, "SanitizerLayer"), "{named}");
         }
     }
 
     #[test]
     fn the_name_of_another_layer_is_not_a_misspelling() {
-        assert!(!is_misspelling("finaliserlayer", "FinalizerLayer"));
-        assert!(!is_misspelling("Final", "FinalizerLayer"));
-        assert!(!is_misspelling("RetryLayer", "MyRetryLayer"));
+        assert!(!is_misspelling("finaliserlayer", "SanitizerLayer"));
+        assert!(!is_misspelling("Final", "SanitizerLayer"));
+        assert!(!is_misspelling("RelayLayer", "MyRelayLayer"));
     }
 }

@@ -111,16 +111,16 @@ pub fn record_failure(span: &Span, error: &(dyn StdError + 'static)) {
         Some(ours) => span.record("error.type", field::debug(ours.kind())),
         None => span.record("error.type", "_OTHER"),
     };
-    span.record("error", brief(error));
+    span.record("error", truncated_error(error));
 }
 
 /// Formats an error and its sources as one string of at most [`ERROR_BYTES`].
-pub(crate) fn brief(error: &(dyn StdError + 'static)) -> String {
-    cut(error_chain(error), ERROR_BYTES)
+pub(crate) fn truncated_error(error: &(dyn StdError + 'static)) -> String {
+    truncate(error_chain(error), ERROR_BYTES)
 }
 
 /// Truncates `text` to at most `bytes` bytes. A text that had to be shortened ends in an ellipsis.
-pub(crate) fn cut(mut text: String, bytes: usize) -> String {
+pub(crate) fn truncate(mut text: String, bytes: usize) -> String {
     if text.len() > bytes {
         text.truncate(text.floor_char_boundary(bytes - '…'.len_utf8()));
         text.push('…');

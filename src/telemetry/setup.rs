@@ -20,7 +20,7 @@ use tracing_subscriber::{
 use super::{export::Conventions, fields::QuickFields};
 use crate::{
     error::{Error, ErrorKind, error_chain},
-    util::choose_cryptography,
+    util::install_crypto_provider,
 };
 
 /// A span that declares this field is left out of logs unless `RUST_LOG` enables `debug`.
@@ -185,7 +185,7 @@ fn start_export() -> Result<Option<Export>, Error> {
     })?;
     let is_grpc = uses_grpc()?;
 
-    choose_cryptography();
+    install_crypto_provider();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .thread_name("otlp")

@@ -72,7 +72,7 @@ pub(super) fn install(bin: &Path) -> Result<(), Error> {
 /// Downloads the archive at `url`, and unpacks its programs into the folder `bin`. Nothing is
 /// unpacked unless the archive has the checksum `sha512`.
 fn fetch(url: &str, sha512: &str, bin: &Path) -> Result<()> {
-    crate::util::choose_cryptography();
+    crate::util::install_crypto_provider();
     let mut response = ureq::get(url)
         .config()
         .timeout_global(Some(TIME_LIMIT))

@@ -218,7 +218,7 @@ async fn reconcile_once<K: Object>(
     let pipeline = operator
         .pipelines
         .iter()
-        .find_map(|pipeline| pipeline.below(&only_once))
+        .find_map(|pipeline| pipeline.with_outer_layer(&only_once))
         .ok_or_else(|| cannot_reconcile("the operator has no controller of that type"))?;
     operator.pipelines = vec![pipeline];
 

@@ -7,4 +7,4 @@ mod tls;
 
 pub(crate) use function::Function;
 pub(crate) use slots::Slots;
-pub(crate) use tls::choose_cryptography;
+pub(crate) use tls::install_crypto_provider;

@@ -9,6 +9,6 @@
     deprecated,
     reason = "kube's default provider, so that a build needs no second one"
 )]
-pub(crate) fn choose_cryptography() {
+pub(crate) fn install_crypto_provider() {
     _ = rustls::crypto::ring::default_provider().install_default();
 }

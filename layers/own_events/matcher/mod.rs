@@ -169,14 +169,14 @@ impl<K> Matcher<K> for Standard {
 /// The matcher that the caller chose for one write. Its object type is erased, so that it can be
 /// stored among the options of a [`Write`], which is not generic.
 #[derive(Clone)]
-pub(super) struct Chosen {
+pub(super) struct ChosenMatcher {
     difference: Arc<DifferenceFn>,
 }
 
 /// The signature of [`Matcher::difference`].
 type DifferenceFn = dyn Fn(&Write, &Snapshot) -> Result<Option<String>, Error> + Send + Sync;
 
-impl Chosen {
+impl ChosenMatcher {
     pub(super) fn new<K>(matcher: impl Matcher<K>) -> Self {
         Self {
             difference: Arc::new(move |write, live| matcher.difference(write, live)),
@@ -187,7 +187,7 @@ impl Chosen {
 /// Returns a field that `write` would change in `live`, or `None` if the write can be skipped. It
 /// asks the `chosen` matcher, or the standard matcher if the caller chose none.
 pub(super) fn difference(
-    chosen: Option<&Chosen>,
+    chosen: Option<&ChosenMatcher>,
     write: &Write,
     live: &Snapshot,
 ) -> Result<Option<String>, Error> {

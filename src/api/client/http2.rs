@@ -136,7 +136,7 @@ impl Http2 {
         drop(upload);
         let response = response
             .await
-            .map_err(|error| self.liveness.explain(error))?;
+            .map_err(|error| self.liveness.resolve_departure(error))?;
         Ok(response.map(|stream| {
             let body = ResponseBody {
                 stream,
@@ -170,7 +170,7 @@ async fn ping_until_timeout(pings: Option<PingPong>, liveness: &Liveness) {
 impl Liveness {
     /// Converts a stream's error. If we closed the connection after a ping timed out, the result
     /// says so, because h2's error would only report a closed connection.
-    fn explain(&self, error: h2::Error) -> BoxError {
+    fn resolve_departure(&self, error: h2::Error) -> BoxError {
         if self.ping_timed_out.load(Ordering::Relaxed) {
             "the connection has stopped answering pings".into()
         } else {
@@ -208,7 +208,7 @@ impl<T: Unpin> http_body::Body for ResponseBody<T> {
             {
                 None
             }
-            Some(Err(error)) => Some(Err(self.liveness.explain(error))),
+            Some(Err(error)) => Some(Err(self.liveness.resolve_departure(error))),
             None => None,
         };
         Poll::Ready(frame)

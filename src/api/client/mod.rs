@@ -19,7 +19,7 @@ use super::infer_config;
 use crate::{
     error::{Error, ErrorKind, Result, error_chain},
     telemetry,
-    util::choose_cryptography,
+    util::install_crypto_provider,
 };
 
 /// The shortest time between two reloads of the credentials. Many requests can get a 401 response
@@ -64,7 +64,7 @@ pub async fn client() -> Result<Client, Error> {
 /// Returns [`ErrorKind::Config`] if the certificates, credentials or proxy in `config` are
 /// unusable. This function does not contact the cluster.
 pub fn client_for(config: Config) -> Result<Client, Error> {
-    choose_cryptography();
+    install_crypto_provider();
     let url = config.cluster_url.clone();
     let client = if config.proxy_url.is_some() {
         proxied_client(config)

@@ -66,7 +66,7 @@ impl Watch {
                 // A gateway that has lost its route also answers 404, but does so for every kind.
                 // Before emptying the cache, check that a kind which always exists is still served.
                 if !self.status().absent {
-                    cluster.discover_afresh("v1", "Namespace").await?;
+                    cluster.discover_uncached("v1", "Namespace").await?;
                 }
                 self.apply_list(BTreeMap::new(), None, &history);
             }
@@ -89,7 +89,7 @@ impl Watch {
         // before the server ever said that the kind does not exist.
         if scope.recheck.is_some() {
             cluster
-                .discover_afresh(scope.kind.api_version(), scope.kind.name())
+                .discover_uncached(scope.kind.api_version(), scope.kind.name())
                 .await?;
         }
         let collect = |object: Snapshot| {

@@ -167,7 +167,7 @@ fn next_reconcile(at: Instant, purpose: Purpose) -> Value {
         Purpose::Requeue => "the last pass asked for a requeue",
         Purpose::Retry => "a retry",
         Purpose::Asked => "a layer or a node asked to be woken",
-        Purpose::Interval => "the maximum interval",
+        Purpose::Resync => "the maximum interval",
         Purpose::Held => "its triggers are deferred or debounced",
     };
     let seconds = at.saturating_duration_since(Instant::now()).as_secs_f64();

@@ -12,7 +12,7 @@ use super::write::Write;
 use crate::{
     object::{Snapshot, Target},
     queue::SharedQueue,
-    telemetry::brief,
+    telemetry::truncated_error,
 };
 pub use report::DryRun;
 use report::{Category, Finding};
@@ -73,17 +73,17 @@ impl DryRunState {
         loop {
             // Both facts are read under one lock of the queue. Otherwise the last reconcile could
             // start between the two reads, and the run would look finished while it is running.
-            let (is_at_rest, has_pending) = queue.with(|queue, _| {
-                let is_at_rest = queue.is_at_rest();
+            let (is_idle, has_pending) = queue.with(|queue, _| {
+                let is_idle = queue.is_idle();
                 let has_pending = self.pending.lock().iter().any(|uid| queue.knows(uid));
-                (is_at_rest, has_pending)
+                (is_idle, has_pending)
             });
             let passes = self.report.lock().passes;
             if passes > most_passes {
                 most_passes = passes;
                 last_progress = Instant::now();
             }
-            if is_at_rest && (!has_pending || last_progress.elapsed() > DEFERRAL_TIMEOUT) {
+            if is_idle && (!has_pending || last_progress.elapsed() > DEFERRAL_TIMEOUT) {
                 break;
             }
             sleep(POLL_INTERVAL).await;
@@ -135,7 +135,7 @@ impl DryRunState {
 
     /// Adds to the report that the reconcile of `primary` has failed with `error`.
     pub(crate) fn fail(&self, primary: &Target, error: &(dyn StdError + 'static)) {
-        let heading = format!("the pass failed: {}", brief(error));
+        let heading = format!("the pass failed: {}", truncated_error(error));
         self.add_finding(primary, Category::Failure, heading, Vec::new());
     }
 

@@ -66,7 +66,7 @@ impl Read {
         match &self.query {
             Query::Name(name) => object.key().name() == name,
             Query::All => true,
-            Query::Index(index, value) => index.files_under(object, value),
+            Query::Index(index, value) => index.contains(object, value),
         }
     }
 }
