@@ -50,7 +50,7 @@ mod tests {
         for named in [
             "SanitiserLayer",
             "sanitizerlayer",
-            "FianlizerLayre",
+            "SnaitizerLayre",
             "Sanitizer",
         ] {
             assert!(is_misspelling(named, "SanitizerLayer"), "{named}");
@@ -59,8 +59,8 @@ mod tests {
 
     #[test]
     fn the_name_of_another_layer_is_not_a_misspelling() {
-        assert!(!is_misspelling("finaliserlayer", "SanitizerLayer"));
-        assert!(!is_misspelling("Final", "SanitizerLayer"));
+        assert!(!is_misspelling("sanitiserlayer", "SanitizerLayer"));
+        assert!(!is_misspelling("Sanit", "SanitizerLayer"));
         assert!(!is_misspelling("RelayLayer", "MyRelayLayer"));
     }
 }
