@@ -64,6 +64,17 @@ macro_rules! common_options {
             self.lookup.from_server = true;
             self
         }
+
+        /// Says that the cached objects are the ones that are wanted, even if a selector keeps
+        /// others out of the cache.
+        ///
+        /// A get then returns `None` for an object that is not cached, without asking the API
+        /// server, and a list does not warn that it may be incomplete. This has no effect together
+        /// with [`from_server`](Self::from_server).
+        pub fn cached_only(mut self) -> Self {
+            self.lookup.cached_only = true;
+            self
+        }
     };
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Lookup {
     pub(super) cluster: Option<Cluster>,
     /// Whether to read from the API server instead of the caches.
     pub(super) from_server: bool,
+    /// Whether the caller accepts that a selector may keep objects out of the caches.
+    pub(super) cached_only: bool,
     /// Whether the caller wants only metadata, so that a metadata-only watch can answer.
     metadata_only: bool,
     /// The source whose watches must answer, for `related_by`. If this is `None`, any watch of the
@@ -57,6 +59,7 @@ impl Lookup {
             namespace: None,
             cluster: None,
             from_server: false,
+            cached_only: false,
             metadata_only: K::metadata_api(),
             route: None,
         }
@@ -171,6 +174,7 @@ impl Lookup {
     /// returns the newest state of each object in the answers.
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
         let kind = &self.kind()?;
+        let _ = self.cached_only;
         if self.from_server {
             return self.cx.read_through([None], kind, namespace, &query).await;
         }
