@@ -26,6 +26,19 @@ impl Context {
         publisher.publish(self, sort, reason, note.into());
     }
 
+    /// Publishes a Kubernetes Event about the primary that is neither folded into an earlier one nor
+    /// rate-limited. In every other way it is like one from [`event`](Self::event).
+    ///
+    /// Use it for things that each need a record of their own and do not recur in every reconcile,
+    /// such as deletions. Up to 1,024 of a controller's Events can wait to be sent.
+    pub fn unlimited_event(&self, sort: EventType, reason: &str, note: impl Into<String>) {
+        if self.is_dry_run() {
+            return;
+        }
+        let publisher = &self.pass.controller.events;
+        publisher.publish_unlimited(self, sort, reason, note.into());
+    }
+
     /// Gives the inspector a graph of the work on this primary, which replaces any earlier graph.
     ///
     /// `parts` is called only if the inspector is enabled.
