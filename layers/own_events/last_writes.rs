@@ -128,6 +128,7 @@ pub(super) fn hash_request(write: &Write) -> Result<u64, Error> {
             let changes = edit.changes(live)?;
             HASHER.hash_one((verb, serde_json::to_vec(&*changes).ok()))
         }
+        (Body::Subresource(sent), _) => HASHER.hash_one((verb, sent.name(), sent.content())),
         _ => HASHER.hash_one(verb),
     })
 }

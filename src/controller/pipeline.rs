@@ -24,7 +24,7 @@ use crate::{
     object::{Cluster, Kind, LabelSelector, Object, Shard},
     pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
     queue::{Lane, QueueConfig, SharedQueue, Trigger},
-    source::{Link, Namespaces, PollState, Route, Sources},
+    source::{Link, Namespaces, Obstacles, PollState, Route, Sources},
     stack::{OrderCheck, Right, Stack},
 };
 
@@ -189,6 +189,7 @@ impl Pipeline {
         );
 
         let state = ControllerState {
+            obstacles: Obstacles::new(registry.clone(), &queue),
             name: config.name.clone(),
             manager: config.manager().into(),
             cluster: Cluster::new("", config.client.clone()),

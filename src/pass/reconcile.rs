@@ -1,9 +1,10 @@
 //! The state of one reconcile, which all of its contexts share.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     ControllerState, LeaderPermit,
@@ -12,7 +13,7 @@ use super::{
 use crate::{
     cache::{Waker, Watch},
     error::{Error, ErrorKind},
-    object::Snapshot,
+    object::{Key, Kind, Snapshot},
     queue::{Lane, RetryDecision, Started, Trigger},
     util::Slots,
 };
@@ -45,6 +46,11 @@ pub(crate) struct Pass {
 /// When the watch later reports the deletion, the controller need not ask the API server whether
 /// the primary has only left the watch's selector.
 pub(crate) struct SeenGone;
+
+/// The watches on the objects that stand in one primary's way. They are kept in the primary's
+/// per-object state, and so end when the primary is deleted.
+#[derive(Default)]
+struct ObstacleWatches(Mutex<HashMap<(Kind, Key), AbortOnDropHandle<()>>>);
 
 /// What the layers and the handler have asked of the runtime so far in one reconcile.
 #[derive(Default)]
@@ -126,6 +132,29 @@ impl Pass {
             for (lists_before, watch) in &list_counts {
                 watch.await_event(object, *lists_before, &wake);
             }
+        }
+    }
+
+    /// Queues this primary again once `obstacle` is deleted, replaced or given other owners.
+    pub(crate) fn wake_when_released(&self, obstacle: &Snapshot) {
+        let kind = obstacle.target().kind();
+        let key = obstacle.key();
+        // Only an existing watch shows that we have the RBAC permission to watch the kind.
+        let view = self.controller.sources.view();
+        if self.controller.dry_run.is_some() || view.covering(kind, key.namespace()).is_empty() {
+            return;
+        }
+        let watches = self.object_state.get_or_default::<ObstacleWatches>();
+        let mut watches = watches.0.lock();
+        watches.retain(|_, task| !task.is_finished());
+        let name = (kind.clone(), key.clone());
+        if !watches.contains_key(&name)
+            && let Some(task) = self
+                .controller
+                .obstacles
+                .watch(obstacle, self.object.key().clone())
+        {
+            watches.insert(name, task);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::{
     error::{Error, ErrorKind},
     object::Cluster,
     queue::SharedQueue,
-    source::{PollState, Sources},
+    source::{Obstacles, PollState, Sources},
     util::Slots,
 };
 
@@ -20,6 +20,7 @@ pub(crate) struct ControllerState {
     /// The cluster that the primaries are in.
     pub(crate) cluster: Cluster,
     pub(crate) sources: Arc<Sources>,
+    pub(crate) obstacles: Obstacles,
     /// The controller's pollers, each with the values that it has last fetched.
     pub(crate) polls: Vec<PollState>,
     pub(crate) queue: Arc<SharedQueue>,

@@ -1,11 +1,12 @@
 //! The [`Context`] through which layers and handlers use the runtime.
 //!
-//! This file has the methods about the reconcile itself. The methods that read, write, manage
-//! sources and report to people each have a file of their own.
+//! This file has the methods about the reconcile itself. The methods that read, write, write
+//! subresources, manage sources and report to people each have a file of their own.
 
 mod reads;
 mod reports;
 mod sources;
+mod subresources;
 mod writes;
 
 use std::{

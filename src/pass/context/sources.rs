@@ -12,7 +12,7 @@ use super::Context;
 use crate::{
     cache::Watch,
     error::{Error, ErrorKind},
-    object::{AnyObject, Kind},
+    object::{AnyObject, Kind, Snapshot},
     source::{PollState, Source, SourceHandle},
 };
 
@@ -24,6 +24,17 @@ use crate::{
 struct SourceHandles(Mutex<HashMap<String, Arc<SourceHandle>>>);
 
 impl Context {
+    /// Asks for a reconcile as soon as `obstacle` is deleted, replaced or given other owners.
+    ///
+    /// Call this when the reconcile cannot go on because of an object that no source links to the
+    /// primary. A write that fails with [`ErrorKind::Ownership`] does so by itself.
+    ///
+    /// The object is watched by name for up to an hour, and only if the controller already watches
+    /// its kind in its namespace. One controller watches at most 256 such objects.
+    pub fn wake_when_released(&self, obstacle: &Snapshot) {
+        self.pass.wake_when_released(obstacle);
+    }
+
     /// Starts to watch `source` while the controller is running. Reads of the source's kind wait
     /// until its cache is synced.
     ///

@@ -5,7 +5,7 @@ use std::fmt;
 use kube::api::PropagationPolicy;
 use serde_json::{Map, Value};
 
-use super::Edit;
+use super::{Edit, Subresource, SubresourceMethod};
 
 /// The verb of a write, with the content that it sends.
 ///
@@ -26,6 +26,8 @@ pub enum Body {
     MergePatch(Value),
     /// Deletes the object. The policy says what the garbage collector does with its dependents.
     Delete(PropagationPolicy),
+    /// Posts or patches a subresource other than `status`, such as `eviction` or `scale`.
+    Subresource(Subresource),
 }
 
 impl Body {
@@ -38,6 +40,10 @@ impl Body {
             Self::JsonPatch(_) => "patch",
             Self::MergePatch(_) => "merge_patch",
             Self::Delete(_) => "delete",
+            Self::Subresource(subresource) => match subresource.method {
+                SubresourceMethod::Create => "create_subresource",
+                _ => "patch_subresource",
+            },
         }
     }
 
@@ -53,11 +59,20 @@ impl Body {
         matches!(self, Self::Delete(_))
     }
 
+    pub(super) fn subresource(&self) -> Option<&Subresource> {
+        match self {
+            Self::Subresource(subresource) => Some(subresource),
+            _ => None,
+        }
+    }
+
     /// Returns the object that a create, an update or an apply sends. The other verbs send none.
     pub(super) fn object_mut(&mut self) -> Option<&mut Value> {
         match self {
             Self::Create(object) | Self::Update(object) | Self::Apply(object) => Some(object),
-            Self::JsonPatch(_) | Self::MergePatch(_) | Self::Delete(_) => None,
+            Self::JsonPatch(_) | Self::MergePatch(_) | Self::Delete(_) | Self::Subresource(_) => {
+                None
+            }
         }
     }
 }

@@ -1,20 +1,20 @@
 //! The builder that a write method of `Context` returns, and what happens when it is awaited.
 
-use std::{any::Any, fmt, marker::PhantomData};
+use std::{any::Any, fmt, marker::PhantomData, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use kube::api::PropagationPolicy;
 use tracing::Instrument;
 
 use super::{
-    Body, Written,
+    Body, Takeover, Written,
     draft::{Draft, StatedKind},
     observe::observe,
     span,
 };
 use crate::{
     error::Error,
-    object::{AnyObject, Cluster, Kind},
+    object::{AnyObject, Cluster, Kind, Snapshot},
     pass::Context,
 };
 
@@ -96,6 +96,37 @@ impl<K> WriteCall<K> {
     /// [`owned`](Self::owned) alone refuses such an object.
     pub fn adopt(mut self) -> Self {
         self.draft.adopt = true;
+        self.owned()
+    }
+
+    /// Makes the primary the object's controller, and lets `judge` decide whether an object that
+    /// already exists may be written.
+    ///
+    /// Use it when you can tell your own object from a stranger's, or from a copy, by something
+    /// other than its owner. `judge` sees exactly the state that the write would change, and is
+    /// asked again if that state changes. It is not asked about an object whose controller reference
+    /// names this primary, which is always written, or an unrelated owner, which never is.
+    ///
+    /// ```
+    /// use lapstrake::{k8s_openapi::api::core::v1::Secret, prelude::*, write::Takeover};
+    ///
+    /// async fn keep(cx: Context, secret: Secret, uid_in_status: String) -> Result<()> {
+    ///     let judge = move |live: &lapstrake::Snapshot| {
+    ///         if live.uid() == uid_in_status {
+    ///             Takeover::Allow
+    ///         } else {
+    ///             Takeover::Undecided
+    ///         }
+    ///     };
+    ///     cx.apply(secret).take_over_if(judge).await?;
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn take_over_if(
+        mut self,
+        judge: impl Fn(&Snapshot) -> Takeover + Send + Sync + 'static,
+    ) -> Self {
+        self.draft.judge = Some(Arc::new(judge));
         self.owned()
     }
 

@@ -3,6 +3,7 @@
 use super::{
     Outcome, Write, Written,
     state::{Preconditions, WriteState},
+    subresource::SubresourceResponse,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -13,7 +14,7 @@ use crate::{
 pub(super) struct Sent {
     pub(super) preconditions: Preconditions,
     /// Whether the request was a patch of the object's metadata, ahead of the write itself.
-    is_preparation: bool,
+    pub(super) is_preparation: bool,
 }
 
 impl Sent {
@@ -33,10 +34,11 @@ impl Sent {
 }
 
 /// A successful response to a mutating request.
-pub(super) struct Response {
-    pub(super) object: Snapshot,
-    /// Whether the status code was 201 Created.
-    pub(super) created: bool,
+pub(super) enum Response {
+    /// The object after the request. `created` says whether the status code was 201 Created.
+    Object { object: Snapshot, created: bool },
+    /// The answer of a subresource, which does not show the object.
+    Subresource(SubresourceResponse),
 }
 
 /// What a response means for the write.
@@ -49,6 +51,8 @@ pub(super) enum Verdict {
     /// An apply was accepted, but its response shows fields that our field manager wrote by create
     /// or update. They must be handed over to the apply, which must then be sent again.
     NeedsHandover(Written),
+    /// A subresource accepted the write, and the object must be read to see the effect.
+    Accepted(SubresourceResponse),
     /// The request was refused, perhaps because the object was not as we believed.
     Stale(Error),
     /// The request failed, and reading the object again would not help.
@@ -63,7 +67,10 @@ pub(super) fn classify(
     response: Result<Response, Error>,
 ) -> Verdict {
     let written = match response {
-        Ok(response) => effect(write, state, &sent.preconditions, response),
+        Ok(Response::Object { object, created }) => {
+            effect(write, state, &sent.preconditions, object, created)
+        }
+        Ok(Response::Subresource(response)) => return Verdict::Accepted(response),
         Err(error) if may_be_stale(write, &error) => return Verdict::Stale(error),
         Err(error) => return Verdict::Failed(error),
     };
@@ -81,9 +88,9 @@ fn effect(
     write: &Write,
     state: &WriteState,
     preconditions: &Preconditions,
-    response: Response,
+    object: Snapshot,
+    created: bool,
 ) -> Written {
-    let Response { object, created } = response;
     // A delete that removes the object at once returns a `Status`, or for some kinds the object as
     // it was. Neither has a deletionTimestamp.
     if write.body().is_delete() && !object.is_terminating() {
@@ -149,8 +156,8 @@ fn may_be_stale(write: &Write, error: &Error) -> bool {
     };
     match error.kind() {
         ErrorKind::Gone | ErrorKind::AlreadyExists => true,
-        // A 404 from `/status` may mean that the object is gone or that the subresource is missing.
-        ErrorKind::UnknownKind => write.is_status(),
+        // A 404 from a subresource may mean that the object is gone or that the kind lacks it.
+        ErrorKind::UnknownKind => write.is_status() || write.body().subresource().is_some(),
         ErrorKind::Conflict => causes
             .iter()
             .all(|cause| cause.reason != "FieldManagerConflict"),
@@ -171,7 +178,7 @@ mod tests {
 
     fn accepted(write: &Write, required: Option<&str>, object: Snapshot) -> Verdict {
         let sent = Sent::write(preconditions(Some(UID), required));
-        let response = Response {
+        let response = Response::Object {
             object,
             created: false,
         };
@@ -214,7 +221,7 @@ mod tests {
     fn a_201_is_proof_without_a_precondition() {
         let write = apply();
         let sent = Sent::write(Preconditions::default());
-        let response = Response {
+        let response = Response::Object {
             object: object("6"),
             created: true,
         };
@@ -257,7 +264,7 @@ mod tests {
     fn a_preparatory_patch_does_not_end_the_write() {
         let write = apply();
         let sent = Sent::preparation(Preconditions::at(&object("5")));
-        let response = Response {
+        let response = Response::Object {
             object: object("6"),
             created: false,
         };

@@ -11,6 +11,7 @@ use super::{
     body::metadata_mut,
     edit::without_nulls,
     manager::{check_manager, patch_manager},
+    ownership::Judge,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -34,6 +35,7 @@ pub(super) struct Draft {
     pub(super) adopt: bool,
     /// The key of the annotation that marks the owner, in place of an owner reference.
     pub(super) annotation: Option<Arc<str>>,
+    pub(super) judge: Option<Arc<Judge>>,
     pub(super) force: bool,
     pub(super) manager: Option<String>,
     pub(super) options: http::Extensions,
@@ -82,6 +84,7 @@ impl Draft {
             owned: false,
             adopt: false,
             annotation: None,
+            judge: None,
             force: true,
             manager: None,
             options: http::Extensions::new(),
@@ -134,6 +137,7 @@ impl Draft {
             target.uid = primary.uid.clone();
         }
 
+        check_stated_kind(&body, &target)?;
         let required_version = version_in(&body);
         trim(&mut body, &target.kind, self.is_status);
 
@@ -141,6 +145,7 @@ impl Draft {
             primary: primary.clone(),
             adopt: self.adopt,
             annotation: self.annotation,
+            judge: self.judge,
         };
         let mut has_reference = self.owned && owner.annotation.is_none();
         let mut is_owned = self.owned;
@@ -194,7 +199,7 @@ fn version_in(body: &Body) -> Option<Version> {
         Body::Update(sent) | Body::Apply(sent) | Body::MergePatch(sent) => {
             unless_empty(sent["metadata"]["resourceVersion"].as_str())
         }
-        Body::Create(_) | Body::JsonPatch(_) | Body::Delete(_) => None,
+        Body::Create(_) | Body::JsonPatch(_) | Body::Delete(_) | Body::Subresource(_) => None,
     }
 }
 
@@ -205,9 +210,34 @@ fn choose_manager(cx: &Context, given: Option<String>, body: &Body) -> Result<Ar
     }
     let default = &cx.pass.controller.manager;
     Ok(match body {
-        Body::JsonPatch(_) | Body::MergePatch(_) => patch_manager(default),
+        Body::JsonPatch(_) | Body::MergePatch(_) | Body::Subresource(_) => patch_manager(default),
         _ => default.clone(),
     })
+}
+
+/// Refuses an object that says that it is of another kind than the one that it is written as.
+///
+/// Relabelling it would create an object of the wrong kind from whichever of its fields fit. Another
+/// API version of the same kind is accepted.
+fn check_stated_kind(body: &Body, target: &Target) -> Result<(), Error> {
+    let (Body::Create(object) | Body::Update(object) | Body::Apply(object)) = body else {
+        return Ok(());
+    };
+    let kind = &target.kind;
+    let stated = |field, default| unless_empty(object[field].as_str()).unwrap_or(default);
+    let name: &str = stated("kind", kind.name());
+    let api_version: &str = stated("apiVersion", kind.api_version());
+    // An object from a metadata-only watch has this kind, whatever it really is.
+    if kind.is(api_version, name) || name == "PartialObjectMetadata" {
+        return Ok(());
+    }
+    let cause = format!(
+        "it says that it is a {name} ({api_version}), but is written as a {} ({})",
+        kind.name(),
+        kind.api_version()
+    );
+    let error = Error::cannot(ErrorKind::Usage, body.verb(), target, cause);
+    Err(error.remedy("make the object agree with `.of_kind(..)`"))
 }
 
 /// Removes from `body` what the write must not send, and sets its `apiVersion` and `kind`.
@@ -259,6 +289,9 @@ fn validate(write: &Write, owned: bool) -> Result<(), Error> {
             "a status is neither created nor deleted",
             "leave `.status()` out",
         );
+    }
+    if write.is_status() && body.subresource().is_some() {
+        return refuse("one write goes to one subresource", "leave `.status()` out");
     }
     if write.parts().is_primary && (body.is_create() || owned) {
         return refuse(

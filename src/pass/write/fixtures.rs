@@ -129,6 +129,7 @@ pub(super) fn owned(write: Write, adopt: bool) -> Write {
         primary: primary_with(json!({})).target().clone(),
         adopt,
         annotation: None,
+        judge: None,
     };
     with(write, |parts| parts.owner = Some(owner))
 }

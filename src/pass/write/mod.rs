@@ -8,6 +8,8 @@
 //! | `patch(&object, closure)` | JSON patch | The latest state of the object |
 //! | `merge_patch(&object, json)` | JSON merge patch | The object |
 //! | `delete(&object)` | DELETE | The object |
+//! | `scale`, `resize`, `patch_subresource` | Patch | A subresource of the object |
+//! | `create_subresource` | POST | A subresource of the object |
 //!
 //! Each call returns a [`WriteCall`], which takes options and is then awaited. Awaiting it sends
 //! one [`Write`] through the layers and on to the API server, and the result is a [`Written`]. A
@@ -42,6 +44,7 @@ mod record;
 mod send;
 mod span;
 mod state;
+mod subresource;
 mod wire;
 mod written;
 
@@ -62,9 +65,12 @@ pub(crate) use log::WriteLog;
 pub(crate) use manager::check_manager;
 use observe::Known;
 use ownership::DesiredOwner;
+pub use ownership::Takeover;
 pub use receipt::{Certainty, Receipt};
 pub(crate) use send::perform;
 pub use span::ending;
+pub(crate) use subresource::{EVICTION, RESIZE, SCALE, SubresourceMethod};
+pub use subresource::{Eviction, Subresource};
 pub use written::{Outcome, Written};
 
 /// The service through which a reconcile's writes reach the API server.
@@ -177,7 +183,7 @@ impl Write {
             return None;
         }
         let has_owner = match &parts.owner {
-            Some(owner) => owner.controls(live),
+            Some(owner) => owner.is_named_by(live),
             None => true,
         };
         let has_version = match &parts.required_version {
@@ -248,6 +254,7 @@ impl Write {
             (Body::Apply(_), true) => "apply the status of",
             (Body::JsonPatch(_) | Body::MergePatch(_), true) => "patch the status of",
             (Body::JsonPatch(_) | Body::MergePatch(_), false) => "patch",
+            (Body::Subresource(subresource), _) => subresource.operation(),
             (body, _) => body.verb(),
         }
     }

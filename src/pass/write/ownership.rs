@@ -22,6 +22,23 @@ pub(super) struct DesiredOwner {
     pub(super) adopt: bool,
     /// The key of the annotation that marks the owner, in place of an owner reference.
     pub(super) annotation: Option<Arc<str>>,
+    /// The caller's own test of whether an existing object may be written.
+    pub(super) judge: Option<Arc<Judge>>,
+}
+
+pub(super) type Judge = dyn Fn(&Snapshot) -> Takeover + Send + Sync;
+
+/// Whether a write that sets an owner may go to an existing object, as the function given to
+/// [`WriteCall::take_over_if`](super::WriteCall::take_over_if) decides it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Takeover {
+    /// The caller has proof that the object is the primary's, whatever its annotations say.
+    Allow,
+    /// The write fails with [`ErrorKind::Ownership`], and with this text as the cause.
+    Refuse(String),
+    /// The rules of [`owned`](super::WriteCall::owned) and [`adopt`](super::WriteCall::adopt) decide.
+    Undecided,
 }
 
 /// The reason why a write that sets an owner may change an existing object.
@@ -29,6 +46,9 @@ pub(super) struct DesiredOwner {
 pub(super) enum Ownership {
     /// The primary is the object's controller already.
     Held,
+    /// The primary is the object's controller, but the reference names another API version of its
+    /// kind. Once the CRD drops that version, the garbage collector cannot resolve the reference.
+    Outdated,
     /// The object has no controller, and the caller has asked to adopt it.
     Adopting,
     /// The object's controller has the kind and name of the primary but another uid, so it is an
@@ -39,6 +59,8 @@ pub(super) enum Ownership {
 /// Whom an object names as its controller.
 enum Holder {
     Primary,
+    /// The primary, under another API version of its kind.
+    PrimaryAtOtherVersion,
     /// An object with the kind and name of the primary, but with another uid.
     Predecessor,
     /// Some other object, which the text describes.
@@ -71,8 +93,9 @@ impl DesiredOwner {
         Err(write.error(ErrorKind::Ownership, cause).remedy(remedy))
     }
 
-    /// Returns `true` if `live` names the primary, by its uid, as its controller.
-    pub(super) fn controls(&self, live: &Snapshot) -> bool {
+    /// Returns `true` if `live` names the primary as its controller, by its uid and by the current
+    /// API version of its kind.
+    pub(super) fn is_named_by(&self, live: &Snapshot) -> bool {
         matches!(self.holder(live), Holder::Primary)
     }
 
@@ -82,8 +105,16 @@ impl DesiredOwner {
             let error = write.error(ErrorKind::Ownership, cause);
             Err(error.remedy(remedy))
         };
-        match self.holder(live) {
+        let holder = self.holder(live);
+        let is_allowed = match self.ask_judge(live, &holder) {
+            Takeover::Allow => true,
+            Takeover::Undecided => false,
+            Takeover::Refuse(cause) => return Err(write.error(ErrorKind::Ownership, cause)),
+        };
+        match holder {
             Holder::Primary => Ok(Ownership::Held),
+            Holder::PrimaryAtOtherVersion => Ok(Ownership::Outdated),
+            Holder::Nobody | Holder::Other(_) if is_allowed => Ok(Ownership::Adopting),
             Holder::Nobody if self.adopt => Ok(Ownership::Adopting),
             Holder::Nobody => refuse(
                 "it exists and has no controller",
@@ -102,22 +133,40 @@ impl DesiredOwner {
         }
     }
 
+    /// Asks the caller about `live`, unless its controller reference leaves nothing to decide.
+    fn ask_judge(&self, live: &Snapshot, holder: &Holder) -> Takeover {
+        let has_controller = live.owners().iter().any(|owner| owner.controller);
+        match &self.judge {
+            Some(judge) if !has_controller || matches!(holder, Holder::Predecessor) => judge(live),
+            _ => Takeover::Undecided,
+        }
+    }
+
+    /// Returns `true` if a write without `.adopt()` would take `live` from a primary that may still
+    /// exist. Within one cluster a name belongs to one primary at a time. But an object in another
+    /// cluster may belong to a primary of the same name in a third.
+    pub(super) fn succeeds_without_proof(&self, live: &Snapshot) -> bool {
+        live.target().kind.cluster().is_some()
+            && !self.adopt
+            && self.judge.is_none()
+            && matches!(self.holder(live), Holder::Predecessor)
+    }
+
     /// Fails with `ErrorKind::Gone` unless `found`, which the API server has just returned under
-    /// the primary's name, is the primary and has no deletionTimestamp.
+    /// the primary's name, is the primary. A primary with a deletionTimestamp may only delete.
     pub(super) fn check_primary_is_live(
         &self,
         write: &Write,
         found: Option<&Snapshot>,
     ) -> Result<(), Error> {
-        match found {
-            Some(found) if Some(found.uid()) == self.primary.uid() && !found.is_terminating() => {
-                Ok(())
-            }
-            _ => {
-                let cause = format!("its owner-to-be, {}, has been deleted", self.primary);
-                Err(write.error(ErrorKind::Gone, cause))
-            }
+        if let Some(found) = found
+            && Some(found.uid()) == self.primary.uid()
+            && (!found.is_terminating() || write.body().is_delete())
+        {
+            return Ok(());
         }
+        let cause = format!("its owner-to-be, {}, has been deleted", self.primary);
+        Err(write.error(ErrorKind::Gone, cause))
     }
 
     /// Edits `object` to name the primary as its controller, in place of any earlier primary of
@@ -148,7 +197,11 @@ impl DesiredOwner {
             };
         };
         if Some(&*controller.uid) == self.primary.uid() {
-            return Holder::Primary;
+            let is_current = controller.api_version == self.primary.kind.api_version();
+            if is_current || self.annotation.is_some() {
+                return Holder::Primary;
+            }
+            return Holder::PrimaryAtOtherVersion;
         }
         if self.annotation.is_none()
             && self.has_name(&controller.api_version, &controller.kind, &controller.name)
@@ -212,7 +265,8 @@ impl DesiredOwner {
         };
         references.retain(|reference| {
             let field = |name| reference[name].as_str().unwrap_or_default();
-            !self.has_name(field("apiVersion"), field("kind"), field("name"))
+            let has_uid = Some(field("uid")) == self.primary.uid();
+            !has_uid && !self.has_name(field("apiVersion"), field("kind"), field("name"))
         });
         references.push(json!({
             "apiVersion": self.primary.kind.api_version(),

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::{Outcome, Write, Written, classify::Sent, span, state::WriteState};
 use crate::{
-    error::Error,
+    error::{Error, ErrorKind},
     object::{Snapshot, Version},
     pass::{DryRunState, Pass, SeenGone},
 };
@@ -60,7 +60,17 @@ impl<'a> Recorder<'a> {
         state: &WriteState,
     ) -> Result<Written, Error> {
         span::record_conflicts(state.conflicts);
-        let mut written = result?;
+        let mut written = match result {
+            Ok(written) => written,
+            Err(error) => {
+                self.note_refusal(&error, state);
+                return Err(error);
+            }
+        };
+        self.warn_of_unproved_takeover(state);
+        if state.accepted.is_some() && !self.write.parts().dry_run {
+            self.pass.write_log.lock().record(&written, None, false);
+        }
         written.receipt.own_versions = mem::take(&mut self.own_versions);
         match (&self.pass.controller.dry_run, written.snapshot()) {
             (Some(dry_run), _) => self.report(dry_run, &mut written),
@@ -72,13 +82,42 @@ impl<'a> Recorder<'a> {
 
     /// Adds the write to the report of a dry run.
     fn report(&self, dry_run: &DryRunState, written: &mut Written) {
+        let primary = self.pass.object.target();
+        // A subresource's response does not show the object, so there is nothing to compare.
+        if self.write.body().subresource().is_some() {
+            dry_run.would(primary, self.write);
+            return;
+        }
         let is_same_object = |before: &&Snapshot| Some(before.uid()) == written.target().uid();
         let before = self.before.as_ref().filter(is_same_object);
-        let primary = self.pass.object.target();
         let would_change = dry_run.record(primary, self.write, before, written.snapshot());
         // The response to a dry run keeps the old resourceVersion, so it always looks unchanged.
         if would_change && written.outcome() == Outcome::Unchanged {
             written.receipt.outcome = Outcome::Changed;
+        }
+    }
+
+    /// Arranges for a reconcile as soon as another owner's object is no longer in the write's way.
+    fn note_refusal(&self, error: &Error, state: &WriteState) {
+        if error.kind() == ErrorKind::Ownership
+            && !self.write.body().is_delete()
+            && let Some(obstacle) = state.known.object()
+        {
+            self.pass.wake_when_released(obstacle);
+        }
+    }
+
+    fn warn_of_unproved_takeover(&self, state: &WriteState) {
+        if let Some(owner) = &self.write.parts().owner
+            && let Some(before) = state.known.object()
+            && owner.succeeds_without_proof(before)
+        {
+            tracing::warn!(
+                write = %self.write,
+                "took an object in another cluster from a primary with the same name and another \
+                 uid, which may still exist elsewhere; confirm this with `.adopt()`, or use a \
+                 workflow, which asks for proof"
+            );
         }
     }
 

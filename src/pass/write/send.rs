@@ -8,6 +8,7 @@ use super::{
     decide::{NextStep, decide},
     record::Recorder,
     state::{Preconditions, WriteState},
+    subresource::SubresourceResponse,
     wire,
 };
 use crate::{
@@ -61,7 +62,7 @@ async fn request_loop(
 
         // The reconcile may have ended, or the Lease expired, during an earlier request.
         pass.ensure_running(write)?;
-        let response = mutate(pass, write, call).await;
+        let response = mutate(pass, write, call, &sent).await;
 
         match classify(write, state, &sent, response) {
             Verdict::Done(written) => {
@@ -72,6 +73,7 @@ async fn request_loop(
                 recorder.response(&sent, &written);
                 state.continue_from(written);
             }
+            Verdict::Accepted(response) => state.accept(response),
             Verdict::Stale(error) => state.reject(error, sent.preconditions),
             Verdict::Failed(error) => return Err(error),
         }
@@ -84,17 +86,24 @@ async fn get(pass: &Pass, target: &Target) -> Result<Option<Snapshot>, Error> {
     Box::pin(pass.controller.cluster.get(&target.kind, &target.key)).await
 }
 
-/// Sends one mutating request, and parses the object in its response.
-async fn mutate(pass: &Pass, write: &Write, mut call: Call<'_>) -> Result<Response, Error> {
+/// Sends one mutating request, and parses its response.
+async fn mutate(
+    pass: &Pass,
+    write: &Write,
+    mut call: Call<'_>,
+    sent: &Sent,
+) -> Result<Response, Error> {
     // The watch event for this write has the same JSON as the response, and is parsed only once.
     let parse_cache = write.watches().iter().find_map(Watch::expect_response);
     let Reply { created, text } = pass.controller.cluster.send(&mut call).await?;
-    let parsed = match parse_cache {
-        Some(parse_cache) => parse_cache.parse(text),
-        None => Snapshot::parse(&write.target().kind, &text),
+    let parsed = if write.body().subresource().is_some() && !sent.is_preparation {
+        serde_json::from_str(&text).map(|body| Response::Subresource(SubresourceResponse(body)))
+    } else {
+        let object = match parse_cache {
+            Some(parse_cache) => parse_cache.parse(text),
+            None => Snapshot::parse(&write.target().kind, &text),
+        };
+        object.map(|object| Response::Object { object, created })
     };
-    match parsed {
-        Ok(object) => Ok(Response { object, created }),
-        Err(_) => Err(call.unreachable("a malformed response")),
-    }
+    parsed.map_err(|_| call.unreachable("a malformed response"))
 }

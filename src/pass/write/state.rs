@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Known, Outcome, Write, Written};
+use super::{Known, Outcome, Write, Written, subresource::SubresourceResponse};
 use crate::{
     error::Error,
     object::{Snapshot, Target, Version},
@@ -51,6 +51,8 @@ pub(super) struct WriteState {
     pub(super) owner: Option<Result<Option<Snapshot>, Error>>,
     /// The refusal of the latest mutating request, if a stale view of the object could explain it.
     pub(super) rejection: Option<Box<Rejection>>,
+    /// The response of a subresource that has accepted the write. Only a read of the object is left.
+    pub(super) accepted: Option<SubresourceResponse>,
     /// How many mutating requests have been answered.
     pub(super) tries: u32,
     /// How many of those requests ended in a [`Rejection`].
@@ -65,6 +67,7 @@ impl WriteState {
             required_version: write.parts().required_version.clone(),
             owner: None,
             rejection: None,
+            accepted: None,
             tries: 0,
             conflicts: 0,
         }
@@ -85,6 +88,14 @@ impl WriteState {
         }
         self.learn(written.snapshot);
         self.rejection = None;
+        self.tries += 1;
+    }
+
+    /// Notes that a subresource has accepted the write, so that the object is read for the result.
+    pub(super) fn accept(&mut self, response: SubresourceResponse) {
+        self.accepted = Some(response);
+        self.rejection = None;
+        self.fresh = false;
         self.tries += 1;
     }
 

@@ -8,7 +8,7 @@ use kube::api::PropagationPolicy;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
-use super::{Body, Write, normalize, state::Preconditions};
+use super::{Body, EVICTION, SubresourceMethod, Write, normalize, state::Preconditions};
 use crate::{
     api::Call,
     error::{Error, ErrorKind},
@@ -17,6 +17,7 @@ use crate::{
 
 const JSON: &str = "application/json";
 const JSON_PATCH: &str = "application/json-patch+json";
+const STRATEGIC_MERGE_PATCH: &str = "application/strategic-merge-patch+json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 
 /// Builds the request for `write`. `live` is the latest known state of the object, on which the
@@ -65,6 +66,24 @@ pub(super) fn request<'a>(
         Body::Delete(propagation) => {
             let options = delete_options(write, propagation, preconditions);
             call.sending(Method::DELETE, JSON, options.to_string().into())
+        }
+        Body::Subresource(subresource) => {
+            let mut content = Cow::Borrowed(&subresource.content);
+            // An eviction is a delete, and takes its preconditions in the options of one.
+            if subresource.name == EVICTION {
+                let uid = json!({"deleteOptions": {"preconditions": {"uid": preconditions.uid}}});
+                json_patch::merge(content.to_mut(), &uid);
+            }
+            let (method, media_type) = match subresource.method {
+                SubresourceMethod::Create => (Method::POST, JSON),
+                SubresourceMethod::MergePatch => (Method::PATCH, MERGE_PATCH),
+                SubresourceMethod::StrategicMergePatch => (Method::PATCH, STRATEGIC_MERGE_PATCH),
+            };
+            call.subresource(Some(subresource.name)).sending(
+                method,
+                media_type,
+                encode(&content)?.into(),
+            )
         }
     })
 }

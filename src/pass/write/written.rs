@@ -2,7 +2,9 @@
 
 use std::{marker::PhantomData, sync::Arc};
 
-use super::Receipt;
+use serde_json::Value;
+
+use super::{Receipt, subresource::SubresourceResponse};
 use crate::{
     error::{Error, ErrorKind},
     object::{AnyObject, Snapshot, Target, Version},
@@ -47,6 +49,7 @@ impl Outcome {
 pub struct Written<K = ()> {
     pub(super) receipt: Receipt,
     pub(super) snapshot: Option<Snapshot>,
+    pub(super) response: Option<SubresourceResponse>,
     object: PhantomData<fn() -> K>,
 }
 
@@ -74,6 +77,7 @@ impl Written {
                 own_versions: Vec::new(),
             },
             snapshot: None,
+            response: None,
             object: PhantomData,
         }
     }
@@ -82,6 +86,7 @@ impl Written {
         Written {
             receipt: self.receipt,
             snapshot: self.snapshot,
+            response: self.response,
             object: PhantomData,
         }
     }
@@ -120,6 +125,12 @@ impl<K> Written<K> {
     /// first have to patch the object's `managedFields` or `ownerReferences`.
     pub fn own_versions(&self) -> &[Version] {
         &self.receipt.own_versions
+    }
+
+    /// Returns the body of the response to a write to a subresource, such as a `Scale` or a
+    /// `TokenRequest`. Other writes have none, because their response is the object itself.
+    pub fn response(&self) -> Option<&Value> {
+        self.response.as_ref().map(|response| &*response.0)
     }
 
     /// Returns the receipt with which a layer can recognise the watch event of this write.

@@ -6,9 +6,10 @@ mod tests;
 use serde_json::Value;
 
 use super::{
-    Body, DesiredOwner, Known, Outcome, Write, Written, handover,
+    Body, DesiredOwner, EVICTION, Known, Outcome, SubresourceMethod, Write, Written, handover,
     ownership::Ownership,
     state::{Preconditions, Rejection, WriteState},
+    subresource::SubresourceResponse,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -41,6 +42,12 @@ pub(super) enum NextStep {
 
 /// Picks the next step of `write` from what its requests have shown so far.
 pub(super) fn decide(write: &Write, state: &WriteState) -> NextStep {
+    if let Some(response) = &state.accepted {
+        if !state.fresh {
+            return NextStep::GetObject;
+        }
+        return NextStep::Finish(Ok(subresource_result(write, state, response)));
+    }
     if let Some(rejection) = &state.rejection {
         if !state.fresh {
             return NextStep::GetObject;
@@ -70,6 +77,28 @@ pub(super) fn decide(write: &Write, state: &WriteState) -> NextStep {
     }
 }
 
+/// Builds the result of a write to a subresource from the object as it was read afterwards.
+///
+/// Other writers may have acted between the write and that read, so no resourceVersion is proved
+/// to be ours, and a missing object counts as our deletion only after an eviction.
+fn subresource_result(
+    write: &Write,
+    state: &WriteState,
+    response: &SubresourceResponse,
+) -> Written {
+    let is_eviction = write
+        .body()
+        .subresource()
+        .is_some_and(|sent| sent.name == EVICTION);
+    let mut written = match state.known.object() {
+        Some(live) if write.is_meant_for(live) => Written::present(Outcome::Changed, live.clone()),
+        _ if is_eviction => state.gone(write, Outcome::Deleted, None),
+        _ => state.gone(write, Outcome::Changed, None),
+    };
+    written.response = Some(response.clone());
+    written
+}
+
 /// Returns `true` if the object, read again after a rejection, differs from what the rejected
 /// request assumed. If it does not, sending the request again would get the same refusal.
 fn was_race(rejection: &Rejection, now: &Known) -> bool {
@@ -89,6 +118,11 @@ fn final_error(write: &Write, rejection: &Rejection) -> Error {
         return write
             .error(ErrorKind::NoStatus, "its kind has no status subresource")
             .remedy("add `subresources: {status: {}}` to the CRD, or write the object itself");
+    }
+    if is_not_found && let Some(subresource) = write.body().subresource() {
+        let cause = format!("its kind has no subresource {:?}", subresource.name);
+        let error = write.error(ErrorKind::Usage, cause);
+        return error.remedy("check the name, and for a custom resource the CRD's `subresources`");
     }
     rejection.error.duplicate()
 }
@@ -153,7 +187,7 @@ fn plan_for_existing(
 
     let preconditions = if state.required_version.is_some() || adds_version(write, state) {
         Preconditions::at(live)
-    } else if write.body().is_delete() {
+    } else if write.body().is_delete() || write.body().subresource().is_some() {
         Preconditions {
             version: None,
             ..Preconditions::at(live)
@@ -172,13 +206,15 @@ fn plan_ownership(
     live: &Snapshot,
 ) -> Result<Option<NextStep>, Error> {
     let ownership = owner.check(write, live)?;
-    if ownership == Ownership::Held || write.body().is_delete() {
+    let is_delete = write.body().is_delete();
+    if ownership == Ownership::Held || (is_delete && ownership != Ownership::Succeeding) {
         return Ok(None);
     }
 
     // The cache may not know yet that the primary has been deleted. In that case the object's
     // controller is the primary's successor, or the deletion has orphaned the object on purpose.
     match &state.owner {
+        _ if ownership == Ownership::Outdated => {}
         None => return Ok(Some(NextStep::GetOwner)),
         Some(Err(error)) => return Err(error.duplicate()),
         Some(Ok(found)) => owner.check_primary_is_live(write, found.as_ref())?,
@@ -189,10 +225,10 @@ fn plan_ownership(
         Body::Update(_) => true,
         // Owner references are keyed by uid. An apply would add ours beside that of the deleted
         // primary, which it cannot remove if another field manager owns it.
-        Body::Apply(_) => ownership == Ownership::Adopting || owner.annotation.is_some(),
+        Body::Apply(_) => ownership != Ownership::Succeeding || owner.annotation.is_some(),
         _ => false,
     };
-    if write_sets_owner {
+    if write_sets_owner || is_delete {
         return Ok(None);
     }
     let mut wanted = live.decode()?;
@@ -214,6 +250,11 @@ fn adds_version(write: &Write, state: &WriteState) -> bool {
     // The owner was checked, or the body was built, for one particular state of the object.
     if parts.owner.is_some() || parts.rebuild.is_some() {
         return true;
+    }
+    // Some subresources that are patched ignore a wrong uid. Those that are posted to check the uid,
+    // and a write to either kind can never prove its echo.
+    if let Some(subresource) = write.body().subresource() {
+        return subresource.method != SubresourceMethod::Create;
     }
     if parts.seeks_proof && state.conflicts < CONFLICTS_FOR_PROOF {
         return true;
@@ -240,7 +281,8 @@ fn needs_full_object(write: &Write, live: &Snapshot) -> bool {
         _ => false,
     };
     let owner = parts.owner.as_ref();
-    builds_on_content || owner.is_some_and(|owner| !owner.controls(live))
+    builds_on_content
+        || owner.is_some_and(|owner| owner.judge.is_some() || !owner.is_named_by(live))
 }
 
 /// Returns `true` if the caller's own preconditions make the write safe without reading the object.
@@ -252,7 +294,7 @@ fn can_send_unread(write: &Write, state: &WriteState) -> bool {
     let has_uid = parts.target.uid.is_some();
     let has_version = state.required_version.is_some();
     match write.body() {
-        Body::JsonPatch(_) => false,
+        Body::JsonPatch(_) | Body::Subresource(_) => false,
         Body::Delete(_) => has_uid,
         // An apply that has a stale resourceVersion and no uid would re-create a deleted object.
         Body::Apply(_) if has_version => has_uid,

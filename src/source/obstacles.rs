@@ -1,0 +1,117 @@
+//! Watches single objects that belong to someone else and stand in a primary's way.
+//!
+//! No source links such an object to the primary, and a filtered cache may not hold it at all.
+//! Without a watch of its own, its removal would go unnoticed until the primary's next retry.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use tokio::{sync::Semaphore, time::timeout};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    cache::{Change, Registry, Scope, Subscriber},
+    object::{Key, Snapshot, escape},
+    queue::{Lane, SharedQueue, Trigger},
+};
+
+/// One controller watches at most this many obstacles. Other primaries wait for their retries.
+const MAX_WATCHES: usize = 256;
+
+/// A watch ends after this long, in case the primary no longer wants the name. If it still does, its
+/// next retry starts another watch.
+const LIFETIME: Duration = Duration::from_secs(3600);
+
+/// Starts the watches on one controller's obstacles.
+pub(crate) struct Obstacles {
+    registry: Arc<Registry>,
+    queue: Weak<SharedQueue>,
+    room: Arc<Semaphore>,
+}
+
+impl Obstacles {
+    pub(crate) fn new(registry: Arc<Registry>, queue: &Arc<SharedQueue>) -> Self {
+        Self {
+            registry,
+            queue: Arc::downgrade(queue),
+            room: Arc::new(Semaphore::new(MAX_WATCHES)),
+        }
+    }
+
+    /// Triggers `primary` once, as soon as `obstacle` is deleted, replaced or given other owners.
+    /// Dropping the returned handle ends the watch. Returns `None` if there is no room for it.
+    pub(crate) fn watch(&self, obstacle: &Snapshot, primary: Key) -> Option<AbortOnDropHandle<()>> {
+        let permit = self.room.clone().try_acquire_owned().ok()?;
+        let key = obstacle.key();
+        let scope = Scope {
+            namespace: key.namespace().map(Into::into),
+            fields: format!("metadata.name={}", escape(key.name()))
+                .parse()
+                .ok()?,
+            metadata_only: true,
+            ..Scope::all(obstacle.target().kind().clone())
+        };
+        let running = self.registry.acquire(&scope);
+        let sentinel = Arc::new(Sentinel {
+            obstacle: obstacle.reduced(None),
+            released: CancellationToken::new(),
+        });
+        let queue = self.queue.clone();
+        let task = tokio::spawn(async move {
+            let _permit = permit;
+            running.watch.join(sentinel.clone());
+            let is_released = timeout(LIFETIME, sentinel.released.cancelled())
+                .await
+                .is_ok();
+            running.watch.leave(&*sentinel);
+            if is_released && let Some(queue) = queue.upgrade() {
+                queue.update(|queue, now| {
+                    queue.trigger(&primary, Trigger::External, Lane::Fresh, now)
+                });
+            }
+        });
+        Some(AbortOnDropHandle::new(task))
+    }
+}
+
+/// Compares each state that the watch delivers with the state in which the obstacle was found.
+struct Sentinel {
+    obstacle: Snapshot,
+    released: CancellationToken,
+}
+
+impl Sentinel {
+    /// Other changes are ignored, because the object's owner may be writing it all the time.
+    fn compare(&self, now: Option<&Snapshot>) {
+        let is_unchanged = now.is_some_and(|now| {
+            let owners_now = now.owners().iter().map(|owner| &owner.uid);
+            let owners_then = self.obstacle.owners().iter().map(|owner| &owner.uid);
+            now.uid() == self.obstacle.uid()
+                && now.is_terminating() == self.obstacle.is_terminating()
+                && owners_now.eq(owners_then)
+        });
+        if !is_unchanged {
+            self.released.cancel();
+        }
+    }
+}
+
+impl Subscriber for Sentinel {
+    fn listed(&self, objects: &[Snapshot]) {
+        self.compare(objects.first());
+    }
+
+    fn changed(&self, change: &Change, _: Option<&Snapshot>) {
+        self.compare(change.new.as_ref());
+    }
+
+    fn changes_unknown(&self) {
+        self.released.cancel();
+    }
+
+    fn recovered(&self) {}
+
+    fn status_changed(&self) {}
+}
