@@ -7,11 +7,12 @@ use lapstrake::{AnyObject, Context, Key, Kind, Object, Result, Source};
 
 use super::{
     After, Desired, External, Found, NodeBuilder, WorkflowLayer,
-    node::{Id, Value, Values},
-    objects::{Objects, WriteMethod},
+    node::{Edge, Id, Value, Values},
+    objects::Objects,
     resources::{ONLY_MEMBER, Resources},
     spec::{NodeSpec, Role},
     work::{Work, WorkOutput, work_fn},
+    write::WriteMethod,
 };
 
 /// Each of these methods adds a node. The node's `name` must be unique, and is stored in the
@@ -25,13 +26,13 @@ impl<K: Object> WorkflowLayer<K> {
     /// each object with the primary as its owner, the label [`MANAGED_BY`](lapstrake::MANAGED_BY),
     /// and the node's name in the annotation `lapstrake.dev/node`.
     ///
-    /// The node overwrites an existing object only if it belongs to this primary, or belonged to an
-    /// earlier primary with the same name. [`adopt`](NodeBuilder::adopt) also allows an object that
-    /// has no controller.
+    /// The node overwrites an existing object only if it belongs to this primary, or was written
+    /// under the same name for an earlier primary with the same name, as after a restore.
+    /// [`adopt`](NodeBuilder::adopt) also allows any other object that has no controller.
     ///
     /// The node **deletes** an object that it wrote earlier and that `desired` no longer returns.
-    /// It first checks that no other node has asked for the object in this reconcile, and that the
-    /// object still belongs to the primary.
+    /// It first checks that no other node has asked for the object in this reconcile, that the
+    /// object still belongs to the primary, and that it is not a copy that someone else has made.
     pub fn apply<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
         &mut self,
         name: impl Into<String>,
@@ -46,6 +47,9 @@ impl<K: Object> WorkflowLayer<K> {
     ///
     /// The node marks its objects, checks their owner and **deletes** them by the same rules as an
     /// [`apply`](Self::apply) node. In particular, renaming an object deletes the old object.
+    ///
+    /// An object that is deleted is created again. For a Job that must not run twice, use
+    /// [`run_once`](Self::run_once).
     pub fn create_once<A: After, T: AnyObject, V: Send + Sync + 'static, D: Desired<T, V>>(
         &mut self,
         name: impl Into<String>,
@@ -138,8 +142,11 @@ impl<K: Object> WorkflowLayer<K> {
     /// [`poll_every`](NodeBuilder::poll_every).
     ///
     /// The node **deletes** the resource when the primary is deleted or the node is no longer
-    /// wanted. It first checks that the state object does not belong to an earlier primary with the
-    /// same name, and it deletes only a resource that [`External::fetch`] returns.
+    /// wanted. It first checks that the state object was written for this primary's uid, and it
+    /// deletes only a resource that [`External::fetch`] returns.
+    ///
+    /// A copied or restored state object fails the node, because another primary may be using its
+    /// resource. The `Ready` condition says how to take the resource over, or to get a new one.
     pub fn external<A: After, E: External>(
         &mut self,
         name: impl Into<String>,
@@ -215,7 +222,7 @@ impl<K: Object> WorkflowLayer<K> {
     fn add_reading_node<T: AnyObject, V>(
         &mut self,
         name: String,
-        parents: Vec<Id>,
+        parents: Vec<Edge>,
         source: Source<T>,
         work: impl Work<K>,
     ) -> NodeBuilder<'_, K, V> {
@@ -225,10 +232,10 @@ impl<K: Object> WorkflowLayer<K> {
         builder
     }
 
-    fn add_node<V>(
+    pub(super) fn add_node<V>(
         &mut self,
         name: String,
-        parents: Vec<Id>,
+        parents: Vec<Edge>,
         role: Role,
         work: impl Work<K>,
     ) -> NodeBuilder<'_, K, V> {
@@ -239,7 +246,7 @@ impl<K: Object> WorkflowLayer<K> {
 }
 
 /// Returns the values of a node's parents, in the form in which the user's function takes them.
-fn parent_values<A: After>(after: &A, values: &Values) -> Result<A::Given> {
+pub(super) fn parent_values<A: After>(after: &A, values: &Values) -> Result<A::Given> {
     after
         .values(values)
         .ok_or_else(|| "a node that it comes after has given no value".into())

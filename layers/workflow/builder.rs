@@ -121,6 +121,9 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     /// While `holds` returns false, the workflow **deletes** the dependents of this node and of
     /// every active node after it. A node's dependents are deleted only once those of the nodes
     /// after it are gone. If you call this method several times, every condition must hold.
+    ///
+    /// A later node is spared if it comes after this one through [`Node::optional`], or if it has
+    /// [`retain`](Self::retain).
     pub fn only_if(self, holds: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
         self.spec.only_if.push(Arc::new(holds));
         self
@@ -130,7 +133,9 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     ///
     /// The workflow leaves an inactive node's own dependents as they are, but **deletes** those of
     /// every active node after it. If you call this method several times, every condition must
-    /// hold.
+    /// hold. A later node is spared if it comes after this one through [`Node::optional`], or if it
+    /// has [`retain`](Self::retain). For work that is needed only once, use
+    /// [`run_once`](super::WorkflowLayer::run_once) and not a condition.
     ///
     /// The node's kind is watched only while the node is active for some primary, so the API server
     /// need not serve the kind at other times.
@@ -166,6 +171,37 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
             self.spec.faults.push(fault.into());
         }
         self.spec.poll_every = Some(period);
+        self
+    }
+
+    /// Makes the node never delete its dependents, whether it is switched off, stops asking for them,
+    /// or its primary is deleted. Use it for volume claims, passwords and databases.
+    ///
+    /// The node's objects name their primary in annotations and have no ownerReference, so the
+    /// garbage collector leaves them alone too. A new primary with the same name takes them over.
+    /// The node's RBAC permissions do not include `delete`.
+    ///
+    /// An external resource is left in place, and its id is given in an Event when the primary is
+    /// deleted.
+    pub fn retain(self) -> Self {
+        self.only_for(&[Role::Write, Role::External], "retain", |spec| {
+            spec.retain = true
+        })
+    }
+
+    /// Makes a [`run_once`](super::WorkflowLayer::run_once) or
+    /// [`step_once`](super::WorkflowLayer::step_once) node run once for each value that `key`
+    /// returns, such as a schema version.
+    ///
+    /// Returning to an earlier key does not run the work again. The last 500 keys are remembered,
+    /// and a key that is longer than 256 bytes fails the node.
+    pub fn keyed_by<T: fmt::Display>(self, key: impl Fn(&K) -> T + Send + Sync + 'static) -> Self {
+        if self.spec.runs_once {
+            self.spec.keyed_by = Some(Arc::new(move |primary| key(primary).to_string()));
+        } else {
+            let fault = "`keyed_by` is only for `run_once` and `step_once`";
+            self.spec.faults.push(fault.into());
+        }
         self
     }
 

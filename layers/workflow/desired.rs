@@ -13,9 +13,13 @@ use lapstrake::{AnyObject, BoxError, Context, Result};
 /// |---|---|
 /// | `T`, `Result<T, E>` or [`compute(..)`](compute) | `T` |
 /// | `Vec<T>`, `Result<Vec<T>, E>` or [`compute_all(..)`](compute_all) | `Vec<T>` |
+/// | `Option<T>` or `Result<Option<T>, E>` | `Option<T>` |
+///
+/// A node that returns `None` **deletes** the object that it wrote before. It is still ready, so the
+/// nodes after it go on.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say what objects a node wants",
-    note = "return a Kubernetes object, a `Vec` of them, or a `Result` of either; \
+    note = "return a Kubernetes object, an `Option` or `Vec` of them, or a `Result` of those; \
             for async code, use `compute`"
 )]
 pub trait Desired<T, V>: Wished<T, V> {}
@@ -141,6 +145,30 @@ impl<T: AnyObject> Wished<T, T> for Computed<T, T> {
 
     fn to_value(mut objects: Vec<T>) -> Option<T> {
         objects.pop()
+    }
+}
+
+impl<T: AnyObject> Wished<T, Option<T>> for Option<T> {
+    const IS_SET: bool = false;
+
+    fn into_state(self) -> DesiredState<T> {
+        DesiredState::Known(Ok(Vec::from_iter(self)))
+    }
+
+    fn to_value(mut objects: Vec<T>) -> Option<Option<T>> {
+        Some(objects.pop())
+    }
+}
+
+impl<T: AnyObject, E: Into<BoxError>> Wished<T, Option<T>> for Result<Option<T>, E> {
+    const IS_SET: bool = false;
+
+    fn into_state(self) -> DesiredState<T> {
+        DesiredState::Known(self.map(Vec::from_iter).map_err(Into::into))
+    }
+
+    fn to_value(mut objects: Vec<T>) -> Option<Option<T>> {
+        Some(objects.pop())
     }
 }
 

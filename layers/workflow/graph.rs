@@ -23,7 +23,7 @@ pub(super) struct Graph<K> {
     /// The layer's ordering rules, watches, RBAC permissions and configuration errors.
     pub(super) declaration: Declaration,
     /// Whether the workflow keeps state in ConfigMaps, which it does if the garbage collector
-    /// cannot reach some node's dependents.
+    /// cannot reach some node's dependents, or if a node runs only once.
     pub(super) keeps_state: bool,
 }
 
@@ -40,8 +40,7 @@ impl<K: Object> Graph<K> {
 
         let mut shape = Shape::default();
         for node in &nodes {
-            let parents = node.after.iter().map(|parent| parent.index).collect();
-            shape.push(node.name.clone(), node.id, parents);
+            shape.push(node.name.clone(), node.id, &node.after);
         }
 
         // If a node is deleted in order, the dependents of its children must be gone first. The
@@ -77,7 +76,7 @@ fn validate<K>(nodes: &mut [NodeSpec<K>]) {
         // A parent from another workflow is dropped, since its index may be out of bounds here.
         let parent_count = node.after.len();
         node.after
-            .retain(|parent| ids.get(parent.index) == Some(parent));
+            .retain(|edge| ids.get(edge.parent.index) == Some(&edge.parent));
         if node.after.len() < parent_count {
             let fault = "it comes after a node of another workflow";
             node.faults.push(fault.into());
@@ -106,7 +105,13 @@ fn declare<K>(nodes: &[NodeSpec<K>], primary: &Kind) -> Declaration {
         declaration = declaration.needs_above(finalizer::NAME, harm);
     }
 
-    let sets_owners = |node: &NodeSpec<K>| matches!(node.role, Role::Write | Role::External);
+    if let Some(node) = nodes.iter().find(|node| node.needs_state()) {
+        let harm = format!("nothing would release the state objects of {:?}", node.name);
+        declaration = declaration.needs_above(finalizer::NAME, harm);
+    }
+
+    let sets_owners =
+        |node: &NodeSpec<K>| matches!(node.role, Role::Write | Role::External) || node.runs_once;
     if nodes.iter().any(sets_owners) {
         // Our ownerReferences set `blockOwnerDeletion`. Clusters with the admission plugin
         // `OwnerReferencesPermissionEnforcement` allow that only with this RBAC permission.

@@ -1,20 +1,31 @@
 //! Marks objects as written by a workflow node, and finds them again by those marks.
 //!
-//! An object has three marks: the `managed-by` label, the node's name in an annotation, and the
-//! primary's uid in an ownerReference or in owner annotations.
+//! An object has the `managed-by` label, annotations with its node's name and its origin, and the
+//! primary's uid in an ownerReference or in owner annotations. All of these can be copied, so the
+//! `proof` module decides whether an object that has them is really the node's.
 
 use std::collections::HashSet;
 
 use kube::{ResourceExt, api::DynamicObject};
 use lapstrake::{
-    AnyObject, Error, Key, Kind, MANAGED_BY, Object, Snapshot, read::GetCall, write::WriteCall,
+    AnyObject, Error, Key, Kind, MANAGED_BY, Object, Snapshot,
+    read::GetCall,
+    write::{Takeover, WriteCall},
 };
 
 use super::super::own_events::{Mode, OwnEventsExt};
-use super::{spec::Namespaces, work::Job};
+use super::{
+    proof::{self, ORIGIN_ANNOTATION},
+    spec::Namespaces,
+    work::Job,
+};
 
 /// The annotation that holds the name of the node that wrote an object.
 pub(super) const NODE_ANNOTATION: &str = "lapstrake.dev/node";
+
+/// The annotation on an object of a node with `retain`. It keeps the object from being pruned even
+/// after a later version of the operator has dropped that node.
+pub(super) const RETAIN_ANNOTATION: &str = "lapstrake.dev/retain";
 
 /// A desired object that has been validated and carries its node's label and annotation.
 pub(super) struct MarkedObject<T> {
@@ -35,7 +46,7 @@ impl<'a, K: Object> Job<'a, K> {
     }
 
     /// Checks the names and namespaces of the node's desired objects, and gives each object the
-    /// `managed-by` label and the node's name. Any value that the user set for those is replaced.
+    /// node's label and annotations. Any value that the user set for those is replaced.
     pub(super) fn validate_and_mark<T: AnyObject>(
         self,
         objects: Vec<T>,
@@ -54,9 +65,12 @@ impl<'a, K: Object> Job<'a, K> {
             object
                 .labels_mut()
                 .insert(MANAGED_BY.into(), self.cx().field_manager().into());
-            object
-                .annotations_mut()
-                .insert(NODE_ANNOTATION.into(), self.node.name.clone());
+            for (name, value) in self.annotations(&key) {
+                match value {
+                    Some(value) => object.annotations_mut().insert(name.into(), value),
+                    None => object.annotations_mut().remove(name),
+                };
+            }
             // A desired object that was copied from another object may still have that object's
             // uid and resourceVersion, which would become preconditions of our write.
             object.meta_mut().uid = None;
@@ -64,6 +78,18 @@ impl<'a, K: Object> Job<'a, K> {
             marked.push(MarkedObject { key, object });
         }
         Ok(marked)
+    }
+
+    /// Returns the annotations that the node's object `key` must have, or with `None` must not have.
+    pub(super) fn annotations(self, key: &Key) -> [(&'static str, Option<String>); 3] {
+        [
+            (NODE_ANNOTATION, Some(self.node.name.clone())),
+            (
+                ORIGIN_ANNOTATION,
+                Some(proof::origin(key, self.cx().primary())),
+            ),
+            (RETAIN_ANNOTATION, self.node.retain.then(|| "true".into())),
+        ]
     }
 
     /// Returns the name and namespace of a desired object. Fails if either is missing, or if the
@@ -109,23 +135,22 @@ impl<'a, K: Object> Job<'a, K> {
 
     /// Makes `call` set the primary as its object's owner, and check the existing owner first.
     ///
-    /// An existing object is changed or deleted only if it belongs to the primary or to an earlier
-    /// primary with the same name, or if it has no controller and `adopt` is true. Otherwise the
-    /// call fails with `ErrorKind::Ownership`. The request carries a resourceVersion precondition,
-    /// so the owner cannot change between the check and the write.
+    /// `judge` decides about an existing object whose controller reference does not settle the
+    /// matter, and a refusal fails the call with `ErrorKind::Ownership`. The request carries a
+    /// resourceVersion precondition, so the object cannot change between the check and the write.
     pub(super) fn with_owner_check<T: 'static>(
         self,
         call: WriteCall<T>,
-        adopt: bool,
+        judge: impl Fn(&Snapshot) -> Takeover + Send + Sync + 'static,
     ) -> Result<WriteCall<T>, Error> {
         let mut call = call
             .of_kind(self.kind()?)
             .mode(Mode::MatchAndFilter)
-            .owned();
+            .take_over_if(judge);
         if let Some(key) = &self.node.owner_annotation {
             call = call.owned_by_annotation(key);
         }
-        if adopt {
+        if self.node.adopt {
             call = call.adopt();
         }
         Ok(call)
@@ -169,14 +194,22 @@ impl<'a, K: Object> Job<'a, K> {
         }
     }
 
-    /// Returns `true` if `object` has the primary's uid as its owner, this node's name and our
-    /// `managed-by` label.
-    pub(super) fn is_marked(self, object: &DynamicObject) -> bool {
-        self.writer_of(object) == Some(&self.node.name)
-            && object
-                .labels()
-                .get(MANAGED_BY)
-                .is_some_and(|manager| manager == self.cx().field_manager())
+    /// Returns `true` if the object `key` has every mark that this node would give it today.
+    pub(super) fn is_marked(self, key: &Key, object: &DynamicObject) -> bool {
+        let primary = self.cx().primary();
+        let has_label =
+            object.labels().get(MANAGED_BY).map(String::as_str) == Some(self.cx().field_manager());
+        let has_annotations = self
+            .annotations(key)
+            .iter()
+            .all(|(name, value)| object.annotations().get(*name) == value.as_ref());
+        // The garbage collector cannot resolve a reference to an API version that has been dropped.
+        let has_outdated_reference = object.owner_references().iter().any(|owner| {
+            Some(&*owner.uid) == primary.uid()
+                && owner.controller == Some(true)
+                && owner.api_version != primary.kind().api_version()
+        });
+        self.writer_of(object).is_some() && has_label && has_annotations && !has_outdated_reference
     }
 
     /// Prepares a read of one object of the node's kind, which by default uses the cache.

@@ -20,8 +20,9 @@ pub(super) fn draw<K>(nodes: &[NodeSpec<K>]) -> String {
         if node.if_installed || !node.only_if.is_empty() || !node.active_if.is_empty() {
             _ = writeln!(text, "    style n{index} stroke-dasharray: 4");
         }
-        for parent in &node.after {
-            _ = writeln!(text, "    n{} --> n{index}", parent.index);
+        for edge in &node.after {
+            let arrow = if edge.is_optional { "-.->" } else { "-->" };
+            _ = writeln!(text, "    n{} {arrow} n{index}", edge.parent.index);
         }
     }
     text

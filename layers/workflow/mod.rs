@@ -57,8 +57,11 @@ mod graph;
 mod marks;
 mod mermaid;
 mod node;
+mod notices;
 mod objects;
+mod once;
 mod order;
+mod proof;
 mod prune;
 pub mod ready;
 mod record;
@@ -67,7 +70,9 @@ mod resources;
 mod run;
 mod spec;
 mod state;
+mod stored;
 mod work;
+mod write;
 
 use std::{
     fmt,
@@ -85,7 +90,7 @@ use lapstrake::{
     Action, BoxError, Context, Error, ErrorKind, Next, Object, PassFuture, Phase, Request, Result,
     Stack, error_chain,
 };
-pub use node::{After, Node};
+pub use node::{After, Node, Optional};
 pub use ready::Readiness;
 pub use report::{Failures, NodeOutcome, Report};
 use spec::NodeSpec;
@@ -110,12 +115,15 @@ const FALLBACK_REQUEUE: Duration = Duration::from_secs(60);
 /// | [`read`](Self::read) | The object |
 /// | [`read_all`](Self::read_all) | A `Vec` of the objects |
 /// | [`step`](Self::step) | What the step's function returns |
+/// | [`run_once`](Self::run_once), [`step_once`](Self::step_once) | `()` |
 /// | [`external`](Self::external) | A [`Found`] |
 /// | [`external_set`](Self::external_set) | A map from names to [`Found`]s |
 ///
 /// The workflow **deletes** the objects of `apply` and `create_once` nodes, and the resources of
 /// `external` and `external_set` nodes, once they are no longer wanted. The docs of those methods
-/// say what is checked first. The other kinds of node delete nothing.
+/// say what is checked first. A `run_once` node deletes its Jobs for earlier keys, and the other
+/// kinds of node delete nothing. Each deletion leaves an Event that gives the reason, and a node
+/// with [`retain`](NodeBuilder::retain) never deletes.
 #[derive(Clone)]
 pub struct WorkflowLayer<K> {
     nodes: Vec<NodeSpec<K>>,
@@ -313,7 +321,7 @@ impl Options {
             let reason = if is_live { "Waiting" } else { "Terminating" };
             self.set_ready(&cx, false, reason, &report.to_string());
         } else if is_live {
-            self.set_ready(&cx, true, "Reconciled", "");
+            self.set_ready(&cx, true, "Reconciled", &report.kept.join("; "));
         }
         Ok(report)
     }

@@ -27,7 +27,7 @@ pub struct Node<V> {
 
 /// The identity of a workflow node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Id {
+pub(super) struct Id {
     /// The node's position among the nodes of its workflow.
     pub(super) index: usize,
     /// A number that is unique in the process. It tells the node from a node that has the same
@@ -52,9 +52,49 @@ impl<V> Node<V> {
             value: PhantomData,
         }
     }
+
+    /// Lets a later node come after this one without needing it to exist.
+    ///
+    /// While this node is wanted, the later node waits until it is ready, and receives `Some` of its
+    /// value. While this node is switched off by `only_if`, `active_if` or `if_installed`, the later
+    /// node runs and receives `None`. Without `optional`, its dependents would be **deleted** then.
+    ///
+    /// ```
+    /// use lapstrake::prelude::*;
+    /// # use lapstrake::k8s_openapi::api::{
+    /// #     apps::v1::StatefulSet, core::v1::Service as App, policy::v1::PodDisruptionBudget,
+    /// # };
+    /// # fn budget(_: &App, _: ()) -> PodDisruptionBudget { Default::default() }
+    /// # fn is_replicated(_: &App) -> bool { true }
+    ///
+    /// fn database(app: &App, budget: Option<Arc<PodDisruptionBudget>>) -> StatefulSet {
+    ///     StatefulSet::default()
+    /// }
+    ///
+    /// let mut flow = WorkflowLayer::<App>::new();
+    /// let budget = flow.apply("budget", (), budget).only_if(is_replicated).node();
+    /// flow.apply("db", budget.optional(), database);
+    /// ```
+    pub fn optional(self) -> Optional<V> {
+        Optional { node: self }
+    }
 }
 
-/// The nodes that a new node comes after: `()` for none, a [`Node`], or a tuple or `Vec` of those.
+/// A node that a later node comes after without needing it to exist. [`Node::optional`] returns this.
+pub struct Optional<V> {
+    node: Node<V>,
+}
+
+/// One entry in the list of nodes that a node comes after.
+#[derive(Clone, Copy, Debug)]
+pub struct Edge {
+    pub(super) parent: Id,
+    /// Whether the node also runs while the parent is switched off.
+    pub(super) is_optional: bool,
+}
+
+/// The nodes that a new node comes after: `()` for none, a [`Node`], an [`Optional`] node, or a tuple
+/// or `Vec` of those.
 ///
 /// The new node receives the values of these nodes in the same shape, each in an `Arc`. For
 /// example, a node that comes after `(Node<A>, Node<B>)` receives `(Arc<A>, Arc<B>)`.
@@ -77,8 +117,8 @@ impl<A: Edges + Send + Sync + 'static> After for A {
 pub trait Edges {
     type Values;
 
-    /// Returns the ids of all the nodes that `self` refers to.
-    fn nodes(&self) -> Vec<Id>;
+    /// Returns an edge from each of the nodes that `self` refers to.
+    fn nodes(&self) -> Vec<Edge>;
 
     /// Picks the values of the nodes that `self` refers to. Returns `None` if any of those nodes
     /// has not produced a value.
@@ -88,8 +128,11 @@ pub trait Edges {
 impl<V: Send + Sync + 'static> Edges for Node<V> {
     type Values = Arc<V>;
 
-    fn nodes(&self) -> Vec<Id> {
-        vec![self.id]
+    fn nodes(&self) -> Vec<Edge> {
+        vec![Edge {
+            parent: self.id,
+            is_optional: false,
+        }]
     }
 
     fn values(&self, values: &Values) -> Option<Arc<V>> {
@@ -98,10 +141,25 @@ impl<V: Send + Sync + 'static> Edges for Node<V> {
     }
 }
 
+impl<V: Send + Sync + 'static> Edges for Optional<V> {
+    type Values = Option<Arc<V>>;
+
+    fn nodes(&self) -> Vec<Edge> {
+        vec![Edge {
+            parent: self.node.id,
+            is_optional: true,
+        }]
+    }
+
+    fn values(&self, values: &Values) -> Option<Self::Values> {
+        Some(self.node.values(values))
+    }
+}
+
 impl<A: Edges> Edges for Vec<A> {
     type Values = Vec<A::Values>;
 
-    fn nodes(&self) -> Vec<Id> {
+    fn nodes(&self) -> Vec<Edge> {
         self.iter().flat_map(A::nodes).collect()
     }
 
@@ -113,7 +171,7 @@ impl<A: Edges> Edges for Vec<A> {
 impl Edges for () {
     type Values = ();
 
-    fn nodes(&self) -> Vec<Id> {
+    fn nodes(&self) -> Vec<Edge> {
         Vec::new()
     }
 
@@ -128,7 +186,7 @@ macro_rules! impl_edges_for_tuple {
         impl<$($name: Edges),+> Edges for ($($name,)+) {
             type Values = ($($name::Values,)+);
 
-            fn nodes(&self) -> Vec<Id> {
+            fn nodes(&self) -> Vec<Edge> {
                 [$(self.$position.nodes()),+].concat()
             }
 
@@ -156,5 +214,19 @@ impl<V> Copy for Node<V> {}
 impl<V> fmt::Debug for Node<V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Node").field(&self.id.index).finish()
+    }
+}
+
+impl<V> Clone for Optional<V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<V> Copy for Optional<V> {}
+
+impl<V> fmt::Debug for Optional<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Optional").field(&self.node).finish()
     }
 }

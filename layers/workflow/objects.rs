@@ -3,18 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
-use lapstrake::{
-    AnyObject, Error, ErrorKind, Key, MANAGED_BY, Object, Result, Snapshot, write::Written,
-};
-use serde_json::json;
+use lapstrake::{AnyObject, Error, ErrorKind, Key, Object, Result, Snapshot};
 
 use super::{
     desired::DesiredState,
-    marks::{MarkedObject, NODE_ANNOTATION},
     node::{Value, Values},
-    prune::{self, NodeObjects},
-    state,
+    proof, prune,
     work::{Job, Work, WorkOutput, run_all},
+    write::{WriteMethod, write_all},
 };
 
 /// How many times a node computes its desired objects from live objects that keep changing, before
@@ -22,7 +18,7 @@ use super::{
 const MAX_COMPUTATIONS: u32 = 5;
 
 /// The user's function, wrapped so that it takes the values of all nodes and picks its own inputs.
-type DesiredFn<K, T> = dyn Fn(&K, &Values) -> Result<DesiredState<T>> + Send + Sync;
+pub(super) type DesiredFn<K, T> = dyn Fn(&K, &Values) -> Result<DesiredState<T>> + Send + Sync;
 
 /// The live objects that a `compute` or `compute_all` function is shown.
 type LiveObjects = BTreeMap<Key, Snapshot>;
@@ -35,15 +31,6 @@ pub(super) struct Objects<K, T> {
     /// Whether the node manages a `Vec` of objects rather than exactly one.
     pub(super) is_set: bool,
     pub(super) method: WriteMethod,
-}
-
-/// How a node writes its objects.
-#[derive(Clone, Copy)]
-pub(super) enum WriteMethod {
-    /// The node keeps each object in its desired state with server-side apply.
-    Apply,
-    /// The node creates each missing object, and keeps the contents of an existing object.
-    CreateOnce,
 }
 
 impl<K: Object, T: AnyObject> Work<K> for Objects<K, T> {
@@ -105,9 +92,11 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         };
         // The node's watch selects objects by their label and links them to the primary by their
         // owner. It may therefore not report the end of an object that has lost those marks.
-        let all_are_watched = terminating
-            .iter()
-            .all(|object| object.decode().is_ok_and(|object| job.is_marked(&object)));
+        let all_are_watched = terminating.iter().all(|snapshot| {
+            snapshot
+                .decode()
+                .is_ok_and(|object| job.is_marked(snapshot.key(), &object))
+        });
         Ok(WorkOutput {
             value,
             waiting: Some(prune::describe_terminating(first)),
@@ -128,7 +117,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         match (self.desired)(job.primary(), &job.run.values)? {
             DesiredState::Known(objects) => {
                 let objects = job.validate_and_mark(objects?)?;
-                Ok(self.write_all(job, objects).await?)
+                Ok(write_all(job, self.method, objects).await?)
             }
             // The future is boxed so that the nodes that do not compute do not pay for its size.
             computed => Box::pin(self.compute_and_write(job, computed)).await,
@@ -157,7 +146,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
                 DesiredState::Computed(compute) => compute,
                 DesiredState::Known(objects) => {
                     let objects = job.validate_and_mark(objects?)?;
-                    return Ok(self.write_all(job, objects).await?);
+                    return Ok(write_all(job, self.method, objects).await?);
                 }
             };
             let live = match &mut live {
@@ -194,7 +183,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
                     .map(|live| live.version().to_string());
                 desired.object.meta_mut().resource_version = seen_version;
             }
-            match self.write_all(job, objects).await {
+            match write_all(job, self.method, objects).await {
                 Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Gone) => {
                     *live = fetch_all(job, live.keys().collect()).await?;
                 }
@@ -212,7 +201,9 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
     async fn cached_objects(&self, job: Job<'_, K>) -> Result<LiveObjects, Error> {
         let mut objects = Vec::new();
         for object in job.list_cached().await? {
-            if job.writer_of(&object.decode()?) == Some(&job.node.name) {
+            let decoded = object.decode()?;
+            let is_copy = proof::is_misplaced(job.cx().primary(), object.key(), &decoded);
+            if job.writer_of(&decoded) == Some(&job.node.name) && !is_copy {
                 objects.push(object);
             }
         }
@@ -224,130 +215,6 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
         }
         Ok(objects.into_iter().map(with_key).collect())
     }
-
-    /// Writes all the objects, after checking that no other node wants any of them.
-    async fn write_all(
-        &self,
-        job: Job<'_, K>,
-        objects: Vec<MarkedObject<T>>,
-    ) -> Result<Vec<Snapshot>, Error> {
-        let kind = job.kind()?;
-        for desired in &objects {
-            job.want(kind, &desired.key)?;
-        }
-        // An object that names its primary in annotations shows no sign of being orphaned. The
-        // witness, a ConfigMap with an ownerReference, does. It must exist before such an object,
-        // or deleting the primary with the orphan policy could make us delete the object.
-        if job.node.owner_annotation.is_some() && !objects.is_empty() {
-            job.run
-                .witness_written
-                .get_or_try_init(|| Box::pin(state::write_witness(job.cx())))
-                .await?;
-        }
-        let writes = objects
-            .into_iter()
-            .map(|desired| self.write_one(job, desired.key, desired.object))
-            .collect();
-        run_all(writes).await
-    }
-
-    /// Writes one object, and remembers its uid.
-    ///
-    /// Owner annotations are easily lost, for example to `kubectl replace`, and the write is then
-    /// refused because the object seems to belong to nobody. In that case the node adopts the
-    /// object again, but only after checking on the API server that the object has the uid that
-    /// this node wrote earlier. An object that names another controller is still refused.
-    async fn write_one(
-        &self,
-        job: Job<'_, K>,
-        key: Key,
-        object: Box<T>,
-    ) -> Result<Snapshot, Error> {
-        let remembered = job.cx().object_state::<NodeObjects>();
-        let known_uid = if job.node.owner_annotation.is_some() {
-            remembered.uid(job.index(), &key)
-        } else {
-            None
-        };
-        let copy_for_retry = known_uid.is_some().then(|| object.clone());
-
-        let mut result = self.send(job, &key, object, job.node.adopt).await;
-        if let Some(mut object) = copy_for_retry
-            && let Err(error) = &result
-            && error.kind() == ErrorKind::Ownership
-        {
-            let live = Box::pin(job.fetch(&key)).await?;
-            if live.is_some_and(|live| Some(live.uid()) == known_uid.as_deref()) {
-                // The uid becomes a precondition, in case the object is replaced after our check.
-                object.meta_mut().uid = known_uid;
-                result = self.send(job, &key, object, true).await;
-            }
-        }
-        let written = result?;
-        remembered.remember(job.index(), &written);
-        Ok(written)
-    }
-
-    /// Applies or creates one object. An existing object is changed only if it belongs to the
-    /// primary or to an earlier primary with the same name, or if it has no controller and `adopt`
-    /// is true.
-    async fn send(
-        &self,
-        job: Job<'_, K>,
-        key: &Key,
-        object: Box<T>,
-        adopt: bool,
-    ) -> Result<Snapshot, Error> {
-        match self.method {
-            WriteMethod::CreateOnce => Box::pin(create_once(job, key, *object, adopt)).await,
-            WriteMethod::Apply => {
-                let apply = job.with_owner_check(job.cx().apply(*object), adopt)?;
-                snapshot_of(&apply.await?)
-            }
-        }
-    }
-}
-
-/// Creates `object` if it is missing, and never overwrites the contents of an existing object.
-///
-/// The user's function may return different contents each time, such as a new password. An existing
-/// object therefore gets only the node's label, annotation and owner. Even those are written only
-/// if the object belongs to the primary or to an earlier primary with the same name, or if it has
-/// no controller and `adopt` is true.
-async fn create_once<K: Object, T: AnyObject>(
-    job: Job<'_, K>,
-    key: &Key,
-    object: T,
-    adopt: bool,
-) -> Result<Snapshot, Error> {
-    let cx = job.cx();
-    let marks = json!({
-        "metadata": {
-            "labels": {MANAGED_BY: cx.field_manager()},
-            "annotations": {NODE_ANNOTATION: job.node.name},
-        },
-    });
-    // The patch is built here because `create` consumes the object. It is sent only if awaited.
-    let patch_marks = job.with_owner_check(cx.merge_patch::<T>(&object, marks), adopt)?;
-    let written = match job.get(key)?.snapshot().await? {
-        Some(live) if job.is_marked(&live.decode()?) => return Ok(live),
-        Some(_) => patch_marks.await?,
-        None => match job.with_owner_check(cx.create(object), adopt)?.await {
-            // The object exists although our read missed it, because it lacks our label or the
-            // cache is behind.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => patch_marks.await?,
-            created => created?,
-        },
-    };
-    snapshot_of(&written)
-}
-
-/// Returns the object as a write left it, or `ErrorKind::Gone` if the object no longer exists.
-fn snapshot_of<T>(written: &Written<T>) -> Result<Snapshot, Error> {
-    written
-        .snapshot()
-        .cloned()
-        .ok_or_else(|| Error::cannot(ErrorKind::Gone, "write", written.target(), "it is gone"))
 }
 
 /// Gets objects of the node's kind from the API server, and returns those that exist.

@@ -5,10 +5,14 @@ use kube::{
     ResourceExt,
     api::{DynamicObject, PropagationPolicy},
 };
-use lapstrake::{Error, ErrorKind, Key, Object, Snapshot};
+use lapstrake::{Error, ErrorKind, Key, Object, Snapshot, write::Outcome};
 use parking_lot::Mutex;
 
-use super::work::{Job, run_all};
+use super::{
+    marks::RETAIN_ANNOTATION,
+    notices, proof,
+    work::{Job, run_all},
+};
 
 /// The objects that each node has written for one primary since the operator started.
 ///
@@ -30,10 +34,11 @@ impl NodeObjects {
         }
     }
 
-    /// Returns the uid of the object that `node` last wrote under `key`.
-    pub(super) fn uid(&self, node: usize, key: &Key) -> Option<String> {
+    /// Returns `true` if `object` has the uid of the object that `node` last wrote under its name.
+    pub(super) fn has_written(&self, node: usize, object: &Snapshot) -> bool {
         let uids = self.uids.lock();
-        uids.get(&(node, key.clone())).map(|uid| uid.to_string())
+        uids.get(&(node, object.key().clone()))
+            .is_some_and(|uid| **uid == *object.uid())
     }
 
     /// Returns the keys of all the objects that `node` is known to have written.
@@ -53,8 +58,8 @@ impl NodeObjects {
 /// Deletes the node's objects that no node has asked for in this run, and returns those that are
 /// still terminating.
 ///
-/// An object counts as the node's only if its label, annotation and owner say so, or if it has the
-/// uid of an object that the node wrote earlier. Each deletion then checks the owner once more.
+/// An object counts as the node's only if it has the node's marks and is not a copy, or if it has
+/// the uid of an object that the node wrote earlier. Each deletion then checks the owner once more.
 pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
     let remembered = job.cx().object_state::<NodeObjects>();
     let mut unwanted = unwanted_by_marks(job, &remembered).await?;
@@ -62,10 +67,22 @@ pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Sn
 
     let deletions = unwanted
         .into_iter()
-        .map(|object| Box::pin(delete(job, &remembered, object)))
+        .map(
+            |Unwanted {
+                 object,
+                 dropped_node,
+             }| Box::pin(delete(job, object, dropped_node)),
+        )
         .collect();
     let terminating = run_all(deletions).await?;
     Ok(terminating.into_iter().flatten().collect())
+}
+
+/// An object that is to be deleted.
+struct Unwanted {
+    object: Snapshot,
+    /// The name of the node that wrote the object, if the workflow no longer has that node.
+    dropped_node: Option<String>,
 }
 
 /// Finds the cached objects that this node should delete, and reserves them for deletion.
@@ -77,10 +94,12 @@ pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Sn
 /// - The object's annotation names this node. If the job may delete strays, the annotation may
 ///   instead name a node that the workflow does not have, which an earlier version of the operator
 ///   had.
+/// - The object was not written by a node with `retain`.
+/// - We wrote this very object. A copy has the same marks, and is kept and reported.
 async fn unwanted_by_marks<K: Object>(
     job: Job<'_, K>,
     remembered: &NodeObjects,
-) -> Result<Vec<Snapshot>, Error> {
+) -> Result<Vec<Unwanted>, Error> {
     let kind = job.kind()?;
     let mut unwanted = Vec::new();
     for object in job.list_cached().await? {
@@ -91,13 +110,31 @@ async fn unwanted_by_marks<K: Object>(
         let Some(writer) = job.writer_of(&decoded) else {
             continue;
         };
-        let is_ours_to_delete = *writer == job.node.name
-            || (job.may_delete_strays && !job.run.graph.shape.names.contains(writer));
-        if !is_ours_to_delete {
+        let is_stray = job.may_delete_strays && !job.run.graph.shape.names.contains(writer);
+        if *writer != job.node.name && !is_stray {
             // If this node ever wrote the object, another node has since taken it over.
             remembered.forget(job.index(), object.key());
-        } else if job.reserve_for_deletion(kind, object.key()) {
-            unwanted.push(object);
+            continue;
+        }
+        if decoded.annotations().contains_key(RETAIN_ANNOTATION) {
+            remembered.forget(job.index(), object.key());
+            continue;
+        }
+        if !remembered.has_written(job.index(), &object)
+            && !proof::was_written_here(job.cx(), &object, &decoded)?
+        {
+            let target = object.target();
+            let note =
+                format!("kept {target}, which has the marks of node {writer:?} but is a copy");
+            job.run.kept.lock().insert(note);
+            continue;
+        }
+        if job.reserve_for_deletion(kind, object.key()) {
+            let dropped_node = is_stray.then(|| writer.clone());
+            unwanted.push(Unwanted {
+                object,
+                dropped_node,
+            });
         }
     }
     Ok(unwanted)
@@ -114,20 +151,22 @@ async fn unwanted_by_marks<K: Object>(
 async fn unwanted_by_uid<K: Object>(
     job: Job<'_, K>,
     remembered: &NodeObjects,
-) -> Result<Vec<Snapshot>, Error> {
+) -> Result<Vec<Unwanted>, Error> {
     let kind = job.kind()?;
     let mut unwanted = Vec::new();
     for key in remembered.keys(job.index()) {
         if job.is_reserved(kind, &key) {
             continue;
         }
-        let uid = remembered.uid(job.index(), &key);
         let live = Box::pin(job.fetch(&key)).await?;
         if let Some(object) = live
-            && Some(object.uid()) == uid.as_deref()
+            && remembered.has_written(job.index(), &object)
             && !belongs_to_another_node(job, &object)?
         {
-            unwanted.push(object);
+            unwanted.push(Unwanted {
+                object,
+                dropped_node: None,
+            });
         } else {
             remembered.forget(job.index(), &key);
         }
@@ -147,10 +186,12 @@ fn belongs_to_another_node<K: Object>(job: Job<'_, K>, object: &Snapshot) -> Res
 /// The owner is checked first, and an object that has another controller or has lost its
 /// ownerReference is left alone. The request carries uid and resourceVersion preconditions, so it
 /// cannot delete another object with the same name, or an object whose owner has just changed.
-async fn delete<K: Object>(
+///
+/// `dropped_node` names the node that wrote the object, if the workflow no longer has that node.
+pub(super) async fn delete<K: Object>(
     job: Job<'_, K>,
-    remembered: &NodeObjects,
     object: Snapshot,
+    dropped_node: Option<String>,
 ) -> Result<Option<Snapshot>, Error> {
     if object.is_terminating() {
         return Ok(Some(object));
@@ -159,12 +200,21 @@ async fn delete<K: Object>(
         .cx()
         .delete(&object.decode::<DynamicObject>()?)
         .propagation(propagation_policy(job.primary()));
-    // An object that has lost its owner annotations is still ours, as its uid proves. An object
-    // that has lost its ownerReference is not, because that is how the garbage collector orphans
-    // objects.
-    let may_lack_owner = job.node.owner_annotation.is_some();
-    let terminating = match job.with_owner_check(call, may_lack_owner)?.await {
-        Ok(written) => written.snapshot().cloned(),
+    let terminating = match job
+        .with_owner_check(call, proof::deletion_judge(job))?
+        .await
+    {
+        Ok(written) => {
+            match dropped_node {
+                _ if written.outcome() == Outcome::Unchanged => {}
+                Some(node) => {
+                    let reason = "the workflow no longer has that node";
+                    notices::announce_deletion(job.cx(), object.target(), &node, reason);
+                }
+                None => job.announce_deletion(object.target()),
+            }
+            written.snapshot().cloned()
+        }
         Err(error) if error.kind() == ErrorKind::Ownership => {
             tracing::info!(%error, "leaving an object that is no longer the primary's");
             None
@@ -172,7 +222,9 @@ async fn delete<K: Object>(
         Err(error) => return Err(error),
     };
     if terminating.is_none() {
-        remembered.forget(job.index(), object.key());
+        job.cx()
+            .object_state::<NodeObjects>()
+            .forget(job.index(), object.key());
     }
     Ok(terminating)
 }

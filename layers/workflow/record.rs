@@ -1,13 +1,14 @@
 //! Reads, writes and deletes records: the ConfigMaps that each identify one external resource.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use lapstrake::{Context, Error, ErrorKind, Key};
+use lapstrake::{Context, Error, ErrorKind, Key, Object};
 
-use super::super::own_events::{Mode, OwnEventsExt};
-use super::state::{self, FINALIZER, PRIMARY_UID_ANNOTATION, STATE_NODE_ANNOTATION};
+use super::{
+    state::{self, FINALIZER, STATE_NODE_ANNOTATION},
+    stored::{Provenance, Stored},
+};
 
 /// The values by which `External::fetch` looks for an external resource.
 #[derive(Clone, PartialEq, Eq)]
@@ -23,55 +24,47 @@ pub(super) struct Record<'a> {
     cx: &'a Context,
     /// The ConfigMap's name and namespace.
     pub(super) key: Key,
-    /// The ConfigMap, or `None` if there is none. [`Record::write`] does not update this field.
-    stored: Option<Arc<ConfigMap>>,
+    stored: Stored<'a>,
 }
 
 impl<'a> Record<'a> {
-    /// Reads a record. If the cache does not have the record, the API server is asked, because
-    /// wrongly treating a record as missing could create a second resource.
-    ///
-    /// If the record is terminating and does not have this primary's uid, it was left by an earlier
-    /// primary with the same name that went without its cleanup. Nothing else would ever remove the
-    /// record's finalizer, so this function logs the resource's id, removes the finalizer and
-    /// treats the record as missing.
-    pub(super) async fn read(cx: &'a Context, key: Key) -> Result<Self, Error> {
-        let namespace = state::namespace(cx);
-        let get = || cx.get::<ConfigMap>(key.name()).in_namespace(namespace);
-        let mut stored = get().await?;
-        if stored.is_none() {
-            stored = get().from_server().await?;
+    /// Reads a record in order to create or update its resource. Fails if the record is a copy or a
+    /// restore that no person has confirmed.
+    pub(super) async fn read_to_use(
+        cx: &'a Context,
+        key: Key,
+        primary: &impl Object,
+    ) -> Result<Self, Error> {
+        let record = Self::read(cx, key).await?;
+        record.stored.check_usable(primary).await?;
+        Ok(record)
+    }
+
+    /// Reads a record in order to delete its resource. Returns `None` if the record was written for
+    /// another uid than the primary's, in which case the resource is not ours to delete.
+    pub(super) async fn read_to_delete(cx: &'a Context, key: Key) -> Result<Option<Self>, Error> {
+        let record = Self::read(cx, key).await?;
+        match record.stored.provenance() {
+            Some(Provenance::Ours) | None => Ok(Some(record)),
+            Some(Provenance::Predecessor | Provenance::Foreign) => Ok(None),
         }
-        if let Some(abandoned) = stored.take_if(|stored| is_abandoned(cx, stored)) {
-            tracing::warn!(
-                record = %key,
-                id = state::resource_id(&abandoned),
-                "an earlier primary of this name went without its cleanup, \
-                 and its external resource may remain"
-            );
-            state::remove_finalizer(cx, &abandoned).await?;
-        }
+    }
+
+    async fn read(cx: &'a Context, key: Key) -> Result<Self, Error> {
+        let mut stored = Stored::read(cx, key.clone()).await?;
+        stored.release_if_abandoned().await?;
         Ok(Self { cx, key, stored })
     }
 
     /// Returns `true` if the ConfigMap existed when it was read, even if its data is damaged.
     pub(super) fn exists(&self) -> bool {
-        self.stored.is_some()
-    }
-
-    /// Returns `true` if the record was written for an earlier primary with the same name, and this
-    /// primary has not taken it over.
-    pub(super) fn belongs_to_earlier_primary(&self) -> bool {
-        self.stored.as_ref().is_some_and(|stored| {
-            stored.annotations().contains_key(PRIMARY_UID_ANNOTATION)
-                && !state::has_primary_uid(self.cx, stored)
-        })
+        self.stored.object().is_some()
     }
 
     /// Returns the stored identity, or `None` if the record is missing or damaged. A record is
     /// damaged if it has no idempotency key, or if its phase does not agree with its id.
     pub(super) fn identity(&self) -> Option<Identity> {
-        let data = self.stored.as_ref()?.data.as_ref()?;
+        let data = self.stored.object()?.data.as_ref()?;
         let field = |name: &str| data.get(name).filter(|text| !text.is_empty());
         let identity = Identity {
             key: field("key")?.clone(),
@@ -94,10 +87,6 @@ impl<'a> Record<'a> {
     }
 
     /// Stores `identity` in the record, as that of the given `member` of the given `node`.
-    ///
-    /// The write adopts and overwrites a ConfigMap of the record's name that has no controller,
-    /// which is how a primary takes over a record that an earlier primary orphaned. It checks the
-    /// owner first, and fails if the ConfigMap has an unrelated controller.
     pub(super) async fn write(
         &self,
         node: &str,
@@ -115,25 +104,14 @@ impl<'a> Record<'a> {
             ("phase".into(), identity.phase().into()),
             ("member".into(), member.into()),
         ]));
-        self.cx
-            .apply(record)
-            .adopt()
-            .mode(Mode::MatchAndFilter)
-            .await?;
-        Ok(())
+        self.stored.write(record).await
     }
 
     /// Removes the record's finalizer and deletes the record, if it exists.
     ///
-    /// The caller must first check that the external resource is gone, and that the record does not
-    /// belong to an earlier primary. Both requests apply only to the uid that was read.
+    /// The caller must first check that the external resource is gone.
     pub(super) async fn delete(self) -> Result<(), Error> {
-        let Some(stored) = &self.stored else {
-            return Ok(());
-        };
-        state::remove_finalizer(self.cx, stored).await?;
-        self.cx.delete(stored).mode(Mode::MatchAndFilter).await?;
-        Ok(())
+        self.stored.delete().await
     }
 
     /// Builds the error for a damaged record whose resource could not be found in any other way.
@@ -157,9 +135,4 @@ impl Identity {
             None => "creating",
         }
     }
-}
-
-/// Returns `true` if a record is terminating and was not written for the current primary.
-fn is_abandoned(cx: &Context, record: &ConfigMap) -> bool {
-    record.metadata.deletion_timestamp.is_some() && !state::has_primary_uid(cx, record)
 }

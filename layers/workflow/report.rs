@@ -27,8 +27,8 @@ pub enum NodeOutcome {
     /// The node, or one of its conditions, failed or panicked.
     Failed(Cause),
     /// The workflow left the node's dependents alone. The node's `active_if` is false, or its kind
-    /// is not installed, or the primary is being deleted and the garbage collector will delete or
-    /// orphan the dependents.
+    /// is not installed, or it is switched off and has `retain`, or the primary is being deleted and
+    /// the garbage collector will delete or orphan the dependents.
     Inactive,
     /// The node is not wanted, but its dependents are not gone yet for the given reason.
     Deleting(String),
@@ -80,13 +80,15 @@ impl fmt::Display for NodeOutcome {
 /// The outcome and the value of each node after one run of a workflow.
 ///
 /// The `Display` form lists the nodes that are waiting, blocked, failed or being deleted, each with
-/// its reason.
+/// its reason. It also lists any copies of the nodes' objects that the run has kept.
 pub struct Report {
     pub(super) shape: Arc<Shape>,
     /// Each node's outcome, at the node's index.
     pub(super) outcomes: Vec<NodeOutcome>,
     /// Each node's value, at the node's index.
     pub(super) values: Vec<Option<Value>>,
+    /// A sentence for each thing that was not deleted, because nothing proves that it is ours.
+    pub(super) kept: Vec<String>,
 }
 
 impl Report {
@@ -169,6 +171,7 @@ impl fmt::Display for Report {
             .outcomes()
             .filter(|(_, outcome)| !outcome.is_settled())
             .map(|(name, outcome)| format!("{name}: {outcome}"))
+            .chain(self.kept.iter().cloned())
             .collect();
         if unsettled.is_empty() {
             f.write_str("all ready")

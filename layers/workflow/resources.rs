@@ -164,7 +164,7 @@ impl<K: Object, E: External> Resources<K, E> {
     ) -> Result<ResourceStatus<E::Live>> {
         let cx = job.cx();
         let node = &job.node.name;
-        let record = Record::read(cx, key).await?;
+        let record = Record::read_to_use(cx, key, job.primary()).await?;
         let Lookup {
             mut identity,
             mut found,
@@ -246,16 +246,15 @@ impl<K: Object, E: External> Resources<K, E> {
     /// Deletes one resource and then its record, which `key` names. Returns the resource if it
     /// still exists afterwards.
     ///
-    /// Nothing is deleted if the record belongs to an earlier primary with the same name, and only
+    /// Nothing is deleted if the record was written for another primary, and only
     /// a resource that `External::fetch` has returned is deleted. The record is deleted once
     /// `fetch` finds nothing, so a failure at any step leaves the resource's id in the cluster.
     async fn delete_one(&self, job: Job<'_, K>, key: Key) -> Result<Option<Found<E::Live>>> {
         let cx = job.cx();
         let node = &job.node.name;
-        let record = Record::read(cx, key.clone()).await?;
-        if record.belongs_to_earlier_primary() {
+        let Some(record) = Record::read_to_delete(cx, key.clone()).await? else {
             return Ok(None);
-        }
+        };
 
         let Lookup { identity, found } = self.look_up(job, &record).await?;
         if let Some(Found { id, .. }) = &found {
@@ -267,12 +266,16 @@ impl<K: Object, E: External> Resources<K, E> {
                 if remaining.is_some() {
                     return Ok(remaining);
                 }
+                job.announce_deletion(format_args!("external resource {id:?}"));
             }
         } else if may_be_invisible(job, &record) {
             // Deleting the record now would leak the resource once it appears.
             let reason = "a resource that has just been created is not to be seen yet, \
                           and so cannot be deleted";
             return Err(reason.into());
+        } else if let Some(id) = record.identity().and_then(|stored| stored.id) {
+            // A service that deletes slowly has finished since an earlier reconcile asked it to.
+            job.announce_deletion(format_args!("external resource {id:?}"));
         } else if record.exists() && identity.id.is_none() {
             tracing::warn!(
                 record = %key,

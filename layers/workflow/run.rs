@@ -18,6 +18,7 @@ use tracing::{Instrument, Span, field::Empty};
 use super::{
     NodeOutcome, Readiness, Report,
     graph::Graph,
+    notices::{self, DeletionCause},
     order::{Schedule, Task, Verdict},
     spec::{NodeSpec, Role},
     state,
@@ -69,7 +70,10 @@ pub(super) async fn run<K: Object>(
     if graph.nodes.iter().any(|node| node.ready_within.is_some()) {
         cx.object_state::<WaitClocks>().stop_finished(&outcomes);
     }
+    let kept = Vec::from_iter(std::mem::take(&mut *run.kept.lock()));
+    notices::announce_kept(&cx, &kept);
     let report = Report {
+        kept,
         shape: graph.shape.clone(),
         outcomes,
         values: run.values.iter().map(|cell| cell.get().cloned()).collect(),
@@ -80,9 +84,23 @@ pub(super) async fn run<K: Object>(
     // deleted or inactive. A dry run skips this step, because the records that a real run would
     // have deleted are still there and would be reported as left behind.
     if is_terminating && graph.keeps_state && report.all_ready() && !cx.is_dry_run() {
-        Box::pin(state::release_records(&cx, is_orphaning)).await?;
+        Box::pin(release(run, is_orphaning)).await?;
     }
     Ok(report)
+}
+
+/// Removes the finalizers that the workflow has put on other objects for this primary.
+async fn release<K: Object>(run: &Run<'_, K>, is_orphaning: bool) -> Result<(), Error> {
+    for node in &run.graph.nodes {
+        let job = Job {
+            run,
+            node,
+            may_delete_strays: false,
+            cause: DeletionCause::PrimaryDeleted,
+        };
+        node.work.release(job, is_orphaning).await?;
+    }
+    state::release_records(&run.cx, is_orphaning).await
 }
 
 /// Evaluates a node's `active_if`, `if_installed` and `only_if` conditions. An active node of a
@@ -98,7 +116,7 @@ async fn evaluate_conditions<K>(run: &Run<'_, K>, node: &NodeSpec<K>) -> Result<
         return Ok(Verdict::Inactive);
     }
     if let Some(source) = &node.source {
-        if !node.active_if.is_empty() {
+        if node.is_watched_on_demand() {
             cx.add_source(&node.source_name(), source.clone())?;
         }
         if node.if_installed && !cx.is_installed(source.kind()).await? {
@@ -132,7 +150,14 @@ async fn perform_all<K: Object>(run: &Run<'_, K>, verdicts: Vec<Verdict>) -> Vec
                     kind.is_some_and(|kind| !uncertain.contains(kind))
                 }
             };
+            let cause = match schedule.switched_off_by(task.node()) {
+                _ if run.cx.phase() != Phase::Live => DeletionCause::PrimaryDeleted,
+                Some((ancestor, true)) => DeletionCause::Inactive(ancestor),
+                Some((node, false)) => DeletionCause::Unwanted(node),
+                None => DeletionCause::NoLongerListed,
+            };
             let job = Job {
+                cause,
                 run,
                 node,
                 may_delete_strays,
@@ -266,6 +291,9 @@ fn enforce_time_limit<K: Object>(job: Job<'_, K>, reason: &str) -> Result<()> {
 /// The user's `deleted_when` check applies only when the whole node is removed, and not when a
 /// wanted node is pruned.
 async fn remove<K: Object>(job: Job<'_, K>, task: Task) -> Result<NodeOutcome> {
+    if job.node.retain {
+        return Ok(NodeOutcome::Inactive);
+    }
     let remaining = job.node.work.remove(job).await?;
     let readiness = if let Task::Remove(_) = task
         && let Some(check) = &job.node.deleted_when

@@ -7,7 +7,7 @@ use lapstrake::{Cluster, Declaration, Kind, Right, Source};
 
 use super::{
     Readiness,
-    node::{Id, Value},
+    node::{Edge, Id, Value},
     work::Work,
 };
 
@@ -18,10 +18,14 @@ const DEFAULT_OWNER_ANNOTATION: &str = "lapstrake.dev/owner";
 /// The RBAC verbs that a workflow needs for a kind that it writes.
 pub(super) const WRITE_VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 
+/// The RBAC verbs that a workflow needs for a kind that it writes and never deletes.
+const RETAIN_VERBS: &[&str] = &["get", "list", "watch", "create", "patch"];
+
 /// The RBAC verbs that a workflow needs for a kind that it only reads.
 const READ_VERBS: &[&str] = &["get", "list", "watch"];
 
 type Condition<K> = dyn Fn(&K) -> bool + Send + Sync;
+type KeyFn<K> = dyn Fn(&K) -> String + Send + Sync;
 type ReadyCheck<K> = dyn Fn(&K, &Value) -> Readiness + Send + Sync;
 type DeletedCheck<K> = dyn Fn(&K, Option<&Value>) -> Readiness + Send + Sync;
 
@@ -31,8 +35,9 @@ type DeletedCheck<K> = dyn Fn(&K, Option<&Value>) -> Readiness + Send + Sync;
 pub(super) struct NodeSpec<K> {
     pub(super) name: String,
     pub(super) id: Id,
-    /// The node's parents, which must all be ready before the node runs.
-    pub(super) after: Vec<Id>,
+    /// The node's parents. Each must be ready before the node runs, unless the edge is optional and
+    /// the parent is switched off.
+    pub(super) after: Vec<Edge>,
     pub(super) role: Role,
     pub(super) work: Arc<dyn Work<K>>,
     /// Whether a readiness check, a later node or the handler can read the node's value. If none
@@ -56,6 +61,10 @@ pub(super) struct NodeSpec<K> {
     /// Whether the workflow, rather than the garbage collector, deletes the node's dependents when
     /// the primary is deleted. `Graph::new` also sets this for nodes that need it without asking.
     pub(super) delete_in_order: bool,
+    pub(super) retain: bool,
+    /// Whether this is a `run_once` or `step_once` node.
+    pub(super) runs_once: bool,
+    pub(super) keyed_by: Option<Arc<KeyFn<K>>>,
 
     /// The kind that the node writes or reads. Steps and external nodes have none.
     pub(super) kind: Option<Kind>,
@@ -74,11 +83,11 @@ pub(super) struct NodeSpec<K> {
 /// What a node does, which decides the options that it accepts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// An `apply` or `create_once` node.
+    /// An `apply`, `create_once` or `run_once` node.
     Write,
     /// A `read` or `read_all` node.
     Read,
-    /// A `step` node.
+    /// A `step` or `step_once` node.
     Step,
     /// An `external` or `external_set` node.
     External,
@@ -99,7 +108,7 @@ impl<K> NodeSpec<K> {
     pub(super) fn new(
         name: String,
         id: Id,
-        after: Vec<Id>,
+        after: Vec<Edge>,
         role: Role,
         work: Arc<dyn Work<K>>,
     ) -> Self {
@@ -121,6 +130,9 @@ impl<K> NodeSpec<K> {
             poll_every: None,
             deleted_when: None,
             delete_in_order: false,
+            retain: false,
+            runs_once: false,
+            keyed_by: None,
             kind: None,
             source: None,
             namespaces: Namespaces::OfPrimary,
@@ -135,10 +147,27 @@ impl<K> NodeSpec<K> {
         format!("node {}", self.name)
     }
 
-    /// Returns `true` if the garbage collector cannot reach the node's dependents. The workflow
-    /// must then delete them itself, and keeps state objects for that purpose.
+    /// Returns `true` if the node's dependents are to be deleted with the primary, and the garbage
+    /// collector cannot reach them. The workflow must then delete them itself.
+    fn is_beyond_garbage_collector(&self) -> bool {
+        !self.retain && (self.role == Role::External || self.owner_annotation.is_some())
+    }
+
+    /// Returns `true` if the node's objects need the witness, which is the state object that shows
+    /// whether the primary was deleted with the orphan policy.
+    pub(super) fn needs_witness(&self) -> bool {
+        self.role == Role::Write && self.is_beyond_garbage_collector()
+    }
+
+    /// Returns `true` if the workflow keeps state objects for this node.
     pub(super) fn needs_state(&self) -> bool {
-        self.role == Role::External || self.owner_annotation.is_some()
+        self.role == Role::External || self.runs_once || self.needs_witness()
+    }
+
+    /// Returns `true` if the node's watch runs only while the node is active for some primary. A node
+    /// that runs once is always watched, because it must find its Jobs to remove their finalizers.
+    pub(super) fn is_watched_on_demand(&self) -> bool {
+        !self.active_if.is_empty() && !self.runs_once
     }
 
     /// Runs the node's readiness checks on its value, and returns the result of the first check
@@ -163,7 +192,7 @@ impl<K> NodeSpec<K> {
                 None => source,
             });
         }
-        self.delete_in_order |= self.needs_state();
+        self.delete_in_order |= self.is_beyond_garbage_collector();
     }
 
     /// Decides how the objects of a node that writes name their primary, and builds the source that
@@ -182,7 +211,9 @@ impl<K> NodeSpec<K> {
         // its namespace.
         let may_leave_namespace = primary.is_namespaced()
             && (self.namespaces != Namespaces::OfPrimary || !kind.is_namespaced());
-        if (may_leave_namespace || kind.cluster().is_some()) && self.owner_annotation.is_none() {
+        // An ownerReference would also make the garbage collector delete a retained object.
+        let needs_annotation = may_leave_namespace || kind.cluster().is_some() || self.retain;
+        if needs_annotation && self.owner_annotation.is_none() {
             self.owner_annotation = Some(DEFAULT_OWNER_ANNOTATION.into());
         }
 
@@ -213,13 +244,13 @@ impl<K> NodeSpec<K> {
         let Some(source) = &self.source else {
             return declaration;
         };
-        let verbs = if self.role == Role::Write {
-            WRITE_VERBS
-        } else {
-            READ_VERBS
+        let verbs = match self.role {
+            Role::Write if self.retain => RETAIN_VERBS,
+            Role::Write => WRITE_VERBS,
+            _ => READ_VERBS,
         };
         let permission = Right::over(source, verbs);
-        if self.active_if.is_empty() {
+        if !self.is_watched_on_demand() {
             declaration
                 .uses(permission)
                 .watches(self.source_name(), source.clone())

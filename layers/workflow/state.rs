@@ -1,14 +1,15 @@
 //! Names and finds state objects: ConfigMaps that track what the garbage collector cannot reach.
 //!
-//! There are two types of state object:
+//! There are three types of state object:
 //!
 //! - A *record* holds the idempotency key and the id of one external resource. A finalizer keeps
 //!   the record until the resource is gone, even if the primary is deleted in the foreground or
 //!   together with its namespace.
+//! - A *ledger* lists the keys for which a `run_once` or `step_once` node has done its work.
 //! - A *witness* holds no data. A primary has one if any of its objects name it in annotations
 //!   instead of in an ownerReference.
 //!
-//! Both have an ownerReference to the primary. Deleting the primary with the orphan policy leaves
+//! Each has an ownerReference to the primary. Deleting the primary with the orphan policy leaves
 //! no lasting sign on the primary itself, but the garbage collector removes those ownerReferences.
 //! Their absence tells the workflow that it must delete nothing.
 
@@ -18,11 +19,16 @@ use fnv::FnvHasher;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
 use lapstrake::{
-    Context, Declaration, Error, ErrorKind, Key, Kind, MANAGED_BY, Object, Right, Source,
+    Context, Declaration, Error, ErrorKind, EventType, Key, Kind, MANAGED_BY, Object, Right,
+    Snapshot, Source,
 };
 
 use super::super::own_events::{Mode, OwnEventsExt};
-use super::{spec::WRITE_VERBS, work::Run};
+use super::{
+    spec::WRITE_VERBS,
+    stored::{self, Provenance, Stored},
+    work::Run,
+};
 
 /// The name of the source that watches state objects.
 const SOURCE_NAME: &str = "workflow state";
@@ -31,7 +37,7 @@ const SOURCE_NAME: &str = "workflow state";
 pub(super) const FINALIZER: &str = "lapstrake.dev/state";
 
 /// The annotation that holds the namespace and name of a state object's primary.
-const PRIMARY_ANNOTATION: &str = "lapstrake.dev/state-of";
+pub(super) const PRIMARY_ANNOTATION: &str = "lapstrake.dev/state-of";
 
 /// The annotation that holds the uid of a state object's primary.
 pub(super) const PRIMARY_UID_ANNOTATION: &str = "lapstrake.dev/state-of-uid";
@@ -39,13 +45,27 @@ pub(super) const PRIMARY_UID_ANNOTATION: &str = "lapstrake.dev/state-of-uid";
 /// The annotation that holds the name of the node to which a record belongs.
 pub(super) const STATE_NODE_ANNOTATION: &str = "lapstrake.dev/state-node";
 
+/// The annotation in which a witness holds the uid of the earlier primary that it was taken from.
+const PREDECESSOR_ANNOTATION: &str = "lapstrake.dev/state-succeeds";
+
+/// The name of the index that files state objects under the name of their primary, without its
+/// namespace. A copy from another namespace is found only that way.
+const BY_PRIMARY_NAME: &str = "workflow state by primary name";
+
 /// The most characters of the primary's name that a state object's name starts with.
 const NAME_PREFIX_LENGTH: usize = 40;
 
 /// Returns the source that watches state objects. It links them to their primary by annotation, so
 /// that a state object is still found after it has lost its ownerReference.
 fn source() -> Source<ConfigMap> {
-    Source::new().managed().by_annotation(PRIMARY_ANNOTATION)
+    let primary_name = |object: &ConfigMap| {
+        let primary = object.annotations().get(PRIMARY_ANNOTATION)?;
+        primary.rsplit('/').next().map(str::to_owned)
+    };
+    Source::new()
+        .managed()
+        .by_annotation(PRIMARY_ANNOTATION)
+        .index(BY_PRIMARY_NAME, primary_name)
 }
 
 /// Declares the RBAC permissions for state objects and, if the primary is namespaced, their watch.
@@ -138,35 +158,79 @@ pub(super) fn empty_object(cx: &Context, key: &Key) -> ConfigMap {
 /// Writes the primary's witness, which is the state object whose ownerReference later shows whether
 /// the primary was deleted with the orphan policy.
 ///
-/// The write adopts a ConfigMap of the witness's name that has no controller, such as a witness
-/// that an earlier primary orphaned. It checks the owner first, and fails if the ConfigMap has an
-/// unrelated controller.
-pub(super) async fn write_witness(cx: &Context) -> Result<(), Error> {
+/// A witness holds no data, so the write takes over a copied or orphaned one. The result is the uid
+/// of an earlier primary of this name in this cluster, if that primary's own witness was found.
+pub(super) async fn write_witness(cx: &Context) -> Result<Option<String>, Error> {
     // No node has an empty name, so this key cannot be that of a record.
-    let key = key_of(cx, "", "");
-    cx.apply(empty_object(cx, &key))
-        .adopt()
-        .mode(Mode::MatchAndFilter)
-        .await?;
-    Ok(())
+    let stored = Stored::read(cx, key_of(cx, "", "")).await?;
+    let annotation = |key| stored.object()?.annotations().get(key).cloned();
+    let predecessor = match stored.provenance() {
+        Some(Provenance::Ours) => annotation(PREDECESSOR_ANNOTATION),
+        Some(Provenance::Predecessor) => annotation(PRIMARY_UID_ANNOTATION),
+        Some(Provenance::Foreign) | None => None,
+    };
+    let mut witness = empty_object(cx, &stored.key);
+    if let Some(uid) = &predecessor {
+        witness
+            .annotations_mut()
+            .insert(PREDECESSOR_ANNOTATION.into(), uid.clone());
+    }
+    stored.write(witness).await?;
+    Ok(predecessor)
 }
 
-/// Returns `true` if a state object was written for this primary, and not for an earlier primary
-/// with the same name.
-pub(super) fn has_primary_uid(cx: &Context, object: &ConfigMap) -> bool {
-    let uid = object.annotations().get(PRIMARY_UID_ANNOTATION);
-    uid.map(String::as_str) == cx.primary().uid()
+/// A cached state object that says that it is for a primary with our primary's name.
+struct Listed {
+    object: Arc<ConfigMap>,
+    provenance: Provenance,
+    /// Whether the object has the name that this primary gives to that state object. A copy that
+    /// someone has made under another name does not.
+    is_in_place: bool,
 }
 
-/// Lists the cached state objects that have this primary's uid in their annotations.
+impl Listed {
+    fn new(cx: &Context, snapshot: &Snapshot) -> Result<Self, Error> {
+        let object: Arc<ConfigMap> = snapshot.decode()?;
+        let provenance = stored::provenance(cx, snapshot, &object);
+        let node = object
+            .annotations()
+            .get(STATE_NODE_ANNOTATION)
+            .map_or("", String::as_str);
+        let member = field(&object, "member").map_or("", String::as_str);
+        // A record whose data is damaged has lost its member's name, but is still the original.
+        let is_in_place = key_of(cx, node, member) == *snapshot.key()
+            || (provenance == Provenance::Ours && stored::is_original(cx, snapshot, &object));
+        Ok(Self {
+            object,
+            provenance,
+            is_in_place,
+        })
+    }
+
+    fn is_ours(&self) -> bool {
+        self.provenance == Provenance::Ours && self.is_in_place
+    }
+}
+
+/// Lists the cached state objects in the primary's namespace that have its name in their
+/// annotations, copies included.
+async fn list_with_copies(cx: &Context) -> Result<Vec<Listed>, Error> {
+    let list = cx.list::<ConfigMap>().in_namespace(namespace(cx));
+    let list = list.index(BY_PRIMARY_NAME, cx.primary().key().name());
+    let snapshots = list.snapshots().await?;
+    snapshots
+        .iter()
+        .map(|snapshot| Listed::new(cx, snapshot))
+        .collect()
+}
+
+/// Lists the cached state objects that were written for this primary.
 async fn list_cached(cx: &Context) -> Result<Vec<Arc<ConfigMap>>, Error> {
-    let mut objects = cx
-        .list::<ConfigMap>()
-        .related_by(SOURCE_NAME)
-        .in_namespace(namespace(cx))
-        .await?;
-    objects.retain(|object| has_primary_uid(cx, object));
-    Ok(objects)
+    let listed = list_with_copies(cx)
+        .await?
+        .into_iter()
+        .filter(Listed::is_ours);
+    Ok(listed.map(|listed| listed.object).collect())
 }
 
 /// Returns the keys of the cached records that the node named `node` has written for this primary.
@@ -174,7 +238,7 @@ pub(super) async fn record_keys(cx: &Context, node: &str) -> Result<Vec<Key>, Er
     let mut keys = Vec::new();
     for object in list_cached(cx).await? {
         let writer = object.annotations().get(STATE_NODE_ANNOTATION);
-        if writer.is_some_and(|writer| writer == node) {
+        if writer.is_some_and(|writer| writer == node) && field(&object, "runs").is_none() {
             keys.push(Key::new(Some(namespace(cx)), &object.name_any()));
         }
     }
@@ -216,33 +280,61 @@ pub(super) async fn is_orphaning<K: Object>(run: &Run<'_, K>) -> Result<bool, Er
 /// Removes our finalizer from the primary's remaining records, so that they cannot block the
 /// deletion of the primary or of its namespace.
 ///
-/// The caller must first check that every node is deleted or inactive. Only records with this
-/// primary's uid are touched. Unless the primary is orphaning its dependents, a remaining record
-/// belongs to a node that is inactive or no longer exists. Its resource has not been deleted, and
-/// the garbage collector is about to delete the record, so the resource's id is logged.
+/// The caller must first check that every node is deleted or inactive. Unless the primary is
+/// orphaning its dependents, a remaining record belongs to a node that is inactive, retains its
+/// resources or no longer exists. The garbage collector is about to delete the record, so the
+/// resource's id is reported.
+///
+/// Copies of the primary's records, and records that were copied along with the primary, lose our
+/// finalizer too and are otherwise left as they are.
 pub(super) async fn release_records(cx: &Context, is_orphaning: bool) -> Result<(), Error> {
-    for record in list_cached(cx).await? {
-        if !record.finalizers().iter().any(|name| name == FINALIZER) {
+    for listed in list_with_copies(cx).await? {
+        let record = &listed.object;
+        let is_held = record.finalizers().iter().any(|name| name == FINALIZER);
+        let concerns_us = match listed.provenance {
+            Provenance::Ours => true,
+            Provenance::Foreign => listed.is_in_place,
+            Provenance::Predecessor => false,
+        };
+        if !is_held || !concerns_us {
             continue;
         }
-        if !is_orphaning {
-            let node = record.annotations().get(STATE_NODE_ANNOTATION);
-            let id = resource_id(&record);
-            tracing::warn!(
-                object = %cx.primary(),
-                node,
-                id,
-                "an external resource may outlive its primary, since no active node has seen it go"
-            );
+        let has_resource = field(record, "runs").is_none();
+        if listed.is_in_place && has_resource && !is_orphaning {
+            report_leftover(cx, &listed);
         }
-        remove_finalizer(cx, &record).await?;
+        remove_finalizer(cx, record).await?;
     }
     Ok(())
 }
 
+/// Says that the external resource of a record is not deleted with the primary.
+fn report_leftover(cx: &Context, listed: &Listed) {
+    let node = listed.object.annotations().get(STATE_NODE_ANNOTATION);
+    let id = resource_id(&listed.object);
+    let reason = match listed.provenance {
+        Provenance::Foreign => "its state object is a copy of another primary's",
+        _ => "no active node has seen it go",
+    };
+    tracing::warn!(
+        object = %cx.primary(),
+        node,
+        id,
+        "an external resource may outlive its primary, since {reason}"
+    );
+    let node = node.map_or("", String::as_str);
+    let id = id.map_or("", String::as_str);
+    let note = format!("kept external resource {id:?} of node {node:?}, since {reason}");
+    cx.unlimited_event(EventType::Warning, "Kept", note);
+}
+
 /// Returns the external resource's id as a record stores it, without checking the record's format.
 pub(super) fn resource_id(record: &ConfigMap) -> Option<&String> {
-    record.data.as_ref()?.get("id")
+    field(record, "id")
+}
+
+fn field<'a>(object: &'a ConfigMap, name: &str) -> Option<&'a String> {
+    object.data.as_ref()?.get(name)
 }
 
 /// Removes our finalizer from a record, and keeps any other finalizers. The patch applies only to

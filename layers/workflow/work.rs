@@ -1,7 +1,7 @@
 //! The trait that each kind of node implements, and the state that the nodes of one run share.
 
 use std::{
-    collections::hash_map::Entry,
+    collections::{BTreeSet, hash_map::Entry},
     fmt,
     sync::{Arc, OnceLock},
 };
@@ -17,7 +17,7 @@ use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Result, Snapsho
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::{graph::Graph, node::Value, spec::NodeSpec};
+use super::{graph::Graph, node::Value, notices::DeletionCause, spec::NodeSpec};
 
 /// The largest number of objects or external resources that one node works on concurrently.
 const SET_CONCURRENCY: usize = 16;
@@ -36,6 +36,16 @@ pub(super) trait Work<K>: Send + Sync + 'static {
     /// value holds those dependents. The default suits a node that has no dependents.
     fn remove<'a>(&'a self, _: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
         std::future::ready(Ok(WorkOutput::default())).boxed()
+    }
+
+    /// Lets go of whatever the node holds with a finalizer, as the last step of deleting the primary.
+    /// It is called for every node, also if the node is inactive or the primary `is_orphaning`.
+    fn release<'a>(
+        &'a self,
+        _: Job<'a, K>,
+        _is_orphaning: bool,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        std::future::ready(Ok(())).boxed()
     }
 }
 
@@ -94,8 +104,11 @@ pub(super) struct Run<'a, K> {
     /// The value of each node that has run, at the node's index.
     pub(super) values: Vec<OnceLock<Value>>,
     /// A cell that is filled once this run has written the witness, which is the ConfigMap that
-    /// later shows whether the primary was deleted with the orphan policy.
-    pub(super) witness_written: OnceCell<()>,
+    /// later shows whether the primary was deleted with the orphan policy. The cell holds the uid of
+    /// the primary's predecessor, if the witness proves that there was one.
+    pub(super) witness_written: OnceCell<Option<String>>,
+    /// A sentence for each thing that was not deleted, because nothing proves that it is ours.
+    pub(super) kept: Mutex<BTreeSet<String>>,
     /// The objects that a node has asked for or has undertaken to delete, each with that node's
     /// index.
     reserved: Mutex<HashMap<(Kind, Key), usize>>,
@@ -118,6 +131,7 @@ impl<'a, K> Run<'a, K> {
             primary,
             values,
             witness_written: OnceCell::new(),
+            kept: Mutex::default(),
             reserved: Mutex::default(),
             reads: Mutex::default(),
         }
@@ -155,6 +169,8 @@ pub(super) struct Job<'a, K> {
     /// longer has. That is safe only if the run knows all the objects that the current nodes want
     /// of this kind, since one of those nodes might be taking such an object over.
     pub(super) may_delete_strays: bool,
+    /// The reason that this task gives for anything that it deletes.
+    pub(super) cause: DeletionCause,
 }
 
 impl<'a, K> Job<'a, K> {

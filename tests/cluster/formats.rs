@@ -12,6 +12,9 @@ use lapstrake::layers::workflow::{External, Found};
 use crate::support::*;
 
 const UID: &str = "00000000-0000-0000-0000-000000000000";
+/// Stands for the uid of the state object that holds it.
+const OWN_UID: &str = "11111111-1111-1111-1111-111111111111";
+const STATE_UID: &str = "lapstrake.dev/state-uid";
 const TIME: &str = "2026-01-01T00:00:00";
 
 /// A service with room for one resource, which it finds only by its id.
@@ -113,6 +116,7 @@ fn steady(name: &str, value: &mut Value) {
             *text = format!("{TIME}Z")
         }
         Value::String(text) if name.ends_with("Time") => *text = format!("{TIME}.000000Z"),
+        Value::String(text) if name == STATE_UID => *text = OWN_UID.into(),
         Value::String(text) if name == "holderIdentity" => *text = "pod_0123456789abcdef".into(),
         Value::String(text) if name == "value" && text.parse::<u64>().is_ok() => *text = "1".into(),
         _ => {}
@@ -159,6 +163,11 @@ async fn what_is_left_today_is_the_latest_format() {
 /// Creates an object, and then puts back the `managedFields` that creating it has changed.
 async fn put<K: Object>(world: &World, object: &Value) -> K {
     let created = world.post::<K>(typed(object.clone())).await;
+    if object["metadata"]["annotations"][STATE_UID] == OWN_UID {
+        world
+            .annotate::<K>(&created.name_any(), STATE_UID, created.uid())
+            .await;
+    }
     if let Some(status) = object.get("status") {
         let (foos, patch) = (
             Api::<Foo>::default_namespaced(world.admin()),
@@ -179,6 +188,17 @@ async fn put<K: Object>(world: &World, object: &Value) -> K {
     created
 }
 
+/// Removes the annotations that format 2 has added, with the traces that writing them leaves.
+fn forget_later_marks(object: &mut Value) {
+    if object["kind"] != "ConfigMap" {
+        return;
+    }
+    let annotations = json!({"lapstrake.dev/origin": null, STATE_UID: null});
+    let metadata =
+        json!({"annotations": annotations, "managedFields": null, "resourceVersion": null});
+    json_patch::merge(&mut object["metadata"], &metadata);
+}
+
 #[tokio::test]
 async fn what_each_release_left_is_taken_up_unchanged_and_then_served_pruned_and_deleted() {
     assert!(!formats().is_empty());
@@ -188,7 +208,7 @@ async fn what_each_release_left_is_taken_up_unchanged_and_then_served_pruned_and
             World::new().await,
             leak(Shelf::default()),
         );
-        let text = std::fs::read_to_string(file)
+        let text = std::fs::read_to_string(&file)
             .unwrap()
             .replace("HOME", home.namespace())
             .replace("AWAY", away.namespace());
@@ -219,6 +239,11 @@ async fn what_each_release_left_is_taken_up_unchanged_and_then_served_pruned_and
             (&is["metadata"]["uid"], &is["spec"]["leaseTransitions"]),
             (&was["metadata"]["uid"], &json!(1))
         );
+        if Some(&file) != formats().last() {
+            for object in before.iter_mut().chain(&mut after) {
+                forget_later_marks(object);
+            }
+        }
         assert_eq!((after, shelf.1.load(SeqCst)), (before, 0));
 
         home.patch::<Foo>("a", json!({"spec": {"value": "second", "count": 1}}))

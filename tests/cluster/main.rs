@@ -4,6 +4,7 @@ mod support;
 
 mod all_events;
 mod caches;
+mod copies;
 mod deploying;
 mod election;
 mod examples;

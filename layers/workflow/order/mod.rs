@@ -14,7 +14,10 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use super::{NodeOutcome, node::Id};
+use super::{
+    NodeOutcome,
+    node::{Edge, Id},
+};
 
 /// The names and edges of a workflow's graph. Each field has one entry for each node, at the node's
 /// index. A node's parents always have lower indices than the node.
@@ -23,14 +26,19 @@ pub(super) struct Shape {
     pub(super) names: Vec<String>,
     pub(super) ids: Vec<Id>,
     pub(super) parents: Vec<Vec<usize>>,
+    /// The parents without which a node is switched off. They exclude those of optional edges.
+    required: Vec<Vec<usize>>,
     children: Vec<Vec<usize>>,
 }
 
 impl Shape {
-    /// Adds a node. `parents` holds the indices of nodes that were added earlier, and may repeat
-    /// an index.
-    pub(super) fn push(&mut self, name: String, id: Id, mut parents: Vec<usize>) {
+    /// Adds a node. Its `edges` come from nodes that were added earlier, and may repeat a parent.
+    pub(super) fn push(&mut self, name: String, id: Id, edges: &[Edge]) {
         let index = self.names.len();
+        let required = edges.iter().filter(|edge| !edge.is_optional);
+        self.required
+            .push(required.map(|edge| edge.parent.index).collect());
+        let mut parents: Vec<usize> = edges.iter().map(|edge| edge.parent.index).collect();
         parents.sort_unstable();
         parents.dedup();
         for &parent in &parents {
@@ -95,6 +103,9 @@ enum Intent {
 pub(super) struct Schedule<'a> {
     shape: &'a Shape,
     intents: Vec<Intent>,
+    /// For a node that is switched off, the unwanted or inactive node that is the cause. That is the
+    /// node itself or an ancestor that it reaches without an optional edge.
+    switched_off_by: Vec<Option<usize>>,
     /// Each node's outcome so far, or `None` if the run has not reached the node.
     outcomes: Vec<Option<NodeOutcome>>,
     /// For a node that is to be applied, the number of its parents that are not ready yet. For any
@@ -114,20 +125,22 @@ impl<'a> Schedule<'a> {
         let mut schedule = Self {
             shape,
             intents: Vec::new(),
+            switched_off_by: Vec::new(),
             outcomes: Vec::new(),
             blockers: Vec::new(),
             due: VecDeque::new(),
             running: 0,
             is_deleting: false,
         };
-        // A node is switched off if the node itself or any of its ancestors is unwanted or
-        // inactive.
-        let mut switched_off = Vec::<bool>::new();
         for (node, verdict) in verdicts.into_iter().enumerate() {
-            let parents = &shape.parents[node];
-            let is_off = matches!(verdict, Verdict::Unwanted | Verdict::Inactive)
-                || parents.iter().any(|&parent| switched_off[parent]);
-            switched_off.push(is_off);
+            let cause = match verdict {
+                Verdict::Unwanted | Verdict::Inactive => Some(node),
+                _ => shape.required[node]
+                    .iter()
+                    .find_map(|&parent| schedule.switched_off_by[parent]),
+            };
+            let is_off = cause.is_some();
+            schedule.switched_off_by.push(cause);
 
             let (intent, outcome) = match verdict {
                 Verdict::Inactive => (Intent::Leave, Some(NodeOutcome::Inactive)),
@@ -137,17 +150,43 @@ impl<'a> Schedule<'a> {
             };
             schedule.intents.push(intent);
             schedule.outcomes.push(outcome);
-
-            if intent == Intent::Apply {
-                schedule.blockers.push(parents.len());
-                if parents.is_empty() {
-                    schedule.due.push_back(Task::Apply(node));
-                }
-            } else {
-                schedule.blockers.push(shape.children[node].len());
+        }
+        for node in 0..schedule.intents.len() {
+            let blockers = schedule.awaited_by(node).count();
+            schedule.blockers.push(blockers);
+            if schedule.intents[node] == Intent::Apply && blockers == 0 {
+                schedule.due.push_back(Task::Apply(node));
             }
         }
         schedule
+    }
+
+    /// Returns the nodes that `node` has to wait for.
+    ///
+    /// A node that is to be applied waits for its parents, except those that are switched off. Any
+    /// other node waits for its children, except those that stay. Both exceptions arise only from
+    /// optional edges.
+    fn awaited_by(&self, node: usize) -> impl Iterator<Item = usize> {
+        let is_applied = self.intents[node] == Intent::Apply;
+        let neighbours = if is_applied {
+            &self.shape.parents[node]
+        } else {
+            &self.shape.children[node]
+        };
+        neighbours
+            .iter()
+            .copied()
+            .filter(move |&other| match self.intents[other] {
+                Intent::Apply => is_applied,
+                Intent::Remove | Intent::Leave => !is_applied,
+                Intent::Unknown => true,
+            })
+    }
+
+    /// Returns the node that switched `node` off, and whether it is inactive rather than unwanted.
+    pub(super) fn switched_off_by(&self, node: usize) -> Option<(usize, bool)> {
+        let cause = self.switched_off_by[node]?;
+        Some((cause, self.intents[cause] == Intent::Leave))
     }
 
     /// Returns a task that can start now. The run is over when this returns `None` while no task is
@@ -170,7 +209,7 @@ impl<'a> Schedule<'a> {
             if self.was_applied(node) {
                 self.due.push_back(Task::Prune(node));
             }
-            if self.shape.children[node].is_empty() {
+            if self.intents[node] != Intent::Apply && self.blockers[node] == 0 {
                 leaves.push(node);
             }
         }
@@ -183,7 +222,8 @@ impl<'a> Schedule<'a> {
         let node = task.node();
         match (task, &outcome) {
             (Task::Apply(_), NodeOutcome::Ready) => self.unblock_children(node),
-            (Task::Remove(_), NodeOutcome::Deleted) => {
+            // A node that retains its dependents answers `Inactive`, and holds nothing up.
+            (Task::Remove(_), NodeOutcome::Deleted | NodeOutcome::Inactive) => {
                 let parents = self.unblock_parents(node);
                 self.queue_removals(parents);
             }
@@ -266,14 +306,13 @@ impl<'a> Schedule<'a> {
     /// Returns the name of the first parent that keeps `node` from being applied, or of the first
     /// child that keeps it from being removed.
     fn blocker_name(&self, node: usize) -> Option<String> {
+        let mut awaited = self.awaited_by(node);
         let blocker = if self.intents[node] == Intent::Apply {
-            let parents = &self.shape.parents[node];
-            parents.iter().find(|&&parent| !self.is_ready(parent))
+            awaited.find(|&parent| !self.is_ready(parent))
         } else {
-            let children = &self.shape.children[node];
-            children.iter().find(|&&child| !self.is_gone(child))
+            awaited.find(|&child| !self.is_gone(child))
         };
-        blocker.map(|&blocker| self.shape.names[blocker].clone())
+        blocker.map(|blocker| self.shape.names[blocker].clone())
     }
 
     fn is_ready(&self, node: usize) -> bool {
@@ -284,7 +323,10 @@ impl<'a> Schedule<'a> {
     fn is_gone(&self, node: usize) -> bool {
         match self.intents[node] {
             Intent::Leave => self.blockers[node] == 0,
-            _ => matches!(self.outcomes[node], Some(NodeOutcome::Deleted)),
+            _ => matches!(
+                self.outcomes[node],
+                Some(NodeOutcome::Deleted | NodeOutcome::Inactive)
+            ),
         }
     }
 }

@@ -14,7 +14,8 @@ use super::*;
 #[derive(Debug)]
 struct RandomNode {
     /// The node's parents. Each number is taken modulo the node's index, to name an earlier node.
-    parents: Vec<usize>,
+    /// The flag makes the edge optional.
+    parents: Vec<(usize, bool)>,
     verdict: Verdict,
     ending: Ending,
 }
@@ -30,7 +31,7 @@ enum Ending {
 }
 
 fn random_node() -> impl Strategy<Value = RandomNode> {
-    let parents = vec(any::<usize>(), 0..4);
+    let parents = vec((any::<usize>(), proptest::bool::weighted(0.25)), 0..4);
     (parents, 0..14u8, 0..8u8).prop_map(|(parents, verdict, ending)| RandomNode {
         parents,
         verdict: match verdict {
@@ -56,12 +57,16 @@ fn failed() -> NodeOutcome {
 fn shape_of(nodes: &[RandomNode]) -> Shape {
     let mut shape = Shape::default();
     for (index, node) in nodes.iter().enumerate() {
-        let parents = node
-            .parents
-            .iter()
-            .filter_map(|parent| parent.checked_rem(index))
-            .collect();
-        shape.push(index.to_string(), Id::new(index), parents);
+        let mut edges = Vec::new();
+        for &(parent, is_optional) in &node.parents {
+            if let Some(parent) = parent.checked_rem(index) {
+                edges.push(Edge {
+                    parent: shape.ids[parent],
+                    is_optional,
+                });
+            }
+        }
+        shape.push(index.to_string(), Id::new(index), &edges);
     }
     shape
 }
@@ -86,9 +91,9 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
-    /// Returns `true` if `node` or any of its ancestors is unwanted or inactive.
+    /// Returns `true` if `node` or any ancestor that it requires is unwanted or inactive.
     fn is_switched_off(&self, node: usize) -> bool {
-        reachable(&self.shape.parents, node)
+        reachable(&self.shape.required, node)
             .into_iter()
             .chain([node])
             .any(|node| {
@@ -97,14 +102,29 @@ impl Model<'_> {
             })
     }
 
-    /// Returns `true` if every descendant of `node` is deleted or inactive.
+    fn is_unknown(&self, node: usize) -> bool {
+        matches!(self.nodes[node].verdict, Verdict::Unknown(_))
+    }
+
+    /// Returns `true` if every descendant of `node` is deleted or inactive. A child that is not
+    /// switched off has an optional edge, and stays with its own descendants.
     fn descendants_are_gone(&self, node: usize) -> bool {
-        reachable(&self.shape.children, node)
-            .into_iter()
-            .all(|descendant| {
-                self.deleted.contains(&descendant)
-                    || matches!(self.nodes[descendant].verdict, Verdict::Inactive)
-            })
+        self.shape.children[node].iter().all(|&child| {
+            let stays = !self.is_switched_off(child) && !self.is_unknown(child);
+            let is_inactive = matches!(self.nodes[child].verdict, Verdict::Inactive);
+            stays
+                || ((self.deleted.contains(&child) || is_inactive)
+                    && self.descendants_are_gone(child))
+        })
+    }
+
+    /// Returns `true` if every ancestor of `node` is ready. A parent that is switched off has an
+    /// optional edge, and is not waited for.
+    fn ancestors_are_ready(&self, node: usize) -> bool {
+        self.shape.parents[node].iter().all(|&parent| {
+            let is_skipped = self.is_switched_off(parent) && !self.is_unknown(parent);
+            is_skipped || (self.ready.contains(&parent) && self.ancestors_are_ready(parent))
+        })
     }
 
     /// Checks that `task` is allowed to start now, and records that it has.
@@ -115,7 +135,7 @@ impl Model<'_> {
             Task::Apply(node) => {
                 prop_assert!(matches!(verdict, Verdict::Wanted));
                 prop_assert!(!self.is_switched_off(node));
-                prop_assert!(reachable(&self.shape.parents, node).is_subset(&self.ready));
+                prop_assert!(self.ancestors_are_ready(node));
                 let is_apply = |task: &Task| matches!(task, Task::Apply(_));
                 prop_assert!(self.started.iter().all(is_apply));
             }
@@ -172,7 +192,7 @@ impl Model<'_> {
             }
             (_, NodeOutcome::Blocked(blocker)) => {
                 let parents = &self.shape.parents[node];
-                prop_assert!(parents.iter().any(|parent| !self.ready.contains(parent)));
+                prop_assert!(!self.ancestors_are_ready(node));
                 prop_assert!(parents.contains(&blocker.parse().unwrap()));
             }
             other => prop_assert!(false, "node {node}: {other:?}"),

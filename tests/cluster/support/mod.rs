@@ -7,6 +7,7 @@ mod logs;
 mod pause;
 mod probe;
 mod running;
+mod shop;
 mod world;
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -29,6 +30,7 @@ pub(crate) use logs::{logged, until_logged, warned};
 pub(crate) use parking_lot::Mutex;
 pub(crate) use pause::Pause;
 pub(crate) use serde_json::{Value, json};
+pub(crate) use shop::Shop;
 use tower::layer::util::{Identity, Stack};
 pub(crate) use {
     account::Account,
@@ -199,4 +201,52 @@ pub(crate) async fn mirror(object: Arc<Foo>, cx: Context) -> Result<Action> {
         .await?;
     cx.apply_status(&object, object.served()).await?;
     Ok(Action::Done)
+}
+
+impl World {
+    /// Waits for an Event in this namespace whose `reason: note` holds `text`, and returns that.
+    pub(crate) async fn until_event(&self, text: &str) -> String {
+        let find = || async {
+            let lines = self.event_lines().await;
+            lines
+                .iter()
+                .find(|line| line.contains(text))
+                .cloned()
+                .ok_or(format!("{lines:?}"))
+        };
+        eventually(&format!("an Event with {text:?}"), find)
+            .await
+            .unwrap()
+    }
+
+    /// Returns each Event in this namespace as `reason: note`.
+    pub(crate) async fn event_lines(&self) -> Vec<String> {
+        let events =
+            kube::Api::<k8s_openapi::api::events::v1::Event>::default_namespaced(self.admin());
+        let list = events.list(&Default::default()).await.unwrap();
+        let lines = list
+            .into_iter()
+            .map(|event| format!("{}: {}", event.reason.unwrap(), event.note.unwrap()));
+        lines.collect()
+    }
+}
+
+/// Returns `object` as a backup holds it: with its labels, annotations and finalizers, and without
+/// its ownerReferences or anything that the API server has set.
+pub(crate) fn backup_of<K: Object>(object: &K) -> K {
+    let mut backup = json!(object);
+    backup.as_object_mut().unwrap().remove("status");
+    let is_kept = |name: &str| ["name", "labels", "annotations", "finalizers"].contains(&name);
+    backup["metadata"]
+        .as_object_mut()
+        .unwrap()
+        .retain(|name, _| is_kept(name));
+    typed(backup)
+}
+
+pub(crate) fn batch_job(name: &str, ttl: Option<i32>) -> k8s_openapi::api::batch::v1::Job {
+    let pod =
+        json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox"}]});
+    let spec = json!({"ttlSecondsAfterFinished": ttl, "template": {"spec": pod}});
+    typed(json!({"metadata": {"name": name}, "spec": spec}))
 }

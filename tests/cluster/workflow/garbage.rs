@@ -2,7 +2,7 @@
 
 use kube::{Api, api::DeleteParams};
 
-use super::{external::Shop, remote::placed, *};
+use super::{remote::placed, *};
 
 #[tokio::test]
 #[ignore = "needs kube-controller-manager"]
@@ -111,15 +111,8 @@ async fn the_policy_that_a_primary_is_deleted_with_is_respected() {
                     (before.clone(), 0),
                     "{while_down} {with_external}"
                 );
-                // A namesake takes over what is mapped or recorded, and must be told to adopt the rest.
-                home.create("a").await;
-                assert_eq!(
-                    home.says("a", "False")
-                        .await
-                        .matches("has no controller")
-                        .count(),
-                    3
-                );
+                // A new primary of the same name takes over all that was orphaned.
+                home.create_ready("a").await;
                 assert_eq!(objects().await, before);
             }
             home.stop_all();

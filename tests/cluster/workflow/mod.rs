@@ -7,6 +7,9 @@ mod dependents;
 mod external;
 mod failures;
 mod garbage;
+mod keeping;
+mod once;
+mod pruning;
 mod readiness;
 mod remote;
 
