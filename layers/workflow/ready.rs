@@ -3,6 +3,8 @@
 //! Where an object's status has an `observedGeneration`, a status about an earlier generation does
 //! not count. An object that the workflow has just changed is therefore not ready until its own
 //! controller has seen the change.
+//!
+//! Some controllers report numbers as text or as floats. The checks read `"1"` and `1.0` as 1.
 
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment, StatefulSet},
@@ -47,13 +49,23 @@ mod sealed {
     /// Keeps users from implementing `Workload`, and holds the part of the check that differs
     /// between kinds.
     pub trait Sealed {
+        /// The field of the status that counts the pods which run the current template.
+        const UPDATED: &str;
+
+        /// Returns how many pods a workload, which is given as JSON, should have.
+        fn wanted_pods(workload: &serde_json::Value) -> i64;
+
         /// Checks the pod counts in the status of a workload, which is given as JSON.
         fn check_rollout(workload: &serde_json::Value) -> super::Check;
     }
 }
 
-/// Checks that all of a workload's pods run its current template and are available, and that no
-/// older pods remain.
+/// Checks that Kubernetes has finished rolling out a workload: it has updated every pod that it
+/// will update by itself, all pods are available, and no surplus pods remain.
+///
+/// Some pods may still run an older template. Kubernetes updates no pod of a StatefulSet or a
+/// DaemonSet whose strategy is `OnDelete`, and no pod below a StatefulSet's `partition`. To wait for
+/// those pods too, use [`fully_rolled_out`].
 ///
 /// A Deployment that has exceeded its progress deadline fails the node.
 pub fn rolled_out<K, W: Workload>(_: &K, workload: &W) -> Readiness {
@@ -63,7 +75,38 @@ pub fn rolled_out<K, W: Workload>(_: &K, workload: &W) -> Readiness {
     })
 }
 
+/// Checks that a workload is [`rolled_out`], and that every one of its pods runs the current
+/// template.
+///
+/// Under the `OnDelete` strategy this waits until somebody has deleted the old pods, and with a
+/// `partition` until that is lowered to 0. The node that does so must not come after this one.
+///
+/// ```
+/// use lapstrake::{
+///     k8s_openapi::api::{apps::v1::StatefulSet, core::v1::ConfigMap},
+///     layers::workflow::ready::fully_rolled_out,
+///     prelude::*,
+/// };
+///
+/// let mut flow = WorkflowLayer::<ConfigMap>::new();
+/// flow.apply("database", (), |_, ()| StatefulSet::default())
+///     .ready_when(fully_rolled_out);
+/// ```
+pub fn fully_rolled_out<K, W: Workload>(_: &K, workload: &W) -> Readiness {
+    check_json(workload, |workload| {
+        require_observed(workload, &workload["status"]["observedGeneration"])?;
+        W::check_rollout(workload)?;
+        require_pods(workload, W::UPDATED, W::wanted_pods(workload), "updated")
+    })
+}
+
 impl sealed::Sealed for Deployment {
+    const UPDATED: &str = "updatedReplicas";
+
+    fn wanted_pods(workload: &Value) -> i64 {
+        desired_replicas(workload)
+    }
+
     fn check_rollout(workload: &Value) -> Check {
         if let Some(progressing) = find_condition(workload, "Progressing")
             && progressing["reason"] == "ProgressDeadlineExceeded"
@@ -71,13 +114,19 @@ impl sealed::Sealed for Deployment {
             return Err(Readiness::Failed(describe_condition(progressing)));
         }
         let wanted = desired_replicas(workload);
-        require_pods(workload, "updatedReplicas", wanted, "updated")?;
+        require_pods(workload, Self::UPDATED, wanted, "updated")?;
         require_no_old_pods(workload, wanted)?;
         require_pods(workload, "availableReplicas", wanted, "available")
     }
 }
 
 impl sealed::Sealed for StatefulSet {
+    const UPDATED: &str = "updatedReplicas";
+
+    fn wanted_pods(workload: &Value) -> i64 {
+        desired_replicas(workload)
+    }
+
     fn check_rollout(workload: &Value) -> Check {
         let wanted = desired_replicas(workload);
         let strategy = &workload["spec"]["updateStrategy"];
@@ -85,7 +134,7 @@ impl sealed::Sealed for StatefulSet {
         // ordinals are below the partition. Waiting for those pods would never end.
         if strategy["type"] != "OnDelete" {
             let partition = number_or_zero(&strategy["rollingUpdate"]["partition"]);
-            require_pods(workload, "updatedReplicas", wanted - partition, "updated")?;
+            require_pods(workload, Self::UPDATED, wanted - partition, "updated")?;
         }
         require_no_old_pods(workload, wanted)?;
         require_pods(workload, "availableReplicas", wanted, "available")
@@ -93,10 +142,16 @@ impl sealed::Sealed for StatefulSet {
 }
 
 impl sealed::Sealed for DaemonSet {
+    const UPDATED: &str = "updatedNumberScheduled";
+
+    fn wanted_pods(workload: &Value) -> i64 {
+        number_or_zero(&workload["status"]["desiredNumberScheduled"])
+    }
+
     fn check_rollout(workload: &Value) -> Check {
-        let wanted = number_or_zero(&workload["status"]["desiredNumberScheduled"]);
+        let wanted = Self::wanted_pods(workload);
         if workload["spec"]["updateStrategy"]["type"] != "OnDelete" {
-            require_pods(workload, "updatedNumberScheduled", wanted, "updated")?;
+            require_pods(workload, Self::UPDATED, wanted, "updated")?;
         }
         require_pods(workload, "numberAvailable", wanted, "available")
     }
@@ -195,6 +250,10 @@ fn require(holds: bool, reason: impl FnOnce() -> String) -> Check {
 
 /// Requires `observed_generation` to have caught up with the object's `metadata.generation`.
 fn require_observed(object: &Value, observed_generation: &Value) -> Check {
+    if !observed_generation.is_null() && number(observed_generation).is_none() {
+        let reason = format!("its observedGeneration, {observed_generation}, is not a number");
+        return Err(Readiness::Waiting(reason));
+    }
     let generation = number_or_zero(&object["metadata"]["generation"]);
     require(number_or_zero(observed_generation) >= generation, || {
         format!("its controller has not seen generation {generation}")
@@ -256,10 +315,19 @@ fn require_no_old_pods(workload: &Value, wanted: i64) -> Check {
 
 /// Returns a workload's `spec.replicas`, which Kubernetes defaults to 1.
 fn desired_replicas(workload: &Value) -> i64 {
-    workload["spec"]["replicas"].as_i64().unwrap_or(1)
+    number(&workload["spec"]["replicas"]).unwrap_or(1)
 }
 
 /// Reads an integer field. The API server omits many such fields when they are zero.
 fn number_or_zero(value: &Value) -> i64 {
-    value.as_i64().unwrap_or(0)
+    number(value).unwrap_or(0)
+}
+
+/// Reads a whole number that is given as an integer, as a float or as text.
+fn number(value: &Value) -> Option<i64> {
+    let whole = |float: f64| (float.fract() == 0.0).then_some(float as i64);
+    match value.as_str().map(str::trim) {
+        Some(text) => text.parse().ok().or_else(|| whole(text.parse().ok()?)),
+        None => value.as_i64().or_else(|| whole(value.as_f64()?)),
+    }
 }
