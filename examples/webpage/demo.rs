@@ -134,7 +134,7 @@ impl Demo {
             let operator = operator::build(client, operator::IMAGE, Some(self.journal.clone()))?;
             Ok(operator.settings(manifest_settings.clone()))
         };
-        let operator = self.sandbox.install(build).await?;
+        let operator = self.sandbox.install_cluster_wide(build).await?;
 
         let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
         settings.inspector.get_or_insert(any_port);

@@ -155,7 +155,9 @@ impl Overlays {
 
         let is_watched = matches!(req.phase(), Phase::Live | Phase::Terminating);
         if is_watched && !self.is_latest(&cx, req.snapshot()) {
-            let latest = cx.get::<K>(cx.primary().key().name()).snapshot().await?;
+            // A primary that has left the controller's selector must not be reconciled.
+            let get = cx.get::<K>(cx.primary().key().name()).cached_only();
+            let latest = get.snapshot().await?;
             req.advance(latest.as_ref())?;
             if req.phase() == Phase::Gone {
                 // The watch has yet to report that the primary is gone. When it does, the queue

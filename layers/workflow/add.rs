@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::FutureExt;
-use lapstrake::{AnyObject, Context, Key, Kind, Object, Result, Source};
+use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Object, Result, Source};
 
 use super::{
     After, Desired, External, Found, NodeBuilder, WorkflowLayer,
@@ -85,7 +85,8 @@ impl<K: Object> WorkflowLayer<K> {
                     return Ok(WorkOutput::done(Arc::new(object)));
                 }
                 let key: Key = key_of(job.primary()).into();
-                Ok(WorkOutput::waiting(format!("{kind} {key} is not there")))
+                let reason = explain_miss::<T>(job.cx(), &kind, &key).await?;
+                Ok(WorkOutput::waiting(format!("{kind} {key} {reason}")))
             }
             .boxed()
         });
@@ -250,4 +251,26 @@ pub(super) fn parent_values<A: After>(after: &A, values: &Values) -> Result<A::G
     after
         .values(values)
         .ok_or_else(|| "a node that it comes after has given no value".into())
+}
+
+/// Says why the source of a `read` node does not have the object at `key`. The API server is asked
+/// only if a selector could have kept the object out of the cache.
+async fn explain_miss<T: AnyObject>(
+    cx: &Context,
+    kind: &Kind,
+    key: &Key,
+) -> Result<&'static str, Error> {
+    let namespace = key.namespace().unwrap_or_default();
+    let get = cx
+        .get::<T>(key.name())
+        .of_kind(kind)
+        .in_namespace(namespace);
+    match get.snapshot().await {
+        Ok(None) => Ok("is not there"),
+        Ok(Some(_)) => Ok("exists, but the node's source does not select it"),
+        Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Usage) => {
+            Ok("is not among the objects that the node's source selects")
+        }
+        Err(error) => Err(error),
+    }
 }

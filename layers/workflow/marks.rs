@@ -218,7 +218,8 @@ impl<'a, K: Object> Job<'a, K> {
             .cx()
             .get(key.name())
             .of_kind(self.kind()?)
-            .in_namespace(key.namespace().unwrap_or_default()))
+            .in_namespace(key.namespace().unwrap_or_default())
+            .cached_only())
     }
 
     /// Gets one object of the node's kind from the API server. Unlike a read from the cache, this

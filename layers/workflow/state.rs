@@ -215,7 +215,10 @@ impl Listed {
 /// Lists the cached state objects in the primary's namespace that have its name in their
 /// annotations, copies included.
 async fn list_with_copies(cx: &Context) -> Result<Vec<Listed>, Error> {
-    let list = cx.list::<ConfigMap>().in_namespace(namespace(cx));
+    let list = cx
+        .list::<ConfigMap>()
+        .in_namespace(namespace(cx))
+        .cached_only();
     let list = list.index(BY_PRIMARY_NAME, cx.primary().key().name());
     let snapshots = list.snapshots().await?;
     snapshots

@@ -56,7 +56,8 @@ impl<'a> Stored<'a> {
     pub(super) async fn read(cx: &'a Context, key: Key) -> Result<Self, Error> {
         let cached = cx
             .get::<ConfigMap>(key.name())
-            .in_namespace(state::namespace(cx));
+            .in_namespace(state::namespace(cx))
+            .cached_only();
         match cached.snapshot().await? {
             Some(snapshot) => Self::new(cx, key, Some(snapshot)),
             None => Self::read_from_server(cx, key).await,

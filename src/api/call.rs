@@ -58,7 +58,7 @@ impl<'a> Call<'a> {
     /// Starts a GET of one object.
     ///
     /// If [`sending`](Self::sending) changes the method to POST, the request goes to the object's
-    /// collection, and the name appears only in errors.
+    /// collection, and the name appears only in errors. A POST to a subresource keeps the name.
     pub(crate) fn object(operation: &'static str, kind: &'a Kind, key: &'a Key) -> Self {
         Self {
             name: Some(key.name()),
@@ -137,7 +137,7 @@ impl<'a> Call<'a> {
     /// Returns the path and the query string of the request.
     fn uri(&self) -> Result<String, Error> {
         // A create goes to the collection, and has the object's name only in its body.
-        let name = if self.method == Method::POST {
+        let name = if self.method == Method::POST && self.subresource.is_none() {
             None
         } else {
             self.name
@@ -264,7 +264,7 @@ fn is_unsafe_in_yaml(c: char) -> bool {
 /// Returns `true` if using `name` as a path segment would send the request to a different resource.
 /// Percent-encoding cannot make such a name safe, because servers and proxies still resolve it as a
 /// part of the path.
-fn alters_path(name: &str) -> bool {
+pub(crate) fn alters_path(name: &str) -> bool {
     matches!(name, "" | "." | "..") || name.contains('/')
 }
 

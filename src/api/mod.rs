@@ -4,12 +4,14 @@ mod access;
 mod call;
 mod client;
 mod cluster;
+mod dry_run;
 mod kubeconfig;
 mod refusal;
 
 pub(crate) use access::Access;
-pub(crate) use call::Call;
+pub(crate) use call::{Call, alters_path};
 pub use client::{client, client_for};
 pub(crate) use cluster::Reply;
+pub(crate) use dry_run::{Averted, Effect, dry_run_client};
 pub use kubeconfig::read_kubeconfig;
 pub(crate) use kubeconfig::{impersonating, infer_config};

@@ -24,7 +24,7 @@ use crate::{
     object::{Cluster, Kind, LabelSelector, Object, Shard},
     pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
     queue::{Lane, QueueConfig, SharedQueue, Trigger},
-    source::{Link, Namespaces, Obstacles, PollState, Route, Sources},
+    source::{Link, NamespaceChoice, Namespaces, Obstacles, PollState, Route, Sources},
     stack::{OrderCheck, Right, Stack},
 };
 
@@ -59,18 +59,26 @@ pub(crate) struct Overrides {
     pub(crate) selector: Option<LabelSelector>,
     /// Narrows the primaries to those in one shard.
     pub(crate) shard: Option<Shard>,
+    /// The only namespace whose primaries are reconciled, if the controller would otherwise watch
+    /// every namespace. The other sources are not affected.
+    pub(crate) sandbox: Option<String>,
     pub(crate) dry_run: bool,
     /// Whether reconciles are recorded for the inspector.
     pub(crate) is_inspected: bool,
 }
 
 impl Overrides {
-    /// Applies the operator's selector and shard to `route`, if it is the route of the primaries.
-    fn narrow(&self, mut route: Route) -> Route {
+    /// Applies the operator's selector, shard and sandbox to `route`, if it is the route of the
+    /// primaries. `namespaces` are those that the controller watches.
+    fn narrow(&self, mut route: Route, namespaces: &Namespaces) -> Route {
         if matches!(route.link, Link::Primary) {
             let selector = self.selector.clone().unwrap_or_default();
             route.scope.labels = route.scope.labels.and(&selector);
             route.scope.shard = self.shard;
+            route.is_narrowed = !selector.selects_all() || self.shard.is_some();
+            if self.sandbox.is_some() && matches!(namespaces.choice(), NamespaceChoice::All) {
+                route.namespaces = Some(vec![self.sandbox.clone()]);
+            }
         }
         route
     }
@@ -174,12 +182,12 @@ impl Pipeline {
             notifier.attach(&queue);
         }
 
+        let namespaces = overrides.namespaces.as_ref().unwrap_or(&config.namespaces);
         let routes = config
             .routes
             .iter()
-            .map(|route| Arc::new(overrides.narrow(route.clone())))
+            .map(|route| Arc::new(overrides.narrow(route.clone(), namespaces)))
             .collect();
-        let namespaces = overrides.namespaces.as_ref().unwrap_or(&config.namespaces);
         let sources = Sources::start(
             config.kind.clone(),
             routes,
@@ -188,18 +196,26 @@ impl Pipeline {
             queue.clone(),
         );
 
+        let dry_run = overrides.dry_run.then(DryRunState::default);
+        // The context's writes ask for a dry run by themselves, but a subresource can ignore that.
+        let client = match &dry_run {
+            Some(dry_run) => {
+                dry_run.guard(config.client.clone(), format!("Controller {}", config.name))
+            }
+            None => config.client.clone(),
+        };
         let state = ControllerState {
             obstacles: Obstacles::new(registry.clone(), &queue),
             name: config.name.clone(),
             manager: config.manager().into(),
-            cluster: Cluster::new("", config.client.clone()),
+            cluster: Cluster::new("", client),
             sources,
             polls: config.polls.iter().cloned().map(PollState::new).collect(),
             queue,
             state: config.state.clone(),
             all_events: config.queue.all_events,
             events: Publisher::new(&config.name),
-            dry_run: overrides.dry_run.then(DryRunState::default),
+            dry_run,
             is_inspected: overrides.is_inspected,
             warnings: config.warnings.clone(),
             refusal: OnceLock::new(),

@@ -65,7 +65,7 @@ impl Operator {
             } else {
                 missing_kinds.push(MissingKind {
                     kind: kind.clone(),
-                    has_own_crd: self.crd_of(kind).is_some(),
+                    has_own_crd: self.crds_of(kind).next().is_some(),
                 });
             }
         }

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     path::PathBuf,
     process::ExitCode,
+    sync::Arc,
 };
 
 use clap::{Args, Parser, Subcommand};
@@ -16,6 +17,7 @@ use crate::{
     error::{Error, ErrorKind, Result, error_chain},
     object::{Key, is_dns_label, is_dns_subdomain},
     operator::{Operator, Settings},
+    pass::DryRunState,
 };
 
 /// A command line for an operator, with the commands `run`, `manifests`, `crds` and `check`.
@@ -94,6 +96,9 @@ impl Cli {
     /// The commands `manifests` and `crds` need no cluster, so they give `build` a client whose
     /// requests all fail. The flags replace any [`Settings`] that `build` gives the operator.
     ///
+    /// Under `--dry-run`, `build` gets a client that cannot change the cluster, like that of
+    /// [`Context::client`](crate::Context::client). The report lists what it would have done.
+    ///
     /// If `build` or the command fails, the error is printed to standard error and the result is
     /// [`ExitCode::FAILURE`]. That is also the result if `check` finds that something is missing.
     pub async fn execute(self, build: impl FnOnce(Client) -> Result<Operator>) -> ExitCode {
@@ -130,7 +135,7 @@ impl Command {
                 settings,
             } => {
                 let client = connection.client().await?;
-                let operator = build(client)?.settings(settings);
+                let operator = build_with(build, client, settings)?;
                 operator.run().await?;
             }
             Self::Manifests { install, settings } => {
@@ -153,7 +158,7 @@ impl Command {
                 settings,
             } => {
                 let client = connection.client().await?;
-                let operator = build(client)?.settings(settings);
+                let operator = build_with(build, client, settings)?;
                 let report = operator.check().await?;
                 print(&report.to_string())?;
                 if !report.is_ok() {
@@ -178,6 +183,23 @@ impl Connection {
         }
         client_for(config)
     }
+}
+
+/// Builds the operator and gives it `settings`. The program may keep the client and use it at any
+/// time, so for a dry run `build` gets one that cannot change the cluster.
+fn build_with(
+    build: impl FnOnce(Client) -> Result<Operator>,
+    client: Client,
+    settings: Settings,
+) -> Result<Operator> {
+    if !settings.dry_run {
+        return Ok(build(client)?.settings(settings));
+    }
+    let dry_run = Arc::new(DryRunState::default());
+    let client = dry_run.guard(client, "The operator's own client".into());
+    let mut operator = build(client)?.settings(settings);
+    operator.client_dry_run = Some(dry_run);
+    Ok(operator)
 }
 
 /// Prints `text` to standard output, ending in exactly one newline. Unlike `println!`, this returns

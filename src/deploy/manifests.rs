@@ -1,9 +1,10 @@
 //! Generates the YAML that installs an operator in a cluster.
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Install, needs::Needs, rules::Rules};
+use super::{Install, crds::merged, needs::Needs, rules::Rules};
 use crate::{
     error::{Error, ErrorKind},
     operator::{Operator, Settings},
@@ -21,6 +22,8 @@ pub(super) struct ManifestInputs<'a> {
     /// several replicas.
     pub(super) settings: Settings,
     pub(super) needs: Needs,
+    /// The operator's CRDs, with those of one name merged.
+    pub(super) crds: Vec<CustomResourceDefinition>,
 }
 
 impl Operator {
@@ -28,7 +31,8 @@ impl Operator {
     ///
     /// # Errors
     ///
-    /// Fails with [`ErrorKind::Config`] if the operator has no CRDs.
+    /// Fails with [`ErrorKind::Config`] if the operator has no CRDs, or has several of one name
+    /// that cannot be merged.
     pub fn crds(&self) -> Result<String, Error> {
         if self.crds.is_empty() {
             return Err(Error::cannot(
@@ -39,7 +43,7 @@ impl Operator {
             )
             .remedy("give each to `Operator::crd`"));
         }
-        to_yaml(&self.crds)
+        to_yaml(&merged(&self.crds)?)
     }
 
     /// Returns the YAML that installs the operator with its present settings, without contacting a
@@ -57,7 +61,7 @@ impl Operator {
     /// Fails with [`ErrorKind::Config`] if a name, an option or a setting is invalid, or if two of
     /// them cannot be combined. It fails in the same way for a controller that was built with
     /// [`build_service`](crate::Controller::build_service), because a finished service hides the
-    /// RBAC permissions that its layers need.
+    /// RBAC permissions that its layers need, and for [CRDs](Self::crd) that cannot be merged.
     #[doc(alias = "RBAC")]
     pub fn manifests(&self, install: &Install) -> Result<String, Error> {
         let name = install.name.as_deref().unwrap_or(&self.name);
@@ -73,6 +77,7 @@ impl Operator {
             name,
             settings,
             needs,
+            crds: merged(&self.crds)?,
         };
         match &install.olm {
             Some(version) => to_yaml(&[inputs.cluster_service_version(version)?]),
@@ -86,7 +91,7 @@ impl ManifestInputs<'_> {
     fn objects(&self) -> Vec<Value> {
         let own_namespace = &self.install.own_namespace;
         let mut objects = Vec::new();
-        for crd in &self.operator.crds {
+        for crd in &self.crds {
             objects.push(json!(crd));
         }
         objects.push(json!({

@@ -5,6 +5,7 @@
 
 mod check;
 mod cli;
+mod crds;
 mod install;
 mod manifests;
 mod needs;

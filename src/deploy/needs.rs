@@ -189,8 +189,8 @@ fn controller_needs(
 /// their CRD and that CRD has a status subresource. An operator that defines a status is assumed to
 /// write it.
 fn status_right(operator: &Operator, pipeline: &Pipeline) -> Option<Right> {
-    let crd = operator.crd_of(pipeline.kind())?;
-    let has_status = crd.spec.versions.iter().any(|version| {
+    let crds = operator.crds_of(pipeline.kind());
+    let has_status = crds.flat_map(|crd| &crd.spec.versions).any(|version| {
         let subresources = version.subresources.as_ref();
         subresources.is_some_and(|subresources| subresources.status.is_some())
     });

@@ -96,7 +96,7 @@ impl ManifestInputs<'_> {
     /// Describes each served version of each CRD that the operator ships.
     fn owned_crds(&self) -> Vec<Value> {
         let mut owned = Vec::new();
-        for crd in &self.operator.crds {
+        for crd in &self.crds {
             for version in crd.spec.versions.iter().filter(|version| version.served) {
                 owned.push(json!({
                     "name": crd.metadata.name,
@@ -111,7 +111,7 @@ impl ManifestInputs<'_> {
     fn dependencies(&self) -> Dependencies {
         let mut dependencies = Dependencies::default();
         for NeededKind { kind, is_optional } in self.needs.kinds() {
-            if self.operator.crd_of(kind).is_some() {
+            if self.operator.crds_of(kind).next().is_some() {
                 continue;
             }
             let version = kind.api_version().rsplit('/').next();

@@ -32,7 +32,7 @@ use crate::{
     controller::Pipeline,
     error::{Error, ErrorKind},
     object::Kind,
-    pass::DryRun,
+    pass::{DryRun, DryRunState},
 };
 pub use health::{Health, SourceHealth, SourceState};
 pub(crate) use run::Run;
@@ -69,6 +69,10 @@ pub struct Operator {
     pub(crate) settings: Settings,
     pub(crate) pipelines: Vec<Pipeline>,
     pub(crate) crds: Vec<CustomResourceDefinition>,
+    /// The namespace to which `Sandbox::install` has confined the operator's primaries.
+    pub(crate) sandbox: Option<String>,
+    /// What the client that `Cli` provides in a dry run would have done.
+    pub(crate) client_dry_run: Option<Arc<DryRunState>>,
     /// The run that is in progress, which all clones of the operator share. The reference is weak
     /// so that the watches stop when the future that runs the operator ends or is dropped.
     current: Arc<Mutex<Weak<Run>>>,
@@ -87,6 +91,8 @@ impl Operator {
             settings: Settings::default(),
             pipelines: Vec::new(),
             crds: Vec::new(),
+            sandbox: None,
+            client_dry_run: None,
             current: Arc::default(),
         }
     }
@@ -110,16 +116,21 @@ impl Operator {
     ///
     /// If the CRD has a status subresource and a controller reconciles its kind, the manifests also
     /// grant the RBAC permission to patch that status.
+    ///
+    /// CRDs of one name, such as those that kube derives for two versions of a kind, are merged
+    /// into one. If several versions have `storage: true` and their schemas are equal, the version
+    /// that Kubernetes prefers is stored, such as `v1` rather than `v1alpha1`. If their schemas
+    /// differ, or the CRDs contradict each other, [`crds`](Self::crds) and the manifests fail.
     pub fn crd(mut self, crd: CustomResourceDefinition) -> Self {
         self.crds.push(crd);
         self
     }
 
-    /// Returns the CRD that defines `kind`, if it was given to [`crd`](Self::crd).
-    pub(crate) fn crd_of(&self, kind: &Kind) -> Option<&CustomResourceDefinition> {
+    /// Returns the CRDs that were given to [`crd`](Self::crd) for any version of `kind`.
+    pub(crate) fn crds_of(&self, kind: &Kind) -> impl Iterator<Item = &CustomResourceDefinition> {
         self.crds
             .iter()
-            .find(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
+            .filter(|crd| crd.spec.group == kind.group() && crd.spec.names.kind == kind.name())
     }
 
     /// Returns the operator's controllers, in the order in which they were added.
@@ -200,6 +211,10 @@ impl Operator {
     ///
     /// The API server validates every write but stores none. A dry run takes no Lease, listens on
     /// no port and publishes no Event, so it can run beside the real operator.
+    ///
+    /// That includes the writes through [`Context::client`](crate::Context::client). It does not
+    /// include those through a client that your code has kept for itself, such as a clone of the one
+    /// that the operator was built with, unless [`Cli`](crate::Cli) provided it under `--dry-run`.
     ///
     /// # Errors
     ///

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     cache::Registry,
-    controller::RunningController,
+    controller::{Overrides, RunningController},
     error::{Error, ErrorKind},
     object::{Cluster, Key},
     pass::{DryRun, LeaderPermit, LeaseStatus},
@@ -119,7 +119,8 @@ pub(super) async fn run(
     let dry_runs = run
         .controllers
         .iter()
-        .filter_map(|controller| controller.state.dry_run.as_ref());
+        .filter_map(|controller| controller.state.dry_run.as_ref())
+        .chain(operator.client_dry_run.as_deref());
     Ok(Some(DryRun::of(dry_runs)))
 }
 
@@ -143,9 +144,13 @@ impl Run {
             ));
         }
         let registry = Arc::new(Registry::new(cluster));
+        let overrides = Overrides {
+            sandbox: operator.sandbox.clone(),
+            ..operator.settings.overrides()
+        };
         let mut controllers = Vec::new();
         for pipeline in &operator.pipelines {
-            controllers.push(pipeline.start(&registry, &operator.settings.overrides()));
+            controllers.push(pipeline.start(&registry, &overrides));
         }
         let lease = election.map(|election| LeaseHandle {
             key: election.key.clone(),

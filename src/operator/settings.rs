@@ -176,6 +176,7 @@ impl Settings {
     /// Returns the settings that apply to each of the operator's controllers.
     pub(super) fn overrides(&self) -> Overrides {
         Overrides {
+            sandbox: None,
             concurrency: self.concurrency,
             namespaces: self.named_namespaces(),
             selector: self.selector.clone(),

@@ -27,6 +27,8 @@ pub(crate) struct Pass {
     /// The primary, in the state that it had when the reconcile began.
     pub(crate) object: Snapshot,
     permit: LeaderPermit,
+    /// In a dry run, the client that `Context::client` returns.
+    pub(super) dry_run_client: Option<Box<kube::Client>>,
     /// The writes that this reconcile has made so far.
     pub(crate) write_log: Mutex<WriteLog>,
     /// How many attempts to reconcile the primary had failed in a row before this one.
@@ -75,8 +77,13 @@ impl Pass {
         permit: LeaderPermit,
         started: &Started,
     ) -> Self {
+        let dry_run_client = controller.dry_run.as_ref().map(|dry_run| {
+            let client = controller.cluster.client().clone();
+            Box::new(dry_run.guard(client, started.object.target().to_string()))
+        });
         Self {
             controller,
+            dry_run_client,
             object: started.object.clone(),
             permit,
             write_log: Mutex::default(),

@@ -47,10 +47,16 @@ impl Warnings {
                 warning,
             ));
         }
+        self.log_once(topic, warning);
+        Ok(())
+    }
+
+    /// Logs `warning`, unless this controller has logged a warning with the same `topic` before. A
+    /// strict controller does the same.
+    pub(super) fn log_once(&self, topic: &str, warning: &str) {
         let is_new = self.logged.lock().insert(topic.into());
         if is_new {
             tracing::warn!(controller = self.controller, "{warning}");
         }
-        Ok(())
     }
 }

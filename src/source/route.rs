@@ -28,6 +28,8 @@ pub(crate) struct Route {
     /// Whether [`Route::bind`] must narrow the label selector to the objects whose [`MANAGED_BY`]
     /// label names the controller's field manager.
     pub(super) managed: bool,
+    /// Whether the operator's `--selector` or `--shard` has narrowed the scope.
+    pub(crate) is_narrowed: bool,
     /// The indexes that the user added, each with its name.
     pub(crate) indexes: Vec<(String, Index)>,
     filter: Option<Arc<Predicate>>,
@@ -65,6 +67,7 @@ impl Route {
             link,
             namespaces: None,
             managed: false,
+            is_narrowed: false,
             indexes: Vec::new(),
             filter: None,
             invalid_setting: None,
@@ -136,6 +139,12 @@ impl Route {
     /// Returns `true` if this route watches secondaries, whose changes trigger primaries.
     pub(super) fn is_secondary(&self) -> bool {
         !matches!(self.link, Link::Primary | Link::Namespaces)
+    }
+
+    /// Returns `true` if the route has a filter that the author of a handler may not know of: one
+    /// from the operator's settings, or the [`MANAGED_BY`] label in a source that a layer added.
+    pub(crate) fn has_implicit_filter(&self) -> bool {
+        self.is_narrowed || (self.managed && self.name.is_some())
     }
 
     /// Returns `true` if `watch` is one of the watches that this route could have started.

@@ -122,12 +122,34 @@ impl Sandbox {
     /// fails if the operator needs a permission that it has not declared. The manifests install the
     /// operator in the sandbox's namespace.
     ///
+    /// A controller that would watch every namespace reconciles only the primaries in the sandbox's
+    /// namespace, so that tests on one control plane do not disturb each other. It still reads and
+    /// writes other objects wherever it likes. A controller whose primaries are cluster-scoped, or
+    /// that was given namespaces, is not confined. For primaries in every namespace, use
+    /// [`install_cluster_wide`](Self::install_cluster_wide).
+    ///
     /// # Errors
     ///
     /// Fails with [`ErrorKind::Testkit`] if `build` fails, or if a permission or a kind is still
     /// missing after 60 seconds. Errors from [`Operator::manifests`] and
     /// [`apply_yaml`](Self::apply_yaml) are returned unchanged.
     pub async fn install(
+        &self,
+        build: impl FnOnce(Client) -> crate::error::Result<Operator>,
+    ) -> Result<Operator, Error> {
+        let mut operator = self.install_cluster_wide(build).await?;
+        operator.sandbox = Some(self.namespace.clone());
+        Ok(operator)
+    }
+
+    /// Does what [`install`](Self::install) does, but lets the operator reconcile primaries in every
+    /// namespace. On a shared control plane, that includes the primaries of other tests.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the ways that [`install`](Self::install) lists, such as [`ErrorKind::Testkit`] if
+    /// `build` fails.
+    pub async fn install_cluster_wide(
         &self,
         build: impl FnOnce(Client) -> crate::error::Result<Operator>,
     ) -> Result<Operator, Error> {

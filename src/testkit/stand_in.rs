@@ -200,7 +200,7 @@ impl StandIn {
     /// Returns the name of the object that `request` is about. A create has the name in its body or
     /// asks for a generated name, and every other request has the name in its URL.
     fn object_name(&self, request: &Exchange) -> String {
-        if request.verb != "create" {
+        if request.verb != "create" || !request.name.is_empty() {
             return request.name.clone();
         }
         let metadata = &request.body["metadata"];
@@ -224,12 +224,18 @@ impl StandIn {
             .is_some_and(|version| *version != object["metadata"]["resourceVersion"]);
         match request.verb {
             "get" => return Ok(Reply::ok(object)),
+            "create" if request.resource == "pods/eviction" => {
+                object["metadata"]["deletionTimestamp"] = json!(Timestamp::now().to_string());
+            }
+            // Anything else that is posted to a subresource is sent back, and changes nothing.
+            "create" if request.resource.contains('/') => return Ok(Reply::ok(sent)),
             "create" => return Ok(Reply::failure(StatusCode::CONFLICT, "AlreadyExists", &id)),
             _ if is_stale => return Ok(Reply::failure(StatusCode::CONFLICT, "Conflict", &id)),
             "delete" => {
                 object["metadata"]["deletionTimestamp"] = json!(Timestamp::now().to_string());
             }
             "update" => object = sent,
+            _ if request.resource == "pods/resize" => resize(&mut object, &sent),
             // Only the body of a JSON patch is a list.
             _ if sent.is_array() => {
                 let patch: json_patch::Patch = serde_json::from_value(sent)?;
@@ -302,4 +308,17 @@ fn query_parameter(query: &str, name: &str) -> Option<String> {
     form_urlencoded::parse(query.as_bytes())
         .find(|(other, _)| other == name)
         .map(|(_, value)| value.into_owned())
+}
+
+/// Merges each container in `patch` into the container of `pod` that has the same name.
+fn resize(pod: &mut Value, patch: &Value) {
+    let Some(Value::Array(containers)) = pod.pointer_mut("/spec/containers") else {
+        return;
+    };
+    for patched in patch["spec"]["containers"].as_array().into_iter().flatten() {
+        let has_name = |container: &&mut Value| container["name"] == patched["name"];
+        if let Some(container) = containers.iter_mut().find(has_name) {
+            json_patch::merge(container, patched);
+        }
+    }
 }

@@ -70,7 +70,7 @@ async fn a_trial_runs_one_pass_of_a_whole_stack_and_gives_its_writes() {
             .unwrap()
             .body
             .to_string()
-            .contains("Secret a is not there")
+            .contains("Secret a exists, but the node's source does not select it")
     );
 
     let made = Trial::new()

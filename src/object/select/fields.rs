@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     error::{Error, ErrorKind},
-    object::Snapshot,
+    object::{Key, Snapshot},
 };
 
 /// A field selector, such as `type=Opaque,spec.nodeName!=`. An object must match every term.
@@ -30,6 +30,18 @@ impl FieldSelector {
     /// Returns `true` if the selector has no terms.
     pub(crate) fn selects_all(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Returns `true` if any object at `key` matches, whatever its other fields are.
+    pub(crate) fn always_selects(&self, key: &Key) -> bool {
+        self.0.iter().all(|term| {
+            let field = match term.path.as_str() {
+                "metadata.name" => key.name(),
+                "metadata.namespace" => key.namespace().unwrap_or_default(),
+                _ => return false,
+            };
+            (escape(field) == term.value) == term.wants_equal
+        })
     }
 
     /// Returns `true` if `object` matches every term. An object that cannot be decoded is treated

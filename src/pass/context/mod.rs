@@ -112,12 +112,21 @@ impl Context {
         self.phase
     }
 
-    /// Returns the controller's client, for requests that the context does not offer, such as logs,
-    /// evictions and other subresources.
+    /// Returns the controller's client, for requests that the context does not offer, such as logs.
     ///
-    /// Layers do not see the requests that are made with this client.
+    /// Layers do not see the requests that are made with this client, and it does not check that
+    /// this replica is still the leader. To write to a subresource, prefer [`evict`](Self::evict),
+    /// [`scale`](Self::scale), [`resize`](Self::resize),
+    /// [`create_subresource`](Self::create_subresource) or
+    /// [`patch_subresource`](Self::patch_subresource).
+    ///
+    /// In a [dry run](Self::is_dry_run), the client sends each write with `dryRun=All` and adds it
+    /// to the report. A request that has no dry-run form, such as `exec`, fails without being sent.
     pub fn client(&self) -> &kube::Client {
-        self.pass.controller.cluster.client()
+        match &self.pass.dry_run_client {
+            Some(client) => client,
+            None => self.pass.controller.cluster.client(),
+        }
     }
 
     /// Returns the value of type `T` that was given to

@@ -14,6 +14,11 @@ impl Context {
     /// Set any options on the returned [`GetCall`], and then await it. If the cache is not synced
     /// yet, the read waits for it.
     ///
+    /// `None` means that the object does not exist. If the object is not cached and a selector or a
+    /// shard could be the reason, the API server is asked, unless you add
+    /// [`cached_only`](GetCall::cached_only). A workflow, for example, caches only the objects that
+    /// it manages. A change to an object that is not cached triggers no reconcile.
+    ///
     /// # Errors
     ///
     /// The awaited call fails with one of these kinds of error:
@@ -38,12 +43,20 @@ impl Context {
     /// yet, the read waits for it. An object that cannot be decoded as a `K` is logged and left
     /// out, unless the list is of the primary's owned or related objects.
     ///
+    /// The list has only the objects that the controller's sources select. The controller warns
+    /// once if that is because of a filter which you did not put on a source yourself: a workflow's
+    /// `managed-by` label, or the operator's selector or shard. Add
+    /// [`cached_only`](ListCall::cached_only) to accept the filter, or
+    /// [`from_server`](ListCall::from_server) to list every object.
+    ///
     /// # Errors
     ///
     /// The awaited call fails with one of these kinds of error:
     ///
     /// - [`Usage`](crate::ErrorKind::Usage) if no watch covers the kind, if the kind is not known,
     ///   or if no index or source has the name that an option gives.
+    /// - [`Config`](crate::ErrorKind::Config) in place of that warning, if the controller is
+    ///   [strict](crate::Controller::strict). The controller then stops.
     /// - [`Decode`](crate::ErrorKind::Decode) if an owned or related object cannot be decoded.
     /// - The error of the watch if its cache is not synced and it is failing, or the error of the
     ///   request for a read from the API server. Examples are
@@ -70,6 +83,7 @@ impl Context {
                 namespace: namespace.map(Into::into),
                 query: query.clone(),
                 watch,
+                follows_miss: false,
             };
             let answer = self
                 .reader

@@ -51,9 +51,10 @@ impl Context {
 
     /// Returns `true` if the operator is making a dry run.
     ///
-    /// In a dry run, the API server does not store the context's writes. Nothing else is held back
-    /// automatically. Code that has any other side effect, including a write through
-    /// [`client`](Self::client), must check this method or [`would`](Self::would).
+    /// In a dry run, the API server does not store the writes of the context, of its
+    /// [`client`](Self::client), or of the client that [`Cli`](crate::Cli) provides. Code that has
+    /// any other side effect, including a write through a client that the program has made itself,
+    /// must check this method or [`would`](Self::would).
     pub fn is_dry_run(&self) -> bool {
         self.pass.controller.dry_run.is_some()
     }

@@ -3,13 +3,15 @@
 mod diff;
 mod report;
 
-use std::{collections::HashSet, error::Error as StdError, fmt, mem, time::Duration};
+use std::{collections::HashSet, error::Error as StdError, fmt, mem, sync::Arc, time::Duration};
 
+use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::write::Write;
+use super::write::{EVICTION, Write};
 use crate::{
+    api::{Averted, Effect, dry_run_client},
     object::{Snapshot, Target},
     queue::SharedQueue,
     telemetry::truncated_error,
@@ -30,7 +32,7 @@ pub(crate) struct DryRunState {
     /// The uids of the primaries that have not been reconciled yet.
     pending: Mutex<HashSet<Box<str>>>,
     /// What this controller's reconciles have found so far.
-    report: Mutex<DryRun>,
+    report: Arc<Mutex<DryRun>>,
 }
 
 impl DryRunState {
@@ -117,13 +119,19 @@ impl DryRunState {
             // The object is gone, or it has gained a deletionTimestamp.
             (Some(_), _) => (Category::Delete, Vec::new()),
         };
-        let target = write.target();
-        let heading = match target.kind().cluster() {
-            Some(cluster) => format!("{target} in cluster {}", cluster.name()),
-            None => target.to_string(),
-        };
-        self.add_finding(primary, category, heading, lines);
+        self.add_finding(primary, category, describe(write.target()), lines);
         true
+    }
+
+    /// Adds to the report a `write` to the subresource `name`, made in the reconcile of `primary`.
+    /// There is no diff, because the response does not show the object.
+    pub(crate) fn record_subresource(&self, primary: &Target, write: &Write, name: &str) {
+        let category = match name {
+            EVICTION => Category::Delete,
+            _ => Category::Change,
+        };
+        let heading = format!("{} ({name})", describe(write.target()));
+        self.add_finding(primary, category, heading, Vec::new());
     }
 
     /// Adds to the report something that the reconcile of `primary` would have done outside the
@@ -131,6 +139,32 @@ impl DryRunState {
     pub(super) fn would(&self, primary: &Target, deed: &dyn fmt::Display) {
         let heading = format!("would {deed}");
         self.add_finding(primary, Category::External, heading, Vec::new());
+    }
+
+    /// Wraps `client` so that it cannot change the cluster. What it would have done is added to the
+    /// report under `user`, which is the primary if the client belongs to one reconcile.
+    pub(crate) fn guard(&self, client: Client, user: String) -> Client {
+        let report = self.report.clone();
+        dry_run_client(client, move |Averted { effect, subject }| {
+            let category = match effect {
+                Effect::Create => Category::Create,
+                Effect::Change => Category::Change,
+                Effect::Delete => Category::Delete,
+                Effect::Unknown => Category::External,
+            };
+            let heading = match effect {
+                Effect::Unknown => {
+                    format!("would send a request to {subject}, which has no dry run")
+                }
+                _ => format!("{subject} (through a client)"),
+            };
+            report.lock().findings.push(Finding {
+                primary: user.clone(),
+                category,
+                heading,
+                diff: Vec::new(),
+            });
+        })
     }
 
     /// Adds to the report that the reconcile of `primary` has failed with `error`.
@@ -152,6 +186,14 @@ impl DryRunState {
             heading,
             diff,
         });
+    }
+}
+
+/// Names `target` in the report, with its cluster if that is not the controller's.
+fn describe(target: &Target) -> String {
+    match target.kind().cluster() {
+        Some(cluster) => format!("{target} in cluster {}", cluster.name()),
+        None => target.to_string(),
     }
 }
 

@@ -21,7 +21,8 @@ pub struct DryRun {
 /// One entry in the report of a dry run: a write, an action outside the cluster, or a failure.
 #[derive(Clone, Debug)]
 pub(super) struct Finding {
-    /// The kind and the key of the primary whose reconcile made this finding.
+    /// The kind and the key of the primary whose reconcile made this finding, or the name of a
+    /// client that belongs to no reconcile.
     pub(super) primary: String,
     pub(super) category: Category,
     /// The object that would have been written, or else a description of the action or the failure.
@@ -36,7 +37,7 @@ pub(super) enum Category {
     Create,
     Change,
     Delete,
-    /// An action outside the cluster, which was reported with `Context::would`.
+    /// An action that was reported with `Context::would`, or a request that has no dry-run form.
     External,
     /// A reconcile that failed.
     Failure,
@@ -58,6 +59,9 @@ impl Category {
 impl DryRun {
     /// Returns the number of writes that would have changed something, plus the number of actions
     /// that were reported with [`Context::would`](crate::Context::would).
+    ///
+    /// Each write through [`Context::client`](crate::Context::client) counts, even if it would have
+    /// changed nothing, and so does each request that was not sent because it has no dry-run form.
     pub fn changes(&self) -> usize {
         self.findings.len() - self.failures()
     }

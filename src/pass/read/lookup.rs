@@ -4,10 +4,17 @@ use std::sync::Arc;
 
 use smol_str::ToSmolStr;
 
+use super::{
+    Read,
+    coverage::{
+        is_unlistable_namespace, proves_absence, report_implicit_filter, report_unlistable,
+    },
+};
 use crate::{
+    api::alters_path,
     cache::{BY_OWNER, Query, Watch},
     error::{Error, ErrorKind},
-    object::{AnyObject, Cluster, Kind, Snapshot},
+    object::{AnyObject, Cluster, Key, Kind, Snapshot},
     pass::Context,
     source::{Link, Route},
 };
@@ -67,10 +74,37 @@ impl Lookup {
 
     /// Returns the object called `name`. The namespace defaults to the primary's.
     pub(super) async fn get(self, name: String) -> Result<Option<Snapshot>, Error> {
-        let given = self.namespace.as_deref();
-        let namespace = self.cx.namespace_for(&self.kind()?, given)?;
-        let mut found = self.find(namespace, Query::Name(name.into())).await?;
-        Ok(found.pop())
+        let kind = &self.kind()?;
+        let namespace = self.cx.namespace_for(kind, self.namespace.as_deref())?;
+        let query = Query::Name(name.as_str().into());
+        if let Some(found) = self.find(namespace, query).await?.pop() {
+            return Ok(Some(found));
+        }
+        // No object has a name that cannot be part of a URL, so there is nothing to ask about it.
+        if self.from_server || self.cached_only || alters_path(&name) {
+            return Ok(None);
+        }
+        let key = Key::new(namespace, &name);
+        let watches = self.suitable_watches(kind, namespace)?;
+        if watches.iter().any(|watch| proves_absence(watch, &key)) {
+            return Ok(None);
+        }
+        // Boxing the request keeps the future of a cached read small.
+        Box::pin(self.get_uncached(kind, &key)).await
+    }
+
+    /// Asks the API server for the object at `key`, which a filter may have kept out of the caches.
+    async fn get_uncached(&self, kind: &Kind, key: &Key) -> Result<Option<Snapshot>, Error> {
+        let read = Read {
+            kind: kind.clone(),
+            namespace: key.namespace().map(Into::into),
+            query: Query::Name(key.name().into()),
+            watch: None,
+            follows_miss: true,
+        };
+        let answer = self.cx.reader.send(read).await;
+        let mut answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
+        Ok(answer.objects.pop())
     }
 
     /// Returns the objects that `selection` describes, sorted by key.
@@ -83,8 +117,14 @@ impl Lookup {
         }
         let kind = &self.kind()?;
         match selection {
-            Selection::All => self.find(self.namespace(kind), Query::All).await,
-            Selection::Owned => self.linked(kind, &Link::Owner).await,
+            Selection::All => {
+                self.check_filters(kind, self.namespace(kind))?;
+                self.find(self.namespace(kind), Query::All).await
+            }
+            Selection::Owned => {
+                self.check_filters(kind, self.namespace_of_owned(kind))?;
+                self.linked(kind, &Link::Owner).await
+            }
             Selection::Related => self.related(kind, &view.routes).await,
             Selection::RelatedBy(_) => {
                 let route = self.route.as_ref();
@@ -93,9 +133,19 @@ impl Lookup {
             }
             Selection::Index { name, value } => {
                 let query = index_query(&view.routes, kind, &name, value)?;
+                self.check_filters(kind, self.namespace(kind))?;
                 self.find(self.namespace(kind), query).await
             }
         }
+    }
+
+    /// Reports a list of `kind` in `namespace` that a filter makes incomplete without the caller's
+    /// knowledge. A list of related objects needs no such check, because the sources define it.
+    fn check_filters(&self, kind: &Kind, namespace: Option<&str>) -> Result<(), Error> {
+        if self.from_server || self.cached_only {
+            return Ok(());
+        }
+        report_implicit_filter(&self.cx, &self.suitable_watches(kind, namespace)?)
     }
 
     /// Returns the kind to read, in the cluster to read it from. Fails if the caller reads a
@@ -125,6 +175,16 @@ impl Lookup {
         }
     }
 
+    /// Returns the namespace in which to look for the objects of `kind` that the primary owns. A
+    /// namespaced primary can own only objects in its own namespace.
+    fn namespace_of_owned(&self, kind: &Kind) -> Option<&str> {
+        if kind.is_namespaced() {
+            self.namespace(kind).or(self.cx.latest.key().namespace())
+        } else {
+            None
+        }
+    }
+
     /// Returns the objects of `kind` that any of `routes` maps to the primary. If none of `routes`
     /// watches `kind`, this looks for the objects that the primary owns.
     async fn related(&self, kind: &Kind, routes: &[Arc<Route>]) -> Result<Vec<Snapshot>, Error> {
@@ -145,12 +205,7 @@ impl Lookup {
         let primary = &self.cx.latest;
         match link {
             Link::Owner => {
-                // A namespaced primary can own only objects in its own namespace.
-                let namespace = if kind.is_namespaced() {
-                    self.namespace.as_deref().or(primary.key().namespace())
-                } else {
-                    None
-                };
+                let namespace = self.namespace_of_owned(kind);
                 let query = Query::Index(BY_OWNER.clone(), primary.uid().into());
                 self.find(namespace, query).await
             }
@@ -174,7 +229,6 @@ impl Lookup {
     /// returns the newest state of each object in the answers.
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
         let kind = &self.kind()?;
-        let _ = self.cached_only;
         if self.from_server {
             return self.cx.read_through([None], kind, namespace, &query).await;
         }
@@ -206,15 +260,14 @@ impl Lookup {
             .as_ref()
             .is_some_and(|route| route.namespaces.is_some());
         if namespace.is_none() && !source_names_namespaces {
-            watches.retain(|watch| !is_unlistable_namespace(watch));
+            for left_out in watches.extract_if(.., |watch| is_unlistable_namespace(watch)) {
+                if !self.cached_only {
+                    report_unlistable(&self.cx, kind, &left_out);
+                }
+            }
         }
         Ok(watches)
     }
-}
-
-/// Returns `true` if `watch` covers a single namespace, has never synced, and is failing.
-fn is_unlistable_namespace(watch: &Watch) -> bool {
-    watch.scope().namespace.is_some() && !watch.status().synced && watch.status().failure.is_some()
 }
 
 /// Returns the error for a cached read of a kind that no suitable watch covers.

@@ -1,10 +1,12 @@
 //! The read service, and the calls on [`Context`](crate::Context) that use it.
 //!
 //! A [`GetCall`] or a [`ListCall`] becomes one [`Read`] for each watch that covers it, or a single
-//! `Read` for the API server. A layer can intercept each `Read` with
+//! `Read` for the API server. A get that misses in filtered caches is followed by a `Read` for the
+//! API server. A layer can intercept each `Read` with
 //! [`Request::wrap_reads`](crate::Request::wrap_reads).
 
 mod call;
+mod coverage;
 mod lookup;
 
 use std::sync::Arc;
@@ -14,9 +16,10 @@ use smol_str::SmolStr;
 use super::{Pass, Port};
 pub use crate::cache::Answer;
 use crate::{
+    api::Call,
     cache::{Query, Scope, Watch},
-    error::Error,
-    object::{Key, Kind, Snapshot, Version},
+    error::{Error, ErrorKind},
+    object::{Key, Kind, Snapshot, Version, escape},
 };
 pub use call::{GetCall, ListCall};
 pub(super) use lookup::newest;
@@ -33,6 +36,8 @@ pub struct Read {
     pub(super) query: Query,
     /// The watch whose cache is read, or `None` to read from the API server.
     pub(super) watch: Option<Watch>,
+    /// Whether this is a get that goes to the API server only because the caches could not tell.
+    pub(super) follows_miss: bool,
 }
 
 impl Read {
@@ -92,7 +97,7 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
     let watches = sources.view().covering(&read.kind, namespace);
     let wake_on_relist = pass.wake_on_relist(watches.clone());
     let answer = match read.key() {
-        Some(key) => get_from_server(pass, &read.kind, &key, &watches).await?,
+        Some(key) => get_from_server(pass, read, &key, &watches).await?,
         None => list_from_server(pass, read).await?,
     };
     for object in &answer.objects {
@@ -104,7 +109,7 @@ async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
 /// Gets the object at `key` from the API server. `watches` are the watches that cover the object.
 async fn get_from_server(
     pass: &Pass,
-    kind: &Kind,
+    read: &Read,
     key: &Key,
     watches: &[Watch],
 ) -> Result<Answer, Error> {
@@ -114,7 +119,14 @@ async fn get_from_server(
         .iter()
         .filter_map(|watch| Some((watch, watch.last_seen(key)?)))
         .collect();
-    let found = pass.controller.cluster.get(kind, key).await?;
+    let found = match pass.controller.cluster.get(&read.kind, key).await {
+        Err(error) if read.follows_miss && error.code() == Some(403) => {
+            list_by_name(pass, &read.kind, key, error).await?
+        }
+        // An optional kind may have been removed before its watch has noticed.
+        Err(error) if read.follows_miss && error.kind() == ErrorKind::UnknownKind => None,
+        result => result?,
+    };
     if found.is_none() {
         // If a later relist shows the deleted object again, the watch will then know that etcd has
         // been restored.
@@ -126,6 +138,31 @@ async fn get_from_server(
         objects: Vec::from_iter(found),
         position: Version::default(),
     })
+}
+
+/// Finds the object at `key` with a list, after a get was refused with `forbidden`. Hand-written
+/// RBAC rules often let an operator list and watch a kind, but not get it.
+async fn list_by_name(
+    pass: &Pass,
+    kind: &Kind,
+    key: &Key,
+    forbidden: Error,
+) -> Result<Option<Snapshot>, Error> {
+    let selector = format!("metadata.name={}", escape(key.name()));
+    let call = || Call::collection("list", kind, key.namespace()).param("fieldSelector", &selector);
+    let mut found = None;
+    let is_paged = false;
+    let cluster = &pass.controller.cluster;
+    let keep = |object| found = Some(object);
+    let listed = cluster.list(kind, call, is_paged, keep).await;
+    match listed {
+        Ok(_) => Ok(found),
+        Err(error) if error.code() == Some(403) => Err(forbidden.remedy(
+            "the cache holds only some objects of that kind, so it cannot tell whether this one \
+             exists; add `.cached_only()` if the others do not matter",
+        )),
+        Err(error) => Err(error),
+    }
 }
 
 /// Lists the objects in the namespace of `read` from the API server, and keeps those that `read`

@@ -84,8 +84,8 @@ impl<'a> Recorder<'a> {
     fn report(&self, dry_run: &DryRunState, written: &mut Written) {
         let primary = self.pass.object.target();
         // A subresource's response does not show the object, so there is nothing to compare.
-        if self.write.body().subresource().is_some() {
-            dry_run.would(primary, self.write);
+        if let Some(subresource) = self.write.body().subresource() {
+            dry_run.record_subresource(primary, self.write, subresource.name);
             return;
         }
         let is_same_object = |before: &&Snapshot| Some(before.uid()) == written.target().uid();

@@ -1,0 +1,94 @@
+//! Works out whether the caches that answered a read could have missed an object.
+
+use crate::{
+    cache::Watch,
+    error::Error,
+    object::{Key, Kind},
+    pass::Context,
+    source::Route,
+};
+
+/// Returns `true` if an object that is not in the cache of `watch` is known not to exist at `key`.
+/// The watch must cover the namespace of `key`.
+pub(super) fn proves_absence(watch: &Watch, key: &Key) -> bool {
+    let scope = watch.scope();
+    let would_hold_it =
+        scope.labels.selects_all() && scope.shard.is_none() && scope.fields.always_selects(key);
+    // No object of an optional kind exists while the kind is not installed.
+    would_hold_it || watch.status().absent
+}
+
+/// Warns once if a list from `watches` leaves objects out because of a filter that the author of
+/// the list did not choose. In a strict controller, that fails the list and stops the controller.
+pub(super) fn report_implicit_filter(cx: &Context, watches: &[Watch]) -> Result<(), Error> {
+    if !watches.iter().any(is_filtered) {
+        return Ok(());
+    }
+    let controller = &cx.pass.controller;
+    let view = controller.sources.view();
+    let is_chosen = |watch: &Watch| {
+        let chooses = |route: &Route| route.uses(watch) && !route.has_implicit_filter();
+        !is_filtered(watch) || view.routes.iter().any(|route| chooses(route))
+    };
+    let chosen: Vec<&Watch> = watches.iter().filter(|watch| is_chosen(watch)).collect();
+    let Some(watch) = watches
+        .iter()
+        .find(|watch| !chosen.iter().any(|other| spans(other, watch)))
+    else {
+        return Ok(());
+    };
+
+    let kind = &watch.scope().kind;
+    let warning = format!(
+        "a list of {kind} leaves objects out, because the cache holds only those {}; watch the \
+         kind with `Controller::watches`, or add `.from_server()` to list them all, or add \
+         `.cached_only()` if the cached objects are the ones that you want",
+        describe_filter(watch)
+    );
+    controller
+        .warnings
+        .report_topic(&format!("filtered list of {kind}"), &warning)
+        .map_err(|error| controller.refuse(error))
+}
+
+/// Warns once that lists of `kind` leave out the namespace of `watch`, which cannot be listed.
+///
+/// A strict controller only warns too. The cause is in the cluster and not in the program, and one
+/// namespace must not stop the work in the others.
+pub(super) fn report_unlistable(cx: &Context, kind: &Kind, watch: &Watch) {
+    let Some(failure) = watch.status().failure else {
+        return;
+    };
+    let namespace = watch.scope().namespace.as_deref().unwrap_or_default();
+    let topic = format!("a list of {kind} leaves out namespace {namespace}");
+    let warnings = &cx.pass.controller.warnings;
+    warnings.log_once(&topic, &format!("{topic}: {failure}"));
+}
+
+/// Returns `true` if `watch` covers a single namespace, has never synced, and is failing.
+pub(super) fn is_unlistable_namespace(watch: &Watch) -> bool {
+    watch.scope().namespace.is_some() && !watch.status().synced && watch.status().failure.is_some()
+}
+
+fn is_filtered(watch: &Watch) -> bool {
+    watch.scope().has_selector() || watch.scope().shard.is_some()
+}
+
+/// Returns `true` if `wider` watches every namespace that `narrower` does.
+fn spans(wider: &Watch, narrower: &Watch) -> bool {
+    let namespace = &wider.scope().namespace;
+    namespace.is_none() || *namespace == narrower.scope().namespace
+}
+
+/// Describes the objects that `watch` holds, as in `with tier=web in shard 0/2`.
+fn describe_filter(watch: &Watch) -> String {
+    let scope = watch.scope();
+    let mut parts = Vec::new();
+    if !scope.labels.selects_all() {
+        parts.push(format!("with {}", scope.labels));
+    }
+    if let Some(shard) = scope.shard {
+        parts.push(format!("in shard {shard}"));
+    }
+    parts.join(" ")
+}
