@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use kube::Client;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
@@ -16,6 +16,7 @@ use crate::{
     object::{Key, Kind, Object},
     operator::{Operator, Settings},
     queue::Action,
+    source::MANAGED_BY,
     stack::{Next, Request, catch_panic, from_fn},
 };
 
@@ -94,6 +95,9 @@ impl Trial {
 
     /// Adds an object that exists when the reconcile starts. An object without a namespace is put
     /// in `default`, and an object without a uid is given a uid.
+    ///
+    /// An object that has the [`MANAGED_BY`] label and no `managedFields` counts as written by the
+    /// field manager in that label. To make up a copy, give it the `managedFields` of someone else.
     pub fn with<K: Object>(mut self, object: &K) -> Self {
         self.objects.push(InitialObject::new(object));
         self
@@ -168,7 +172,8 @@ impl InitialObject {
     /// Stores the object in `stand_in`. Fails if the object could not exist in a real cluster.
     fn insert_into(self, stand_in: &mut StandIn) -> Result<(), Error> {
         let Self { kind, key, json } = self;
-        let json = json.map_err(failed(format!("encode {kind} {key}")))?;
+        let mut json = json.map_err(failed(format!("encode {kind} {key}")))?;
+        credit_manager(&mut json, &kind);
         stand_in.insert(&kind, key.clone(), json);
         // The stand-in at once removes an object that has a deletionTimestamp and no finalizer.
         let was_removed = stand_in.get(&kind, key.clone()).is_none();
@@ -182,6 +187,26 @@ impl InitialObject {
         }
         Ok(())
     }
+}
+
+/// Gives `object` a `managedFields` entry for the manager in its [`MANAGED_BY`] label, unless it has
+/// entries already. A workflow takes an object that lacks such an entry for a copy.
+fn credit_manager(object: &mut Value, kind: &Kind) {
+    let metadata = &object["metadata"];
+    let Some(manager) = metadata["labels"][MANAGED_BY].as_str() else {
+        return;
+    };
+    if !metadata["managedFields"].is_null() {
+        return;
+    }
+    let entry = json!({
+        "manager": manager,
+        "operation": "Apply",
+        "apiVersion": kind.api_version(),
+        "fieldsType": "FieldsV1",
+        "fieldsV1": {"f:metadata": {"f:labels": {format!("f:{MANAGED_BY}"): {}}}},
+    });
+    json_patch::merge(object, &json!({"metadata": {"managedFields": [entry]}}));
 }
 
 /// Runs `operator` until its first controller for `K` has reconciled `primary` once, and returns
