@@ -30,37 +30,55 @@
 //!
 //! On a custom resource the layer also sets `status.observedGeneration`. A condition keeps its
 //! `lastTransitionTime` until its status changes, and the conditions of other writers are left as
-//! they are. The CRD's status schema must have `observedGeneration`. If conditions are set, it must
-//! also have `conditions`, as a list of Kubernetes' standard `Condition` type.
+//! they are. The CRD's status schema should have `observedGeneration`. If conditions are set, it
+//! should also have `conditions`, as a list of Kubernetes' standard `Condition` type.
+//!
+//! # When the status is refused
+//!
+//! The layer fits conditions to a schema that limits their messages or lacks some of their fields.
+//! If the API server refuses anything else, or the primary would no longer decode, the reconcile has
+//! failed. The layer then writes as much of the status as is accepted, with `Ready` false, and
+//! publishes a `StatusRefused` Event. A refused status never holds up the primary's deletion.
 
 mod compose;
+mod decodable;
+mod error_conditions;
+mod fallback;
+mod in_place;
+mod old_versions;
+mod ownership;
+mod pass;
+mod refusal;
+mod schema;
 mod stage;
+mod trail;
 mod writes;
 
 use std::{
     fmt,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     task::{self, Poll},
 };
 
 use lapstrake::{
-    Action, BoxError, Context, Declaration, Error, ErrorKind, Kind, Next, Object, PassFuture,
-    Phase, Request, Result, Right, Stack, error_chain,
+    Action, BoxError, Context, Declaration, Error, Kind, Next, Object, PassFuture, Request, Result,
+    Right, Stack,
 };
-use parking_lot::Mutex;
-use serde_json::json;
 use tower::{Layer, Service};
 
-use super::own_events::{Mode, OwnEventsExt};
-use stage::Stage;
 pub use stage::StatusExt;
-use writes::{Final, Trail};
 
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "StatusLayer";
 
 /// The type of the condition that [`StatusLayer::ready_condition`] maintains.
 const READY: &str = "Ready";
+
+/// The reason of `Ready` after a successful reconcile.
+const RECONCILED: &str = "Reconciled";
+
+/// The reason of `Ready` after a failed reconcile.
+const FAILED: &str = "Failed";
 
 type ErrorHook<K> = dyn Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send + Sync;
 
@@ -70,6 +88,7 @@ pub struct StatusLayer<K> {
     ready_condition: bool,
     observed_generation: bool,
     on_error: Option<Arc<ErrorHook<K>>>,
+    has_warned_of_dropped_fields: Arc<AtomicBool>,
     declaration: Declaration,
 }
 
@@ -83,6 +102,7 @@ impl<K: Object> StatusLayer<K> {
             ready_condition: false,
             observed_generation: !Kind::of::<K>().is_built_in(),
             on_error: None,
+            has_warned_of_dropped_fields: Arc::default(),
             declaration: super::writing_layer(NAME).uses(patch_status),
         }
     }
@@ -112,6 +132,11 @@ impl<K: Object> StatusLayer<K> {
     /// Calls `hook` when a reconcile fails, so that it can stage a status that shows the failure.
     ///
     /// [`Context::attempt`] tells the hook how many earlier attempts have failed in a row.
+    ///
+    /// The next successful reconcile removes the conditions that the hook has set, unless it sets
+    /// them itself. So that this works after a restart, the layer lists their types in the
+    /// annotation `lapstrake.dev/error-conditions`, if it may patch the primary. `Stalled` needs no
+    /// annotation. Other fields that the hook sets stay until they are set again.
     #[must_use]
     pub fn on_error(
         self,
@@ -121,117 +146,6 @@ impl<K: Object> StatusLayer<K> {
             on_error: Some(Arc::new(hook)),
             ..self
         }
-    }
-
-    /// Runs the layers below, and then writes the status that they have staged.
-    async fn run(self, mut req: Request<K>, next: Next<K>) -> Result<Action> {
-        let object = req.object().clone();
-        let phase = req.phase();
-        let outer = req.context().clone();
-        outer.insert_extension(Stage::new(req.snapshot().clone()));
-        let stage = Stage::of(&outer)?;
-        let trail = outer.object_state::<Mutex<Trail>>();
-        let is_echo_of_failure = trail.lock().is_echo_of_failure(req.triggers());
-        req.wrap_writes(move |write, inner| writes::intercept(outer.clone(), inner, write));
-        let cx = req.context().clone();
-
-        let result = next.run(req).await;
-        if matches!(phase, Phase::Gone | Phase::Unwatched) || stage.is_gone() {
-            return result;
-        }
-        // In a stack that does not filter echoes, writing a failure to the status triggers another
-        // reconcile. If the error's text differed each time, writing it again would loop for ever.
-        if is_echo_of_failure && result.is_err() {
-            return result;
-        }
-
-        self.stage_result(&cx, &stage, &object, phase, &result)?;
-        let sent = send(&cx, &stage, &*object).await;
-        trail.lock().end_pass(result.is_err());
-        match (result, sent) {
-            (result, Ok(())) => result,
-            (Ok(_), Err(refusal)) => Err(refusal.into()),
-            (Err(failure), Err(refusal)) => {
-                let error = error_chain(&refusal);
-                tracing::warn!(error, "the failure is not in the status");
-                Err(failure)
-            }
-        }
-    }
-
-    /// Stages what this layer itself says about the `result` of a reconcile.
-    fn stage_result(
-        &self,
-        cx: &Context,
-        stage: &Stage,
-        object: &K,
-        phase: Phase,
-        result: &Result<Action>,
-    ) -> Result<(), Error> {
-        let has_run = !matches!(result, Ok(Action::Skipped | Action::Deferred(_)));
-        if self.ready_condition && has_run {
-            stage_ready(cx, stage, phase, result)?;
-        }
-        if let Err(failure) = result
-            && let Some(hook) = &self.on_error
-            && let Err(error) = hook(object, failure, cx)
-        {
-            tracing::warn!(error = error_chain(&error), "the error hook failed");
-        }
-        if !self.observed_generation {
-            return Ok(());
-        }
-
-        // Clients take a current `observedGeneration` without any sign of failure for success. So
-        // after a failure it is updated only if the status also shows that failure.
-        let mut staged = stage.staged.lock();
-        let shows_failure = self.ready_condition || (self.on_error.is_some() && !staged.is_empty());
-        if has_run && (result.is_ok() || shows_failure) {
-            staged.observed_generation = stage.primary.generation();
-        } else if let Some(fields) = &mut staged.fields {
-            fields.remove("observedGeneration");
-        }
-        Ok(())
-    }
-}
-
-/// Stages the `Ready` condition that goes with the `result` of a reconcile.
-fn stage_ready(
-    cx: &Context,
-    stage: &Stage,
-    phase: Phase,
-    result: &Result<Action>,
-) -> Result<(), Error> {
-    let is_set = stage
-        .staged
-        .lock()
-        .conditions
-        .iter()
-        .any(|(name, _)| name == READY);
-    match result {
-        Err(error) => cx.set_condition(READY, false, "Failed", &error_chain(&**error)),
-        Ok(_) if is_set => Ok(()),
-        Ok(_) if phase == Phase::Terminating => {
-            cx.set_condition(READY, false, "Terminating", "it is being deleted")
-        }
-        Ok(_) => cx.set_condition(READY, true, "Reconciled", ""),
-    }
-}
-
-/// Applies everything that is staged. A primary that has been deleted meanwhile is no error.
-async fn send<K: Object>(cx: &Context, stage: &Stage, object: &K) -> Result<(), Error> {
-    if stage.staged.lock().is_empty() {
-        return Ok(());
-    }
-    // The apply is empty here, and `writes::intercept` fills it with what is staged.
-    let apply = cx.apply_status(object, json!({})).option(Final);
-    match apply.mode(Mode::MatchAndFilter).await {
-        Ok(_) => Ok(()),
-        Err(error) if error.kind() == ErrorKind::Gone => Ok(()),
-        Err(error) if error.to_string().contains("not declared in schema") => {
-            Err(error.remedy("add that field to the status in the CRD"))
-        }
-        Err(error) => Err(error),
     }
 }
 
@@ -245,6 +159,7 @@ impl<K> Clone for StatusLayer<K> {
     fn clone(&self) -> Self {
         Self {
             on_error: self.on_error.clone(),
+            has_warned_of_dropped_fields: self.has_warned_of_dropped_fields.clone(),
             declaration: self.declaration.clone(),
             ..*self
         }
@@ -291,6 +206,6 @@ impl<K: Object, S: Stack<K>> Service<Request<K>> for Status<K, S> {
         let next = Next::take(&mut self.inner);
         self.layer
             .declaration
-            .enter(req, |req| self.layer.clone().run(req, next))
+            .enter(req, |req| pass::run(self.layer.clone(), req, next))
     }
 }

@@ -1,85 +1,211 @@
 //! Intercepts the writes to the primary that are made below the status layer.
 
+use std::sync::Arc;
+
+use kube::api::{DynamicObject, ObjectMeta};
 use lapstrake::{
-    Context, Result, Trigger,
-    write::{Body, Certainty, Receipt, Write, Writer, Written},
+    Context, Error, ErrorKind, EventType, Result,
+    write::{Body, Outcome, Write, Writer, Written},
 };
-use parking_lot::Mutex;
+use serde_json::{Value, json};
 
-use super::stage::Stage;
+use super::{
+    super::own_events::{Mode, OwnEventsExt},
+    compose::Staged,
+    decodable, old_versions, refusal,
+    schema::Schema,
+    stage::Stage,
+    trail::Trail,
+};
 
-/// A write option that marks the apply with which the status layer itself ends a reconcile.
+/// The reason of the Event which says that a status, or a part of it, could not be stored.
+pub(super) const STATUS_REFUSED: &str = "StatusRefused";
+
+/// One apply is sent at most this often. Each refusal may show only one difference in the schema.
+const MAX_TRIES: usize = 10;
+
+/// A write option that marks the writes with which the status layer itself ends a reconcile.
 #[derive(Clone)]
 pub(super) struct Final;
 
-/// What the layer remembers about one primary's status, from one reconcile to the next.
-#[derive(Default)]
-pub(super) struct Trail {
-    /// The receipt of our last write to the status. It is dropped once a reconcile has succeeded.
-    last_status: Option<Box<Receipt>>,
-    last_failed: bool,
+/// Returns an object that names the primary, for a write that does not depend on its Rust type.
+pub(super) fn untyped_primary(cx: &Context) -> DynamicObject {
+    let key = cx.primary().key();
+    let metadata = ObjectMeta {
+        name: Some(key.name().into()),
+        namespace: key.namespace().map(Into::into),
+        ..ObjectMeta::default()
+    };
+    DynamicObject {
+        types: None,
+        metadata,
+        data: json!({}),
+    }
 }
 
-impl Trail {
-    /// Returns `true` if the last reconcile failed, and its status write caused all of `triggers`.
-    pub(super) fn is_echo_of_failure(&self, triggers: &[Trigger]) -> bool {
-        let is_echo = |trigger| match &self.last_status {
-            Some(receipt) => receipt.explains(trigger) == Certainty::Proved,
-            None => false,
-        };
-        self.last_failed && triggers.iter().all(is_echo)
+/// Applies everything that is staged. A primary that has been deleted meanwhile is no error.
+pub(super) async fn send_staged(cx: &Context, stage: &Stage) -> Result<(), Error> {
+    if stage.staged.lock().is_empty() {
+        return Ok(());
     }
-
-    /// Records how a reconcile ended, after its status has been written.
-    pub(super) fn end_pass(&mut self, has_failed: bool) {
-        self.last_failed = has_failed;
-        if !has_failed {
-            self.last_status = None;
+    // The apply is empty here, and `intercept` fills it with what is staged.
+    let apply = cx
+        .apply_status(&untyped_primary(cx), json!({}))
+        .of_kind(cx.primary().kind());
+    match apply.option(Final).mode(Mode::MatchAndFilter).await {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::Gone => Ok(()),
+        Err(error) if !refusal::undeclared_fields(&error).is_empty() => {
+            Err(error.remedy("add that field to the status in the CRD"))
         }
+        Err(error) => Err(error),
     }
 }
 
-/// Sends a write from below the layer. An apply of the primary's status is completed first, and the
-/// effect of any write on the primary is noted.
-pub(super) async fn intercept(cx: Context, inner: Writer, mut write: Write) -> Result<Written> {
+/// Sends a write from below the layer. A write of the primary's status is completed and checked
+/// first, and the effect of any write on the primary is noted.
+pub(super) async fn intercept(cx: Context, inner: Writer, write: Write) -> Result<Written> {
     if write.target().uid() != cx.primary().uid() {
         return inner.send(write).await;
     }
+    let stage = Stage::of(&cx)?;
+    stage.observe(write.live());
     let is_status = write.is_status();
-    if is_status && write.manager() == cx.field_manager() {
-        complete_apply(&cx, &mut write)?;
-    }
-    let written = inner.send(write).await?;
+    let written = if is_status && let Some(staged) = take_staged(&cx, &stage, &write)? {
+        // Most writes are to other objects, so boxing this future keeps theirs small.
+        Box::pin(apply(&cx, &stage, inner, write, staged)).await?
+    } else {
+        if is_status || write.option::<Final>().is_some() {
+            decodable::check(&cx, stage.decode, &write, &stage.latest()).await?;
+        }
+        inner.send(write).await?
+    };
 
-    if let Some(stage) = cx.extension::<Stage>() {
-        stage.set_gone(written.snapshot().is_none());
-    }
+    stage.observe(written.snapshot());
+    stage.set_gone(written.snapshot().is_none());
     if is_status {
-        let trail = cx.object_state::<Mutex<Trail>>();
-        trail.lock().last_status = Some(Box::new(written.receipt().clone()));
+        Trail::of(&cx).lock().last_status = Some(Box::new(written.receipt().clone()));
     }
     Ok(written)
 }
 
-/// Makes an apply of the status hold everything that we own there, and not only what its caller
-/// passed. The API server removes whatever an apply leaves out, such as our conditions.
-fn complete_apply(cx: &Context, write: &mut Write) -> Result<()> {
+/// Returns all the changes that `write` must carry, if it is an apply by our field manager. The API
+/// server removes whatever an apply leaves out, such as our conditions.
+fn take_staged(cx: &Context, stage: &Stage, write: &Write) -> Result<Option<Arc<Staged>>, Error> {
     let Body::Apply(sent) = write.body() else {
-        return Ok(());
+        return Ok(None);
     };
-    let stage = Stage::of(cx)?;
-    let mut pending = stage.staged.lock();
-    if write.option::<Final>().is_none() {
-        let fields = sent["status"].as_object().cloned().unwrap_or_default();
-        pending.set_status(fields, &stage.primary)?;
+    if write.manager() != cx.field_manager() {
+        return Ok(None);
     }
+    if write.option::<Final>().is_some() {
+        return Ok(Some(Arc::new(stage.staged.lock().clone())));
+    }
+    let fields = sent["status"].as_object().cloned().unwrap_or_default();
+    stage.warn_of_dropped_fields(cx, &fields);
+    let mut pending = stage.staged.lock();
+    pending.set_status(fields, &stage.primary)?;
     let staged = pending.clone();
     // These fields are being sent now, so the reconcile's final apply finds them on the object.
     pending.fields = None;
+    Ok(Some(Arc::new(staged)))
+}
 
+/// Applies `staged`, and does so again after each refusal whose cause the layer can remove.
+async fn apply(
+    cx: &Context,
+    stage: &Stage,
+    inner: Writer,
+    write: Write,
+    staged: Arc<Staged>,
+) -> Result<Written> {
+    let mut schema = Trail::of(cx).lock().schema();
+    let mut has_repaired = false;
+    let mut tries = 1;
+    loop {
+        let attempt = complete(cx, stage, write.clone(), &staged, &schema).await?;
+        let result = inner.clone().send(attempt.clone()).await;
+        let learnt = learn(&schema, &attempt, &result)?;
+        let has_learnt = learnt != schema;
+        if has_learnt {
+            report_missing_fields(cx, &schema, &learnt);
+            Trail::of(cx).lock().set_schema(learnt.clone());
+            schema = learnt;
+        }
+
+        let refused = result
+            .as_ref()
+            .err()
+            .and_then(|error| Error::find(&**error));
+        let Some(refused) = refused.filter(|_| tries < MAX_TRIES) else {
+            return result;
+        };
+        if !has_repaired && refusal::is_about_stored_field(refused) {
+            has_repaired = old_versions::repair(cx, &stage.latest()).await?;
+            if !has_repaired {
+                return result;
+            }
+        } else if !has_learnt {
+            return result;
+        }
+        tries += 1;
+    }
+}
+
+/// Gives `write` the whole status that `staged` asks for, and checks that the result will decode.
+async fn complete(
+    cx: &Context,
+    stage: &Stage,
+    mut write: Write,
+    staged: &Arc<Staged>,
+    schema: &Schema,
+) -> Result<Write, Error> {
     let manager = cx.field_manager().to_owned();
-    let live = write.live().unwrap_or(&stage.primary);
-    *write.body_mut() = Body::Apply(staged.compose(live, &manager)?);
-    write.rebuild_with(move |live| staged.compose(live, &manager));
-    Ok(())
+    let live = write.live().cloned().unwrap_or_else(|| stage.latest());
+    let composed = staged.compose(&live, &manager, schema)?;
+    *write.body_mut() = Body::Apply(composed.body);
+    if composed.is_change {
+        decodable::check(cx, stage.decode, &write, &live).await?;
+    }
+    let staged = staged.clone();
+    let schema = schema.clone();
+    write.rebuild_with(move |live| Ok(staged.compose(live, &manager, &schema)?.body));
+    Ok(write)
+}
+
+/// Returns `schema` with what the `result` of the apply `sent` adds to it.
+fn learn(schema: &Schema, sent: &Write, result: &Result<Written>) -> Result<Schema, Error> {
+    /// Decoding only the status is much cheaper than decoding the object.
+    #[derive(serde::Deserialize)]
+    struct Stored {
+        #[serde(default)]
+        status: Value,
+    }
+
+    let mut learnt = schema.clone();
+    match result {
+        Ok(written) if written.outcome() == Outcome::Skipped => {}
+        Ok(written) => {
+            if let (Body::Apply(sent), Some(stored)) = (sent.body(), written.snapshot()) {
+                learnt.learn_from_response(&sent["status"], &stored.decode::<Stored>()?.status);
+            }
+        }
+        Err(error) => {
+            if let Some(error) = Error::find(&**error) {
+                learnt.learn_from_refusal(error);
+            }
+        }
+    }
+    Ok(learnt)
+}
+
+fn report_missing_fields(cx: &Context, before: &Schema, after: &Schema) {
+    for name in after.missing_fields.difference(&before.missing_fields) {
+        let note = format!(
+            "the status is written without `status.{name}`, which its schema lacks; add that field \
+             to the status in the CRD"
+        );
+        tracing::warn!(object = %cx.primary(), "{note}");
+        cx.event(EventType::Warning, STATUS_REFUSED, note);
+    }
 }

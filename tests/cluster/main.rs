@@ -40,6 +40,8 @@ mod sources;
 mod stacks;
 mod startup;
 mod status;
+mod status_parts;
+mod status_truth;
 mod strict;
 mod subresources;
 mod testkit;
