@@ -77,7 +77,8 @@ pub(crate) struct Tenant {
 
 /// The actual state of a role and its database, as read from PostgreSQL.
 pub(crate) struct Live {
-    /// The workflow's key for this resource, from the role's comment.
+    /// The key by which the workflow identifies this role and its database. The operator stores it
+    /// in the role's SQL `COMMENT`.
     key: String,
     /// The name of the role.
     role: String,
@@ -85,7 +86,8 @@ pub(crate) struct Live {
     database: Option<String>,
     /// The salted hash that PostgreSQL stores in place of the role's password.
     verifier: String,
-    /// The result of [`seal`] when the operator last set the password, from the role's comment.
+    /// A hash of the password and its verifier, which the operator stored in the role's comment
+    /// when it last set the password.
     seal: String,
     can_log_in: bool,
     connection_limit: i32,

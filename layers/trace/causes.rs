@@ -43,8 +43,9 @@ pub(super) struct WritingPass {
 /// A write that may trigger other controllers.
 struct Cause {
     writer: WritingPass,
-    /// This is `None` while the write is in flight. Its watch event can arrive before its response,
-    /// and a quick reconcile can be over by the time that the response does.
+    /// The write's receipt, or `None` while the write is in flight. A write is recorded before it
+    /// is sent, because its watch event can start and finish a reconcile before its response
+    /// arrives.
     receipt: Option<Receipt>,
 }
 

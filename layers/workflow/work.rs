@@ -109,8 +109,8 @@ pub(super) struct Run<'a, K> {
     pub(super) witness_written: OnceCell<Option<String>>,
     /// A sentence for each thing that was not deleted, because nothing proves that it is ours.
     pub(super) kept: Mutex<BTreeSet<String>>,
-    /// The objects that a node has asked for or has undertaken to delete, each with that node's
-    /// index.
+    /// The objects that a node wants to exist in this run, or is deleting, each with that node's
+    /// index. No other node may delete such an object.
     reserved: Mutex<HashMap<(Kind, Key), usize>>,
     /// What the `read` and `read_all` nodes have seen in this run.
     reads: Mutex<Vec<Read>>,

@@ -103,7 +103,8 @@ impl Subscriber for Feed {
                     let map = |object| primaries_of(&sources, route, object);
                     let old = change.old.as_ref().map(map);
                     let new = change.new.as_ref().map(map);
-                    // No filter can hide that a secondary moved from one primary to another.
+                    // If the change links the secondary to other primaries, the old and the new
+                    // ones are triggered even if the source's filter rejects the change.
                     if old != new || route.admits(change) {
                         keys.extend(old.unwrap_or_default());
                         keys.extend(new.unwrap_or_default());

@@ -333,7 +333,8 @@ impl Sources {
     /// Works out which primaries must wait because a cache is not up to date.
     ///
     /// A primary waits for the caches of its own namespace, and for the caches that all primaries
-    /// share. A source that a reconcile added delays no primary, because reads of that source wait.
+    /// share. A source that a reconcile has added to the running controller delays no primary.
+    /// Instead, each read of that source waits until its cache is up to date.
     fn gate(&self, state: &State) -> Gate {
         let mut gate = Gate::default();
         for (scope, binding) in &state.bindings {

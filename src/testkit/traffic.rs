@@ -45,7 +45,8 @@ pub struct Traffic(Arc<Mutex<State>>);
 struct State {
     /// Every request so far, in the order in which the requests were made.
     requests: Vec<Exchange>,
-    /// The interception rules, oldest first. Released rules are removed when traffic next passes.
+    /// The rules for intercepting the operator's requests, oldest first. A rule ends when the test
+    /// drops its [`Interception`], and is removed the next time that this list is consulted.
     rules: Vec<Rule>,
     watches: Vec<OpenWatch>,
 }

@@ -64,7 +64,8 @@ struct Topics(HashMap<(EventType, String), Topic>);
 
 /// The state of the Events that have the same primary, type and reason.
 struct Topic {
-    /// The latest Event. The next is folded into it if it has the same note.
+    /// The latest Event. If the next Event has the same note, it is published by raising the count
+    /// of this one, and not as a new Event.
     latest: Option<Arc<Series>>,
     /// When a whole [`BURST`] will be available again. Each Event moves this time forward by one
     /// [`REFILL_PERIOD`].
@@ -102,7 +103,8 @@ impl Publisher {
         self.enqueue(series.clone());
     }
 
-    /// Queues an Event about the primary of `cx`, with no rate limit and no folding.
+    /// Queues a new Event about the primary of `cx`. It is not rate-limited, and is never counted
+    /// as a repeat of an earlier Event.
     pub(super) fn publish_unlimited(
         &self,
         cx: &Context,

@@ -160,6 +160,8 @@ async fn neither_a_confirmation_nor_our_label_alone_takes_over_a_stranger_s_obje
         .annotations_mut()
         .insert("lapstrake.dev/node".into(), "password".into());
     world.post(annotated).await;
+    let no_writers = json!({"metadata": {"managedFields": [{}]}});
+    world.patch::<ConfigMap>("password", no_writers).await;
     world.create("a").await;
     confirm_restore(world, "a").await;
     serve(&[world], flow());

@@ -74,7 +74,10 @@ async fn a_restored_primary_keeps_its_resource_once_a_person_has_confirmed_the_r
             "collected" => {
                 record.metadata.owner_references = lost.metadata.owner_references.clone()
             }
-            "annotations" => record.metadata.annotations = None,
+            "annotations" => {
+                record.metadata.annotations = None;
+                record.metadata.owner_references = lost.metadata.owner_references.clone();
+            }
             "format 1" => drop(record.annotations_mut().remove("lapstrake.dev/state-uid")),
             _ => {}
         }
@@ -96,29 +99,35 @@ async fn a_restored_primary_keeps_its_resource_once_a_person_has_confirmed_the_r
 }
 
 #[tokio::test]
-async fn a_state_object_that_a_backup_tool_has_given_its_managed_fields_back_is_still_a_copy() {
-    let (world, shop) = (World::new().await, Shop::new(false));
-    let running = serve(&[world], shop.flow());
-    create_and_wait(world, "a").await;
-    running.stop().await;
-    let name = only_config_map(world).await.name_any();
-    let lost: ConfigMap = lose(world, &name).await;
-    lose::<Foo>(world, "a").await;
+async fn a_restored_state_object_in_format_1_is_a_copy_whatever_its_managed_fields_say() {
+    // Some backup tools put `managedFields` back. An orphaned state object has no finalizer.
+    for (was_orphaned, time) in [(true, None), (true, Some("2020")), (false, Some("2100"))] {
+        let (world, shop) = (World::new().await, Shop::new(false));
+        let running = serve(&[world], shop.flow());
+        create_and_wait(world, "a").await;
+        running.stop().await;
+        let name = only_config_map(world).await.name_any();
+        let lost: ConfigMap = lose(world, &name).await;
+        lose::<Foo>(world, "a").await;
 
-    // This is a record in format 1, which had been orphaned when the backup was made.
-    let mut record = backup_of(&lost);
-    record.annotations_mut().remove("lapstrake.dev/state-uid");
-    record.finalizers_mut().clear();
-    world.post(record).await;
-    let mut entries = json!(lost.metadata.managed_fields);
-    entries[0]["time"] = "2020-01-01T00:00:00Z".into();
-    world
-        .patch::<ConfigMap>(&name, json!({"metadata": {"managedFields": entries}}))
-        .await;
-    world.create("a").await;
-    serve(&[world], shop.flow());
-    let said = world.says("a", "").await;
-    assert!(said.contains("it is a copy"), "{said}");
+        let mut record = backup_of(&lost);
+        record.annotations_mut().remove("lapstrake.dev/state-uid");
+        if was_orphaned {
+            record.finalizers_mut().clear();
+        }
+        world.post(record).await;
+        if let Some(year) = time {
+            let mut entries = json!(lost.metadata.managed_fields);
+            entries[0]["time"] = format!("{year}-01-01T00:00:00Z").into();
+            world
+                .patch::<ConfigMap>(&name, json!({"metadata": {"managedFields": entries}}))
+                .await;
+        }
+        world.create("a").await;
+        serve(&[world], shop.flow());
+        let said = world.says("a", "").await;
+        assert!(said.contains("it is a copy"), "{time:?}: {said}");
+    }
 }
 
 #[tokio::test]
@@ -201,4 +210,72 @@ async fn a_new_primary_takes_over_an_orphaned_resource_only_if_it_asks_for_it() 
     create_and_wait(world, "a").await;
     delete_and_wait(world, "a").await;
     assert_eq!((shop.contents().len(), shop.count("create")), (0, 1));
+}
+
+#[tokio::test]
+async fn a_state_object_that_is_replaced_by_a_copy_is_not_overwritten() {
+    for before_creation in [true, false] {
+        let (world, shop) = (World::new().await, Shop::new(true));
+        let creation = world
+            .traffic()
+            .hold_requests(|request| request.is("apply", "configmaps"));
+        world.flow(shop.flow());
+        world.create("a").await;
+        creation.reached().await.unwrap();
+        let request = world
+            .traffic()
+            .requests()
+            .into_iter()
+            .find(|request| request.is("apply", "configmaps"));
+        let name = request.unwrap().name;
+        let mut copy = config_map(&name, "theirs");
+        copy.annotations_mut()
+            .insert("lapstrake.dev/state-of-uid".into(), "other".into());
+        if before_creation {
+            world.post(copy).await;
+            creation.release();
+            world.says("a", "it is a copy").await;
+        } else {
+            creation.release();
+            world.ready("a").await;
+            world.settle().await;
+            // The cache still shows our own record when a lost resource makes the node write it.
+            let _held = world
+                .traffic()
+                .hold_events(|watch| watch.resource == "configmaps");
+            lose::<ConfigMap>(world, &name).await;
+            world.post(copy).await;
+            shop.things.lock().clear();
+            world.edit("a", "second").await;
+            assert!(world.says("a", "").await.starts_with("False"));
+        }
+        let stored: ConfigMap = world.get(&name).await;
+        assert_eq!(stored.data.unwrap().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_deletion_releases_no_state_object_of_another_primary() {
+    let (world, shop) = (World::new().await, Shop::new(true));
+    let running = serve(&[world], shop.flow());
+    create_and_wait(world, "a").await;
+    running.stop().await;
+    lose::<Foo>(world, "a").await;
+    let left = only_config_map(world).await;
+    let mut copy = backup_of(&left);
+    copy.metadata.name = Some("renamed".into());
+    world.post(copy).await;
+
+    let mut flow = Flow::new();
+    flow.external("other", (), shop, |_, ()| Ok(String::new()));
+    serve(&[world], flow);
+    create_and_wait(world, "a").await;
+    delete_and_wait(world, "a").await;
+    for name in [left.name_any(), "renamed".into()] {
+        assert_eq!(
+            world.get::<ConfigMap>(&name).await.finalizers().len(),
+            1,
+            "{name}"
+        );
+    }
 }

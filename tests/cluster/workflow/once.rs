@@ -208,9 +208,50 @@ async fn a_damaged_ledger_stops_the_node_and_a_copied_one_is_not_believed() {
     away.flow(counting(calls));
     away.create("a").await;
     away.says("a", "it is a copy").await;
+    away.delete_for_good("a").await;
+    assert_eq!(away.deletes(), [""; 0]);
 
     home.patch::<ConfigMap>(&ledger.name_any(), json!({"data": {"runs": "?"}}))
         .await;
     home.says("a", "it is damaged").await;
     assert_eq!(calls.lock().len(), 2);
+}
+
+#[tokio::test]
+async fn a_finished_copy_of_a_job_does_not_count_for_it() {
+    let world = World::new().await;
+    world.flow(migrating(by_value, None));
+    world.create("a").await;
+    let original: Job = world.get("first").await;
+    let mut copy = batch_job("copy", None);
+    copy.metadata = ObjectMeta {
+        name: Some("copy".into()),
+        ..backup_of(&original).metadata
+    };
+    copy.metadata.owner_references = original.metadata.owner_references;
+    world.post(copy).await;
+    world.complete_job("copy").await;
+    world.fail_job("first").await;
+    world.says("a", "BackoffLimitExceeded").await;
+    assert!(world.find::<ConfigMap>("web").await.is_none());
+}
+
+#[tokio::test]
+async fn a_retained_job_is_not_deleted_to_make_room_for_the_next() {
+    let (world, mut flow) = (World::new().await, Flow::new());
+    flow.run_once("migrate", (), |_, ()| batch_job("migrate", None))
+        .keyed_by(by_value)
+        .retain();
+    world.flow(flow);
+    world.create("a").await;
+    world.complete_job("migrate").await;
+    world.ready("a").await;
+    world.edit("a", "second").await;
+    assert!(
+        world
+            .says("a", "")
+            .await
+            .contains("put the key in the Job's name")
+    );
+    assert_eq!(world.deletes(), [""; 0]);
 }

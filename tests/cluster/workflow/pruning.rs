@@ -215,3 +215,90 @@ async fn a_deleted_primary_does_not_delete_its_successor_s_child() {
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Gone);
     assert!(world.find::<ConfigMap>("child").await.is_some());
 }
+
+#[tokio::test]
+async fn a_primary_that_orphans_its_dependents_deletes_nothing() {
+    for collector_is_done in [false, true] {
+        let (world, shop) = (World::new().await, Shop::new(true));
+        let mut flow = shop.flow();
+        flow.apply("named", (), named_by_value)
+            .owned_by_annotation("example.com/owner");
+        flow.step_once("once", (), async |_, (), _| Result::<_>::Ok(()));
+        let running = world.flow(flow.clone());
+        world.create_ready("a").await;
+        running.stop().await;
+        let before = world.names::<ConfigMap>().await;
+        let foos = kube::Api::<Foo>::default_namespaced(world.admin());
+        foos.delete("a", &kube::api::DeleteParams::orphan())
+            .await
+            .unwrap();
+        if collector_is_done {
+            for name in &before {
+                world
+                    .patch::<ConfigMap>(name, json!({"metadata": {"ownerReferences": null}}))
+                    .await;
+            }
+            world.set_finalizers::<Foo>("a", &[FINALIZER]).await;
+        }
+
+        world.flow(flow);
+        let is_released = || async {
+            let object = world.find::<Foo>("a").await;
+            object
+                .is_none_or(|object| object.finalizers() == ["orphan"])
+                .then_some(())
+                .ok_or("held")
+        };
+        eventually("our finalizer to go", is_released)
+            .await
+            .unwrap();
+        assert_eq!(
+            (world.names::<ConfigMap>().await, shop.contents().len()),
+            (before, 1)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_deletion_in_the_foreground_is_passed_on_to_the_dependents() {
+    let world = with_first(true).await;
+    let foos = kube::Api::<Foo>::default_namespaced(world.admin());
+    foos.delete("a", &kube::api::DeleteParams::foreground())
+        .await
+        .unwrap();
+    let is_terminating = |object: &ConfigMap| object.finalizers() == ["foregroundDeletion"];
+    world.wait_for("first", is_terminating).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_object_of_another_controller_is_refused_whatever_the_caller_s_judge_says() {
+    let world = World::new().await;
+    let mut by_reference = config_map("by-reference", "theirs");
+    by_reference
+        .owner_references_mut()
+        .extend(world.create("other").await.controller_owner_ref(&()));
+    world.post(by_reference).await;
+    // Its owner has our primary's name, and is of another kind.
+    let mut by_annotation = config_map("by-annotation", "theirs");
+    let marks = json!({"owner": format!("{}/a", world.namespace()), "owner-kind": "Bar", "owner-uid": "other"});
+    by_annotation.metadata.annotations = typed(marks);
+    world.post(by_annotation).await;
+
+    let kinds = world
+        .in_pass(
+            world.controller(),
+            ServiceBuilder::new(),
+            |_, cx| async move {
+                let judged = cx
+                    .apply(config_map("by-reference", "ours"))
+                    .take_over_if(|_| lapstrake::write::Takeover::Allow);
+                let annotated = cx
+                    .apply(config_map("by-annotation", "ours"))
+                    .owned_by_annotation("owner");
+                Ok([judged.await, annotated.await]
+                    .map(|result| result.err().map(|error| error.kind())))
+            },
+        )
+        .await;
+    assert_eq!(kinds, [Some(ErrorKind::Ownership); 2]);
+}
