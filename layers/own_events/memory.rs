@@ -69,8 +69,8 @@ impl Remembered {
 
 /// Hashes every part of `object` that `write` could depend on or change.
 ///
-/// Hashing only the fields that we own would not be enough. For example, the API server stores a
-/// Secret's `stringData` in `data`, which no field manager then owns.
+/// Hashing only the fields that we own would not be enough. For example, the API server stores the
+/// `stringData` of a Secret's patch in `data`, and a webhook may copy a field to another.
 fn fingerprint(write: &Write, object: &Snapshot) -> Option<u64> {
     let mut hasher = HASHER.build_hasher();
     object.uid().hash(&mut hasher);

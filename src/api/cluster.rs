@@ -177,6 +177,20 @@ impl Cluster {
         Ok(kind)
     }
 
+    /// Asks discovery whether `kind` has a subresource, such as `scale`.
+    pub(crate) async fn has_subresource(&self, kind: &Kind, name: &str) -> Result<bool, Error> {
+        let without_plural = Kind::new(kind.api_version(), kind.name(), "");
+        let mut call = Call::discovery(&without_plural);
+        let reply = kind.cluster().unwrap_or(self).send(&mut call).await?;
+        let served: APIResourceList =
+            serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
+        let wanted = format!("{}/{name}", kind.plural());
+        Ok(served
+            .resources
+            .iter()
+            .any(|resource| resource.name == wanted))
+    }
+
     /// Asks the API server for the plural and the scope of a kind, without using the cache.
     ///
     /// Fails with [`ErrorKind::UnknownKind`] if the server does not serve the kind. Kubernetes lets

@@ -15,3 +15,4 @@ pub(crate) use cluster::Reply;
 pub(crate) use dry_run::{Averted, Effect, dry_run_client};
 pub use kubeconfig::read_kubeconfig;
 pub(crate) use kubeconfig::{impersonating, infer_config};
+pub(crate) use refusal::says_immutable;

@@ -2,9 +2,27 @@
 
 use std::fmt::Write as _;
 
-use kube::core::Status;
+use kube::core::{Status, response::StatusCause};
 
 use crate::{error::ErrorKind, object::Kind};
+
+/// The API server's reasons for refusing a Secret. A reason comes before any other that it contains.
+const KNOWN_REASONS: [&str; 14] = [
+    "field is immutable when `immutable` is set",
+    "field is immutable",
+    "a valid config key must consist of alphanumeric characters, '-', '_' or '.'",
+    "must be no more than 253 characters",
+    "may not be more than 1048576 bytes",
+    "may not be more than 262144 bytes",
+    "Required value",
+    "failed to create typed patch object",
+    "field not declared in schema",
+    "expected string",
+    "illegal base64 data",
+    "cannot unmarshal",
+    "request is too large",
+    "failed calling webhook",
+];
 
 /// Returns the category of the API server's refusal of a request about objects of `kind`, and
 /// advice on how to fix it, if there is any.
@@ -45,8 +63,27 @@ pub(super) fn classify(status: &Status, kind: &Kind) -> (ErrorKind, Option<&'sta
             ErrorKind::Conflict,
             Some("read it again and repeat the change"),
         ),
+        422 if says_immutable(&status.message) => (
+            ErrorKind::Api,
+            Some("keep the present value, or delete the object and create it again"),
+        ),
         _ => (ErrorKind::Api, None),
     }
+}
+
+/// Returns `true` if a message of the API server says that a field cannot be changed. No reason code
+/// marks that, and the wording differs from kind to kind.
+pub(crate) fn says_immutable(message: &str) -> bool {
+    const WORDINGS: [&str; 7] = [
+        "immutable",
+        "may not change",
+        "may not be changed",
+        "cannot change",
+        "cannot be changed",
+        "are forbidden",
+        "can not be less than",
+    ];
+    WORDINGS.iter().any(|wording| message.contains(wording))
 }
 
 /// Returns `true` if the API server refused an object because of its size.
@@ -81,17 +118,92 @@ fn missing_resource(status: &Status) -> Option<&str> {
     Some(&details.kind)
 }
 
-/// Replaces the messages in `status` with only the reason and the field path of each cause.
+/// Removes from `status` everything that could be one of a Secret's values, and keeps the reasons.
 ///
-/// The API server quotes the values that it cannot parse or does not accept, and the values of a
-/// Secret must not appear in errors.
+/// The API server quotes the values that it cannot parse or does not accept, and so may a webhook,
+/// in any form. A message is therefore rebuilt from the parts that are known to hold no value.
 pub(super) fn withhold_values(status: &mut Status) {
-    status.message = "the server refused it, in words that may quote its values".into();
-    let Some(details) = &mut status.details else {
-        return;
+    let mut message = match denier(&status.message) {
+        Some(denier) => format!("{denier} denied it, in words that may quote its values"),
+        None => "the server refused it, in words that may quote its values".into(),
     };
-    for cause in &mut details.causes {
-        cause.message.clear();
-        _ = write!(status.message, ", {} at `{}`", cause.reason, cause.field);
+    let causes = status.details.as_mut().map(|details| &mut details.causes);
+    match causes.filter(|causes| !causes.is_empty()) {
+        None => message += &with_colon(&known_reasons(&status.message)),
+        Some(causes) => {
+            for cause in causes {
+                cause.message = reason_of(cause);
+                let reason = with_colon(&cause.message);
+                _ = write!(message, ", {} at `{}`{reason}", cause.reason, cause.field);
+            }
+        }
+    }
+    status.message = message;
+}
+
+/// Returns the words that name the admission webhook or policy which has denied a request.
+fn denier(message: &str) -> Option<&str> {
+    let (before, _) = message.split_once(" denied ")?;
+    if before.starts_with("admission webhook ") {
+        return Some(before);
+    }
+    let (_, policy) = before.split_once(" is forbidden: ")?;
+    policy
+        .starts_with("ValidatingAdmissionPolicy ")
+        .then_some(policy)
+}
+
+/// Returns the part of a cause's message that says what is wrong.
+fn reason_of(cause: &StatusCause) -> String {
+    // The checks of the metadata quote the name or the label first, and then give a fixed text.
+    if cause.field.starts_with("metadata.")
+        && let Some(quoted) = cause.message.strip_prefix("Invalid value: \"")
+        && let Some((_, reason)) = quoted.rsplit_once("\": ")
+    {
+        return reason.into();
+    }
+    // The parser's own message would quote a character of the value.
+    if cause.message.contains("<secret contents redacted>") {
+        return "it is not valid JSON".into();
+    }
+    known_reasons(&cause.message)
+}
+
+fn known_reasons(message: &str) -> String {
+    let mut found: Vec<&str> = Vec::new();
+    for reason in KNOWN_REASONS {
+        if message.contains(reason) && !found.iter().any(|longer| longer.contains(reason)) {
+            found.push(reason);
+        }
+    }
+    found.join(": ")
+}
+
+fn with_colon(text: &str) -> String {
+    if text.is_empty() {
+        return String::new();
+    }
+    format!(": {text}")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_denial_of_a_secret_names_the_denier_and_none_of_its_words() {
+        for denier in [
+            r#"admission webhook "rules.example.com""#,
+            r#"secrets "a" is forbidden: ValidatingAdmissionPolicy 'rules' with binding 'all'"#,
+        ] {
+            let message = format!("{denier} denied the request: hunter2 is denied as too short");
+            let status = json!({"message": message, "details": {"causes": [{"message": message}]}});
+            let mut status: Status = serde_json::from_value(status).unwrap();
+            withhold_values(&mut status);
+            assert!(status.message.contains("rules"), "{status:?}");
+            assert!(!format!("{status:?}").contains("hunter2"), "{status:?}");
+        }
     }
 }

@@ -4,6 +4,7 @@ mod support;
 
 mod all_events;
 mod cached_only;
+mod applying;
 mod caches;
 mod cluster_wide_install;
 mod copies;

@@ -30,10 +30,13 @@ pub(super) fn compare(
     let malformed = || String::from("/metadata/managedFields");
     let sent = sent.as_object().ok_or_else(malformed)?;
     let stored = stored.as_object_mut().ok_or_else(malformed)?;
-    let owned = FieldSet::parse(our_fields).ok_or_else(malformed)?;
+    let mut renamed = None;
     if comparison.built_in_kind == Some("Secret") {
         restore_string_data(stored);
+        renamed = owned_as_string_data(sent, our_fields);
     }
+    let our_fields = renamed.as_deref().unwrap_or(our_fields);
+    let owned = FieldSet::parse(our_fields).ok_or_else(malformed)?;
 
     // Finding the keyed lists parses every manager's entry, so it is done only if it is needed.
     let keyed_lists = LazyCell::new(|| KeyedLists::find(all_fields));
@@ -104,8 +107,8 @@ fn can_be_owned(parent_path: &[&str], name: &str, value: &Value) -> bool {
 
 /// Adds a `stringData` field to a stored Secret, with the decoded text of its `data`.
 ///
-/// `managedFields` records an applied `stringData` under that name, but the API server stores the
-/// values in `data`, encoded as base64. Values that are not UTF-8 are left out.
+/// The values of a write's `stringData` are stored in `data`, encoded as base64. Values that are not
+/// UTF-8 are left out.
 fn restore_string_data(secret: &mut Fields) {
     let mut string_data = Fields::new();
     if let Some(Value::Object(data)) = secret.get("data") {
@@ -116,6 +119,33 @@ fn restore_string_data(secret: &mut Fields) {
         }
     }
     secret.insert("stringData".into(), Value::Object(string_data));
+}
+
+/// Returns `our_fields` with the keys of `data` that `sent` has in `stringData` under that name, or
+/// `None` if there is nothing to rename. An apply sends those keys in `data`, and so owns them there.
+fn owned_as_string_data(sent: &Fields, our_fields: &str) -> Option<String> {
+    let texts = sent.get("stringData")?.as_object()?;
+    let mut owned: Fields = serde_json::from_str(our_fields).ok()?;
+    let Value::Object(mut data) = owned.remove("f:data")? else {
+        return None;
+    };
+    let sent_data = sent.get("data");
+    let string_data = owned.entry("f:stringData").or_insert(Fields::new().into());
+    for key in texts.keys() {
+        let label = format!("f:{key}");
+        if let Some(node) = data.get(&label) {
+            string_data
+                .as_object_mut()?
+                .insert(label.clone(), node.clone());
+        }
+        if !fields_of(sent_data).contains_key(key) {
+            data.remove(&label);
+        }
+    }
+    if !data.is_empty() || sent_data.is_some() {
+        owned.insert("f:data".into(), data.into());
+    }
+    Some(Value::Object(owned).to_string())
 }
 
 fn decode_base64_text(encoded: &Value) -> Option<String> {

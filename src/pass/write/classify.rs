@@ -1,7 +1,7 @@
 //! Interprets the response to one mutating request. The functions here do no I/O and change nothing.
 
 use super::{
-    Outcome, Write, Written,
+    Known, Outcome, Write, Written, repair,
     state::{Preconditions, WriteState},
     subresource::SubresourceResponse,
 };
@@ -55,6 +55,8 @@ pub(super) enum Verdict {
     Accepted(SubresourceResponse),
     /// The request was refused, perhaps because the object was not as we believed.
     Stale(Error),
+    /// An apply was refused, perhaps because of what the object already holds.
+    Obstructed(Error),
     /// The request failed, and reading the object again would not help.
     Failed(Error),
 }
@@ -72,6 +74,9 @@ pub(super) fn classify(
         }
         Ok(Response::Subresource(response)) => return Verdict::Accepted(response),
         Err(error) if may_be_stale(write, &error) => return Verdict::Stale(error),
+        Err(error) if may_be_obstructed(write, state, sent, &error) => {
+            return Verdict::Obstructed(error);
+        }
         Err(error) => return Verdict::Failed(error),
     };
     if sent.is_preparation {
@@ -142,6 +147,12 @@ fn needs_handover(write: &Write, state: &WriteState, written: &Written) -> bool 
     }
 }
 
+/// Returns `true` if a refusal calls for a repair, and the write has not had one yet.
+fn may_be_obstructed(write: &Write, state: &WriteState, sent: &Sent, error: &Error) -> bool {
+    let may_exist = !matches!(state.known, Known::Absent);
+    may_exist && !sent.is_preparation && state.repair.is_none() && repair::may_help(write, error)
+}
+
 /// Returns `true` if a refusal could be due to the object having been changed, deleted or replaced.
 fn may_be_stale(write: &Write, error: &Error) -> bool {
     let Some(status) = error.status() else {
@@ -196,7 +207,7 @@ mod tests {
         let sent = Sent::write(Preconditions::default());
         match classify(write, &WriteState::new(write), &sent, Err(error)) {
             Verdict::Stale(_) => true,
-            Verdict::Failed(_) => false,
+            Verdict::Obstructed(_) | Verdict::Failed(_) => false,
             other => panic!("{other:?}"),
         }
     }

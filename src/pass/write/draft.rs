@@ -11,6 +11,7 @@ use super::{
     body::metadata_mut,
     edit::without_nulls,
     manager::{check_manager, patch_manager},
+    normalize::drop_placeholders,
     ownership::Judge,
 };
 use crate::{
@@ -244,6 +245,7 @@ fn check_stated_kind(body: &Body, target: &Target) -> Result<(), Error> {
 fn trim(body: &mut Body, kind: &Kind, is_status: bool) {
     match body {
         Body::JsonPatch(edit) => edit.status_only = is_status,
+        Body::Apply(object) => drop_placeholders(object, kind),
         Body::MergePatch(Value::Object(patch)) if is_status => {
             patch.retain(|name, _| name == "status");
         }

@@ -24,6 +24,9 @@
 // 5. `send` makes that request. It holds the only loop, which runs over steps 4 to 7.
 // 6. `classify` interprets the response, with no I/O.
 // 7. `record` updates what the runtime remembers.
+//
+// For an apply, `decide` consults `handover` about the object's `managedFields`, and `repair` after
+// a refusal that the object's contents could explain.
 
 mod body;
 mod call;
@@ -31,6 +34,7 @@ mod classify;
 mod decide;
 mod draft;
 mod edit;
+mod field_set;
 #[cfg(test)]
 mod fixtures;
 mod handover;
@@ -41,6 +45,7 @@ mod observe;
 mod ownership;
 mod receipt;
 mod record;
+mod repair;
 mod send;
 mod span;
 mod state;

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::body::metadata_mut;
@@ -51,6 +52,80 @@ fn applied_finalizers(manager: &str, live: &Snapshot) -> Result<Vec<Value>, Erro
         }
     }
     Ok(finalizers)
+}
+
+/// Moves the values in a Secret's `stringData` to its `data`, as the API server would.
+///
+/// The API server does that only after it has recorded who owns what. We would own no key of `data`,
+/// and so a key that we stopped stating would never be removed.
+pub(super) fn encode_string_data(
+    secret: &mut Cow<'_, Value>,
+    manager: &str,
+    live: Option<&Snapshot>,
+) -> Result<(), Error> {
+    let mut encoded = serde_json::Map::new();
+    match (&secret["stringData"], &secret["data"]) {
+        (Value::Object(texts), Value::Object(_) | Value::Null) => {
+            for (key, text) in texts {
+                // The API server gets to refuse a malformed Secret in its own words.
+                let Some(text) = text.as_str() else {
+                    return Ok(());
+                };
+                encoded.insert(key.clone(), BASE64_STANDARD.encode(text).into());
+            }
+        }
+        // An apply that stops stating `data` removes all of it, unless somebody else owns a key.
+        // Other managers' keys from `stringData` have no owner, and an empty `data` protects them.
+        (Value::Null, Value::Null) if others_use_string_data(manager, live)? => {}
+        _ => return Ok(()),
+    }
+    json_patch::merge(
+        secret.to_mut(),
+        &json!({"stringData": null, "data": encoded}),
+    );
+    Ok(())
+}
+
+fn others_use_string_data(manager: &str, live: Option<&Snapshot>) -> Result<bool, Error> {
+    let entries = live.map(Snapshot::managed_fields).transpose()?;
+    let mut entries = entries.iter().flatten();
+    Ok(entries.any(|entry| entry.manager != manager && entry.fields.contains(r#""f:stringData""#)))
+}
+
+/// Removes the empty values that stand for a field which Kubernetes or another controller fills in.
+///
+/// An apply would erase what has been filled in. Only known fields are treated so, because elsewhere
+/// an empty value is a demand: `ingress: []` in a NetworkPolicy must undo anybody's additions.
+pub(super) fn drop_placeholders(object: &mut Value, kind: &Kind) {
+    if !kind.is_built_in() {
+        return;
+    }
+    let (parent, name) = match kind.name() {
+        "ClusterRole" if object["aggregationRule"].is_object() => ("", "rules"),
+        "PersistentVolumeClaim" => ("/spec", "volumeName"),
+        "Pod" => ("/spec", "nodeName"),
+        "APIService" => ("/spec", "caBundle"),
+        "CustomResourceDefinition" => ("/spec/conversion/webhook/clientConfig", "caBundle"),
+        "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration" => {
+            let webhooks = object.get_mut("webhooks").and_then(Value::as_array_mut);
+            for webhook in webhooks.into_iter().flatten() {
+                drop_if_blank(webhook, "/clientConfig", "caBundle");
+            }
+            return;
+        }
+        _ => return,
+    };
+    drop_if_blank(object, parent, name);
+}
+
+fn drop_if_blank(object: &mut Value, parent: &str, name: &str) {
+    if let Some(Value::Object(fields)) = object.pointer_mut(parent)
+        && fields
+            .get(name)
+            .is_some_and(|value| value == "" || is_empty(value))
+    {
+        fields.remove(name);
+    }
 }
 
 /// Removes the empty values that the API server does not store, but counts as a change.

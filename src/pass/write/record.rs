@@ -2,12 +2,28 @@
 
 use std::mem;
 
-use super::{Outcome, Write, Written, classify::Sent, span, state::WriteState};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::{
+    Outcome, Write, Written,
+    classify::Sent,
+    repair::{Failure, describe},
+    span,
+    state::WriteState,
+};
 use crate::{
     error::{Error, ErrorKind},
-    object::{Snapshot, Version},
+    object::{Key, Kind, Snapshot, Version},
     pass::{DryRunState, Pass, SeenGone},
 };
+
+/// One primary remembers the failed repairs of at most this many objects.
+const MAX_FAILED_REPAIRS: usize = 256;
+
+/// The last repair that failed for each object that one primary applies.
+#[derive(Default)]
+struct FailedRepairs(Mutex<HashMap<(Kind, Key), Failure>>);
 
 /// Records the responses of one write.
 pub(super) struct Recorder<'a> {
@@ -53,6 +69,32 @@ impl<'a> Recorder<'a> {
         log.record(written, required, self.write.is_status());
     }
 
+    /// Returns the last repair of the write's object that failed.
+    pub(super) fn earlier_failure(&self) -> Option<Failure> {
+        let failed = self.pass.object_state.get::<FailedRepairs>()?;
+        failed.0.lock().get(&self.name()).cloned()
+    }
+
+    /// Records a repair that `decide` has given up, so that a retry costs only the apply.
+    pub(super) fn decided(&self, result: &Result<Written, Error>, state: &WriteState) {
+        if let (Err(error), Some(repair), Some(live)) =
+            (result, &state.repair, state.known.object())
+            && let Some(failure) = repair.failure(self.write, live, error)
+        {
+            let failed = self.pass.object_state.get_or_default::<FailedRepairs>();
+            let mut failed = failed.0.lock();
+            if failed.len() >= MAX_FAILED_REPAIRS {
+                failed.clear();
+            }
+            failed.insert(self.name(), failure);
+        }
+    }
+
+    fn name(&self) -> (Kind, Key) {
+        let target = self.write.target();
+        (target.kind.clone(), target.key.clone())
+    }
+
     /// Records the end of the write, and completes its result.
     pub(super) fn finish(
         mut self,
@@ -68,6 +110,7 @@ impl<'a> Recorder<'a> {
             }
         };
         self.warn_of_unproved_takeover(state);
+        self.log_removed_obstacles(state);
         if state.accepted.is_some() && !self.write.parts().dry_run {
             self.pass.write_log.lock().record(&written, None, false);
         }
@@ -117,6 +160,16 @@ impl<'a> Recorder<'a> {
                 "took an object in another cluster from a primary with the same name and another \
                  uid, which may still exist elsewhere; confirm this with `.adopt()`, or use a \
                  workflow, which asks for proof"
+            );
+        }
+    }
+
+    fn log_removed_obstacles(&self, state: &WriteState) {
+        for path in state.repair.iter().flat_map(|repair| repair.removed()) {
+            tracing::info!(
+                write = %self.write,
+                field = describe(path),
+                "removed a field that was in the way of an apply"
             );
         }
     }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    Write, Written,
+    SCALE, Write, Written,
     classify::{Response, Sent, Verdict, classify},
     decide::{NextStep, decide},
     record::Recorder,
+    repair::{Probe, Repair},
     state::{Preconditions, WriteState},
     subresource::SubresourceResponse,
     wire,
@@ -30,7 +31,8 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
 /// Makes the request that `decide` asks for and takes in the response, until the write is over.
 ///
 /// Most writes go round once. A write goes round again after a read, after a preparatory patch,
-/// and after a conflict. `decide` ends the loop after 16 mutating requests.
+/// after a conflict, and for each dry run of a repair. `decide` ends the loop after 16 mutating
+/// requests.
 async fn request_loop(
     pass: &Pass,
     write: &Write,
@@ -39,9 +41,17 @@ async fn request_loop(
 ) -> Result<Written, Error> {
     loop {
         let (call, sent) = match decide(write, state) {
-            NextStep::Finish(result) => return result,
+            NextStep::Finish(result) => {
+                recorder.decided(&result, state);
+                return result;
+            }
             NextStep::GetObject => {
-                let object = get(pass, write.target()).await?;
+                let read = get(pass, write.target()).await;
+                // An operator may lack the permission to read, and must still see why it was refused.
+                let object = read.map_err(|error| match &state.repair {
+                    Some(repair) => repair.refusal.duplicate(),
+                    None => error,
+                })?;
                 recorder.read(object.as_ref(), state);
                 state.learn(object);
                 continue;
@@ -50,12 +60,26 @@ async fn request_loop(
                 state.owner = Some(get(pass, pass.object.target()).await);
                 continue;
             }
+            NextStep::DiscoverScale => {
+                let cluster = &pass.controller.cluster;
+                let asking = cluster.has_subresource(&write.target().kind, SCALE);
+                state.has_scale = Some(Box::pin(asking).await?);
+                continue;
+            }
+            NextStep::Probe(probe) => {
+                pass.ensure_running(write)?;
+                let response = Box::pin(dry_run(pass, write, &probe, state)).await;
+                if let Some(repair) = &mut state.repair {
+                    repair.learn(*probe, response);
+                }
+                continue;
+            }
             NextStep::Prepare { live, wanted } => {
                 let call = wire::preparation(write, &live, &wanted)?;
                 (call, Sent::preparation(Preconditions::at(&live)))
             }
             NextStep::Send(preconditions) => {
-                let call = wire::request(write, &preconditions, state.known.object())?;
+                let call = wire::request(write, &preconditions, state)?;
                 (call, Sent::write(preconditions))
             }
         };
@@ -75,6 +99,10 @@ async fn request_loop(
             }
             Verdict::Accepted(response) => state.accept(response),
             Verdict::Stale(error) => state.reject(error, sent.preconditions),
+            Verdict::Obstructed(error) => {
+                let repair = Repair::new(error, recorder.earlier_failure());
+                state.begin_repair(repair, &sent.preconditions);
+            }
             Verdict::Failed(error) => return Err(error),
         }
     }
@@ -84,6 +112,19 @@ async fn request_loop(
 async fn get(pass: &Pass, target: &Target) -> Result<Option<Snapshot>, Error> {
     // Most writes need no read, so boxing this future keeps the future of every write small.
     Box::pin(pass.controller.cluster.get(&target.kind, &target.key)).await
+}
+
+/// Makes the dry run that a repair asks for, and returns the object that it would have stored.
+async fn dry_run(
+    pass: &Pass,
+    write: &Write,
+    probe: &Probe,
+    state: &WriteState,
+) -> Result<Snapshot, Error> {
+    let mut call = wire::probe(write, probe, state.known.object())?;
+    let reply = pass.controller.cluster.send(&mut call).await?;
+    let object = Snapshot::parse(&write.target().kind, &reply.text);
+    object.map_err(|_| call.unreachable("a malformed response"))
 }
 
 /// Sends one mutating request, and parses its response.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Known, Outcome, Write, Written, subresource::SubresourceResponse};
+use super::{Known, Outcome, Write, Written, repair::Repair, subresource::SubresourceResponse};
 use crate::{
     error::Error,
     object::{Snapshot, Target, Version},
@@ -53,6 +53,10 @@ pub(super) struct WriteState {
     pub(super) rejection: Option<Box<Rejection>>,
     /// The response of a subresource that has accepted the write. Only a read of the object is left.
     pub(super) accepted: Option<SubresourceResponse>,
+    /// The search for what made the API server refuse an apply. A write makes at most one.
+    pub(super) repair: Option<Box<Repair>>,
+    /// Whether the object's kind has the `scale` subresource, if discovery has been asked.
+    pub(super) has_scale: Option<bool>,
     /// How many mutating requests have been answered.
     pub(super) tries: u32,
     /// How many of those requests ended in a [`Rejection`].
@@ -68,6 +72,8 @@ impl WriteState {
             owner: None,
             rejection: None,
             accepted: None,
+            repair: None,
+            has_scale: None,
             tries: 0,
             conflicts: 0,
         }
@@ -85,6 +91,9 @@ impl WriteState {
         // We changed the resourceVersion ourselves, so the caller's precondition follows it.
         if self.required_version.is_some() {
             self.required_version = Some(written.version().clone());
+        }
+        if let Some(repair) = &mut self.repair {
+            repair.note_prepared();
         }
         self.learn(written.snapshot);
         self.rejection = None;
@@ -110,6 +119,16 @@ impl WriteState {
         self.fresh = false;
         self.tries += 1;
         self.conflicts += 1;
+    }
+
+    /// Notes that an apply with these preconditions was refused because of the object's contents.
+    pub(super) fn begin_repair(&mut self, repair: Repair, preconditions: &Preconditions) {
+        // The API server checks the resourceVersion before it validates, so the refusal confirms it.
+        let is_whole = self.known.object().is_some_and(Snapshot::is_whole);
+        self.fresh = is_whole && preconditions.version.is_some();
+        self.repair = Some(Box::new(repair));
+        self.rejection = None;
+        self.tries += 1;
     }
 
     /// Builds the result of a write whose object no longer exists.

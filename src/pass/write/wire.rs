@@ -8,7 +8,11 @@ use kube::api::PropagationPolicy;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
-use super::{Body, EVICTION, SubresourceMethod, Write, normalize, state::Preconditions};
+use super::{
+    Body, EVICTION, SubresourceMethod, Write, handover, normalize,
+    repair::Probe,
+    state::{Preconditions, WriteState},
+};
 use crate::{
     api::Call,
     error::{Error, ErrorKind},
@@ -20,22 +24,16 @@ const JSON_PATCH: &str = "application/json-patch+json";
 const STRATEGIC_MERGE_PATCH: &str = "application/strategic-merge-patch+json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 
-/// Builds the request for `write`. `live` is the latest known state of the object, on which the
-/// body of a JSON patch or of an apply may depend.
+/// Builds the request for `write`. The body of a JSON patch or of an apply may depend on the latest
+/// known state of the object.
 pub(super) fn request<'a>(
     write: &'a Write,
     preconditions: &Preconditions,
-    live: Option<&Snapshot>,
+    state: &WriteState,
 ) -> Result<Call<'a>, Error> {
+    let live = state.known.object();
     let call = call(write, write.is_status());
-    let encode = |object: &Value| {
-        let identified = Identified {
-            object,
-            target: write.target(),
-            preconditions,
-        };
-        serde_json::to_string(&identified).map_err(|error| write.error(ErrorKind::Usage, error))
-    };
+    let encode = |object: &Value| encode(write, object, preconditions);
     Ok(match write.body() {
         Body::Create(object) => call.sending(Method::POST, JSON, encode(object)?.into()),
         // A PUT to `/status` would have to hold the metadata too, and built-in kinds store parts of
@@ -47,7 +45,7 @@ pub(super) fn request<'a>(
         }
         Body::Update(object) => call.sending(Method::PUT, JSON, encode(object)?.into()),
         Body::Apply(object) => {
-            let object = object_to_apply(write, object, live)?;
+            let object = object_to_apply(write, object, state)?;
             let body = encode(&object)?;
             if write.is_forced() {
                 call.param("force", "true").applying(body)
@@ -104,6 +102,40 @@ pub(super) fn preparation<'a>(
     ))
 }
 
+/// Builds the dry run that a repair of `write` asks for. `live` is the object that it is about.
+pub(super) fn probe<'a>(
+    write: &'a Write,
+    probe: &Probe,
+    live: Option<&Snapshot>,
+) -> Result<Call<'a>, Error> {
+    let mut call = call(write, false);
+    if !write.parts().dry_run {
+        call = call.param("dryRun", "All");
+    }
+    // A change to the object's status must not end the search, so a trial has no precondition.
+    let none = Preconditions::default();
+    match probe {
+        Probe::Create(object) => {
+            Ok(call.sending(Method::POST, JSON, encode(write, object, &none)?.into()))
+        }
+        Probe::Trial { object, .. } => {
+            let live = live.map(Snapshot::decode).transpose()?;
+            let changes = json_patch::diff(&live.unwrap_or_default(), object);
+            Ok(json_patch(call, &none, operations(&changes)))
+        }
+    }
+}
+
+/// Serialises `object` with the name of the write's target and with the preconditions.
+fn encode(write: &Write, object: &Value, preconditions: &Preconditions) -> Result<String, Error> {
+    let identified = Identified {
+        object,
+        target: write.target(),
+        preconditions,
+    };
+    serde_json::to_string(&identified).map_err(|error| write.error(ErrorKind::Usage, error))
+}
+
 /// Builds the URL of a request for `write`, with the query parameters that all verbs share.
 fn call(write: &Write, to_status: bool) -> Call<'_> {
     let target = write.target();
@@ -119,21 +151,32 @@ fn call(write: &Write, to_status: bool) -> Call<'_> {
 }
 
 /// Returns the final body of an apply. The caller's `object` is copied only if it has to change.
-fn object_to_apply<'a>(
+pub(super) fn object_to_apply<'a>(
     write: &Write,
     object: &'a Value,
-    live: Option<&Snapshot>,
+    state: &WriteState,
 ) -> Result<Cow<'a, Value>, Error> {
+    let live = state.known.object();
     let mut object = match (&write.parts().rebuild, live) {
         (Some(rebuild), Some(live)) => Cow::Owned(rebuild(live)?),
         _ => Cow::Borrowed(object),
     };
+    if write.target().kind.is_secret() {
+        normalize::encode_string_data(&mut object, write.manager(), live)?;
+    }
     normalize::drop_unstored_values(&mut object, &write.target().kind, live)?;
     if write.parts().is_primary
         && !write.is_status()
         && let Some(live) = live
     {
         normalize::keep_finalizers(object.to_mut(), write.manager(), live)?;
+    }
+    // A dry run has stored no handover, and would report that the replica count is reset.
+    if write.parts().dry_run
+        && let Some(live) = live
+        && let Some(count) = handover::kept_replicas(write, state, live, &live.managed_fields()?)?
+    {
+        json_patch::merge(object.to_mut(), &json!({"spec": {"replicas": count}}));
     }
     Ok(object)
 }

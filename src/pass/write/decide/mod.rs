@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{
     Body, DesiredOwner, EVICTION, Known, Outcome, SubresourceMethod, Write, Written, handover,
     ownership::Ownership,
+    repair::Probe,
     state::{Preconditions, Rejection, WriteState},
     subresource::SubresourceResponse,
 };
@@ -32,6 +33,10 @@ pub(super) enum NextStep {
     GetObject,
     /// Read the primary from the API server, before it is made the object's owner.
     GetOwner,
+    /// Ask discovery whether the object's kind has the `scale` subresource.
+    DiscoverScale,
+    /// Make a dry run, to learn why the API server refused an apply.
+    Probe(Box<Probe>),
     /// Patch the object's metadata from `live` to `wanted`, ahead of the write itself.
     Prepare { live: Snapshot, wanted: Value },
     /// Send the write itself, with these preconditions.
@@ -47,6 +52,11 @@ pub(super) fn decide(write: &Write, state: &WriteState) -> NextStep {
             return NextStep::GetObject;
         }
         return NextStep::Finish(Ok(subresource_result(write, state, response)));
+    }
+    if let Some(repair) = &state.repair
+        && let Some(step) = repair.decide(write, state)
+    {
+        return step;
     }
     if let Some(rejection) = &state.rejection {
         if !state.fresh {
@@ -180,7 +190,10 @@ fn plan_for_existing(
     {
         return Ok(step);
     }
-    if let Some(wanted) = handover::handed_over(write, live)? {
+    if handover::needs_scale_discovery(write, state, live)? {
+        return Ok(NextStep::DiscoverScale);
+    }
+    if let Some(wanted) = handover::handed_over(write, state, live)? {
         let live = live.clone();
         return Ok(NextStep::Prepare { live, wanted });
     }
@@ -282,6 +295,7 @@ fn needs_full_object(write: &Write, live: &Snapshot) -> bool {
     };
     let owner = parts.owner.as_ref();
     builds_on_content
+        || handover::needs_full_object(write, live)
         || owner.is_some_and(|owner| owner.judge.is_some() || !owner.is_named_by(live))
 }
 

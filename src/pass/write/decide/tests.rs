@@ -10,6 +10,8 @@ use super::{super::fixtures::*, *};
 enum Step {
     GetObject,
     GetOwner,
+    DiscoverScale,
+    Probe,
     Prepare,
     Send(Preconditions),
     Succeed(Outcome),
@@ -20,6 +22,8 @@ fn step(write: &Write, state: &WriteState) -> Step {
     match decide(write, state) {
         NextStep::GetObject => Step::GetObject,
         NextStep::GetOwner => Step::GetOwner,
+        NextStep::DiscoverScale => Step::DiscoverScale,
+        NextStep::Probe(_) => Step::Probe,
         NextStep::Prepare { .. } => Step::Prepare,
         NextStep::Send(preconditions) => Step::Send(preconditions),
         NextStep::Finish(Ok(written)) => Step::Succeed(written.outcome()),
