@@ -266,10 +266,10 @@ fn check_dropped(
         _ if !second.is_null() || path == ".metadata" => {}
         // A replica count is left to an autoscaler, so it keeps its value.
         _ if path == ".spec.replicas" && first != 0 => {
-            if live != first {
-                faults.push(format!("{path} went from {first} to {live}"));
-            }
+            check_stated(path, first, first, live, faults);
         }
+        // The API server shows some unset numbers as zero while a sibling keeps their parent alive.
+        _ if live.is_null() || (live == 0 && first != 0) => {}
         _ if live != fresh => faults.push(format!("{path} is still {live}, not {fresh}")),
         _ => {}
     }

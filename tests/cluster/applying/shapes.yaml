@@ -150,8 +150,13 @@ kind: Secret
 plural: secrets
 base: {}
 slots:
-  - {at: "", choices: [{}, {stringData: {a: "1"}}, {stringData: {a: "2", b: ""}}]}
-  - {at: "", choices: [{}, {data: {c: MQ==}}, {data: {a: Mw==, d: MQ==}}]}
+  - at: ""
+    choices:
+      - {}
+      - {stringData: {a: "1"}}
+      - {stringData: {a: "2", b: ""}, data: {c: MQ==}}
+      - {stringData: {a: "2"}, data: {a: Mw==, d: MQ==}}
+      - {data: {a: Mw==}}
   - {at: "", immutable: type, choices: [{}, {type: example.com/token}]}
   - {at: "", choices: [{}, {immutable: false}]}
 ---

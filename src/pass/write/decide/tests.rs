@@ -281,6 +281,7 @@ proptest! {
                     state.owner = Some(Ok(Some(primary_with(json!({})))));
                     continue;
                 }
+                NextStep::DiscoverScale | NextStep::Probe(_) => panic!("nothing here calls for it"),
                 NextStep::Prepare { live, .. } => Preconditions::at(&live),
                 NextStep::Send(preconditions) => preconditions,
             };
