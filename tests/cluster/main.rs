@@ -3,8 +3,8 @@
 mod support;
 
 mod all_events;
-mod cached_only;
 mod applying;
+mod cached_only;
 mod caches;
 mod cluster_wide_install;
 mod copies;
