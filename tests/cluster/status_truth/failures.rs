@@ -124,6 +124,12 @@ async fn a_success_removes_the_hooks_conditions_and_keeps_the_handlers_also_afte
             condition_types(&status),
             ["Checked", "Degraded", "Ready", "Stalled"]
         );
+        // The annotation is a stored format: later releases read what this one has written.
+        let gadget = world.get::<Gadget>("a").await;
+        assert_eq!(
+            gadget.annotations()["lapstrake.dev/error-conditions"],
+            r#"{"operator":["Degraded","Stalled"]}"#
+        );
         let mend = set_spec(world, json!({"reason": null, "error": null}));
         if restarts {
             running.stop().await;
