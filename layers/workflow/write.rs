@@ -168,7 +168,8 @@ fn marks<K: Object>(job: Job<'_, K>, key: &Key) -> Value {
 
 /// Warns of a `create_once` Job that its TTL will delete, and that the node will then run again.
 fn warn_if_it_will_repeat<K>(job: Job<'_, K>, created: &Snapshot) {
-    if job.node.runs_once || !created.target().kind().is("batch/v1", "Job") {
+    let kind = created.target().kind();
+    if job.node.runs_once || (kind.group(), kind.name()) != ("batch", "Job") {
         return;
     }
     let object: Value = created.decode().unwrap_or_default();
