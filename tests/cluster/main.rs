@@ -14,6 +14,7 @@ mod dry_run_clients;
 mod election;
 mod examples;
 mod faults;
+mod field_reports;
 mod filtered_reads;
 mod filters;
 mod finalizers;
