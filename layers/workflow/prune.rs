@@ -1,6 +1,7 @@
 //! Finds the Kubernetes objects that a node has written and no node wants, and deletes them.
 
-use foldhash::HashMap;
+use std::collections::BTreeMap;
+
 use kube::{
     ResourceExt,
     api::{DynamicObject, PropagationPolicy},
@@ -19,8 +20,9 @@ use super::{
 /// The uids let a node recognise its own object after the object has lost its label or annotations.
 #[derive(Default)]
 pub(super) struct NodeObjects {
-    /// Each object's uid, by the index of its node and by its name and namespace.
-    uids: Mutex<HashMap<(usize, Key), Box<str>>>,
+    /// Each object's uid, by the index of its node and by its name and namespace. The map is
+    /// sorted so that the same events always lead to the same order of requests.
+    uids: Mutex<BTreeMap<(usize, Key), Box<str>>>,
 }
 
 impl NodeObjects {

@@ -61,6 +61,12 @@ impl<'a> Record<'a> {
         self.stored.object().is_some()
     }
 
+    /// Returns `true` if the record was another primary's when it was read.
+    pub(super) fn is_inherited(&self) -> bool {
+        let provenance = self.stored.provenance();
+        provenance.is_some_and(|provenance| provenance != Provenance::Ours)
+    }
+
     /// Returns the stored identity, or `None` if the record is missing or damaged. A record is
     /// damaged if it has no idempotency key, or if its phase does not agree with its id.
     pub(super) fn identity(&self) -> Option<Identity> {

@@ -233,6 +233,9 @@ impl<K: Object, E: External> Resources<K, E> {
         identity.id = Some(self.service.create(&identity.key, spec).await?);
         let unseen = job.cx().object_state::<UnseenCreations>();
         unseen.insert(&record.key);
+        // The new resource is ours even if its record was another primary's when we read it.
+        let known = job.cx().object_state::<KnownIdentities>();
+        known.insert(job.index(), &record.key, identity);
         save_identity(job, record, member, identity).await?;
 
         let id = identity.id.as_deref();
@@ -358,8 +361,11 @@ fn identities_to_try(best_guess: &Identity, remembered: Option<Identity>) -> Vec
     identities
 }
 
-/// Stores a resource's identity in memory and then in its record. In that order, a new resource's
-/// id survives a failure to write the record.
+/// Stores a resource's identity in memory and in its record.
+///
+/// Memory comes first, so that the identity survives a failure to write the record. But another
+/// primary's resource becomes ours only with that write. If we remembered it any earlier, we could
+/// later update or delete a resource that we never took over.
 async fn save_identity<K: Object>(
     job: Job<'_, K>,
     record: &Record<'_>,
@@ -367,8 +373,13 @@ async fn save_identity<K: Object>(
     identity: &Identity,
 ) -> Result<(), Error> {
     let known = job.cx().object_state::<KnownIdentities>();
+    if !record.is_inherited() {
+        known.insert(job.index(), &record.key, identity);
+        return record.write(&job.node.name, member, identity).await;
+    }
+    record.write(&job.node.name, member, identity).await?;
     known.insert(job.index(), &record.key, identity);
-    record.write(&job.node.name, member, identity).await
+    Ok(())
 }
 
 /// Returns `true` if we created the record's resource so recently that the external service may not

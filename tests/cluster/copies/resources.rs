@@ -279,3 +279,29 @@ async fn a_deletion_releases_no_state_object_of_another_primary() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_primary_that_failed_to_take_over_a_state_object_has_no_claim_to_its_resource() {
+    let world = World::new().await;
+    let shop = Shop::new(false);
+    let running = serve(&[world], shop.flow());
+    create_and_wait(world, "a").await;
+    running.stop().await;
+    lose::<Foo>(world, "a").await;
+
+    let refusal = world
+        .traffic()
+        .fail(403, |request| request.is("patch", "configmaps"));
+    world.flow(shop.flow());
+    world.create("a").await;
+    world.says("a", "False").await;
+    lose::<ConfigMap>(world, &only_config_map(world).await.name_any()).await;
+    drop(refusal);
+
+    world.edit("a", "second").await;
+    until("the new value", || {
+        shop.contents().iter().any(|line| line.ends_with("second"))
+    })
+    .await;
+    assert_eq!(shop.contents(), ["1=first", "2=second"]);
+}
