@@ -1,200 +1,49 @@
-//! The real runtime, overlay and filter, on the paused clock, through seeded orders of our writes, others' writes,
-//! responses, lost responses, refusals, events, deletions, relists and restores. It adds to the tests against the real server.
+//! Runs the real runtime and layers on the paused clock, against a model of the API server. Each seed
+//! is another order of writes, responses, lost responses, refusals, events and relists, in one of two
+//! scenarios. This adds to the tests against the real server.
 //!
 //! `SEEDS=1000..2000 cargo test --test simulation` runs other seeds.
 
-mod operator;
+mod copies;
+mod handler;
 mod server;
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use lapstrake::{layers::retry::Backoff, prelude::*};
-use operator::{Foo, Operator};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
-use server::{Server, State};
-use tokio::time::sleep;
+use server::Server;
 
-const NAMES: [&str; 2] = ["a", "b"];
-/// Longer than any retry, and far shorter than the maximum interval, which would make good a lost change.
-const QUIET: Duration = Duration::from_secs(120);
-
-/// Seeds that have each shown a fault.
-const PAST_FINDS: [u64; 6] = [943, 1618, 3283, 3401, 52270, 54595];
+/// Seeds that have each shown a fault, with the scenario in which they did.
+const PAST_FINDS: [(Scenario, u64); 7] = [
+    (Scenario::Handler, 943),
+    (Scenario::Handler, 1618),
+    (Scenario::Handler, 3283),
+    (Scenario::Handler, 3401),
+    (Scenario::Handler, 52270),
+    (Scenario::Handler, 54595),
+    (Scenario::Copies, 412),
+];
 /// The run stops early once this many seeds have failed.
 const MOST_FAILURES: usize = 10;
 
-/// One thing that a user or a meddler does.
-fn disturb(state: &mut State) {
-    let (name, value, stamp) = (
-        NAMES[state.rng.usize(..2)],
-        state.rng.u8(..3),
-        state.rng.u32(..).to_string(),
-    );
-    let children: Vec<String> = state
-        .objects
-        .keys()
-        .filter(|(kind, _)| kind == "configmaps")
-        .map(|(_, name)| name.clone())
-        .collect();
-    let (resource, change) = match state.rng.u8(..8) {
-        0 => return state.delete("foos", name),
-        1 => {
-            return state
-                .rng
-                .choice(children)
-                .into_iter()
-                .for_each(|child| state.delete("configmaps", &child));
-        }
-        2 => ("configmaps", json!({"data": {"value": value.to_string()}})),
-        3 => (
-            "configmaps",
-            json!({"metadata": {"labels": {"stamp": stamp}}}),
-        ),
-        4 => ("foos", json!({"metadata": {"labels": {"stamp": stamp}}})),
-        5 => {
-            state.delete("foos", name);
-            ("foos", json!({"spec": {"value": value}}))
-        }
-        _ => ("foos", json!({"spec": {"value": value}})),
-    };
-    edit(state, resource, name, &change);
+#[derive(Clone, Copy, Debug)]
+enum Scenario {
+    /// No change is lost, no read goes back, no write strays, and no echo causes a reconcile.
+    Handler,
+    /// A workflow changes and deletes only what its primary made or adopted.
+    Copies,
 }
 
-/// A change to the spec creates a Foo that is not there.
-fn edit(state: &mut State, resource: &str, name: &str, change: &Value) {
-    let new = json!({"apiVersion": "test.example.com/v1", "kind": "Foo", "metadata": {"name": name, "namespace": "default"}});
-    if let Some(mut object) = state
-        .get(resource, name)
-        .or(change.get("spec").map(|_| new))
-    {
-        json_patch::merge(&mut object, change);
-        state.put(resource, object);
-    }
-}
-
-/// Promise: no change is lost.
-fn check_converged(operator: &Operator) -> Result<(), String> {
-    let (record, state) = (operator.record.lock(), operator.server.state());
-    if let Some(violation) = state.violations.first() {
-        return Err(violation.clone());
-    }
-    for (name, object) in NAMES
-        .iter()
-        .filter_map(|name| Some((name, state.get("foos", name)?)))
-    {
-        let (uid, value, child) = (
-            &object["metadata"]["uid"],
-            &object["spec"]["value"],
-            state.get("configmaps", name).unwrap_or_default(),
-        );
-        let is_ours = |child: &Value| child["metadata"]["ownerReferences"][0]["uid"] == *uid;
-        let generated = state
-            .objects
-            .values()
-            .filter(|child| is_ours(child) && !child["metadata"]["generateName"].is_null());
-        let seen = record
-            .labels_seen
-            .get(uid.as_str().unwrap())
-            .ok_or(format!("{name} never had a pass"))?;
-        let checks = [
-            ("status", object["status"]["value"] == *value),
-            (
-                "child",
-                if value == 0 {
-                    child.is_null()
-                } else {
-                    is_ours(&child) && child["data"]["value"].as_str() == Some(&value.to_string())
-                },
-            ),
-            ("one generated child", generated.count() == 1),
-            ("labels seen", seen[0] == object["metadata"]["labels"]),
-            (
-                "child's labels seen",
-                child.is_null() || seen[1] == child["metadata"]["labels"],
-            ),
-        ];
-        if let Some((check, _)) = checks.iter().find(|(_, holds)| !holds) {
-            return Err(format!(
-                "{check}: {object} with {child}, having seen {seen:?}"
-            ));
+impl Scenario {
+    /// The scenarios take turns in tens, because a seed's last digit chooses the delay of retries.
+    fn of(seed: u64) -> Self {
+        match seed / 10 % 2 {
+            0 => Self::Handler,
+            _ => Self::Copies,
         }
     }
-    Ok(())
-}
-
-async fn simulate(seed: u64, server: Server) -> Result<(), String> {
-    fastrand::seed(seed);
-    let operator = Operator {
-        server: server.clone(),
-        record: Arc::default(),
-    };
-    let (layer, handler) = (operator.clone(), operator.clone());
-    let stack = ServiceBuilder::new()
-        .layer(ReadAfterWriteLayer::new())
-        .layer(OwnEventsLayer::new())
-        .layer(RetryLayer::new().policy(Backoff::new(
-            Duration::from_millis(1 << (seed % 10)),
-            Duration::from_secs(1),
-        )))
-        .layer(from_fn(move |req, next| layer.clone().observe(req, next)));
-    let controller = Controller::<Foo>::new("operator", server.client())
-        .namespaces(["default"])
-        .owns::<ConfigMap>();
-    let pipeline = controller
-        .build(stack, move |object, cx| {
-            handler.clone().reconcile(object, cx)
-        })
-        .unwrap();
-    let mut settings = lapstrake::Settings::default();
-    settings.startup_limit = QUIET;
-    tokio::spawn(
-        pipeline
-            .into_operator()
-            .settings(settings)
-            .run_until(std::future::pending()),
-    );
-
-    // A lost change is made good by the next one, so the run is many short bursts, each checked at rest.
-    for _ in 0..6 {
-        server.state().faulty = true;
-        let changes = server.state().rng.u8(2..10);
-        for _ in 0..changes {
-            if server.state().rng.u8(..40) == 0 {
-                // Until the operator has found out, it cannot know what has been undone.
-                operator.record.lock().is_excused = true;
-                server.restore().await;
-            }
-            disturb(&mut server.state());
-            server.delay().await;
-            server.delay().await;
-        }
-        sleep(Duration::from_secs(1)).await;
-        server.state().faulty = false;
-        sleep(QUIET).await;
-        check_converged(&operator)?;
-        operator.record.lock().pardon();
-    }
-
-    // Promise: one pass per change. These writes are undisturbed, and so cause none.
-    for value in [7, 0, 8] {
-        let before = operator.record.lock().runs;
-        edit(
-            &mut server.state(),
-            "foos",
-            "a",
-            &json!({"spec": {"value": value}}),
-        );
-        sleep(QUIET).await;
-        let runs = operator.record.lock().runs - before;
-        if runs != 1 {
-            return Err(format!("{runs} passes for one change"));
-        }
-    }
-    check_converged(&operator)
 }
 
 /// Gives the verdict and the server's journal.
-fn run(seed: u64) -> (Result<(), String>, Vec<String>) {
+fn run(scenario: Scenario, seed: u64) -> (Result<(), String>, Vec<String>) {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -202,33 +51,37 @@ fn run(seed: u64) -> (Result<(), String>, Vec<String>) {
         .unwrap();
     runtime.block_on(async {
         let server = Server::new(seed);
-        (
-            simulate(seed, server.clone()).await,
-            std::mem::take(&mut server.state().journal),
-        )
+        let verdict = match scenario {
+            Scenario::Handler => handler::simulate(seed, server.clone()).await,
+            Scenario::Copies => copies::simulate(seed, server.clone()).await,
+        };
+        let journal = std::mem::take(&mut server.state().journal);
+        (verdict, journal)
     })
 }
 
 #[test]
-fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass() {
+fn every_seed_keeps_the_promises_of_its_scenario() {
     let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..200".into());
     let (first, end) = range
         .split_once("..")
         .expect("SEEDS is a range, such as 0..200");
-    let seeds = Mutex::new((first.parse().unwrap()..end.parse().unwrap()).chain(PAST_FINDS));
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    let seeds = seeds.map(|seed| (Scenario::of(seed), seed));
+    let seeds = Mutex::new(seeds.chain(PAST_FINDS));
     let failed = Mutex::new(Vec::new());
     // Each seed has a runtime and a clock of its own, so the seeds can be spread over all cores.
     let work = || {
         while failed.lock().len() < MOST_FAILURES {
-            let Some(seed) = seeds.lock().next() else {
+            let Some((scenario, seed)) = seeds.lock().next() else {
                 return;
             };
             // A panic would not say which seed caused it.
-            let (verdict, journal) = std::panic::catch_unwind(|| run(seed))
+            let (verdict, journal) = std::panic::catch_unwind(|| run(scenario, seed))
                 .unwrap_or_else(|_| (Err("the simulation panicked".into()), Vec::new()));
             if let Err(violation) = verdict {
                 let last_lines = journal[journal.len().saturating_sub(80)..].join("\n");
-                println!("seed {seed}: {violation}\n{last_lines}");
+                println!("seed {seed} ({scenario:?}): {violation}\n{last_lines}");
                 failed.lock().push(seed);
             }
         }
@@ -248,7 +101,8 @@ fn no_change_is_lost_no_read_goes_back_no_write_strays_and_no_echo_brings_a_pass
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
-    for seed in 0..10 {
-        assert_eq!(run(seed).1, run(seed).1, "seed {seed}");
+    for seed in 0..20 {
+        let journal = || run(Scenario::of(seed), seed).1;
+        assert_eq!(journal(), journal(), "seed {seed}");
     }
 }

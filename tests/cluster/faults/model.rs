@@ -1,7 +1,7 @@
 //! Holds the simulation's model of the server to the real one, by sending both the same requests.
 
 #[allow(dead_code, reason = "its delays and faults are the simulation's")]
-#[path = "../../simulation/server.rs"]
+#[path = "../../simulation/server/mod.rs"]
 mod server;
 
 use futures::{AsyncBufReadExt, TryStreamExt};
@@ -12,9 +12,9 @@ use crate::support::*;
 const GROUP: &str = "model.example.com";
 
 /// A write with each precondition left out, right or stale. Each verb has a field of its own, since the model keeps no
-/// `managedFields`.
-fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str, String, Value) {
-    let [verb, status, uid, version, value] = choice;
+/// `managedFields` for a Foo. A write to a ConfigMap may also set or remove a label and a finalizer.
+fn write(choice: [u8; 7], resource: &str, live: &Value) -> (Method, &'static str, String, Value) {
+    let [verb, status, uid, version, value, label, finalizer] = choice;
     let is_status = resource == "foos" && status == 0 && verb < 3;
     let pick = |which: u8, field: &str, stale: &str| match which {
         0 => Value::Null,
@@ -36,6 +36,12 @@ fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str
     };
     let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": guards, part: {format!("by{verb}"): value.to_string()}});
     object["metadata"]["name"] = "x".into();
+    if resource == "configmaps" && label < 2 {
+        object["metadata"]["labels"] = json!({"shade": label.to_string()});
+    }
+    if resource == "configmaps" && verb == 0 && finalizer == 0 {
+        object["metadata"]["finalizers"] = json!([FINALIZER]);
+    }
     let path = format!("{resource}/x{}", if is_status { "/status" } else { "" });
     match verb {
         0 => (Method::PATCH, "application/apply-patch+yaml", path, object),
@@ -72,101 +78,106 @@ fn write(choice: [u8; 5], resource: &str, live: &Value) -> (Method, &'static str
     }
 }
 
+/// Builds the request for a write to the object `live`, in the collection below `root`.
+fn request(root: &str, choice: [u8; 7], resource: &str, live: &Value) -> http::Request<Value> {
+    let (method, media_type, path, body) = write(choice, resource, live);
+    let query = match choice[0] {
+        0 => "?fieldManager=applier&force=true",
+        1 | 2 => "?fieldManager=patcher",
+        _ => "",
+    };
+    let request = http::Request::builder()
+        .method(method)
+        .uri(format!("{root}/{path}{query}"));
+    request
+        .header("content-type", media_type)
+        .body(body)
+        .unwrap()
+}
+
+/// Returns the parts of a watch event in which the model must agree with the real server.
+fn content(event: &str) -> Value {
+    let event: Value = event.parse().unwrap();
+    let object = &event["object"];
+    let metadata = &object["metadata"];
+    let mut owned = json!({});
+    if object["kind"] == "ConfigMap" {
+        for entry in metadata["managedFields"].as_array().unwrap() {
+            owned[entry["manager"].as_str().unwrap()] = entry["fieldsV1"]["f:data"].clone();
+        }
+        // A manager may own nothing but an empty map of labels, which the model does not track.
+        owned
+            .as_object_mut()
+            .unwrap()
+            .retain(|_, data| !data.is_null());
+    }
+    json!({
+        "type": event["type"],
+        "contents": [object["data"], object["spec"], object["status"]],
+        "label": metadata["labels"]["shade"],
+        "finalizers": metadata["finalizers"],
+        "terminating": server::is_terminating(object),
+        "owned": owned,
+    })
+}
+
 #[tokio::test]
 async fn the_model_answers_writes_and_makes_events_as_the_real_server_does() {
-    let (world, mut rng) = (World::new().await, fastrand::Rng::with_seed(7));
+    let world = World::new().await;
     world.apply(&open_crd(GROUP, "Foo", &["v1"])).await.unwrap();
-    for (resource, root) in [
-        ("configmaps", "/api/v1".to_owned()),
-        ("foos", format!("/apis/{GROUP}/v1")),
-    ] {
-        let (model, root) = (
-            server::Server::new(0),
-            format!("{root}/namespaces/{}", world.namespace()),
-        );
-        let get = |path: String| {
-            http::Request::get(format!("{root}/{path}"))
-                .body(Vec::new())
-                .unwrap()
-        };
-        let list: Value = world.admin().request(get(resource.into())).await.unwrap();
-        let watch = get(format!(
-            "{resource}?watch=true&resourceVersion={}",
-            list["metadata"]["resourceVersion"].as_str().unwrap()
-        ));
-        let mut events = std::pin::pin!(world.admin().request_stream(watch).await.unwrap().lines());
-        let (mut real, mut codes) = (Value::Null, std::collections::BTreeSet::new());
-        for _ in 0..500 {
-            let choice = [
-                rng.u8(..4),
-                rng.u8(..2),
-                rng.u8(..3),
-                rng.u8(..3),
-                rng.u8(..2),
-            ];
-            let (method, media_type, path, body) = write(choice, resource, &real);
-            let query = if choice[0] == 0 {
-                "?fieldManager=m&force=true"
-            } else {
-                ""
-            };
-            let request = http::Request::builder()
-                .method(method)
-                .uri(format!("{root}/{path}{query}"))
-                .header("content-type", media_type);
-            let response = world
-                .admin()
-                .send(request.body(body.to_string().into_bytes().into()).unwrap())
-                .await
-                .unwrap();
+    compare(world, "/api/v1", "configmaps", "&labelSelector=shade%3D0").await;
+    compare(world, &format!("/apis/{GROUP}/v1"), "foos", "").await;
+}
 
-            let before = model.state().history.len();
-            let live = model.state().get(resource, "x").unwrap_or_default();
-            let (method, media_type, path, body) = write(choice, resource, &live);
-            let (code, _) = model.state().handle(
-                &method,
-                media_type,
-                &path.split('/').collect::<Vec<_>>(),
-                body.clone(),
-            );
-            assert_eq!(
-                code,
-                response.status().as_u16(),
-                "{method} {media_type} {path} {body} on {live}"
-            );
-            codes.insert(code);
+/// Sends the same random writes to both servers, and compares what a watch with `selector` shows.
+async fn compare(world: &World, api: &str, resource: &str, selector: &str) {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let model = server::Server::new(0);
+    model.state().tracks_fields = true;
+    let root = format!("{api}/namespaces/{}", world.namespace());
+    let place = server::place(world.namespace(), "x");
+    let get = |path: &str| {
+        http::Request::get(format!("{root}/{path}"))
+            .body(Vec::new())
+            .unwrap()
+    };
 
-            let modelled = model
-                .state()
-                .history
-                .get(before)
-                .map(|(_, event)| event.clone());
-            let content = |event: &Value| {
-                json!([
-                    event["type"],
-                    event["object"]["data"],
-                    event["object"]["spec"],
-                    event["object"]["status"]
-                ])
-            };
-            let now: Value = world
-                .admin()
-                .request(get(format!("{resource}/x")))
-                .await
-                .unwrap_or_default();
-            assert_eq!(
-                modelled.is_some(),
-                now != real,
-                "{method} {media_type} {path} {body} on {live}"
-            );
-            if let Some(modelled) = modelled {
-                assert_eq!(
-                    content(&modelled),
-                    content(&events.try_next().await.unwrap().unwrap().parse().unwrap())
-                );
-            }
-            real = now;
+    let list: Value = world.admin().request(get(resource)).await.unwrap();
+    let version = list["metadata"]["resourceVersion"].as_str().unwrap();
+    let watch = format!("{resource}?watch=true&resourceVersion={version}{selector}");
+    let events = world.admin().request_stream(get(&watch)).await.unwrap();
+    let mut events = std::pin::pin!(events.lines());
+    let watch = server::Call::new(&get(&watch).into_parts().0);
+
+    let mut real = Value::Null;
+    let mut codes = std::collections::BTreeSet::new();
+    for _ in 0..500 {
+        let choice = [4, 2, 3, 3, 2, 3, 2].map(|options| rng.u8(..options));
+        let sent = request(&root, choice, resource, &real);
+        let sent = sent.map(|body| body.to_string().into_bytes().into());
+        let response = world.admin().send(sent).await.unwrap();
+
+        let before = model.state().history.len();
+        let live = model.state().get(resource, &place).unwrap_or_default();
+        let (parts, body) = request(&root, choice, resource, &live).into_parts();
+        let case = format!("{} {} {body} on {live}", parts.method, parts.uri);
+        let (code, _) = model.state().handle(&server::Call::new(&parts), body);
+        assert_eq!(code, response.status().as_u16(), "{case}");
+        codes.insert(code);
+
+        let now = world.admin().request(get(&format!("{resource}/x"))).await;
+        let now: Value = now.unwrap_or_default();
+        assert_eq!(model.state().history.len() > before, now != real, "{case}");
+        let modelled = model
+            .state()
+            .history
+            .get(before)
+            .and_then(|change| change.line_for(&watch));
+        if let Some(modelled) = modelled {
+            let event = events.try_next().await.unwrap().unwrap();
+            assert_eq!(content(&modelled), content(&event), "{case}");
         }
-        assert_eq!(Vec::from_iter(codes), [200, 201, 404, 409, 422]);
+        real = now;
     }
+    assert_eq!(Vec::from_iter(codes), [200, 201, 404, 409, 422]);
 }

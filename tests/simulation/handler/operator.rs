@@ -23,7 +23,7 @@ use crate::server::Server;
 pub(crate) struct FooSpec {
     /// What its named child holds. With 0 there is to be no such child.
     #[serde(skip_serializing_if = "Option::is_none")]
-    value: Option<u8>,
+    pub(crate) value: Option<u8>,
 }
 
 #[derive(Default)]
