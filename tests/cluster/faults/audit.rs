@@ -6,6 +6,10 @@ use std::{
     path::Path,
 };
 
+use super::{
+    copier::{CLONES, COPY_MARK, COPY_SUFFIX, STATE_OF_UID},
+    replica::USES,
+};
 use crate::support::*;
 
 pub(super) fn policy() -> Value {
@@ -23,6 +27,10 @@ pub(super) struct Auditor {
     leaders: BTreeMap<String, String>,
     /// The uids of primaries, in the order of their creation.
     ages: HashMap<String, usize>,
+    /// The uids of the copied state objects that a confirmed primary has taken over.
+    adopted: HashSet<String>,
+    /// How many changes to external resources have been checked.
+    uses: usize,
     pub(super) writes: usize,
 }
 
@@ -32,12 +40,15 @@ impl Auditor {
             log: BufReader::new(std::fs::File::open(log).unwrap()),
             leaders: BTreeMap::new(),
             ages: HashMap::new(),
+            adopted: HashSet::new(),
+            uses: 0,
             writes: 0,
         }
     }
 
     /// Checks the new entries, and gives the replicas' requests among them, but for those about the Lease.
-    pub(super) fn read(&mut self) -> Result<Vec<String>, String> {
+    /// `confirmed` has the uids of the primaries that may take over a copied state object.
+    pub(super) fn read(&mut self, confirmed: &HashSet<String>) -> Result<Vec<String>, String> {
         // A server that is killed can leave half a line.
         let mut entries: Vec<Value> = (&mut self.log)
             .lines()
@@ -94,6 +105,9 @@ impl Auditor {
                 continue;
             }
             self.writes += 1;
+            if resource == "configmaps" && self.harms_copy(&entry, confirmed) {
+                return Err(format!("a copy was changed or deleted: {entry}"));
+            }
             let is_astray = match &*resource {
                 "foos" => {
                     let signed = stored["status"]["value"]
@@ -118,6 +132,60 @@ impl Auditor {
         }
         Ok(requests)
     }
+
+    /// Returns `true` if a replica's write went to a copy that no primary may adopt.
+    fn harms_copy(&mut self, entry: &Value, confirmed: &HashSet<String>) -> bool {
+        let name = entry["objectRef"]["name"].as_str().unwrap_or_default();
+        let stored = &entry["responseObject"]["metadata"];
+        // A copy's finalizer must not hold up a deletion, so a replica may remove it.
+        let is_harmless = |step: &Value| {
+            let path = step["path"].as_str().unwrap_or_default();
+            step["op"] == "test"
+                || path == "/metadata/resourceVersion"
+                || path.starts_with("/metadata/finalizers")
+        };
+        let steps = entry["requestObject"].as_array();
+        if steps.is_some_and(|steps| steps.iter().all(is_harmless)) {
+            return false;
+        }
+        if name.ends_with(COPY_SUFFIX) {
+            return true;
+        }
+        if !name.contains("-state-") || stored["annotations"][COPY_MARK].is_null() {
+            return false;
+        }
+        let uid = stored["uid"].as_str().unwrap_or_default();
+        let writer = entry["requestObject"]["metadata"]["annotations"][STATE_OF_UID].as_str();
+        if writer.is_some_and(|writer| confirmed.contains(writer)) {
+            self.adopted.insert(uid.into());
+        }
+        !self.adopted.contains(uid)
+    }
+
+    /// Checks that each new change to an external resource was made for the primary that created the
+    /// resource, or for the successor of a primary in `lost`. A clone is nobody's successor.
+    pub(super) fn read_uses(
+        &mut self,
+        folder: &Path,
+        lost: &HashSet<String>,
+    ) -> Result<(), String> {
+        let log = std::fs::read_to_string(folder.join(USES)).unwrap_or_default();
+        let whole_lines = log
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'));
+        for line in whole_lines.skip(self.uses) {
+            self.uses += 1;
+            let words: Vec<&str> = line.split_whitespace().collect();
+            let [namespace, uid, id] = words.try_into().unwrap();
+            let is_inherited = namespace != CLONES && lost.iter().any(|lost| id.starts_with(lost));
+            if !id.starts_with(uid) && !is_inherited {
+                return Err(format!(
+                    "{uid} in {namespace} changed another primary's resource {id}"
+                ));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Whether the cluster and the external resources are just what the primaries ask for. What belongs to a uid in `lost`
@@ -139,14 +207,21 @@ pub(super) async fn check_state(
     let mut found = BTreeMap::<String, Vec<String>>::new();
     for child in children {
         let (name, data) = (child.name_any(), json!(child.data));
+        // These are rightly left alone. A primary that fails to take one back is seen to lack it.
+        let may_be_ownerless =
+            name.ends_with("-root") || child.annotations().contains_key(COPY_MARK);
+        if name.ends_with(COPY_SUFFIX) || (may_be_ownerless && child.owner_references().is_empty())
+        {
+            continue;
+        }
         let line = if name.contains("-state-") {
             format!("record of {}", data["id"])
         } else {
             format!("{name} has {}", data["value"])
         };
-        // One that lost its label while no replica was there to see is the garbage collector's.
+        // One that lost its label or annotations while no replica was there to see is the garbage collector's.
         let is_abandoned = |owner| {
-            child.labels().is_empty()
+            (child.labels().is_empty() || child.annotations().is_empty())
                 && primaries
                     .iter()
                     .all(|primary| primary.uid().as_ref() != Some(owner))

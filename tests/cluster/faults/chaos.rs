@@ -1,4 +1,5 @@
-//! Two replicas, users, a meddler and faults, all at random. The seed picks what is done, and the machine the timing.
+//! Two replicas, users, a meddler, a copier and faults, all at random. The seed picks what is done, and the machine the
+//! timing.
 //!
 //! `CHAOS_MINUTES=30 cargo test --test cluster chaos -- --ignored --nocapture` makes a long run, and `CHAOS_SEED` sets
 //! the seed.
@@ -16,13 +17,14 @@ use tokio::{
 
 use super::{
     audit::{self, Auditor},
+    copier::Copier,
     relay::Relay,
     replica,
 };
 use crate::{examples::signal, support::*};
 
 const ROLE: &str = "LAPSTRAKE_TEST_REPLICA";
-const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+pub(super) const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 /// Longer than the longest retry of a replica.
 const QUIET: Duration = Duration::from_secs(6);
 const FAULTS: [Fault; 8] = [
@@ -256,7 +258,7 @@ impl Chaos<'_> {
     }
 
     /// Waits until all has converged and gone quiet.
-    async fn check(&mut self, auditor: &mut Auditor) -> Result<(), String> {
+    async fn check(&mut self, auditor: &mut Auditor, copier: &mut Copier) -> Result<(), String> {
         let (began, mut quiet_since) = (Instant::now(), Instant::now());
         loop {
             sleep(500 * MS).await;
@@ -269,10 +271,14 @@ impl Chaos<'_> {
                         Err(format!("{} ended: {status}", replica.name))
                     })?;
             }
-            let (requests, state) = (
-                auditor.read()?,
-                audit::check_state(self.world, self.folder, &self.lost).await,
-            );
+            // The log is read first, so that a confirmation cannot excuse a write that came before it.
+            let requests = auditor.read(&copier.confirmed)?;
+            let lost = &self.lost | &copier.lost;
+            auditor.read_uses(self.folder, &lost)?;
+            let state = match copier.tidy_up().await {
+                Ok(()) => audit::check_state(self.world, self.folder, &lost).await,
+                Err(error) => Err(error.to_string()),
+            };
             if !requests.is_empty() || state.is_err() {
                 quiet_since = Instant::now();
             } else if quiet_since.elapsed() > QUIET {
@@ -337,6 +343,7 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
         gate: &gate,
         rng: rng.fork(),
     };
+    let mut copier = Copier::new(world, rng.fork()).await;
     for _ in 0..2 {
         chaos
             .start_replica(Relay::to(&plane.config().await.unwrap()).await)
@@ -363,6 +370,9 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
                 sleep(rng.u32(..150) * MS).await;
                 let _turn = gate.lock().await;
                 _ = disturb(world, &mut rng).await;
+                if rng.u8(..3) == 0 {
+                    _ = copier.act().await;
+                }
             }
         };
         tokio::select! {
@@ -370,12 +380,14 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
             never = users => never,
         }
         std::fs::remove_file(file(replica::STORM)).unwrap();
-        let verdict = chaos.check(&mut auditor).await;
+        let verdict = chaos.check(&mut auditor, &mut copier).await;
         println!(
-            "{:4} s: {:?}; {} writes so far",
+            "{:4} s: {:?}; {} writes, {} copies and {} confirmed restores so far",
             began.elapsed().as_secs(),
             &faults[..4],
-            auditor.writes
+            auditor.writes,
+            copier.copies,
+            copier.confirmed.len()
         );
         verdict.unwrap_or_else(|violation| panic!("seed {seed}, round {round}: {violation}"));
         if began.elapsed().as_secs() >= minutes * 60 {
@@ -383,6 +395,7 @@ async fn under_random_faults_all_converges_and_no_write_strays_or_comes_from_a_s
         }
     }
     assert!(auditor.writes > 50);
+    assert!(copier.copies > 0);
     drop(chaos);
     folder.disable_cleanup(false);
 }

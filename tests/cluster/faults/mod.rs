@@ -3,6 +3,7 @@
 mod answers;
 mod audit;
 mod chaos;
+mod copier;
 mod limits;
 mod model;
 mod outages;

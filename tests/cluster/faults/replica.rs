@@ -1,6 +1,6 @@
 //! The operator of the chaos test, which runs as a process of its own. All that it writes names the primary's uid.
 
-use std::path::PathBuf;
+use std::{io::Write, path::PathBuf};
 
 use lapstrake::{
     layers::{
@@ -10,13 +10,39 @@ use lapstrake::{
     testkit::Traffic,
 };
 
+use super::copier::CLONES;
 use crate::support::*;
 
 /// While a file of this name is in the test's folder, requests fail at random.
 pub(super) const STORM: &str = "storm";
 
+/// The file that gets a line for each change to a resource, with the namespace and uid of the primary
+/// that made the change, and the resource's id.
+pub(super) const USES: &str = "uses";
+
+tokio::task_local! {
+    /// The primary that is being reconciled.
+    static PRIMARY: Arc<Foo>;
+}
+
 /// Resources that are files, each named by its key and a random number.
 struct Files(PathBuf);
+
+impl Files {
+    fn log_use(&self, id: &str) -> Result<()> {
+        let primary = PRIMARY.get();
+        let line = format!(
+            "{} {} {id}\n",
+            primary.namespace().unwrap(),
+            primary.uid().unwrap()
+        );
+        let mut log = std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join(USES))?;
+        Ok(log.write_all(line.as_bytes())?)
+    }
+}
 
 impl External for Files {
     type Spec = String;
@@ -35,10 +61,12 @@ impl External for Files {
     }
 
     async fn update(&self, id: &str, value: &String) -> Result<()> {
+        self.log_use(id)?;
         Ok(std::fs::write(self.0.join(id), value)?)
     }
 
     async fn delete(&self, id: &str) -> Result<()> {
+        self.log_use(id)?;
         Ok(std::fs::remove_file(self.0.join(id))?)
     }
 }
@@ -115,12 +143,15 @@ pub(super) async fn run(role: &str) {
         .layer(RetryLayer::new().policy(Backoff::new(500 * MS, 5000 * MS)))
         .layer(StatusLayer::new())
         .layer(FinalizerLayer::new(FINALIZER))
+        .layer(from_fn(|req: Request<Foo>, next: Next<Foo>| {
+            PRIMARY.scope(req.object().clone(), async move { next.run(req).await })
+        }))
         .layer(workflow(folder.into()));
     let controller = Controller::<Foo>::new(
         "operator",
         traffic.wrap(lapstrake::client_for(config).unwrap()),
     )
-    .namespaces([namespace]);
+    .namespaces([namespace, CLONES]);
     let pipeline = controller.build(stack, async |object: Arc<Foo>, cx: Context| {
         cx.set_status(json!({"value": format!("{} {}", object.uid().unwrap(), object.spec.value)}))
             .map(|()| Action::Done)
