@@ -195,3 +195,17 @@ async fn a_key_that_another_writer_also_wants_is_not_dropped() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_finalizer_that_a_restore_has_put_back_is_not_dropped() {
+    let world = World::new().await;
+    with_child(world, Kind::of::<ConfigMap>(), async |child| {
+        let held = json!({"metadata": {"finalizers": ["example.com/held"]}});
+        child.apply(&held).await;
+        child.restore().await.unwrap();
+        child.apply(&held).await;
+        let live = child.apply(&json!({})).await;
+        assert_eq!(live["metadata"]["finalizers"], json!(["example.com/held"]));
+    })
+    .await;
+}

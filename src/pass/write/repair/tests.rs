@@ -21,16 +21,24 @@ fn taken() -> Error {
 }
 
 /// Returns an apply of `spec.ours`, and its state after `error`. The live object has `spec.theirs`,
-/// which another manager owns, and `spec.defaulted`, which nobody owns.
+/// which another manager owns, and `spec.defaulted`, which nobody owns. It also has a label and a
+/// replica count, which no repair may remove.
 fn refused(force: bool, error: Error) -> (Write, WriteState) {
     let write = with(apply(), |parts| {
-        parts.body = Body::Apply(json!({"spec": {"ours": {}}})).into();
+        let stated = json!({"apiVersion": "v1", "kind": "ConfigMap", "spec": {"ours": {}}});
+        parts.body = Body::Apply(stated).into();
         parts.force = force;
     });
     let entry = json!({"manager": "user", "fieldsV1": {"f:spec": {"f:theirs": {}}}});
     let live = json!({
-        "metadata": {"name": "child", "uid": UID, "resourceVersion": "5", "managedFields": [entry]},
-        "spec": {"theirs": {}, "defaulted": 1},
+        "metadata": {
+            "name": "child",
+            "uid": UID,
+            "resourceVersion": "5",
+            "labels": {"team": "theirs"},
+            "managedFields": [entry],
+        },
+        "spec": {"theirs": {}, "defaulted": 1, "replicas": 3},
     });
     let mut state = WriteState::new(&write);
     state.begin_repair(Repair::new(error, None), &Default::default());
@@ -92,6 +100,40 @@ fn an_unforced_apply_suspects_only_what_nobody_owns() {
     let only = answer(&write, &mut state, Err(objection()));
     assert_eq!(only, Some(path_of(&["spec", "defaulted"])));
     assert!(failure(&write, &state).contains("`spec.theirs`"));
+}
+
+/// Refuses every trial of a repair that is about `field`, and returns the suspects that were tried.
+fn suspects_for(field: &str, is_primary: bool) -> Vec<Path> {
+    let objection = || invalid(&[field], "one of");
+    let (write, mut state) = refused(true, objection());
+    let write = with(write, |parts| parts.is_primary = is_primary);
+    answer(&write, &mut state, Err(taken()));
+    let mut suspects = Vec::new();
+    while matches!(decide(&write, &state), NextStep::Probe(_)) {
+        suspects.extend(answer(&write, &mut state, Err(objection())));
+    }
+    suspects
+}
+
+#[test]
+fn a_repair_of_the_primary_suspects_only_what_nobody_owns() {
+    assert_eq!(
+        suspects_for("spec.theirs", true),
+        [path_of(&["spec", "defaulted"])]
+    );
+}
+
+#[test]
+fn metadata_and_the_replica_count_are_never_suspected() {
+    for field in ["metadata.labels", "spec.replicas"] {
+        assert_eq!(
+            suspects_for(field, false),
+            [
+                path_of(&["spec", "theirs"]),
+                path_of(&["spec", "defaulted"])
+            ]
+        );
+    }
 }
 
 #[test]
