@@ -181,9 +181,12 @@ async fn a_key_that_another_writer_also_wants_is_not_dropped() {
     with_child(world, Kind::of::<ConfigMap>(), async |child| {
         child.apply(&json!({"data": {"ours": "1"}})).await;
         child.restore().await.unwrap();
-        child
-            .apply_as("other", &json!({"data": {"applied": "2"}}))
-            .await;
+        // An applier that shares our ownerReference is still no copy of our work.
+        let applied = json!({
+            "metadata": {"ownerReferences": child.live().await["metadata"]["ownerReferences"]},
+            "data": {"applied": "2"},
+        });
+        child.apply_as("other", &applied).await;
         let patch = Patch::Merge(json!({"data": {"patched": "3"}}));
         let params = PatchParams::apply("patcher");
         child.api.patch(&child.name, &params, &patch).await.unwrap();
