@@ -376,13 +376,14 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
             eventually("the operator to finish", check).await.unwrap();
         };
         steps.left.store(step, SeqCst);
+        // Events are sent in the background, so they have no fixed place among the steps.
         // Once the step is reached nothing more gets out, as if the process had died there.
-        let unsent = world
-            .traffic()
-            .fail(503, |request| request.is_write() && steps.is_last());
-        let unanswered = world
-            .traffic()
-            .lose_responses(|request| request.is_write() && steps.is_last());
+        let unsent = world.traffic().fail(503, |request| {
+            request.is_write() && request.resource != "events" && steps.is_last()
+        });
+        let unanswered = world.traffic().lose_responses(|request| {
+            request.is_write() && request.resource != "events" && steps.is_last()
+        });
         start();
         until_done(true).await;
         world.stop_all();
@@ -425,5 +426,5 @@ async fn postgres_ends_with_one_database_and_then_none_wherever_the_operator_is_
             break;
         }
     }
-    assert_eq!(counts, [18, 10], "the steps of creation and of deletion");
+    assert_eq!(counts, [20, 10], "the steps of creation and of deletion");
 }
