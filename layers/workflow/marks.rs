@@ -143,6 +143,17 @@ impl<'a, K: Object> Job<'a, K> {
         call: WriteCall<T>,
         judge: impl Fn(&Snapshot) -> Takeover + Send + Sync + 'static,
     ) -> Result<WriteCall<T>, Error> {
+        let primary = self.cx().primary().clone();
+        let judge = move |live: &Snapshot| {
+            if live
+                .controller_uid()
+                .is_some_and(|uid| Some(uid) == primary.uid())
+            {
+                Takeover::Undecided
+            } else {
+                judge(live)
+            }
+        };
         let mut call = call
             .of_kind(self.kind()?)
             .mode(Mode::MatchAndFilter)

@@ -321,6 +321,12 @@ impl Snapshot {
         &self.0.uid
     }
 
+    /// Returns the uid in the object's controller ownerReference, if the object has one.
+    pub fn controller_uid(&self) -> Option<&str> {
+        let controller = self.owners().iter().find(|owner| owner.controller)?;
+        Some(&controller.uid)
+    }
+
     pub(crate) fn owners(&self) -> &[Owner] {
         &self.0.owners
     }

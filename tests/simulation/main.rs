@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use server::Server;
 
 /// Seeds that have each shown a fault, with the scenario in which they did.
-const PAST_FINDS: [(Scenario, u64); 7] = [
+const PAST_FINDS: [(Scenario, u64); 8] = [
     (Scenario::Handler, 943),
     (Scenario::Handler, 1618),
     (Scenario::Handler, 3283),
@@ -20,6 +20,7 @@ const PAST_FINDS: [(Scenario, u64); 7] = [
     (Scenario::Handler, 52270),
     (Scenario::Handler, 54595),
     (Scenario::Copies, 412),
+    (Scenario::Copies, 3959),
 ];
 /// The run stops early once this many seeds have failed.
 const MOST_FAILURES: usize = 10;

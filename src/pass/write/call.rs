@@ -104,8 +104,9 @@ impl<K> WriteCall<K> {
     ///
     /// Use it when you can tell your own object from a stranger's, or from a copy, by something
     /// other than its owner. `judge` sees exactly the state that the write would change, and is
-    /// asked again if that state changes. It is not asked about an object whose controller reference
-    /// names this primary, which is always written, or an unrelated owner, which never is.
+    /// asked again if that state changes. It can refuse an object whose controller reference names
+    /// this primary, because a copy may have that reference too. It is not asked about an object
+    /// with an unrelated controller, which is never written.
     ///
     /// ```
     /// use lapstrake::{k8s_openapi::api::core::v1::Secret, prelude::*, write::Takeover};

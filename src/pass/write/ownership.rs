@@ -133,11 +133,15 @@ impl DesiredOwner {
         }
     }
 
-    /// Asks the caller about `live`, unless its controller reference leaves nothing to decide.
+    /// Asks the caller about `live`, unless its controller reference names an unrelated owner.
     fn ask_judge(&self, live: &Snapshot, holder: &Holder) -> Takeover {
-        let has_controller = live.owners().iter().any(|owner| owner.controller);
+        let has_other_controller = live
+            .controller_uid()
+            .is_some_and(|uid| Some(uid) != self.primary.uid());
         match &self.judge {
-            Some(judge) if !has_controller || matches!(holder, Holder::Predecessor) => judge(live),
+            Some(judge) if !has_other_controller || matches!(holder, Holder::Predecessor) => {
+                judge(live)
+            }
             _ => Takeover::Undecided,
         }
     }

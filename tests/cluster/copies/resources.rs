@@ -214,13 +214,13 @@ async fn a_new_primary_takes_over_an_orphaned_resource_only_if_it_asks_for_it() 
 
 #[tokio::test]
 async fn a_state_object_that_is_replaced_by_a_copy_is_not_overwritten() {
-    for before_creation in [true, false] {
+    for (before_creation, names_primary) in [(true, false), (true, true), (false, false)] {
         let (world, shop) = (World::new().await, Shop::new(true));
         let creation = world
             .traffic()
             .hold_requests(|request| request.is("apply", "configmaps"));
         world.flow(shop.flow());
-        world.create("a").await;
+        let primary = world.create("a").await;
         creation.reached().await.unwrap();
         let request = world
             .traffic()
@@ -231,6 +231,10 @@ async fn a_state_object_that_is_replaced_by_a_copy_is_not_overwritten() {
         let mut copy = config_map(&name, "theirs");
         copy.annotations_mut()
             .insert("lapstrake.dev/state-of-uid".into(), "other".into());
+        if names_primary {
+            let reference = kube::Resource::controller_owner_ref(&primary, &());
+            copy.owner_references_mut().extend(reference);
+        }
         if before_creation {
             world.post(copy).await;
             creation.release();

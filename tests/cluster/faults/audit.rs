@@ -12,6 +12,9 @@ use super::{
 };
 use crate::support::*;
 
+/// A request for the ConfigMap of this name marks a restore of etcd in the log.
+pub(super) const RESTORE_MARK: &str = "etcd-was-restored";
+
 pub(super) fn policy() -> Value {
     let rules = json!([
         {"level": "RequestResponse", "users": ["admin"], "verbs": ["create", "update", "patch", "delete"]},
@@ -74,6 +77,10 @@ impl Auditor {
             if replica.is_empty() {
                 if verb == "create" && resource == "foos" && landed {
                     self.ages.insert(uid, self.ages.len());
+                }
+                // A restore brings earlier primaries back, and undoes their successors' takeovers.
+                if entry["objectRef"]["name"] == RESTORE_MARK {
+                    owners.clear();
                 }
                 continue;
             }

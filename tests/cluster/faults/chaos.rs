@@ -237,6 +237,9 @@ impl Chaos<'_> {
                     .iter()
                     .for_each(|replica| replica.relay.cut(true));
                 self.plane.restore().await.unwrap();
+                let config_maps = Api::<ConfigMap>::default_namespaced(self.world.admin());
+                let mark = || async { config_maps.get_opt(audit::RESTORE_MARK).await };
+                eventually("the restore to be marked", mark).await.unwrap();
                 for primary in self.primaries().await {
                     _ = if primary.finalizers().is_empty() {
                         self.lost.insert(primary.uid().unwrap())
