@@ -144,7 +144,10 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
         .apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": stray}))
         .await
         .unwrap();
-    world.ready("object-99").await;
+    // Each object has a deadline of its own, because two workers can be slow to serve them all.
+    for name in churn() {
+        world.ready(&name).await;
+    }
     for name in world
         .names::<Foo>()
         .await
