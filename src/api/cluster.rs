@@ -6,42 +6,29 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ListMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{client::Body, core::Status};
-use serde::Deserialize;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::Call;
 use crate::{
-    error::{Error, ErrorKind, Recourse, error_chain},
-    object::{Cluster, Key, Kind, Received, Snapshot, Unauthorized, Version},
+    error::{Error, ErrorKind, error_chain},
+    object::{Cluster, Key, Kind, Snapshot, Unauthorized},
     telemetry,
 };
 
 /// The time limit for a response's headers to arrive, and then again for its body. It applies even
 /// if the user's client has no timeouts. The API server itself gives up after 60 s.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 /// How long health checks report a 401 response if no request succeeds after it. This is longer
 /// than the longest default retry delay, five minutes, so the report lasts from retry to retry.
 const UNAUTHORIZED_MEMORY: Duration = Duration::from_secs(360);
-/// The number of objects in each page of a list, as the value of the `limit` parameter.
-const PAGE_SIZE: &str = "500";
-/// How many times in a row the request for one page is retried before the whole list fails.
-const PAGE_RETRIES: u32 = 4;
 
 /// A successful response, with its whole body.
 pub(crate) struct Reply {
     /// Whether the status code was 201 Created.
     pub(crate) created: bool,
     pub(crate) text: String,
-}
-
-/// One page of the response to a list request.
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: ListMeta,
-    #[serde(borrow)]
-    items: Option<Vec<Received<'a>>>,
 }
 
 impl Cluster {
@@ -112,59 +99,6 @@ impl Cluster {
         }
     }
 
-    /// Lists objects, passes each one to `each`, and returns the resourceVersion of the list.
-    ///
-    /// `request` builds the call, once for each page. If `paged` is `true`, the server is asked for
-    /// pages of [`PAGE_SIZE`] objects, which are all read at the same resourceVersion.
-    ///
-    /// The request sets no `resourceVersion` parameter. The server therefore answers with its
-    /// latest state, and a cache that is filled from the list never goes back to an older state.
-    pub(crate) async fn list<'a>(
-        &self,
-        kind: &Kind,
-        request: impl Fn() -> Call<'a>,
-        paged: bool,
-        mut each: impl FnMut(Snapshot),
-    ) -> Result<Version, Error> {
-        let mut continue_token: Option<String> = None;
-        let mut failures = 0;
-        loop {
-            let mut call = request();
-            if paged {
-                call = call.param("limit", PAGE_SIZE);
-            }
-            if let Some(token) = &continue_token {
-                call = call.param("continue", token);
-            }
-            // Pages after the first are retried here. If each failure restarted the whole list, a
-            // list with many pages might never finish.
-            let may_retry = continue_token.is_some() && failures < PAGE_RETRIES;
-            let reply = match self.send(&mut call).await {
-                Ok(reply) => reply,
-                Err(error) if may_retry && is_page_worth_retrying(&error) => {
-                    failures += 1;
-                    let backoff = Duration::from_millis(fastrand::u64(50..100) << failures);
-                    sleep(error.retry_after() + backoff).await;
-                    continue;
-                }
-                Err(error) => return Err(error),
-            };
-            failures = 0;
-
-            let page: Page<'_> =
-                serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
-            for item in page.items.unwrap_or_default() {
-                let object = Snapshot::new(kind, &item).map_err(|error| call.unreachable(error))?;
-                each(object);
-            }
-            continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if continue_token.is_none() {
-                let version = page.metadata.resource_version.unwrap_or_default();
-                return Ok(Version::from(version.as_str()));
-            }
-        }
-    }
-
     /// Finds the plural and the scope of the kind called `name` at `api_version`, which an untyped
     /// object does not state. A successful result is cached for the life of the `Cluster`.
     pub(crate) async fn discover(&self, api_version: &str, name: &str) -> Result<Kind, Error> {
@@ -222,12 +156,6 @@ impl Cluster {
     }
 }
 
-/// Returns `true` if asking for the same page again may succeed. A 410 Gone response means that the
-/// continue token has expired, and then only a new list can succeed.
-fn is_page_worth_retrying(error: &Error) -> bool {
-    error.recourse() == Recourse::RetrySoon && error.code() != Some(410)
-}
-
 /// Returns the value of the `Retry-After` header, if it is a number of seconds.
 fn retry_after_seconds(headers: &http::HeaderMap) -> Option<u32> {
     let value = headers.get(http::header::RETRY_AFTER)?;
@@ -254,7 +182,7 @@ fn parse_status(code: http::StatusCode, body: &[u8], retry_after: Option<u32>) -
 /// Runs `io` for at most [`REQUEST_TIMEOUT`], and turns its error or the timeout into a message.
 ///
 /// This is not an `async fn`, because the future of an `async fn` would have room for `io` twice.
-fn with_timeout<T>(
+pub(super) fn with_timeout<T>(
     io: impl Future<Output = kube::Result<T>>,
 ) -> impl Future<Output = Result<T, String>> {
     timeout(REQUEST_TIMEOUT, io).map(|result| match result {

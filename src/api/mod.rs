@@ -6,10 +6,12 @@ mod client;
 mod cluster;
 mod dry_run;
 mod kubeconfig;
+mod list;
 mod refusal;
 
 pub(crate) use access::Access;
 pub(crate) use call::{Call, alters_path};
+pub(crate) use client::ConfigRequest;
 pub use client::{client, client_for};
 pub(crate) use cluster::Reply;
 pub(crate) use dry_run::{Averted, Effect, dry_run_client};

@@ -38,6 +38,11 @@ impl Registry {
         }
     }
 
+    /// Returns the operator's own cluster.
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
     /// Returns the running watch for `scope`, and starts one if there is none.
     pub(crate) fn acquire(&self, scope: &Scope) -> Arc<Running> {
         let mut all = self.running.lock();

@@ -208,7 +208,7 @@ impl Pipeline {
             obstacles: Obstacles::new(registry.clone(), &queue),
             name: config.name.clone(),
             manager: config.manager().into(),
-            cluster: Cluster::new("", client),
+            cluster: registry.cluster().for_controller(client),
             sources,
             polls: config.polls.iter().cloned().map(PollState::new).collect(),
             queue,

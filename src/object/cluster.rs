@@ -79,6 +79,21 @@ impl Cluster {
         }))
     }
 
+    /// Creates the handle to the own cluster of the operator called `_operator`.
+    pub(crate) fn of_operator(_operator: &str, client: Client) -> Self {
+        Self::new("", client)
+    }
+
+    /// Returns the handle through which one controller reaches this cluster, with its own `client`.
+    pub(crate) fn for_controller(&self, client: Client) -> Self {
+        Self::new("", client)
+    }
+
+    /// Returns the handle through which leader election reaches this cluster with `client`.
+    pub(crate) fn for_election(&self, client: Client) -> Self {
+        Self::new("", client)
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.0.name
     }

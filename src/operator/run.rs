@@ -76,9 +76,13 @@ pub(super) async fn run(
     }
     gauges::describe();
 
-    let cluster = Cluster::new("", operator.client.clone());
+    let cluster = Cluster::of_operator(&operator.name, operator.client.clone());
     let mut election = if settings.leader_elect {
-        Some(Election::new(cluster.clone(), &operator.name, settings)?)
+        Some(Election::new(
+            cluster.for_election(operator.client.clone()),
+            &operator.name,
+            settings,
+        )?)
     } else {
         None
     };

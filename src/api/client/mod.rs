@@ -4,7 +4,10 @@ mod connections;
 mod http2;
 mod pace;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use connections::{Connections, READ_TIMEOUT, Response};
 use kube::{
@@ -28,6 +31,11 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A service that sends requests to the API server with one set of credentials.
 type Transport = BoxCloneService<http::Request<Body>, Response, BoxError>;
+
+/// A request extension that asks the client for its configuration, from which a second client can
+/// be built. Only a client from [`client_for`] answers.
+#[derive(Clone, Default)]
+pub(crate) struct ConfigRequest(pub(crate) Arc<OnceLock<Arc<Config>>>);
 
 /// Creates a client for the cluster that `KUBECONFIG`, `~/.kube/config` or the pod's service
 /// account points to.
@@ -100,7 +108,10 @@ fn direct_client(config: Config) -> Result<Client> {
     }));
     let namespace = config.default_namespace.clone();
     let config = Arc::new(config);
-    let service = tower::service_fn(move |request| {
+    let service = tower::service_fn(move |request: http::Request<Body>| {
+        if let Some(ConfigRequest(answer)) = request.extensions().get() {
+            _ = answer.set(config.clone());
+        }
         let session = session.clone();
         let config = config.clone();
         let transport = session.lock().transport.clone();

@@ -192,6 +192,8 @@ impl<K: 'static> IntoFuture for WriteCall<K> {
 
 /// Builds the write, sends it through the layers, and tells the reconcile's observers the result.
 async fn submit(draft: Box<Draft>) -> Result<Written, Error> {
+    // A write that a layer skips does no I/O, and thousands of those must not hold the thread.
+    tokio::task::coop::consume_budget().await;
     let cx = draft.cx.clone();
     let kind = draft.resolve_kind().await?;
     let mut write = draft.into_write(kind)?;

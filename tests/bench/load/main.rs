@@ -1,0 +1,3 @@
+//! Shapes of load that the Site benchmark lacks.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! What `lapstrake::client()` does when connections, credentials and servers fail.

@@ -1,0 +1,1 @@
+//! Writes to objects that somebody else writes all the time.

@@ -1,0 +1,1 @@
+//! Fair queues, many namespaces, large lists and handlers that block.

@@ -1,0 +1,1 @@
+//! An API server that refuses requests with 429 Too Many Requests.
