@@ -201,6 +201,8 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
     async fn cached_objects(&self, job: Job<'_, K>) -> Result<LiveObjects, Error> {
         let mut objects = Vec::new();
         for object in job.list_cached().await? {
+            // Decoding thousands of objects must not hold the thread.
+            tokio::task::coop::consume_budget().await;
             let decoded = object.decode()?;
             let is_copy = proof::is_misplaced(job.cx().primary(), object.key(), &decoded);
             if job.writer_of(&decoded) == Some(&job.node.name) && !is_copy {

@@ -108,6 +108,8 @@ async fn unwanted_by_marks<K: Object>(
         if job.is_reserved(kind, object.key()) {
             continue;
         }
+        // Decoding thousands of objects must not hold the thread.
+        tokio::task::coop::consume_budget().await;
         let decoded = object.decode()?;
         let Some(writer) = job.writer_of(&decoded) else {
             continue;

@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
+use http_body_util::BodyExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use serde::Deserialize;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::Call;
+use super::{
+    Call,
+    cluster::REQUEST_TIMEOUT,
+    page::{Malformed, PageParser},
+};
 use crate::{
-    error::{Error, Recourse},
+    error::{Error, Recourse, error_chain},
     object::{Cluster, Kind, Received, Snapshot, Version},
 };
 
@@ -16,14 +20,6 @@ use crate::{
 const PAGE_SIZE: &str = "500";
 /// How many times in a row the request for one page is retried before the whole list fails.
 const PAGE_RETRIES: u32 = 4;
-
-/// One page of the response to a list request.
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: ListMeta,
-    #[serde(borrow)]
-    items: Option<Vec<Received<'a>>>,
-}
 
 impl Cluster {
     /// Lists objects, passes each one to `each`, and returns the resourceVersion of the list.
@@ -42,6 +38,9 @@ impl Cluster {
     ) -> Result<Version, Error> {
         let mut continue_token: Option<String> = None;
         let mut failures = 0;
+        // How many objects of the current page `each` has been given. A page that is read again
+        // starts with the same objects.
+        let mut delivered = 0;
         loop {
             let mut call = request();
             if paged {
@@ -53,8 +52,16 @@ impl Cluster {
             // Pages after the first are retried here. If each failure restarted the whole list, a
             // list with many pages might never finish.
             let may_retry = continue_token.is_some() && failures < PAGE_RETRIES;
-            let reply = match self.send(&mut call).await {
-                Ok(reply) => reply,
+            let mut seen = 0;
+            let deliver_once = |object| {
+                seen += 1;
+                if seen > delivered {
+                    delivered = seen;
+                    each(object);
+                }
+            };
+            let page = match self.read_page(kind, &mut call, deliver_once).await {
+                Ok(page) => page,
                 Err(error) if may_retry && is_page_worth_retrying(&error) => {
                     failures += 1;
                     let backoff = Duration::from_millis(fastrand::u64(50..100) << failures);
@@ -64,18 +71,47 @@ impl Cluster {
                 Err(error) => return Err(error),
             };
             failures = 0;
+            delivered = 0;
 
-            let page: Page<'_> =
-                serde_json::from_str(&reply.text).map_err(|error| call.unreachable(error))?;
-            for item in page.items.unwrap_or_default() {
-                let object = Snapshot::new(kind, &item).map_err(|error| call.unreachable(error))?;
-                each(object);
-            }
-            continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            continue_token = page.continue_.filter(|token| !token.is_empty());
             if continue_token.is_none() {
-                let version = page.metadata.resource_version.unwrap_or_default();
+                let version = page.resource_version.unwrap_or_default();
                 return Ok(Version::from(version.as_str()));
             }
+        }
+    }
+
+    /// Sends `call`, passes each object in the response to `each` as it arrives, and returns the
+    /// metadata of the page.
+    async fn read_page(
+        &self,
+        kind: &Kind,
+        call: &mut Call<'_>,
+        mut each: impl FnMut(Snapshot),
+    ) -> Result<ListMeta, Error> {
+        let mut body = self.open(call).await?.into_body();
+        let mut each = |item: &Received<'_>| {
+            each(Snapshot::new(kind, item).map_err(|_| Malformed)?);
+            Ok(())
+        };
+        let read = async {
+            let mut parser = PageParser::default();
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|error| call.unreachable(error_chain(&error)))?;
+                if let Some(bytes) = frame.data_ref() {
+                    let pushed = parser.push(bytes, &mut each);
+                    pushed.map_err(|error| call.unreachable(error))?;
+                }
+                // A page that arrives faster than it is parsed must not hold the thread.
+                tokio::task::coop::consume_budget().await;
+            }
+            parser
+                .finish(&mut each)
+                .map_err(|error| call.unreachable(error))
+        };
+        match timeout(REQUEST_TIMEOUT, read).await {
+            Ok(page) => page,
+            Err(_) => Err(call.unreachable(format!("timed out after {REQUEST_TIMEOUT:?}"))),
         }
     }
 }

@@ -7,6 +7,7 @@ mod cluster;
 mod dry_run;
 mod kubeconfig;
 mod list;
+mod page;
 mod refusal;
 
 pub(crate) use access::Access;

@@ -65,8 +65,8 @@ pub(crate) trait Subscriber: Send + Sync {
     /// outage may now succeed.
     fn recovered(&self);
 
-    /// Called when the watch's [`WatchStatus`] may have changed.
-    fn status_changed(&self);
+    /// Called when the [`WatchStatus`] of `watch` may have changed.
+    fn status_changed(&self, watch: &Watch);
 }
 
 /// A handle on one watch and its cache, for layers that must know how current the cache is.
@@ -276,7 +276,7 @@ impl Watch {
     fn update_status(&self, update: impl FnOnce(&mut WatchStatus)) {
         self.0.status.send_modify(update);
         for subscriber in self.0.subscribers.lock().iter() {
-            subscriber.status_changed();
+            subscriber.status_changed(self);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    hash::Hash,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
@@ -9,10 +10,15 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{sync::Semaphore, time::Instant};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{Scope, Watch};
-use crate::object::Cluster;
+use crate::object::{Cluster, Kind};
+
+/// How many watches of one kind may be listing at once. The limit is for each kind, so that a kind
+/// whose lists hang, as when its conversion webhook is down, does not hold back the others.
+const LISTS_PER_KIND: usize = 8;
 
 /// The watches of one run of an operator. Each watch runs for as long as some controller uses it.
 pub(crate) struct Registry {
@@ -20,7 +26,21 @@ pub(crate) struct Registry {
     cluster: Cluster,
     /// Whether watches log their own failures. See [`Registry::report_failures`].
     logs_failures: Arc<AtomicBool>,
+    /// This is cancelled once watches may list. See [`Registry::begin_lists`].
+    lists_begun: CancellationToken,
+    list_turns: Mutex<HashMap<Kind, Weak<Semaphore>>>,
     running: Mutex<HashMap<Scope, Weak<Running>>>,
+}
+
+/// What a watch's task shares with the registry and with the other watches.
+pub(super) struct Shared {
+    /// The cluster that has the watched kind.
+    pub(super) cluster: Cluster,
+    /// This is `false` during the operator's start-up, which reports failures itself.
+    pub(super) logs_failures: Arc<AtomicBool>,
+    pub(super) lists_begun: CancellationToken,
+    /// A watch holds one of these permits while it lists.
+    pub(super) list_turns: Arc<Semaphore>,
 }
 
 /// A watch and the task that keeps its cache current. Dropping this value stops the watch.
@@ -30,10 +50,13 @@ pub(crate) struct Running {
 }
 
 impl Registry {
+    /// Creates a registry whose watches make no request until [`Registry::begin_lists`].
     pub(crate) fn new(cluster: Cluster) -> Self {
         Self {
             cluster,
             logs_failures: Arc::default(),
+            lists_begun: CancellationToken::new(),
+            list_turns: Mutex::default(),
             running: Mutex::default(),
         }
     }
@@ -50,14 +73,34 @@ impl Registry {
             return running;
         }
         let watch = Watch::new(scope.clone());
-        let reflect = watch
-            .clone()
-            .reflect(self.cluster.clone(), self.logs_failures.clone());
-        let task = AbortOnDropHandle::new(tokio::spawn(reflect));
+        let shared = Shared {
+            cluster: scope.kind.cluster().unwrap_or(&self.cluster).clone(),
+            logs_failures: self.logs_failures.clone(),
+            lists_begun: self.lists_begun.clone(),
+            list_turns: self.list_turns_of(&scope.kind),
+        };
+        let task = AbortOnDropHandle::new(tokio::spawn(watch.clone().reflect(shared)));
         let running = Arc::new(Running { watch, _task: task });
-        all.retain(|_, running| running.strong_count() > 0);
-        all.insert(scope.clone(), Arc::downgrade(&running));
+        insert_weak(&mut all, scope.clone(), &running);
         running
+    }
+
+    fn list_turns_of(&self, kind: &Kind) -> Arc<Semaphore> {
+        let mut all = self.list_turns.lock();
+        if let Some(turns) = all.get(kind).and_then(Weak::upgrade) {
+            return turns;
+        }
+        let turns = Arc::new(Semaphore::new(LISTS_PER_KIND));
+        insert_weak(&mut all, kind.clone(), &turns);
+        turns
+    }
+
+    /// Lets the watches list.
+    ///
+    /// An operator with leader election first reads the Lease. If the Lease then stays free until
+    /// this replica takes it, the first lists already show all that earlier leaders wrote.
+    pub(crate) fn begin_lists(&self) {
+        self.lists_begun.cancel();
     }
 
     /// Makes every watch log its own failures from now on.
@@ -68,9 +111,11 @@ impl Registry {
         self.logs_failures.store(true, Ordering::Relaxed);
     }
 
-    /// Makes every watch list again. No cache counts as up to date until a list that began after
-    /// this call has arrived.
-    pub(crate) fn catch_up(&self) {
+    /// Makes the caches show every write that was made before `time`.
+    ///
+    /// Each watch that began to list by then lists again, and its cache does not count as up to
+    /// date until that list has arrived.
+    pub(crate) fn catch_up_with(&self, time: Instant) {
         let all: Vec<Arc<Running>> = self
             .running
             .lock()
@@ -78,11 +123,23 @@ impl Registry {
             .filter_map(Weak::upgrade)
             .collect();
         for running in all {
-            running
-                .watch
-                .update_status(|status| status.catch_ups_requested += 1);
+            let watch = &running.watch;
+            if watch.status().first_listed_at.is_some_and(|at| at <= time) {
+                watch.update_status(|status| status.catch_ups_requested += 1);
+            }
         }
     }
+}
+
+/// Inserts a weak reference to `value`, and from time to time drops the references that are dead.
+fn insert_weak<K: Hash + Eq, V>(map: &mut HashMap<K, Weak<V>>, key: K, value: &Arc<V>) {
+    // Sweeping only when the map is full, and then making room for as many again, keeps the time of
+    // many insertions linear.
+    if map.len() == map.capacity() {
+        map.retain(|_, value| value.strong_count() > 0);
+        map.reserve(map.len());
+    }
+    map.insert(key, Arc::downgrade(value));
 }
 
 impl Drop for Running {

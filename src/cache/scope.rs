@@ -8,10 +8,13 @@ use crate::{
     util::Function,
 };
 
-/// The `Accept` header that asks for a list with only the metadata of each object.
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-/// The `Accept` header that asks for watch events with only the metadata of each object.
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+/// The `Accept` header that asks for a list with only the metadata of each object. An aggregated API
+/// server may be unable to send that, so whole objects are accepted too.
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+/// The same as [`METADATA_LIST`], for watch events.
+const METADATA: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 /// The objects that a watch covers. Sources whose scopes are equal share one watch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -101,7 +104,7 @@ impl Scope {
     pub(super) fn reduce(&self, object: Snapshot) -> Snapshot {
         match &self.transform {
             Some(transform) => (transform.0)(&object),
-            // The server has done the trimming, so this only marks the object as incomplete.
+            // Trimming is the server's job, so this only marks the object as incomplete.
             None if self.metadata_only => object.reduced(None),
             None => object,
         }

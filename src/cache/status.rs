@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::error::Error;
+use tokio::time::Instant;
+
+use crate::error::{Error, ErrorKind};
 
 /// The health of one watch.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +20,8 @@ pub(crate) struct WatchStatus {
     pub(crate) disconnected: bool,
     /// Whether the watch has ended because no controller uses it any more.
     pub(super) stopped: bool,
+    /// When the watch sent its first list request.
+    pub(super) first_listed_at: Option<Instant>,
     /// How many times the cache has been asked to catch up with the server by listing again.
     pub(super) catch_ups_requested: u64,
     /// How many of the requests to catch up were made before the last successful list began.
@@ -29,5 +33,13 @@ impl WatchStatus {
     /// up calls for another list.
     pub(crate) fn is_up_to_date(&self) -> bool {
         self.synced && !self.disconnected && self.catch_ups_done == self.catch_ups_requested
+    }
+
+    /// Returns `true` if the watch is down because its server is sick or cannot be reached. Another
+    /// replica may then do better, which it would not after a refusal such as 403 Forbidden.
+    pub(crate) fn has_lost_server(&self) -> bool {
+        self.failure.as_ref().is_some_and(|error| {
+            error.kind() == ErrorKind::Unreachable || error.code().is_some_and(|code| code >= 500)
+        })
     }
 }

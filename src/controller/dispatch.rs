@@ -10,11 +10,12 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::BoxError;
 
-use super::pass::begin;
+use super::{ThreadUse, pass::begin};
 use crate::{
     error::Error,
     object::Object,
     pass::{ControllerState, LeaderPermit},
+    queue::SLOW_FAILURE,
     stack::{OrderCheck, Stack},
 };
 
@@ -25,6 +26,7 @@ pub(super) const SLOW: Duration = Duration::from_secs(60);
 pub(super) struct LeaderRun {
     pub(super) controller: Arc<ControllerState>,
     pub(super) order: Arc<OrderCheck>,
+    pub(super) thread_use: Arc<ThreadUse>,
     pub(super) permit: LeaderPermit,
     /// Once this is cancelled, no more reconciles start.
     pub(super) stop: CancellationToken,
@@ -99,12 +101,17 @@ async fn dispatch<K: Object>(
     let queue = &controller.queue;
     // When we began to poll the stack for the next reconcile, or `None` if we are not polling it.
     let mut polling_since: Option<Instant> = None;
+    // How many reconciles were running at that time.
+    let mut running_then = 0;
     loop {
         controller.ensure_not_refused()?;
         let (next_timer, is_due) = queue.with(|queue, now| (queue.advance(now), queue.can_start()));
         let can_start = is_due && leader_run.permit.is_valid() && !leader_run.stop.is_cancelled();
         if can_start {
-            polling_since.get_or_insert_with(Instant::now);
+            if polling_since.is_none() {
+                polling_since = Some(Instant::now());
+                running_then = queue.with(|queue, _| queue.running());
+            }
         } else if polling_since.take().is_some() {
             // The reconcile that we polled the stack for can no longer start, for example because
             // its primary was deleted. Release what the stack has reserved for it.
@@ -130,6 +137,9 @@ async fn dispatch<K: Object>(
             }
             ready = poll_fn(|task| stack.poll_ready(task).map_err(Into::into)), if can_start => {
                 ready.map_err(|error| stack_failure(controller, error))?;
+                if polling_since.is_some_and(|since| since.elapsed() >= SLOW_FAILURE) {
+                    queue.with(|queue, _| queue.note_stack_limit(running_then));
+                }
                 start_next(leader_run, &mut stack, running);
                 // Release anything that the stack has reserved and the reconcile has not taken.
                 stack = stack.clone();

@@ -23,9 +23,11 @@ impl<K: Object> Controller<K> {
     /// `Controller::run`, unchanged. `stack` is put around them, as in [`build`](Self::build).
     ///
     /// As in kube-runtime, `reconcile` is also called while the primary is terminating, so kube's
-    /// `finalizer` helper works. The action that `error_policy` returns sets the retry, unless the
-    /// stack has a `RetryLayer`. The layers do not see what `reconcile` writes through its own
-    /// `Api`s, so those writes trigger another reconcile, as they do in kube-runtime.
+    /// `finalizer` helper works. The action that `error_policy` returns sets the retry and replaces
+    /// any earlier one, unless the stack has a `RetryLayer`.
+    ///
+    /// The layers do not see what `reconcile` writes through its own `Api`s, so those writes
+    /// trigger another reconcile, as they do in kube-runtime.
     ///
     /// ```no_run
     /// use lapstrake::{
@@ -79,7 +81,7 @@ impl<K: Object> Controller<K> {
                     }
                     Err(error) => {
                         let action = error_policy(object, &error, context);
-                        cx.retry_after(delay_of(&action)?);
+                        cx.replace_retry(delay_of(&action)?);
                         // A `BoxError` must be `Send` and `Sync`, and kube does not require that of
                         // a reconciler's error. Only the error's text can be returned.
                         Err(error_chain(&error).into())

@@ -3,6 +3,7 @@
 //! This file has the [`Controller`] builder, and `build` turns that into a [`Pipeline`]. While the
 //! pipeline runs, `dispatch` takes primaries from the queue, and `pass` runs each reconcile.
 
+mod blocking;
 mod build;
 mod config;
 mod dispatch;
@@ -22,6 +23,7 @@ use crate::{
     source::{Namespaces, Notifier, Poller, Source},
     stack::Right,
 };
+pub(crate) use blocking::ThreadUse;
 use config::ControllerConfig;
 pub use pipeline::Pipeline;
 pub(crate) use pipeline::{Overrides, RunningController};
@@ -221,6 +223,8 @@ impl<K: Object> Controller<K> {
     }
 
     /// Sets how many reconciles may run at once. The default is 16.
+    ///
+    /// Primaries whose reconciles keep failing slowly get at most half of that number.
     pub fn concurrency(mut self, passes: usize) -> Self {
         self.config.queue.concurrency = passes;
         self

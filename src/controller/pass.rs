@@ -2,9 +2,10 @@
 
 use std::{
     convert::Infallible,
-    future::ready,
+    future::{poll_fn, ready},
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -14,7 +15,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 use tower::BoxError;
 
-use super::dispatch::{LeaderRun, SLOW};
+use super::{
+    ThreadUse,
+    dispatch::{LeaderRun, SLOW},
+};
 use crate::{
     error::{Error, error_chain},
     object::{Object, Version},
@@ -119,7 +123,8 @@ pub(super) fn begin<K: Object>(
         let req = Request::new(started.triggers.clone(), cx, leader_run.order.clone())?;
         Ok::<_, Error>(stack.call(req).map_err(Into::into).boxed())
     };
-    let future = match catch_unwind(AssertUnwindSafe(call)) {
+    let thread_use = leader_run.thread_use.clone();
+    let future = match thread_use.time(&pass, || catch_unwind(AssertUnwindSafe(call))) {
         Ok(Ok(future)) => future,
         Err(payload) => ready(Err(Error::from_panic(&*payload).into())).boxed(),
         Ok(Err(error)) => {
@@ -128,7 +133,7 @@ pub(super) fn begin<K: Object>(
             return None;
         }
     };
-    Some(complete(running, pass, future, recording).boxed())
+    Some(complete(running, pass, future, recording, thread_use).boxed())
 }
 
 /// Reports a primary that cannot be decoded to the log, the dry run and the queue. The queue then
@@ -189,12 +194,17 @@ async fn complete(
     pass: Arc<Pass>,
     future: PassFuture,
     recording: Option<Recording>,
+    thread_use: Arc<ThreadUse>,
 ) {
+    let future = async {
+        let mut future = pin!(catch_panic(future));
+        poll_fn(|task| thread_use.time(&pass, || future.as_mut().poll(task))).await
+    };
     // `select!` drops `future` before `pass.end()` is called below. A decision that a layer makes
     // in a drop guard, such as a retry after a time-out, therefore still counts.
     let result = tokio::select! {
         biased;
-        result = catch_panic(future) => result,
+        result = future => result,
         never = warn_while_slow(&pass) => match never {},
     };
     // The code below runs users' `Drop` and `Display` impls. If `pass.end()` panics in one of them,

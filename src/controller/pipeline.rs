@@ -15,13 +15,14 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    ThreadUse,
     config::{ControllerConfig, KeyStream},
     dispatch::{self, LeaderRun},
 };
 use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
-    object::{Cluster, Kind, LabelSelector, Object, Shard},
+    object::{Kind, LabelSelector, Object, Shard},
     pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
     queue::{Lane, QueueConfig, SharedQueue, Trigger},
     source::{Link, NamespaceChoice, Namespaces, Obstacles, PollState, Route, Sources},
@@ -90,6 +91,7 @@ pub(crate) struct RunningController {
     pub(crate) state: Arc<ControllerState>,
     /// Knows the layers in the controller's stack, and checks them as reconciles enter them.
     pub(crate) order: Arc<OrderCheck>,
+    pub(crate) thread_use: Arc<ThreadUse>,
 }
 
 impl Pipeline {
@@ -227,6 +229,7 @@ impl Pipeline {
         RunningController {
             state: Arc::new(state),
             order: Arc::new(OrderCheck::new(config.layers.clone())),
+            thread_use: Arc::default(),
         }
     }
 
@@ -243,11 +246,16 @@ impl Pipeline {
         stop: CancellationToken,
         drain_limit: Duration,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let RunningController { state, order } = controller;
+        let RunningController {
+            state,
+            order,
+            thread_use,
+        } = controller;
         let config = self.config.clone();
         let reconciles = (self.dispatch)(LeaderRun {
             controller: state.clone(),
             order,
+            thread_use,
             permit,
             stop,
             drain_limit,

@@ -15,14 +15,19 @@ use axum::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Operator;
+use super::{Operator, side_thread::SideThread};
 use crate::error::{Error, ErrorKind};
 
 /// Which of the operator's two HTTP servers to start.
 #[derive(Clone, Copy)]
-pub(super) enum Role {
-    /// The server of `/healthz`, `/readyz` and `/metrics`.
-    Admin,
+pub(super) enum Role<'a> {
+    /// The server of `/healthz`, `/readyz` and `/metrics`. It runs on this thread, so that it answers
+    /// while handlers block the program's threads.
+    #[cfg_attr(
+        not(feature = "admin"),
+        expect(dead_code, reason = "no server is started")
+    )]
+    Admin(&'a SideThread),
     /// The server of the inspector's web page.
     Inspector,
 }
@@ -37,38 +42,45 @@ pub(super) struct Server {
 /// Starts an HTTP server in a new task. Fails with [`ErrorKind::Config`] if `address` cannot be
 /// bound.
 #[cfg(feature = "admin")]
-pub(super) async fn serve(
-    role: Role,
+pub(super) fn serve(
+    role: Role<'_>,
     address: SocketAddr,
     operator: Operator,
 ) -> Result<Server, Error> {
     let routes = match role {
-        Role::Admin => admin_routes(operator),
+        Role::Admin(_) => admin_routes(operator),
         Role::Inspector => super::inspector::routes(operator, address.ip().is_loopback()),
     };
     let (name, remedy) = match role {
-        Role::Admin => ("admin server", "choose another admin address"),
+        Role::Admin(_) => ("admin server", "choose another admin address"),
         Role::Inspector => ("inspector", "choose another inspector address"),
     };
     let cannot_listen =
         |error| Error::cannot(ErrorKind::Config, "listen on", address, error).remedy(remedy);
-    let listener = tokio::net::TcpListener::bind(address)
-        .await
-        .map_err(cannot_listen)?;
+    let listener = std::net::TcpListener::bind(address).map_err(cannot_listen)?;
+    listener.set_nonblocking(true).map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?;
     tracing::info!(%address, "the {name} is listening");
-    let task = tokio::spawn(async move {
-        _ = axum::serve(listener, routes).await;
-    });
+    let serving = async move {
+        // A socket belongs to the runtime that it is registered with, so the task registers it.
+        match tokio::net::TcpListener::from_std(listener) {
+            Ok(listener) => _ = axum::serve(listener, routes).await,
+            Err(error) => tracing::error!(%address, %error, "the {name} cannot listen"),
+        }
+    };
+    let task = match role {
+        Role::Admin(side) => side.spawn(serving),
+        Role::Inspector => AbortOnDropHandle::new(tokio::spawn(serving)),
+    };
     Ok(Server {
         address,
-        _task: AbortOnDropHandle::new(task),
+        _task: task,
     })
 }
 
 /// Always fails, because the HTTP servers need the `admin` feature.
 #[cfg(not(feature = "admin"))]
-pub(super) async fn serve(_: Role, address: SocketAddr, _: Operator) -> Result<Server, Error> {
+pub(super) fn serve(_: Role<'_>, address: SocketAddr, _: Operator) -> Result<Server, Error> {
     Err(Error::cannot(
         ErrorKind::Config,
         "listen on",
@@ -81,11 +93,20 @@ pub(super) async fn serve(_: Role, address: SocketAddr, _: Operator) -> Result<S
 #[cfg(feature = "admin")]
 fn admin_routes(operator: Operator) -> Router {
     Router::new()
-        // The liveness probe ignores the cluster, because restarting the pod would not fix it.
-        .route("/healthz", get("ok\n"))
+        .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .with_state(operator)
+}
+
+/// Answers `/healthz`, which fails only if the program's runtime is frozen. It ignores the cluster,
+/// because restarting the pod would not fix that.
+#[cfg(feature = "admin")]
+async fn liveness(State(operator): State<Operator>) -> Response {
+    match operator.current().and_then(|run| run.watchdog.freeze()) {
+        Some(freeze) => (StatusCode::SERVICE_UNAVAILABLE, format!("{freeze}\n")).into_response(),
+        None => "ok\n".into_response(),
+    }
 }
 
 /// Answers `/readyz` with 200 or 503, and with a body that names each watch, poller or Lease that

@@ -2,8 +2,12 @@
 
 use std::fmt;
 
+use k8s_openapi::api::core::v1::Namespace;
+
 use crate::{
+    cache::Watch,
     error::{Error, ErrorKind},
+    object::Kind,
     pass::ControllerState,
 };
 
@@ -19,8 +23,8 @@ pub struct Health {
     pub running: bool,
     /// Whether this replica may reconcile, because it holds the Lease or leader election is off.
     pub leading: bool,
-    /// An entry for each watch and poller of each controller, for the Lease, and for any client
-    /// whose credentials the API server has recently refused.
+    /// An entry for each watch and poller of each controller, for the Lease, for any client
+    /// whose credentials the API server has recently refused, and for a runtime that is frozen.
     pub sources: Vec<SourceHealth>,
 }
 
@@ -100,9 +104,10 @@ impl SourceHealth {
     /// Describes the watches, the pollers and the client of `controller`, sorted by description.
     pub(super) fn all_of(controller: &ControllerState) -> Vec<Self> {
         let mut sources = Vec::new();
+        let awaits_namespaces = controller.sources.awaits_namespaces();
         for watch in controller.sources.view().all() {
             let status = watch.status();
-            let state = if !status.synced {
+            let state = if !is_synced(watch, awaits_namespaces) {
                 SourceState::Unsynced
             } else if status.absent {
                 SourceState::NotInstalled
@@ -140,6 +145,15 @@ impl SourceHealth {
         sources.sort_by(|a, b| a.source.cmp(&b.source));
         sources
     }
+}
+
+/// Returns `true` if `watch` has completed its first list.
+///
+/// While its controller `awaits_namespaces`, a watch of Namespaces does not count as synced. It
+/// stands in for the watches in the selected namespaces, which do not exist yet.
+pub(super) fn is_synced(watch: &Watch, awaits_namespaces: bool) -> bool {
+    let stands_in = awaits_namespaces && watch.scope().kind == Kind::of::<Namespace>();
+    !stands_in && watch.status().synced
 }
 
 impl SourceState {

@@ -57,10 +57,9 @@ impl Run {
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         while let Some(permit) = self.stand_by(lease_status.clone(), stop).await {
-            // The previous leader's last writes may not have reached our caches yet, so every cache
-            // has to list again before a reconcile may rely on it.
-            self.registry.catch_up();
-            self.align_watches();
+            // The previous leader's last writes may not have reached our caches yet, so a cache
+            // that was filled before that leader stopped has to list again.
+            self.registry.catch_up_with(permit.vacant_since());
             tokio::select! {
                 biased;
                 () = permit.lost() => {

@@ -13,8 +13,10 @@ mod pipeline;
 mod prometheus;
 mod run;
 mod settings;
+mod side_thread;
 mod signal;
 mod startup;
+mod watchdog;
 
 use std::{
     collections::HashSet,

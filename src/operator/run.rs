@@ -17,9 +17,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Health, Operator, SourceHealth, SourceState,
     admin::{self, Role},
-    election::Election,
+    election::{Election, Sight},
     gauges::{self, Gauges},
     prometheus,
+    side_thread::SideThread,
+    watchdog::Watchdog,
 };
 use crate::{
     cache::Registry,
@@ -43,6 +45,7 @@ pub(crate) struct Run {
     /// The address of the inspector, which is set once the inspector is listening.
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
+    pub(super) watchdog: Arc<Watchdog>,
     /// The Lease for leader election, or `None` if leader election is off.
     lease: Option<LeaseHandle>,
 }
@@ -77,24 +80,28 @@ pub(super) async fn run(
     gauges::describe();
 
     let cluster = Cluster::of_operator(&operator.name, operator.client.clone());
-    let mut election = if settings.leader_elect {
-        Some(Election::new(
-            cluster.for_election(operator.client.clone()),
-            &operator.name,
-            settings,
-        )?)
+    let election = if settings.leader_elect {
+        Some(Election::new(&cluster, &operator.name, settings)?)
     } else {
         None
     };
     let run = Run::start(&operator, cluster, election.as_ref())?;
 
-    // Each server stops when this function drops it.
-    let _admin = match settings.admin_address {
-        Some(address) => Some(admin::serve(Role::Admin, address, operator.clone()).await?),
+    // The thread, the tasks and the servers stop when this function drops them.
+    let side = if election.is_some() || settings.admin_address.is_some() {
+        Some(SideThread::start()?)
+    } else {
+        None
+    };
+    let _watchdog = side
+        .as_ref()
+        .map(|side| side.spawn(run.watchdog.clone().run()));
+    let _admin = match settings.admin_address.zip(side.as_ref()) {
+        Some((address, side)) => Some(admin::serve(Role::Admin(side), address, operator.clone())?),
         None => None,
     };
     let inspector = match settings.inspector {
-        Some(address) => Some(admin::serve(Role::Inspector, address, operator.clone()).await?),
+        Some(address) => Some(admin::serve(Role::Inspector, address, operator.clone())?),
         None => None,
     };
     if let Some(server) = &inspector {
@@ -111,7 +118,7 @@ pub(super) async fn run(
     };
     tokio::select! {
         biased;
-        result = run.work(&operator, election.as_mut(), &stop) => result?,
+        result = run.work(&operator, election.zip(side.as_ref()), &stop) => result?,
         never = stop_on_shutdown => match never {},
         never = run.maintain_metrics(), if !settings.dry_run => match never {},
         () = run.maintain_watches() => {}
@@ -160,7 +167,11 @@ impl Run {
             key: election.key.clone(),
             status: election.lease_status.subscribe(),
         });
+        let thread_use = controllers.iter().map(|running| running.thread_use.clone());
+        let freeze_limit = operator.settings.lease_duration.saturating_mul(2);
+        let watchdog = Arc::new(Watchdog::new(thread_use.collect(), freeze_limit));
         let run = Arc::new(Self {
+            watchdog,
             name: operator.name.clone(),
             registry,
             controllers,
@@ -177,11 +188,11 @@ impl Run {
     async fn work(
         &self,
         operator: &Operator,
-        election: Option<&mut Election>,
+        mut election: Option<(Election, &SideThread)>,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         let settings = &operator.settings;
-        let start_up = self.start_up(settings, election.as_deref());
+        let start_up = self.start_up(settings, election.as_mut().map(|(election, _)| election));
         match stop.run_until_cancelled(start_up).await {
             Some(result) => result?,
             None if settings.dry_run => {
@@ -195,16 +206,27 @@ impl Run {
         }
 
         tracing::info!(operator = operator.name, "running");
-        let Some(election) = election else {
+        let Some((election, side)) = election else {
             return self.lead(operator, LeaderPermit::default(), stop).await;
         };
         let lease_status = election.lease_status.subscribe();
+        let sources = self
+            .controllers
+            .iter()
+            .map(|running| running.state.sources.clone());
+        let sight = Sight::new(sources.collect(), self.watchdog.clone());
         // The election does not look at `stop`, so it renews the Lease while reconciles drain.
+        let drained = CancellationToken::new();
+        let mut election = election.spawn(side, sight, drained.clone());
         let result = tokio::select! {
             result = self.lead_each_term(operator, lease_status, stop) => result,
-            never = election.run() => match never {},
+            // Until reconciles have drained, only a panic ends the election.
+            Err(error) = &mut election => {
+                return Err(Error::cannot(ErrorKind::Panic, "elect", "a leader", error));
+            }
         };
-        election.release().await;
+        drained.cancel();
+        _ = election.await;
         result
     }
 
@@ -220,6 +242,14 @@ impl Run {
                 &self.name,
                 format!("Lease {}", lease.key),
                 failure.as_deref(),
+                SourceState::Healthy,
+            ));
+        }
+        if let Some(freeze) = self.watchdog.freeze() {
+            sources.push(SourceHealth::new(
+                &self.name,
+                "its runtime".into(),
+                Some(&freeze),
                 SourceState::Healthy,
             ));
         }
@@ -262,13 +292,5 @@ impl Run {
             tasks.push(controller.state.sources.clone().maintain());
         }
         join_all(tasks).await;
-    }
-
-    /// Makes each controller's watches match its present namespaces and sources at once, without
-    /// waiting for [`maintain_watches`](Self::maintain_watches) to notice a change.
-    pub(super) fn align_watches(&self) {
-        for controller in &self.controllers {
-            controller.state.sources.sync_watches();
-        }
     }
 }

@@ -4,14 +4,18 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Run, Settings, election::Election};
+use super::{Run, Settings, election::Election, health::is_synced};
 use crate::{
     cache::Watch,
+    controller::RunningController,
     error::{Error, ErrorKind},
 };
 
 /// How often start-up checks whether the caches have synced.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What each watch adds to that interval, because each check looks at all of them.
+const POLL_INTERVAL_PER_WATCH: Duration = Duration::from_micros(25);
 
 /// How often start-up logs which watch it is still waiting for.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
@@ -22,7 +26,7 @@ impl Run {
     pub(super) async fn start_up(
         &self,
         settings: &Settings,
-        election: Option<&Election>,
+        election: Option<&mut Election>,
     ) -> Result<(), Error> {
         if let Some(election) = election {
             let mut budget = RetryBudget::new(settings);
@@ -30,7 +34,9 @@ impl Run {
                 budget.allow_retry(&error)?;
                 sleep(settings.retry_period).await;
             }
+            election.look_ahead().await;
         }
+        self.registry.begin_lists();
         if !settings.tolerant {
             self.wait_for_caches(settings).await?;
         }
@@ -48,9 +54,6 @@ impl Run {
         // longer than the start-up limit. Each error is therefore judged only when it first shows.
         let mut last_errors = HashMap::<Watch, Arc<Error>>::new();
         loop {
-            // If a label selector chooses the namespaces, the list of Namespaces may have just
-            // arrived. The watches in those namespaces must exist before we look for unsynced ones.
-            self.align_watches();
             let unsynced = self.unsynced_watches();
             let Some(first) = unsynced.first() else {
                 return Ok(());
@@ -80,16 +83,23 @@ impl Run {
                 );
                 last_logged = Instant::now();
             }
-            sleep(POLL_INTERVAL).await;
+            sleep(POLL_INTERVAL + POLL_INTERVAL_PER_WATCH.mul_f64(self.watch_count() as f64)).await;
         }
+    }
+
+    fn watch_count(&self) -> usize {
+        let count = |controller: &RunningController| controller.state.sources.view().all().count();
+        self.controllers.iter().map(count).sum()
     }
 
     /// Returns the watches, of all controllers, that have not completed their first list.
     fn unsynced_watches(&self) -> Vec<Watch> {
         let mut unsynced = Vec::new();
         for controller in &self.controllers {
-            for watch in controller.state.sources.view().all() {
-                if !watch.status().synced {
+            let sources = &controller.state.sources;
+            let awaits_namespaces = sources.awaits_namespaces();
+            for watch in sources.view().all() {
+                if !is_synced(watch, awaits_namespaces) {
                     unsynced.push(watch.clone());
                 }
             }

@@ -16,6 +16,8 @@ pub(crate) struct Term {
     pub(crate) number: u64,
     /// When the term ends, unless the Lease is renewed before then.
     pub(crate) until: Instant,
+    /// A time after which no earlier leader can have begun a write.
+    pub(crate) vacant_since: Instant,
 }
 
 impl Term {
@@ -77,6 +79,15 @@ impl LeaderPermit {
             Some(held) => held.deadline().is_some(),
             None => true,
         }
+    }
+
+    /// Returns a time after which no earlier leader can have begun a write.
+    pub(crate) fn vacant_since(&self) -> Instant {
+        let term = self
+            .held
+            .as_ref()
+            .and_then(|held| held.status.borrow().term);
+        term.map_or_else(Instant::now, |term| term.vacant_since)
     }
 
     /// Waits until the permit is no longer valid. Without leader election, this never returns.

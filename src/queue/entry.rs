@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     Action, Departure, Ending, Lane, Phase, QueueConfig, RetryDecision, Started, Trigger, Triggers,
+    lanes::{Line, Ticket},
 };
 use crate::{object::Snapshot, util::Slots};
 
@@ -24,7 +25,7 @@ pub(super) struct Entry {
     /// The triggers that no reconcile has taken yet.
     pub(super) triggers: Triggers,
     /// The lane with the highest priority among those of the pending triggers.
-    pub(super) lane: Lane,
+    lane: Lane,
     pub(super) place: Place,
     /// This is set once the primary has left the controller's watches.
     pub(super) departed: Option<Departed>,
@@ -41,6 +42,8 @@ pub(super) struct Entry {
     debounce: Option<Debounce>,
     /// How many attempts in a row have failed. See [`Started::counts_as_attempt`].
     failures: u32,
+    /// Whether the last reconcile that did any work was slow, and then failed.
+    failed_slowly: bool,
     /// When the last failed attempt is to be retried.
     retry_at: Option<Instant>,
     /// The primary's [`Snapshot::intent`] in the last reconcile, which is usually its generation.
@@ -54,21 +57,14 @@ pub(super) struct Entry {
 /// Says which of the queue's collections refers to an entry, and under which key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
-    /// No collection does. The entry has nothing to do, or is waiting for a running reconcile or
-    /// for the caches of its namespace.
+    /// No collection does. The entry has nothing to do, or is waiting for a running reconcile.
     Nowhere,
+    /// The entry is in `Queue::held` until the caches of its namespace are up to date.
+    Held,
     /// The entry is in `Queue::asleep` until this time.
     Asleep(Instant),
     /// The entry is in `Queue::due`, ready to start.
     Due(Ticket),
-}
-
-/// A place in the line of primaries that are ready to start. Lower tickets go first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
-    pub(super) lane: Lane,
-    /// A serial number, which keeps each lane in order of arrival.
-    pub(super) number: u64,
 }
 
 /// Why and when a primary left the controller's watches.
@@ -145,13 +141,14 @@ impl Entry {
             deferred_until: None,
             debounce: None,
             failures: 0,
+            failed_slowly: false,
             retry_at: None,
             desired_state_id: 0,
             queued_at: None,
         }
     }
 
-    /// Adds a pending trigger. A trigger in [`Lane::Fresh`] also restarts the debounce period.
+    /// Adds a pending trigger. A trigger outside [`Lane::Backlog`] also restarts the debounce period.
     pub(super) fn trigger(
         &mut self,
         trigger: Trigger,
@@ -159,7 +156,7 @@ impl Entry {
         config: &QueueConfig,
         now: Instant,
     ) {
-        if lane == Lane::Fresh && !config.debounce.is_zero() {
+        if lane != Lane::Backlog && !config.debounce.is_zero() {
             let quiet_at = after(now, config.debounce);
             let deadline = match self.debounce {
                 Some(debounce) => debounce.deadline,
@@ -191,7 +188,17 @@ impl Entry {
             self.fired = Some(timer);
             self.queued_at.get_or_insert(timer.at);
             self.triggers.insert(Trigger::Timer);
-            self.lane = Lane::Fresh;
+            self.lane = self.lane.min(Lane::Timer);
+        }
+    }
+
+    /// Returns the line in which the primary waits once it is due.
+    pub(super) fn line(&self) -> Line {
+        Line {
+            // A new generation may be the fix, so it does not wait behind the slow failures.
+            fails_slowly: self.failed_slowly
+                && self.desired_state_id == self.object.desired_state_id(),
+            lane: self.lane,
         }
     }
 
@@ -232,6 +239,8 @@ impl Entry {
             waited: now.saturating_duration_since(queued_at),
             lane: mem::replace(&mut self.lane, Lane::Backlog),
             counts_as_attempt: self.failures == 0 || is_retry,
+            follows_slow_failure: self.failed_slowly,
+            at: now,
         }
     }
 
@@ -312,7 +321,10 @@ impl Entry {
                 self.deferred_until = Some(after(now, delay));
                 self.queued_at = self.deferred_until;
             }
-            Err(retry) => self.record_failure(retry, started.counts_as_attempt, now),
+            Err(retry) => {
+                self.failed_slowly = started.has_become_slow(now);
+                self.record_failure(retry, started.counts_as_attempt, now);
+            }
         }
         if let Some(at) = ending.wake_at {
             self.wake_within(at.saturating_duration_since(now), Purpose::Asked, now);
@@ -324,15 +336,17 @@ impl Entry {
     /// Counts a failed reconcile, and sets the timer to the time of the retry.
     ///
     /// A reconcile that a trigger caused ahead of a pending retry does not count as an attempt. Its
-    /// failure neither raises the count nor moves that retry.
+    /// failure does not raise the count, and moves that retry only if the decision says so.
     fn record_failure(&mut self, retry: RetryDecision, counts_as_attempt: bool, now: Instant) {
         if counts_as_attempt {
             self.failures = self.failures.saturating_add(1);
         }
-        if counts_as_attempt || self.retry_at.is_none() {
+        let replaces = matches!(retry, RetryDecision::Instead(_));
+        if counts_as_attempt || replaces || self.retry_at.is_none() {
             self.retry_at = match retry {
                 RetryDecision::Undecided => Some(after(now, DEFAULT_RETRY)),
                 RetryDecision::After(delay) => Some(after(now, delay)),
+                RetryDecision::Instead(delay) => delay.map(|delay| after(now, delay)),
                 RetryDecision::Never => None,
             };
         }
@@ -346,6 +360,7 @@ impl Entry {
 
     fn reset_failures(&mut self) {
         self.failures = 0;
+        self.failed_slowly = false;
         self.retry_at = None;
     }
 

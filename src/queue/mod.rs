@@ -7,6 +7,7 @@
 mod action;
 mod entry;
 mod gate;
+mod lanes;
 mod reconcile;
 mod schedule;
 mod shared;
@@ -14,13 +15,9 @@ mod stats;
 #[cfg(test)]
 mod tests;
 mod trigger;
+mod workers;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
@@ -31,14 +28,19 @@ use crate::{
 };
 pub use action::{Action, Phase};
 pub(crate) use entry::{DEFAULT_RETRY, after};
-use entry::{Entry, Place, Ticket};
+use entry::{Entry, Place};
 #[cfg(feature = "admin")]
 pub(crate) use entry::{EntryView, Purpose};
-pub(crate) use gate::Gate;
+use gate::Gate;
+pub(crate) use gate::Hold;
+pub(crate) use lanes::Lane;
+use lanes::Lines;
 pub(crate) use reconcile::{Ending, RetryDecision, Started};
 pub(crate) use shared::SharedQueue;
 pub(crate) use stats::QueueStats;
 pub use trigger::{Trigger, Triggers};
+pub(crate) use workers::SLOW_FAILURE;
+use workers::Workers;
 
 /// [`Queue::retry_now`] leaves a retry alone if it is due within this time anyway.
 const NEAR_RETRY: Duration = Duration::from_secs(2);
@@ -57,15 +59,6 @@ pub(crate) struct QueueConfig {
     pub(crate) max_interval: Duration,
     /// Whether every primary gets a last reconcile after it is deleted or stops being watched.
     pub(crate) all_events: bool,
-}
-
-/// The priority of a trigger. The variants are ordered with the most urgent first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lane {
-    /// The lane for a change, a timer or a request that concerns one particular primary.
-    Fresh,
-    /// The lane for triggers that come in bulk, as from a first list. Most of these need no work.
-    Backlog,
 }
 
 /// The reason why a primary is no longer in the controller's watches.
@@ -96,13 +89,13 @@ pub(crate) struct Queue {
     running: HashMap<Key, RunningKey>,
     /// The entries that are waiting for a certain time, earliest first.
     asleep: BTreeSet<(Instant, Uid)>,
-    /// The entries that are ready to start, in order of priority and then of arrival.
-    due: BTreeMap<Ticket, Uid>,
-    /// The number on the last [`Ticket`] that was issued.
-    last_ticket: u64,
-    /// How many reconciles in a row have come from [`Lane::Fresh`]. The count stops rising once it
-    /// is the backlog's turn.
-    fresh_streak: u32,
+    /// The entries that are waiting for the caches of their namespace.
+    held: BTreeSet<(Key, Uid)>,
+    /// The entries that are ready to start.
+    due: Lines,
+    workers: Workers,
+    /// Whether any reconcile has started yet.
+    has_started: bool,
     /// The source of the random amounts by which resync periods are shortened.
     jitter: fastrand::Rng,
 }
@@ -125,9 +118,10 @@ impl Queue {
             current: HashMap::new(),
             running: HashMap::new(),
             asleep: BTreeSet::new(),
-            due: BTreeMap::new(),
-            last_ticket: 0,
-            fresh_streak: 0,
+            held: BTreeSet::new(),
+            due: Lines::default(),
+            workers: Workers::new(config.concurrency),
+            has_started: false,
             jitter: fastrand::Rng::with_seed(seed),
         }
     }
@@ -256,23 +250,36 @@ impl Queue {
             .map(|entry| &entry.object)
     }
 
-    /// Replaces the gate, and reschedules the primaries whose namespaces it blocks or unblocks.
-    pub(crate) fn set_gate(&mut self, gate: Gate, now: Instant) {
-        let old = mem::replace(&mut self.gate, gate);
-        if old.closed_in == self.gate.closed_in {
+    /// Makes primaries wait, until [`Queue::release`] is called with an equal `hold`.
+    pub(crate) fn hold(&mut self, hold: &Hold) {
+        self.gate.add(hold);
+    }
+
+    /// Ends one [`Queue::hold`], and schedules the primaries that waited for nothing else.
+    pub(crate) fn release(&mut self, hold: &Hold, now: Instant) {
+        self.gate.remove(hold);
+        let Hold::Namespace(namespace) = hold else {
+            return;
+        };
+        // Keys sort by namespace first, so the primaries of one namespace are adjacent.
+        let first = Key::new(Some(namespace), "");
+        if self.gate.blocks_namespace_of(&first) {
             return;
         }
-        // Sorting by key makes the order of the reconciles independent of the hash table's order.
-        let mut affected = BTreeSet::new();
-        for (uid, entry) in &self.entries {
-            let key = entry.object.key();
-            if old.blocks_namespace_of(key) != self.gate.blocks_namespace_of(key) {
-                affected.insert((key.clone(), uid.clone()));
-            }
-        }
-        for (_, uid) in &affected {
+        let released: Vec<Uid> = self
+            .held
+            .range((first, Uid::default())..)
+            .take_while(|(key, _)| key.namespace() == Some(namespace))
+            .map(|(_, uid)| uid.clone())
+            .collect();
+        for uid in &released {
             self.schedule(uid, now);
         }
+    }
+
+    /// Returns `true` if any reconcile has started. Until then, every primary has a trigger.
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started
     }
 
     /// Requests a reconcile of the primary at `key`.

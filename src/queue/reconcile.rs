@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Action, Lane, Phase, Triggers};
+use super::{Action, Lane, Phase, SLOW_FAILURE, Triggers};
 use crate::{object::Snapshot, util::Slots};
 
 /// A reconcile that the queue has allowed to start.
@@ -30,6 +30,17 @@ pub(crate) struct Started {
     /// Whether a failure raises the primary's count of failures. That is so for a first try and for
     /// a retry, but not for a reconcile that another trigger caused in between.
     pub(super) counts_as_attempt: bool,
+    /// Whether the primary's last reconcile failed slowly, and its generation is still the same.
+    pub(super) follows_slow_failure: bool,
+    /// When the reconcile started.
+    pub(super) at: Instant,
+}
+
+impl Started {
+    /// Returns `true` if a failure at `now` would be a slow failure.
+    pub(super) fn has_become_slow(&self, now: Instant) -> bool {
+        now - self.at >= SLOW_FAILURE
+    }
 }
 
 /// The outcome of a reconcile, as far as it affects scheduling.
@@ -46,7 +57,8 @@ impl Ending {
     pub(super) fn asks_for_another_reconcile(&self) -> bool {
         let is_final = matches!(
             self.result,
-            Ok(Action::Done | Action::Skipped) | Err(RetryDecision::Never)
+            Ok(Action::Done | Action::Skipped)
+                | Err(RetryDecision::Never | RetryDecision::Instead(None))
         );
         !is_final || self.wake_at.is_some()
     }
@@ -62,4 +74,7 @@ pub(crate) enum RetryDecision {
     After(Duration),
     /// Do not retry. Triggers and the resync period still cause reconciles.
     Never,
+    /// Retry after this delay, or not at all, in place of any retry that is pending. The other
+    /// decisions leave a pending retry as it is.
+    Instead(Option<Duration>),
 }

@@ -4,58 +4,51 @@ use std::{mem, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Ending, Lane, Phase, Place, Queue, RunningKey, Started, Ticket, Uid};
-
-/// While both lanes have work, one reconcile in this many comes from [`Lane::Backlog`]. A steady
-/// stream of changes therefore cannot starve the backlog.
-const BACKLOG_SHARE: u32 = 4;
+use super::{Ending, Phase, Place, Queue, RunningKey, Started, Uid, lanes::Ticket};
 
 impl Queue {
-    /// Reschedules the sleeping entries whose time has come, and returns the time at which the next
-    /// sleeping entry must be woken.
+    /// Reschedules the sleeping entries whose time has come, and returns the time at which this
+    /// must be called again.
     pub(crate) fn advance(&mut self, now: Instant) -> Option<Instant> {
-        loop {
-            let (at, uid) = self.asleep.first()?;
-            if *at > now {
-                return Some(*at);
-            }
+        self.workers.end_reserve_if_due(now);
+        while let Some((at, uid)) = self.asleep.first()
+            && *at <= now
+        {
             let uid = uid.clone();
             self.schedule(&uid, now);
         }
+        self.next_wake_up()
     }
 
-    /// Returns the earliest time at which a sleeping entry must be woken.
+    /// Returns the earliest time at which an entry must be woken, or reserved workers are freed.
     pub(super) fn next_wake_up(&self) -> Option<Instant> {
-        self.asleep.first().map(|(at, _)| *at)
+        let first_asleep = self.asleep.first().map(|(at, _)| *at);
+        let times = [first_asleep, self.workers.reserved_until()];
+        times.into_iter().flatten().min()
     }
 
-    /// Returns `true` if a primary is ready, and neither the gate nor the concurrency limit keeps
-    /// its reconcile from starting.
+    /// Returns `true` if a primary is ready, the gate is open, and there is a worker for it.
     pub(crate) fn can_start(&self) -> bool {
-        !self.gate.closed && !self.due.is_empty() && self.running.len() < self.config.concurrency
+        self.next_due().is_some()
     }
 
     /// Starts a reconcile of the primary whose turn it is.
     ///
     /// This can return `None` even if [`Queue::can_start`] was `true`, when that primary turns out
-    /// to be blocked by a running reconcile. The caller should then try again.
+    /// to be blocked. The caller should then try again.
     pub(crate) fn start(&mut self, now: Instant) -> Option<Started> {
-        if !self.can_start() {
-            return None;
-        }
         let (ticket, uid) = self.next_due()?;
+        let line = ticket.line;
         let uid = uid.clone();
-        self.fresh_streak = match ticket.lane {
-            Lane::Fresh => (self.fresh_streak + 1).min(BACKLOG_SHARE),
-            Lane::Backlog => 0,
-        };
-        // A deleted primary and a new primary with the same key can both be due. Once one of them
-        // has started, the other must wait until that reconcile ends.
+        // A deleted primary and a new primary with the same key can both be due, and the second must
+        // wait for the first. A hold may also have been put on the namespace since the primary
+        // became due.
         let key = self.entries.get(&uid)?.object.key();
-        if self.running.contains_key(key) {
+        if self.running.contains_key(key) || self.gate.blocks_namespace_of(key) {
             self.schedule(&uid, now);
             return None;
         }
+        self.due.count_turn(line);
         self.move_to(&uid, Place::Nowhere);
         let started = self.entries.get_mut(&uid)?.start(now);
         let running = RunningKey {
@@ -63,25 +56,32 @@ impl Queue {
             waiting: vec![uid],
         };
         self.running.insert(started.object.key().clone(), running);
+        self.workers
+            .take(started.follows_slow_failure, self.running.len());
+        self.has_started = true;
         Some(started)
     }
 
-    /// Returns the due entry that should start next. That is the entry with the lowest ticket,
-    /// unless it is the backlog's turn.
+    /// Returns the due entry that should start now, if any may.
     fn next_due(&self) -> Option<(&Ticket, &Uid)> {
-        let is_backlog_turn = self.fresh_streak + 1 >= BACKLOG_SHARE;
-        let backlog_start = Ticket {
-            lane: Lane::Backlog,
-            number: 0,
-        };
-        if is_backlog_turn && let Some(first) = self.due.range(backlog_start..).next() {
-            return Some(first);
+        if self.gate.is_closed() {
+            return None;
         }
-        self.due.first_key_value()
+        self.due.next(self.workers.admission(self.running.len())?)
+    }
+
+    /// Records that the stack was not ready for a long time while `running` reconciles were running.
+    /// The share of slow failures is then taken from that number instead of the concurrency.
+    pub(crate) fn note_stack_limit(&mut self, running: usize) {
+        self.workers.limit_to(running);
     }
 
     /// Records how a reconcile ended, and schedules the entries that were waiting for its key.
     pub(crate) fn finish(&mut self, started: Started, ending: Ending, now: Instant) {
+        self.workers.give_back(started.follows_slow_failure);
+        if ending.result.is_err() && started.has_become_slow(now) && !started.follows_slow_failure {
+            self.workers.reserve(self.due.issued(), now);
+        }
         let waiting = match self.running.remove(started.object.key()) {
             Some(running) => running.waiting,
             None => Vec::new(),
@@ -119,33 +119,30 @@ impl Queue {
             return;
         }
         if self.gate.blocks_namespace_of(entry.object.key()) {
-            self.move_to(uid, Place::Nowhere);
+            self.move_to(uid, Place::Held);
             return;
         }
         entry.fire_timer(now);
         let place = match (entry.next_reconcile(now), entry.place) {
             (None, _) => Place::Nowhere,
-            // An entry that is already due keeps its place in line, unless it changes lanes.
-            (_, Place::Due(ticket)) if ticket.lane == entry.lane => return,
+            // An entry that is already due keeps its place, unless it changes lines.
+            (_, Place::Due(ticket)) if ticket.line == entry.line() => return,
             (Some(at), _) if at > now => Place::Asleep(at),
-            (Some(_), _) => {
-                self.last_ticket += 1;
-                Place::Due(Ticket {
-                    lane: entry.lane,
-                    number: self.last_ticket,
-                })
-            }
+            (Some(_), _) => Place::Due(self.due.issue(entry.line())),
         };
         self.move_to(uid, place);
     }
 
-    /// Sets an entry's [`Place`], and updates the `asleep` and `due` collections to match.
+    /// Sets an entry's [`Place`], and updates the `held`, `asleep` and `due` collections to match.
     pub(super) fn move_to(&mut self, uid: &Uid, place: Place) {
         let Some(entry) = self.entries.get_mut(uid) else {
             return;
         };
         match mem::replace(&mut entry.place, place) {
             Place::Nowhere => {}
+            Place::Held => {
+                self.held.remove(&(entry.object.key().clone(), uid.clone()));
+            }
             Place::Asleep(at) => {
                 self.asleep.remove(&(at, uid.clone()));
             }
@@ -155,6 +152,9 @@ impl Queue {
         }
         match place {
             Place::Nowhere => {}
+            Place::Held => {
+                self.held.insert((entry.object.key().clone(), uid.clone()));
+            }
             Place::Asleep(at) => {
                 self.asleep.insert((at, uid.clone()));
             }

@@ -66,6 +66,11 @@ impl Queue {
             .any(|entry| !entry.triggers.is_empty())
     }
 
+    /// Returns how many reconciles are running.
+    pub(crate) fn running(&self) -> usize {
+        self.running.len()
+    }
+
     /// Returns `true` if no reconcile is running.
     pub(crate) fn is_idle(&self) -> bool {
         self.running.is_empty()

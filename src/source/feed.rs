@@ -5,14 +5,14 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use super::{Link, Route, Sources};
 use crate::{
-    cache::{Change, Query, Scope, Subscriber},
+    cache::{Change, Query, Scope, Subscriber, Watch, WatchStatus},
     object::{Key, Kind, Snapshot},
-    queue::{Departure, Lane, Queue, Trigger},
+    queue::{Departure, Hold, Lane, Queue, Trigger},
 };
 
 /// One controller's subscription to one watch.
@@ -22,9 +22,66 @@ pub(super) struct Feed {
     pub(super) scope: Scope,
     /// All the controller's routes that share the watch. Each change is sent along every route.
     pub(super) routes: RwLock<Vec<Arc<Route>>>,
+    /// Whether this feed was started when a watch of primaries was stopped, so that the queue may
+    /// know primaries in its scope that it has not delivered itself.
+    pub(super) replaces_primaries: bool,
+    /// The hold that this feed has put on the queue, while its cache is not up to date.
+    pub(super) hold: Mutex<Option<Hold>>,
 }
 
 impl Feed {
+    /// Makes the right primaries wait for `watch`, or none once this feed has left its watch.
+    pub(super) fn update_hold(&self, sources: &Sources, watch: Option<&Watch>) {
+        // The status is read under the lock, so that an older status cannot overtake a newer one.
+        let mut hold = self.hold.lock();
+        let wanted = watch.and_then(|watch| self.hold_for(sources, &watch.status()));
+        if *hold == wanted {
+            return;
+        }
+        sources.queue.update(|queue, now| {
+            if let Some(new) = &wanted {
+                queue.hold(new);
+            }
+            if let Some(old) = &*hold {
+                queue.release(old, now);
+            }
+        });
+        *hold = wanted;
+    }
+
+    /// Works out which primaries must wait while the watch has this `status`.
+    ///
+    /// A primary waits for the caches of its own namespace, and for the caches that all primaries
+    /// share. A source that a reconcile has added to the running controller delays no primary.
+    /// Instead, each read of that source waits until its cache is up to date.
+    fn hold_for(&self, sources: &Sources, status: &WatchStatus) -> Option<Hold> {
+        if status.is_up_to_date() {
+            return None;
+        }
+        let mut hold = None;
+        for route in self.routes.read().iter() {
+            if sources.is_added(route) {
+                continue;
+            }
+            // A watch serves every primary, unless it is one of those that are started for each of
+            // the controller's namespaces.
+            let (Some(namespace), None) = (&self.scope.namespace, &route.namespaces) else {
+                return Some(Hold::All);
+            };
+            if sources.primary.is_namespaced() {
+                hold = Some(Hold::Namespace(namespace.clone()));
+                continue;
+            }
+            // A cluster-scoped primary uses the caches of all the controller's namespaces. One
+            // namespace whose watch is refused, for example with 403, must not block it.
+            let is_refused = status.failure.is_some() && !status.disconnected;
+            if !is_refused {
+                return Some(Hold::All);
+            }
+        }
+        hold
+    }
+
     /// Returns what can be concluded when a primary disappears from this watch. If the watch has a
     /// selector, the primary may still exist and merely have stopped matching.
     fn departure(&self) -> Departure {
@@ -61,15 +118,22 @@ impl Subscriber for Feed {
         };
         let routes = self.routes.read().clone();
         let holds_primaries = routes.iter().any(|route| route.is_primary());
-        sources.queue.update(|queue, now| {
+        let has_started = sources.queue.update(|queue, now| {
             if holds_primaries {
-                self.remove_unlisted_primaries(queue, objects, now);
+                if self.replaces_primaries {
+                    self.remove_unlisted_primaries(queue, objects, now);
+                }
                 for object in objects {
                     queue.observe(object, now);
                     queue.trigger(object.key(), Trigger::Relisted, Lane::Backlog, now);
                 }
             }
+            queue.has_started()
         });
+        // Before the first reconcile, every primary is already waiting for one that will see this list.
+        if !has_started {
+            return;
+        }
 
         // Mappings run users' code and read caches, so the queue is not locked while they run.
         let mut keys = Vec::new();
@@ -113,6 +177,9 @@ impl Subscriber for Feed {
             }
         }
 
+        keys.sort_unstable();
+        keys.dedup();
+        let lane = Lane::for_change_to(keys.len());
         let trigger = trigger_for(change, event);
         // Several routes can lead to the same primary, so all the triggers are added under one
         // lock. A reconcile that started between two copies would be followed by a needless second.
@@ -121,14 +188,14 @@ impl Subscriber for Feed {
                 if let Some(new) = &change.new {
                     let must_reconcile = queue.observe(new, now);
                     if must_reconcile || passes_primary_filter {
-                        keys.push(new.key().clone());
+                        queue.trigger(new.key(), trigger.clone(), Lane::Fresh, now);
                     }
                 } else if let Some(last) = event.or(change.old.as_ref()) {
                     queue.depart(last, self.departure(), now);
                 }
             }
             for key in &keys {
-                queue.trigger(key, trigger.clone(), Lane::Fresh, now);
+                queue.trigger(key, trigger.clone(), lane, now);
             }
         });
     }
@@ -147,8 +214,13 @@ impl Subscriber for Feed {
         }
     }
 
-    fn status_changed(&self) {
-        if let Some(sources) = self.sources.upgrade() {
+    fn status_changed(&self, watch: &Watch) {
+        let Some(sources) = self.sources.upgrade() else {
+            return;
+        };
+        self.update_hold(&sources, Some(watch));
+        let selects_namespaces = |route: &Arc<Route>| matches!(route.link, Link::Namespaces);
+        if self.routes.read().iter().any(selects_namespaces) {
             sources.changed.notify_one();
         }
     }

@@ -12,7 +12,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    cache::{Change, Registry, Scope, Subscriber},
+    cache::{Change, Registry, Scope, Subscriber, Watch},
     object::{Key, Snapshot, escape},
     queue::{Lane, SharedQueue, Trigger},
 };
@@ -113,5 +113,5 @@ impl Subscriber for Sentinel {
 
     fn recovered(&self) {}
 
-    fn status_changed(&self) {}
+    fn status_changed(&self, _: &Watch) {}
 }

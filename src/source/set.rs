@@ -4,28 +4,36 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     convert::Infallible,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::Namespace;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::sleep};
 
 use super::{Link, Namespaces, Route, feed::Feed, namespaces::NamespaceChoice, view::View};
 use crate::{
-    cache::{Index, Query, Registry, Running, Scope},
+    cache::{Index, Query, Registry, Running, Scope, WatchStatus},
     error::Error,
     object::{Kind, LabelSelector, Snapshot},
-    queue::{Departure, Gate, SharedQueue, Trigger},
+    queue::{Departure, Hold, SharedQueue, Trigger},
 };
+
+/// After the watches have been realigned, the next realignment waits this long for each watch. Its
+/// cost grows with their number, so namespaces that are created in a burst are taken in batches.
+const PAUSE_PER_WATCH: Duration = Duration::from_micros(25);
 
 /// The sources of one running controller, and the watches that serve them.
 pub(crate) struct Sources {
     /// The kind of the controller's primaries.
     pub(crate) primary: Kind,
     pub(super) queue: Arc<SharedQueue>,
-    /// Wakes [`Sources::maintain`] when the watches or the queue's gate may need to change. Code
-    /// that holds a watch's locks notifies this, because calling [`Sources::align`] could deadlock.
+    /// Wakes [`Sources::maintain`] when the watches may need to change. Code that holds a watch's
+    /// locks notifies this, because calling [`Sources::sync_watches`] could deadlock.
     pub(super) changed: Notify,
     registry: Arc<Registry>,
     namespaces: Namespaces,
@@ -33,6 +41,8 @@ pub(crate) struct Sources {
     fixed: Vec<Arc<Route>>,
     state: Mutex<State>,
     view: RwLock<Arc<View>>,
+    /// Whether the namespaces are selected by label, and the view lacks their watches so far.
+    awaits_namespaces: AtomicBool,
 }
 
 /// The part of [`Sources`] that changes when watches start and stop.
@@ -44,6 +54,10 @@ struct State {
     bindings: HashMap<Scope, Binding>,
     /// The route that watches Namespaces, if the controller selects its namespaces by label.
     namespace_route: Option<Arc<Route>>,
+    /// The status that the watch of `namespace_route` had when the namespaces were last read from it.
+    namespace_status: WatchStatus,
+    /// Whether the queue is on hold because that status was not up to date.
+    holds_for_namespaces: bool,
 }
 
 /// A source that a reconcile has added. It runs for as long as some primary holds its handle.
@@ -84,6 +98,7 @@ impl Sources {
             fixed: routes,
             state: Mutex::default(),
             view: RwLock::default(),
+            awaits_namespaces: AtomicBool::new(false),
         });
         sources.sync_watches();
         sources
@@ -94,11 +109,35 @@ impl Sources {
         self.view.read().clone()
     }
 
-    /// Calls [`Sources::align`] whenever the sources, the namespaces or a watch's status changes.
+    /// Returns `true` if the watches in the namespaces that a label selects have yet to be started.
+    /// Ask this before [`Sources::view`], which has those watches once this has returned `false`.
+    pub(crate) fn awaits_namespaces(&self) -> bool {
+        self.awaits_namespaces.load(Ordering::Acquire)
+    }
+
+    /// Returns `true` if the controller cannot do its work because it has lost its API server: it
+    /// sees no change to any primary, or every primary is waiting for a cache that is disconnected.
+    pub(crate) fn is_blind(&self) -> bool {
+        let view = self.view();
+        self.fixed.iter().any(|route| {
+            let is_down = |status: WatchStatus| {
+                status.disconnected || (route.is_primary() && status.has_lost_server())
+            };
+            let mut watches = view.covering(&route.scope.kind, None);
+            watches.retain(|watch| route.uses(watch));
+            !watches.is_empty() && watches.iter().all(|watch| is_down(watch.status()))
+        })
+    }
+
+    /// Calls [`Sources::sync_watches`] whenever the sources or the namespaces change.
     pub(crate) async fn maintain(self: Arc<Self>) -> Infallible {
         let mut namespaces = self.namespaces.subscribe();
         loop {
             self.sync_watches();
+            let pause = PAUSE_PER_WATCH.mul_f64(self.state.lock().bindings.len() as f64);
+            if pause >= Duration::from_millis(1) {
+                sleep(pause).await;
+            }
             tokio::select! {
                 biased;
                 () = self.changed.notified() => {}
@@ -136,8 +175,7 @@ impl Sources {
         Ok(handle)
     }
 
-    /// Starts and stops watches to match the current sources and namespaces, and tells the queue
-    /// which primaries must wait for a cache.
+    /// Starts and stops watches to match the current sources and namespaces.
     pub(crate) fn sync_watches(self: &Arc<Self>) {
         self.align_locked(&mut self.state.lock());
     }
@@ -159,8 +197,28 @@ impl Sources {
         if !state.is_bound_to(&wanted) {
             self.rebind(state, wanted, routes, &namespaces);
         }
-        let gate = self.gate(state);
-        self.queue.update(|queue, now| queue.set_gate(gate, now));
+        self.follow_namespace_status(state);
+    }
+
+    /// Keeps the controller unready, and its queue on hold, until the watches have been aligned with
+    /// an up-to-date list of the selected namespaces. That is later than the list's own arrival.
+    fn follow_namespace_status(&self, state: &mut State) {
+        let is_selecting = state.namespace_route.is_some();
+        let status = &state.namespace_status;
+        self.awaits_namespaces
+            .store(is_selecting && !status.synced, Ordering::Release);
+        let must_hold = is_selecting && !status.is_up_to_date();
+        if must_hold == state.holds_for_namespaces {
+            return;
+        }
+        state.holds_for_namespaces = must_hold;
+        self.queue.update(|queue, now| {
+            if must_hold {
+                queue.hold(&Hold::All);
+            } else {
+                queue.release(&Hold::All, now);
+            }
+        });
     }
 
     /// Returns the namespaces that the controller should watch now, where `None` stands for every
@@ -186,9 +244,11 @@ impl Sources {
             metadata_only: true,
             ..Scope::all(Kind::of::<Namespace>())
         };
-        let names = match state.bindings.get(&scope) {
-            Some(binding) if binding.running.watch.status().synced => {
-                let selected = binding.running.watch.find(None, &Query::All).objects;
+        let watch = state.bindings.get(&scope).map(|bound| &bound.running.watch);
+        state.namespace_status = watch.map(|watch| watch.status()).unwrap_or_default();
+        let names = match watch {
+            Some(watch) if state.namespace_status.synced => {
+                let selected = watch.find(None, &Query::All).objects;
                 let name = |namespace: &Snapshot| Some(namespace.key().name().into());
                 selected.iter().map(name).collect()
             }
@@ -219,8 +279,6 @@ impl Sources {
     }
 
     /// Replaces the controller's watches with the `wanted` ones, and publishes a new [`View`].
-    ///
-    /// This leaves the queue's gate closed, so the caller must set the gate afterwards.
     fn rebind(
         self: &Arc<Self>,
         state: &mut State,
@@ -229,8 +287,7 @@ impl Sources {
         namespaces: &[Option<String>],
     ) {
         // No reconcile may start while the set of watches is half changed.
-        self.queue
-            .update(|queue, now| queue.set_gate(Gate::closed(), now));
+        self.queue.update(|queue, _| queue.hold(&Hold::All));
 
         // The old watches are left before the new ones are joined. Two watches that overlapped
         // could otherwise report the states of one object to the queue out of order.
@@ -242,9 +299,11 @@ impl Sources {
         for binding in &retired {
             binding.running.watch.leave(&*binding.feed);
             binding.running.watch.reindex(&binding.indexes, &[]);
+            binding.feed.update_hold(self, None);
         }
         self.remove_primaries_outside(namespaces);
-        self.bind_watches(state, wanted, routes);
+        let replaces_primaries = retired.iter().any(Binding::serves_primaries);
+        self.bind_watches(state, wanted, routes, replaces_primaries);
 
         // A secondary that was deleted while its watch was being replaced is in no list, so nothing
         // else would trigger a cluster-scoped primary. When the namespaces change, the watches of
@@ -253,6 +312,8 @@ impl Sources {
             self.queue
                 .update(|queue, now| queue.trigger_all(&Trigger::Relisted, now));
         }
+        self.queue
+            .update(|queue, now| queue.release(&Hold::All, now));
     }
 
     /// Tells the queue that the primaries outside `namespaces` are no longer watched.
@@ -280,6 +341,7 @@ impl Sources {
         state: &mut State,
         wanted: RoutesByScope,
         all_routes: Vec<Arc<Route>>,
+        replaces_primaries: bool,
     ) {
         let mut view = View::new(all_routes);
         let mut to_join = Vec::new();
@@ -290,7 +352,7 @@ impl Sources {
             let binding = state
                 .bindings
                 .entry(scope)
-                .or_insert_with_key(|scope| self.new_binding(scope));
+                .or_insert_with_key(|scope| self.new_binding(scope, replaces_primaries));
             let watch = &binding.running.watch;
             let holds_primaries = routes.iter().any(|route| route.is_primary());
 
@@ -314,14 +376,19 @@ impl Sources {
         for (watch, feed) in to_join {
             watch.join(feed);
         }
+        for Binding { running, feed, .. } in state.bindings.values() {
+            feed.update_hold(self, Some(&running.watch));
+        }
     }
 
     /// Acquires the watch for `scope`. The binding's feed has no routes, and has not joined yet.
-    fn new_binding(self: &Arc<Self>, scope: &Scope) -> Binding {
+    fn new_binding(self: &Arc<Self>, scope: &Scope, replaces_primaries: bool) -> Binding {
         let feed = Arc::new(Feed {
             sources: Arc::downgrade(self),
             scope: scope.clone(),
             routes: RwLock::default(),
+            replaces_primaries,
+            hold: Mutex::default(),
         });
         Binding {
             running: self.registry.acquire(scope),
@@ -330,45 +397,8 @@ impl Sources {
         }
     }
 
-    /// Works out which primaries must wait because a cache is not up to date.
-    ///
-    /// A primary waits for the caches of its own namespace, and for the caches that all primaries
-    /// share. A source that a reconcile has added to the running controller delays no primary.
-    /// Instead, each read of that source waits until its cache is up to date.
-    fn gate(&self, state: &State) -> Gate {
-        let mut gate = Gate::default();
-        for (scope, binding) in &state.bindings {
-            let status = binding.running.watch.status();
-            if status.is_up_to_date() {
-                continue;
-            }
-            for route in binding.feed.routes.read().iter() {
-                if self.is_added(route) {
-                    continue;
-                }
-                // A watch serves every primary, unless it is one of those that are started for each
-                // of the controller's namespaces.
-                let (Some(namespace), None) = (&scope.namespace, &route.namespaces) else {
-                    gate.closed = true;
-                    continue;
-                };
-                if self.primary.is_namespaced() {
-                    gate.closed_in.insert(namespace.clone());
-                    continue;
-                }
-                // A cluster-scoped primary uses the caches of all the controller's namespaces. One
-                // namespace whose watch is refused, for example with 403, must not block it.
-                let is_refused = status.failure.is_some() && !status.disconnected;
-                if !is_refused {
-                    gate.closed = true;
-                }
-            }
-        }
-        gate
-    }
-
     /// Returns `true` if a reconcile added `route` while the controller was running.
-    fn is_added(&self, route: &Arc<Route>) -> bool {
+    pub(super) fn is_added(&self, route: &Arc<Route>) -> bool {
         !matches!(route.link, Link::Namespaces)
             && !self.fixed.iter().any(|fixed| Arc::ptr_eq(fixed, route))
     }
@@ -390,6 +420,11 @@ impl Binding {
         let own = self.feed.routes.read();
         let wanted = routes.iter().map(Arc::as_ptr);
         own.iter().map(Arc::as_ptr).eq(wanted)
+    }
+
+    fn serves_primaries(&self) -> bool {
+        let routes = self.feed.routes.read();
+        routes.iter().any(|route| route.is_primary())
     }
 
     fn serves_secondaries(&self) -> bool {

@@ -73,7 +73,7 @@ impl Sandbox {
         let round = || async {
             let start = self.traffic().requests().len();
             // Only a fresh list proves that no watch event is still on its way to the operator.
-            run.registry.catch_up();
+            run.registry.catch_up_with(tokio::time::Instant::now());
             let idle = eventually("the operator to come to rest", || async { check_idle(run) });
             if let Err(error) = idle.await {
                 return Ok(Err(error));

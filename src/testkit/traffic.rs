@@ -194,7 +194,9 @@ impl Traffic {
         inner: Client,
         request: Request<Body>,
     ) -> Result<Response<ResponseBody>> {
-        let (parts, body) = request.into_parts();
+        let (mut parts, body) = request.into_parts();
+        // Leader election would use the answer to build a spare client, which no rule could reach.
+        parts.extensions.remove::<crate::api::ConfigRequest>();
         let body = body.collect_bytes().await?;
         let exchange = Exchange::new(&parts, &body);
         let index = self.record_request(&exchange);

@@ -22,21 +22,15 @@ use std::{
     convert::Infallible,
     mem,
     panic::AssertUnwindSafe,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 
-use super::{Watch, backoff::Backoff};
-use crate::{
-    error::{Error, ErrorKind},
-    object::Cluster,
-};
+use super::{Watch, backoff::Backoff, registry::Shared};
+use crate::error::{Error, ErrorKind};
 
 /// A time too short for a server to go down, have etcd restored and come back. A watch that was
 /// interrupted for less than this can resume without a list.
@@ -63,12 +57,12 @@ enum Step {
 impl Watch {
     /// Lists and watches until the task is aborted. After a panic, or when the cache is asked to
     /// catch up, the loop starts over with a list.
-    pub(super) async fn reflect(self, cluster: Cluster, logs_failures: Arc<AtomicBool>) {
-        let cluster = self.scope().kind.cluster().unwrap_or(&cluster);
+    pub(super) async fn reflect(self, shared: Shared) {
+        shared.lists_begun.cancelled().await;
         let mut status = self.0.status.subscribe();
         loop {
             let catch_ups = status.borrow().catch_ups_requested;
-            let new_reflector = || Reflector::new(&self, cluster, &logs_failures, catch_ups);
+            let new_reflector = || Reflector::new(&self, &shared, catch_ups);
             let run_until_panic = async {
                 let Err(payload) = AssertUnwindSafe(new_reflector().run()).catch_unwind().await;
                 let cause = Error::from_panic(&*payload);
@@ -92,9 +86,7 @@ impl Watch {
 /// The state of one watch's list-and-watch loop. A new value always begins with a list.
 struct Reflector<'a> {
     watch: &'a Watch,
-    cluster: &'a Cluster,
-    /// This is `false` during the operator's start-up, which reports failures itself.
-    logs_failures: &'a AtomicBool,
+    shared: &'a Shared,
     /// How many requests to catch up had been made when this loop began. Each of its lists
     /// satisfies them all.
     catch_ups: u64,
@@ -109,16 +101,10 @@ struct Reflector<'a> {
 }
 
 impl<'a> Reflector<'a> {
-    fn new(
-        watch: &'a Watch,
-        cluster: &'a Cluster,
-        logs_failures: &'a AtomicBool,
-        catch_ups: u64,
-    ) -> Self {
+    fn new(watch: &'a Watch, shared: &'a Shared, catch_ups: u64) -> Self {
         Self {
             watch,
-            cluster,
-            logs_failures,
+            shared,
             catch_ups,
             backoff: Backoff::default(),
             empty_watches: 0,
@@ -141,7 +127,16 @@ impl<'a> Reflector<'a> {
     async fn list(&mut self) -> Step {
         let watch = self.watch;
         let paged = mem::replace(&mut self.paged, true);
-        let installed = match watch.list(self.cluster, paged).await {
+        let turn = self.shared.list_turns.acquire().await;
+        watch.0.status.send_if_modified(|status| {
+            status.first_listed_at.get_or_insert_with(Instant::now);
+            // Nobody waits for this field.
+            false
+        });
+        // Boxing the list keeps the task of a watch at rest small.
+        let listed = Box::pin(watch.list(&self.shared.cluster, paged)).await;
+        drop(turn);
+        let installed = match listed {
             Ok(installed) => installed,
             Err(error) => {
                 self.paged = error.code() != Some(410);
@@ -181,7 +176,10 @@ impl<'a> Reflector<'a> {
     async fn watch(&mut self) -> Step {
         let start_version = self.watch.position();
         let mut opened_at = None;
-        let result = self.watch.follow(self.cluster, &mut opened_at).await;
+        let result = self
+            .watch
+            .follow(&self.shared.cluster, &mut opened_at)
+            .await;
 
         // A server that cannot encode the next event closes the watch at once, with no error. Every
         // watch from the same resourceVersion ends that way, so only a list gets past the event.
@@ -238,7 +236,7 @@ impl<'a> Reflector<'a> {
     /// Reports a failure in the log and the status, backs off, and returns the next step.
     /// `can_resume` says whether the error allows watching again without a list.
     async fn back_off(&mut self, error: Error, can_resume: bool) -> Step {
-        if self.logs_failures.load(Ordering::Relaxed) {
+        if self.shared.logs_failures.load(Ordering::Relaxed) {
             tracing::warn!(%error, "the watch is down, and changes are not seen until it is back");
         }
         let wait = self.backoff.next(Some(&error));

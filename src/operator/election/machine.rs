@@ -29,6 +29,8 @@ pub(super) struct Record {
 #[derive(Default)]
 pub(super) struct Observer {
     latest: Option<Observation>,
+    /// When the Lease was first read, whether or not it existed.
+    first_read: Option<Instant>,
 }
 
 /// One state of a Lease, and the time at which this replica first saw that state.
@@ -50,6 +52,7 @@ impl Observer {
     /// `None` means that the Lease does not exist, and is ignored. The holder of a deleted Lease
     /// may still be leading, so the Lease counts as held until it would have expired.
     pub(super) fn observe(&mut self, lease: Option<&Record>, now: Instant) {
+        self.first_read.get_or_insert(now);
         let Some(lease) = lease else {
             return;
         };
@@ -74,6 +77,16 @@ impl Observer {
             identity: &lease.holder,
             expiry,
         })
+    }
+
+    /// Returns the time since which the Lease is known to have been free, or `now` if it is held.
+    pub(super) fn free_since(&self, now: Instant) -> Instant {
+        let since = match &self.latest {
+            None => self.first_read.unwrap_or(now),
+            Some(seen) if seen.lease.holder.is_empty() => seen.first_seen,
+            Some(seen) => after(seen.first_seen, seen.lease.duration),
+        };
+        since.min(now)
     }
 }
 
@@ -127,14 +140,25 @@ impl Machine {
     /// If the previous term expired before the answer came, a new term starts. Another replica may
     /// have led in between, so the reconciles of the old term must not resume.
     pub(super) fn record_write(&mut self, lease: &Record, sent: Instant, now: Instant) {
-        self.observer.observe(Some(lease), now);
-        if self.term(now).is_none() {
-            self.terms_started += 1;
-        }
-        self.term = Some(Term {
-            number: self.terms_started,
-            until: after(sent, self.renew_deadline),
+        let until = after(sent, self.renew_deadline);
+        self.term = Some(match self.term(now) {
+            Some(term) => Term { until, ..term },
+            None => {
+                self.terms_started += 1;
+                Term {
+                    number: self.terms_started,
+                    until,
+                    // The write replaced the very state that was last observed.
+                    vacant_since: self.observer.free_since(now),
+                }
+            }
         });
+        self.observer.observe(Some(lease), now);
+    }
+
+    /// Ends this replica's term at once.
+    pub(super) fn resign(&mut self) {
+        self.term = None;
     }
 }
 

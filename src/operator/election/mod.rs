@@ -1,36 +1,36 @@
 //! Elects a leader by reading and writing a Lease.
 //!
-//! This file makes the requests. The rules that say when a replica may take the Lease, and for how
-//! long it then leads, are in `machine.rs`.
+//! This file has the loop of attempts. The rules that say when a replica may take the Lease, and for
+//! how long it then leads, are in `machine.rs`.
 
+mod client;
 mod machine;
+mod requests;
 mod rivals;
+mod sight;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use http::Method;
-use k8s_openapi::{
-    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
-};
-use serde_json::json;
+use k8s_openapi::api::coordination::v1::Lease;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout},
 };
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
 
-use super::Settings;
+use super::{Settings, side_thread::SideThread};
 use crate::{
-    api::{Access, Call},
+    api::ConfigRequest,
     cache::Scope,
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind, Snapshot, is_dns_label, is_dns_subdomain},
-    pass::LeaseStatus,
+    pass::{LeaseStatus, Term},
 };
-use machine::{Machine, Record};
+use machine::Machine;
+use requests::record_of;
 use rivals::Rivals;
-
-/// The least time that releasing the Lease is given, however short the retry period is.
-const MIN_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) use sight::Sight;
 
 /// This replica's part in leader election.
 pub(super) struct Election {
@@ -39,6 +39,8 @@ pub(super) struct Election {
     /// Tells the rest of the operator whether this replica leads, after each attempt on the Lease.
     pub(super) lease_status: watch::Sender<LeaseStatus>,
     cluster: Cluster,
+    /// Receives the configuration of the program's client, if lapstrake built that client.
+    config: ConfigRequest,
     /// The kind `Lease`.
     kind: Kind,
     settings: Settings,
@@ -52,7 +54,7 @@ impl Election {
     /// Prepares the election for the operator called `operator`, without making a request. Fails
     /// with [`ErrorKind::Config`] if the name or namespace of the Lease is invalid.
     pub(super) fn new(
-        cluster: Cluster,
+        cluster: &Cluster,
         operator: &str,
         settings: &Settings,
     ) -> Result<Self, Error> {
@@ -78,10 +80,13 @@ impl Election {
         // from mistaking the old process's Lease for its own.
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| operator.into());
         let identity = format!("{host}_{:016x}", fastrand::u64(..));
+        let config = ConfigRequest::default();
+        let client = client::asking_for_config(cluster.client().clone(), config.clone());
         Ok(Self {
             key,
             lease_status: watch::Sender::default(),
-            cluster,
+            cluster: cluster.for_election(client),
+            config,
             kind: Kind::of::<Lease>(),
             settings: settings.clone(),
             machine: Machine::new(identity, settings.renew_deadline),
@@ -90,62 +95,66 @@ impl Election {
         })
     }
 
-    /// Asks the API server whether the client has the RBAC permissions that the election needs.
+    /// Reads the Lease and its rivals before the watches list, without trying to take the Lease.
     ///
-    /// Fails with [`ErrorKind::Forbidden`] if a permission is missing. Any other error means that
-    /// the server could not answer the question.
-    pub(super) async fn check_permissions(&self) -> Result<(), Error> {
-        let mut verbs = vec!["get", "create", "update"];
-        if self.settings.shard.is_some() {
-            verbs.push("list");
+    /// If they stay free until this replica takes the Lease, no cache has to list a second time. A
+    /// failure here costs only those lists, and the election reports it if it lasts.
+    pub(super) async fn look_ahead(&mut self) {
+        if self.read_lease().await.is_ok() {
+            _ = self.find_held_rival().await;
         }
-        let mut missing = Vec::new();
-        for verb in verbs {
-            // A Role may limit `get` and `update` to the name of our Lease. The requests for the
-            // other verbs go to the collection, and so carry no name.
-            let name = match verb {
-                "get" | "update" => Some(self.key.name()),
-                _ => None,
-            };
-            let access = Access {
-                verb,
-                group: self.kind.group(),
-                resource: "leases",
-                namespace: self.key.namespace(),
-                name,
-            };
-            if !access.is_allowed(&self.cluster).await? {
-                missing.push(verb);
+    }
+
+    /// Takes part in the election until `stop` is cancelled, and then releases the Lease.
+    ///
+    /// The election runs on the `side` thread if the program's client has revealed its
+    /// configuration. Any other client works only while the program's runtime does, so the election
+    /// then stays there, in a task of its own.
+    pub(super) fn spawn(
+        mut self,
+        side: &SideThread,
+        sight: Sight,
+        stop: CancellationToken,
+    ) -> AbortOnDropHandle<()> {
+        let config = self.config.0.get().cloned();
+        let has_spare = config.is_some();
+        let run = async move {
+            if let Some(config) = config {
+                let program = self.cluster.client().clone();
+                let client = client::with_spare(program, config, sight.watchdog.clone());
+                self.cluster = self.cluster.for_election(client);
             }
+            stop.run_until_cancelled(self.run(sight)).await;
+            self.release().await;
+        };
+        if has_spare {
+            side.spawn(run)
+        } else {
+            AbortOnDropHandle::new(tokio::spawn(run.in_current_span()))
         }
-        if missing.is_empty() {
-            return Ok(());
-        }
-        Err(Error::cannot(
-            ErrorKind::Forbidden,
-            "elect a leader on Lease",
-            &self.key,
-            format!("there is no right to {}", missing.join(", ")),
-        )
-        .remedy("grant that on leases.coordination.k8s.io, in a Role in that namespace"))
     }
 
     /// Tries to acquire or renew the Lease once in each retry period, for ever, and publishes the
     /// result of each attempt in `lease_status`.
-    pub(super) async fn run(&mut self) -> Infallible {
+    async fn run(&mut self, mut sight: Sight) -> Infallible {
         loop {
             let began = Instant::now();
-            let failure = match self.try_acquire_or_renew().await {
+            let attempt = match self.reason_to_abstain(&mut sight) {
+                Some(reason) => self.abstain(reason).await,
+                None => self.try_acquire_or_renew().await,
+            };
+            let failure = match attempt {
                 Ok(()) => None,
                 Err(error) if is_lost_race(&error) => None,
                 Err(error) => {
+                    let error = sight.explain(error);
                     tracing::warn!(%error, "leader election is failing");
                     Some(Arc::new(error))
                 }
             };
             let now = Instant::now();
             self.lease_status.send_replace(LeaseStatus {
-                term: self.machine.term(now),
+                term: self.term(now),
                 failure,
             });
 
@@ -160,13 +169,54 @@ impl Election {
         }
     }
 
-    /// Reads the Lease, and writes this replica as its holder if the rules allow that. Returns `Ok`
-    /// also when another replica holds the Lease.
-    async fn try_acquire_or_renew(&mut self) -> Result<(), Error> {
+    /// Returns this replica's term, in which rivals count as earlier leaders.
+    fn term(&self, now: Instant) -> Option<Term> {
+        let mut term = self.machine.term(now)?;
+        if let Some(since) = self.rivals.free_since(now) {
+            term.vacant_since = term.vacant_since.max(since);
+        }
+        Some(term)
+    }
+
+    /// Returns why this replica should leave the Lease to another, if it should.
+    ///
+    /// A replica that cannot see does not take the Lease. A leader keeps it for one renew deadline,
+    /// so that a short outage causes no failover.
+    fn reason_to_abstain(&self, sight: &mut Sight) -> Option<String> {
+        let (reason, lasted) = sight.blindness()?;
+        let is_leading = self.machine.term(Instant::now()).is_some();
+        (!is_leading || lasted >= self.settings.renew_deadline).then_some(reason)
+    }
+
+    /// Ends this replica's term, if it has one, and only reads the Lease.
+    ///
+    /// The Lease is left to expire instead of being released, because writes that this replica has
+    /// already sent may still be on their way.
+    async fn abstain(&mut self, reason: String) -> Result<(), Error> {
+        if self.machine.term(Instant::now()).is_some() {
+            tracing::warn!(lease = %self.key, "giving up the Lease, because {reason}");
+            self.machine.resign();
+            self.lease_status.send_modify(|status| status.term = None);
+        }
+        self.log_status(format!("not competing for the Lease, because {reason}"));
+        self.read_lease().await?;
+        Ok(())
+    }
+
+    /// Reads the Lease. Returns it, and whether the rules let this replica write itself as holder.
+    async fn read_lease(&mut self) -> Result<(Option<Snapshot>, bool), Error> {
         let get = self.cluster.get(&self.kind, &self.key);
         let lease = self.with_timeout(get).await?;
         let record = lease.as_ref().map(record_of).transpose()?;
-        if !self.machine.may_write(record.as_ref(), Instant::now()) {
+        let may_write = self.machine.may_write(record.as_ref(), Instant::now());
+        Ok((lease, may_write))
+    }
+
+    /// Reads the Lease, and writes this replica as its holder if the rules allow that. Returns `Ok`
+    /// also when another replica holds the Lease.
+    async fn try_acquire_or_renew(&mut self) -> Result<(), Error> {
+        let (lease, may_write) = self.read_lease().await?;
+        if !may_write {
             let holder = self.machine.observer.holder(Instant::now());
             let holder = holder.map_or("", |holder| holder.identity);
             self.log_status(format!("standing by: {holder} leads"));
@@ -235,81 +285,6 @@ impl Election {
         Ok(self.rivals.first_held(now).map(String::from))
     }
 
-    /// Gives up the Lease, so that a standby can take over without waiting for it to expire. Call
-    /// this only when no reconcile is running. A failure is logged and otherwise ignored.
-    pub(super) async fn release(&mut self) {
-        self.lease_status.send_replace(LeaseStatus::default());
-        let limit = self.settings.retry_period.max(MIN_RELEASE_TIMEOUT);
-        let result = timeout(limit, self.clear_holder()).await;
-        if !matches!(result, Ok(Ok(()))) {
-            tracing::warn!(
-                lease = %self.key,
-                "cannot release the Lease; if it is ours, a standby must wait for it to run out"
-            );
-        }
-    }
-
-    /// Empties the `holderIdentity` of the Lease, if it names this replica.
-    async fn clear_holder(&self) -> Result<(), Error> {
-        loop {
-            let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else {
-                return Ok(());
-            };
-            if record_of(&lease)?.holder != self.machine.identity {
-                return Ok(());
-            }
-            match self.write(Some(&lease), "", Duration::from_secs(1)).await {
-                Ok(_) => return Ok(()),
-                // Shutdown can cancel a renewal that has already been sent. If that renewal reaches
-                // the server between our read and our write, we conflict with it and read again.
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    /// Updates the Lease `old` to be held by `holder` for `duration`, or creates the Lease if `old`
-    /// is `None`. An empty `holder` releases the Lease.
-    ///
-    /// An update carries the resourceVersion of `old`, and so fails if anyone has written the Lease
-    /// since. It also carries the uid, which keeps the PUT from re-creating a deleted Lease.
-    async fn write(
-        &self,
-        old: Option<&Snapshot>,
-        holder: &str,
-        duration: Duration,
-    ) -> Result<Snapshot, Error> {
-        let mut lease = match old {
-            Some(old) => old.decode::<Lease>()?,
-            None => Lease::default(),
-        };
-        lease.metadata.name = Some(self.key.name().into());
-        let spec = lease.spec.get_or_insert_default();
-        let now = MicroTime(Timestamp::now());
-        if spec.holder_identity.as_deref() != Some(holder) {
-            // As in client-go, neither creating nor releasing the Lease counts as a transition.
-            let mut transitions = spec.lease_transitions.unwrap_or(0);
-            if old.is_some() && !holder.is_empty() {
-                transitions = transitions.saturating_add(1);
-            }
-            spec.lease_transitions = Some(transitions);
-            spec.holder_identity = Some(holder.into());
-            spec.acquire_time = Some(now.clone());
-        }
-        spec.renew_time = Some(now);
-        spec.lease_duration_seconds = Some(duration.as_secs().try_into().unwrap_or(i32::MAX));
-
-        let (operation, method) = match old {
-            Some(_) => ("update", Method::PUT),
-            None => ("create", Method::POST),
-        };
-        let body = json!(lease).to_string().into_bytes();
-        let call = Call::object(operation, &self.kind, &self.key);
-        let mut call = call.sending(method, "application/json", body);
-        let reply = self.cluster.send(&mut call).await?;
-        Snapshot::parse(&self.kind, &reply.text).map_err(|error| call.unreachable(error))
-    }
-
     /// Logs `status`, unless it is the status that was logged last.
     fn log_status(&mut self, status: String) {
         if self.last_logged != status {
@@ -323,16 +298,4 @@ impl Election {
 /// is normal in an election, and does not count as a failure.
 fn is_lost_race(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Conflict | ErrorKind::AlreadyExists)
-}
-
-/// Extracts the fields of a Lease that the election depends on. A missing or negative
-/// `leaseDurationSeconds` counts as zero, so such a Lease is free to take.
-fn record_of(lease: &Snapshot) -> Result<Record, Error> {
-    let spec = lease.decode::<Lease>()?.spec.unwrap_or_default();
-    let seconds = spec.lease_duration_seconds.unwrap_or(0);
-    Ok(Record {
-        version: lease.version().clone(),
-        holder: spec.holder_identity.unwrap_or_default(),
-        duration: Duration::from_secs(seconds.try_into().unwrap_or(0)),
-    })
 }

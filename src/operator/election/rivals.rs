@@ -57,6 +57,12 @@ impl Rivals {
             .min()
     }
 
+    /// Returns the time since which every rival Lease is known to have been free, if there is one.
+    pub(super) fn free_since(&self, now: Instant) -> Option<Instant> {
+        let observers = self.observers.values();
+        observers.map(|observer| observer.free_since(now)).max()
+    }
+
     /// Returns `true` if `name` is one of this operator's Leases, for another number of shards.
     fn is_rival(&self, name: &str) -> bool {
         let Some(suffix) = name.strip_prefix(&self.base_name) else {

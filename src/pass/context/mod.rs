@@ -220,6 +220,11 @@ impl Context {
         self.pass.decisions.lock().retry = delay.map_or(RetryDecision::Never, RetryDecision::After);
     }
 
+    /// Like [`retry_after`](Self::retry_after), but a pending retry is not kept.
+    pub(crate) fn replace_retry(&self, delay: Option<Duration>) {
+        self.pass.decisions.lock().retry = RetryDecision::Instead(delay);
+    }
+
     /// Records that a layer has logged this reconcile's error.
     ///
     /// The runtime logs the error of any failed reconcile that is not marked, so that no failure is

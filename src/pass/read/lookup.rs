@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use smol_str::ToSmolStr;
 
+use tokio::task::coop::consume_budget;
+
 use super::{
     Read,
     coverage::{
@@ -74,6 +76,8 @@ impl Lookup {
 
     /// Returns the object called `name`. The namespace defaults to the primary's.
     pub(super) async fn get(self, name: String) -> Result<Option<Snapshot>, Error> {
+        // A read from a cache does no I/O, and thousands of those must not hold the thread.
+        consume_budget().await;
         let kind = &self.kind()?;
         let namespace = self.cx.namespace_for(kind, self.namespace.as_deref())?;
         let query = Query::Name(name.as_str().into());
@@ -109,6 +113,7 @@ impl Lookup {
 
     /// Returns the objects that `selection` describes, sorted by key.
     pub(super) async fn list(mut self, selection: Selection) -> Result<Vec<Snapshot>, Error> {
+        consume_budget().await;
         let view = self.cx.pass.controller.sources.view();
         if let Selection::RelatedBy(name) = &selection {
             let route = route_named(&view.routes, name)?;

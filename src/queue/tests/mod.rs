@@ -1,5 +1,6 @@
 //! Tests of the queue by example, and the helpers that they share with the property test.
 
+mod fairness;
 mod model;
 
 use serde_json::json;
@@ -217,28 +218,36 @@ fn debounce_waits_for_quiet_but_not_for_ever() {
 }
 
 #[test]
-fn fresh_changes_go_first_and_the_backlog_still_drains() {
+fn a_replacing_decision_moves_or_cancels_a_pending_retry() {
+    let mut bench = Bench::with_one(CONFIG);
+    bench.reconcile(Err(RetryDecision::Instead(Some(SECOND))));
+    bench.trigger(change(2));
+    bench.reconcile(Err(RetryDecision::Instead(Some(10 * SECOND))));
+    assert_eq!(bench.next_wake(), 10 * SECOND);
+    bench.trigger(change(3));
+    bench.reconcile(Err(RetryDecision::Instead(None)));
+    assert!(bench.next_wake() >= HOUR * 9 / 10);
+}
+
+#[test]
+fn a_namespace_waits_until_its_last_hold_is_released() {
     let mut bench = Bench::new(CONFIG);
-    for n in 0..100 {
-        bench.put(&format!("old-{n}"), &format!("{n}"), 1, Lane::Backlog);
+    let hold = Hold::Namespace("a".into());
+    for namespace in ["a", "a-b"] {
+        let json = json!({"metadata": {"namespace": namespace, "name": "x", "uid": namespace}});
+        let object = Snapshot::parse(&Kind::new("v1", "Foo", "foos"), &json.to_string()).unwrap();
+        bench.queue.observe(&object, bench.now);
+        bench
+            .queue
+            .trigger(object.key(), change(1), Lane::Fresh, bench.now);
+        bench.queue.hold(&hold);
     }
-    bench.put("old-99", "99", 2, Lane::Fresh);
-    bench.put("busy", "busy", 1, Lane::Fresh);
-    let mut order = Vec::new();
-    for _ in 0..400 {
-        let started = bench.start().unwrap();
-        let name = started.object.key().name().to_owned();
-        let action = if name == "busy" {
-            Action::Requeue(Duration::ZERO)
-        } else {
-            Action::Done
-        };
-        bench.finish(started, Ok(action));
-        order.push(name);
-    }
-    assert_eq!(order[0], "old-99");
-    assert_eq!(
-        order.iter().filter(|name| name.starts_with("old")).count(),
-        100
-    );
+    // The primary in `a` was due before the hold, and is set aside when its turn comes.
+    assert!(bench.start().is_none());
+    assert_eq!(bench.start().unwrap().object.uid(), "a-b");
+    bench.queue.release(&hold, bench.now);
+    assert!(!bench.queue.can_start());
+    bench.queue.release(&hold, bench.now);
+    assert_eq!(bench.start().unwrap().object.uid(), "a");
+    assert!(bench.queue.held.is_empty());
 }

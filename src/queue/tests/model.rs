@@ -14,7 +14,7 @@ use proptest::{
 use super::{Bench, CONFIG, change, object};
 use crate::{
     object::Key,
-    queue::{Action, Departure, Lane, Phase, QueueConfig, RetryDecision, Started},
+    queue::{Action, Departure, Hold, Lane, Phase, QueueConfig, RetryDecision, Started},
     util::Slots,
 };
 
@@ -33,6 +33,8 @@ enum Step {
     Start,
     /// Ends one of the running reconciles, which the number picks, with this result.
     Finish(usize, Result<Action, RetryDecision>),
+    /// Puts a hold on the queue, or releases the one that is on it.
+    ToggleHold,
     /// Moves the clock forward by this many seconds.
     Wait(u64),
 }
@@ -47,14 +49,16 @@ fn any_step() -> impl Strategy<Value = Step> {
         delay().prop_map(|delay| Err(RetryDecision::After(delay))),
         Just(Err(RetryDecision::Undecided)),
         Just(Err(RetryDecision::Never)),
+        prop::option::of(delay()).prop_map(|delay| Err(RetryDecision::Instead(delay))),
     ];
-    let lane = prop_oneof![Just(Lane::Fresh), Just(Lane::Backlog)];
+    let lane = prop::sample::select(&[Lane::Fresh, Lane::FanOut, Lane::Backlog][..]);
     prop_oneof![
         2 => (0..NAMES).prop_map(Step::Create),
         1 => (0..NAMES).prop_map(Step::Delete),
         4 => (0..NAMES, lane).prop_map(|(name, lane)| Step::Trigger(name, lane)),
         5 => Just(Step::Start),
         4 => (0..4usize, result).prop_map(|(which, result)| Step::Finish(which, result)),
+        1 => Just(Step::ToggleHold),
         2 => (0..3u64).prop_map(Step::Wait),
     ]
 }
@@ -72,6 +76,7 @@ struct Model {
     /// The deleted uids that have yet to get their last reconcile.
     owed_last_reconciles: HashSet<String>,
     running: Vec<Started>,
+    is_held: bool,
     /// The per-object state of every reconcile so far, which must all be dropped in the end.
     states: Vec<Weak<Slots>>,
     /// The number of steps so far, from which unique uids and resourceVersions are made.
@@ -91,6 +96,14 @@ impl Model {
             Step::Trigger(name, lane) => self.trigger(bench, &name.to_string(), lane),
             Step::Start => self.start(bench),
             Step::Finish(which, result) => self.finish(bench, which, result),
+            Step::ToggleHold => {
+                self.is_held = !self.is_held;
+                if self.is_held {
+                    bench.queue.hold(&Hold::All);
+                } else {
+                    bench.queue.release(&Hold::All, bench.now);
+                }
+            }
             Step::Wait(seconds) => bench.now += Duration::from_secs(seconds),
         }
     }
@@ -129,7 +142,7 @@ impl Model {
         let overlaps = self.running.iter().any(|other| other.object.key() == key);
         assert!(!overlaps, "two reconciles of one key at once");
         assert!(self.running.len() < CONFIG.concurrency);
-        assert!(!started.triggers.is_empty());
+        assert!(!started.triggers.is_empty() && !self.is_held);
 
         let exists = self.uids.get(key.name()).is_some_and(|live| live == uid);
         let expected_phase = if exists { Phase::Live } else { Phase::Gone };
@@ -155,11 +168,10 @@ impl Model {
         if !is_deferred && let Some(owed) = self.owed_triggers.get_mut(uid) {
             owed.retain(|version| !started.triggers.contains(&change(*version)));
             match result {
-                Ok(Action::Done) | Err(RetryDecision::Never) => {
+                Ok(Action::Done) | Err(RetryDecision::Never | RetryDecision::Instead(None)) => {
                     self.owed_timers.remove(uid);
                 }
-                Ok(Action::Requeue(_))
-                | Err(RetryDecision::After(_) | RetryDecision::Undecided) => {
+                Ok(Action::Requeue(_)) | Err(_) => {
                     self.owed_timers.insert(uid.to_owned());
                 }
                 Ok(Action::Skipped | Action::Deferred(_)) => {}
@@ -184,6 +196,9 @@ impl Model {
     ///
     /// The clock stays well short of the resync period, because a resync would hide a lost trigger.
     fn drain(&mut self, bench: &mut Bench) {
+        if self.is_held {
+            self.step(bench, Step::ToggleHold);
+        }
         for _ in 0..80 {
             self.step(bench, Step::Finish(0, Ok(Action::Done)));
             self.step(bench, Step::Wait(10));

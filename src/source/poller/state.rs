@@ -174,9 +174,10 @@ impl PollState {
         let mut changed = Vec::new();
         self.cache
             .send_modify(|cache| changed = cache.store(&self.poll, &info, values));
+        let lane = Lane::for_change_to(changed.len());
         queue.update(|queue, now| {
             for key in &changed {
-                queue.trigger(key, Trigger::External, Lane::Fresh, now);
+                queue.trigger(key, Trigger::External, lane, now);
             }
         });
         Ok(())

@@ -1,0 +1,83 @@
+//! A leader whose watches have lost their server, while its Lease requests still get through.
+
+use lapstrake::testkit::{Exchange, Traffic};
+
+use crate::support::*;
+
+const SHORT: &str = "--leader-elect --lease-duration 4s --renew-deadline 3s --retry-period 100ms";
+const LONG: &str = "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms";
+
+fn start(world: &'static World, line: &str) -> (Running, Traffic) {
+    let traffic = Traffic::default();
+    let controller = Controller::<Foo>::new("operator", traffic.wrap(world.admin()))
+        .owns::<ConfigMap>()
+        .namespaces([world.namespace()]);
+    let running = launch(world.build(controller, filtered(), mirror), line);
+    (running, traffic)
+}
+
+fn is_foos(request: &Exchange) -> bool {
+    request.resource == "foos"
+}
+
+async fn until_more_rounds(traffic: &Traffic, count: usize) {
+    let rounds = || {
+        let requests = traffic.requests().into_iter();
+        requests
+            .filter(|request| request.is("get", "leases"))
+            .count()
+    };
+    let before = rounds();
+    until("rounds of the election", || rounds() > before + count).await;
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_see_gives_up_its_lease_and_a_standby_serves_the_edit() {
+    let world = World::new().await;
+    let (first, traffic) = start(world, SHORT);
+    until("a leader", || first.leads()).await;
+    let (second, _) = start(world, SHORT);
+    second.until_health("standing by").await;
+
+    let sick = traffic.fail(504, is_foos);
+    traffic.expire_watches(is_foos).await.unwrap();
+    first.until_health("out of contact").await;
+    world.create("a").await;
+    world.served("a").await;
+    assert!(second.leads() && !first.leads());
+
+    // It does not take a free Lease either, until it sees again.
+    second.stop().await;
+    until_more_rounds(&traffic, 5).await;
+    assert!(!first.leads());
+    sick.release();
+    world.edit("a", "edited").await;
+    world.served("a").await;
+}
+
+#[tokio::test]
+async fn a_leader_keeps_its_lease_through_a_short_outage() {
+    let world = World::new().await;
+    let (leader, traffic) = start(world, LONG);
+    until("a leader", || leader.leads()).await;
+    let _sick = traffic.fail(504, is_foos);
+    traffic.expire_watches(is_foos).await.unwrap();
+    leader.until_health("out of contact").await;
+    until_more_rounds(&traffic, 5).await;
+    assert!(leader.leads());
+}
+
+#[tokio::test]
+async fn a_leader_keeps_its_lease_if_another_replica_would_do_no_better() {
+    let world = World::new().await;
+    let (leader, traffic) = start(world, SHORT);
+    until("a leader", || leader.leads()).await;
+    // The server of one secondary kind is down, and reconciles go on without its events.
+    let is_secondary = |request: &Exchange| request.resource == "configmaps";
+    let _down = traffic.fail(503, is_secondary);
+    traffic.expire_watches(is_secondary).await.unwrap();
+    leader.until_health("out of contact").await;
+    // That is more than the renew deadline.
+    until_more_rounds(&traffic, 40).await;
+    assert_eq!(logged("not competing"), [""; 0]);
+}
