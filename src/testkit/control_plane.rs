@@ -27,6 +27,7 @@ use crate::{
 
 const ETCD: &str = "etcd";
 const API_SERVER: &str = "kube-apiserver";
+const ADDED_API_SERVER: &str = "an added kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 
 /// The name of the copy of etcd's data folder, inside the control plane's temporary folder.
@@ -56,6 +57,7 @@ pub struct ControlPlane {
     /// The latest arguments of each program, with which a stopped program is started again.
     arguments: Mutex<HashMap<&'static str, Vec<String>>>,
     binaries: Binaries,
+    etcd_url: String,
     kubeconfig: PathBuf,
     /// The temporary folder that holds etcd's data, the credentials and the logs.
     folder: TempDir,
@@ -109,25 +111,29 @@ impl ControlPlane {
     /// Makes one attempt to start etcd and kube-apiserver, in a new folder and on new ports.
     async fn launch(binaries: Binaries, flags: &[&str]) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lapstrake-").tempdir()?;
+        let path = folder.path().to_owned();
+        let config = ServerConfig::new(&path)?;
         let plane = Self {
             running: Mutex::default(),
             arguments: Mutex::default(),
             binaries,
+            etcd_url: config.etcd_client_url(),
             kubeconfig: folder.path().join("kubeconfig"),
             folder,
         };
-        let config = ServerConfig::new(plane.folder.path())?;
         config.write_credentials(&plane.kubeconfig)?;
         plane.spawn(ETCD, config.etcd_arguments())?;
-        plane.spawn(API_SERVER, config.api_server_arguments(flags))?;
-        plane.wait_until_ready().await?;
+        plane.spawn(
+            API_SERVER,
+            config.api_server_arguments(&plane.etcd_url, flags),
+        )?;
+        plane.wait_until_ready(plane.client().await?).await?;
         Ok(plane)
     }
 
-    /// Waits until kube-apiserver reports that it is ready and has created the `default` namespace.
-    /// Fails at once if any of the running programs exits.
-    async fn wait_until_ready(&self) -> Result<()> {
-        let client = self.client().await?;
+    /// Waits until the server of `client` reports that it is ready and has created the `default`
+    /// namespace. Fails at once if any of the running programs exits.
+    async fn wait_until_ready(&self, client: Client) -> Result<()> {
         // An outer `Err` means "not ready yet" and is retried. An inner `Err` ends the wait.
         let check = || async {
             if let Some(message) = self.describe_exited_program()? {
@@ -216,7 +222,7 @@ impl ControlPlane {
     pub async fn resume(&self) -> Result<(), Error> {
         self.ensure_running(ETCD)?;
         self.ensure_running(API_SERVER)?;
-        self.wait_until_ready()
+        self.wait_until_ready(self.client().await?)
             .await
             .map_err(failed("start the control plane again"))
     }
@@ -295,6 +301,41 @@ impl ControlPlane {
         ];
         arguments.extend(flags.iter().map(ToString::to_string));
         self.spawn(CONTROLLER_MANAGER, arguments)
+    }
+
+    /// Starts one more kube-apiserver with the same credentials, waits until it is ready, and
+    /// returns an administrator's configuration for it. It runs until the control plane is dropped.
+    ///
+    /// The server stores its data at `etcd_url`. Pass [`etcd_url`](Self::etcd_url), or the URL of a
+    /// relay to it with which the test cuts this server off from etcd.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the server cannot be
+    /// started, exits, or is not ready within four minutes.
+    pub async fn add_api_server(&self, etcd_url: &str) -> Result<Config, Error> {
+        let start = async {
+            let server = ServerConfig::new(self.folder.path())?;
+            // A program's log is named after the program, so each server needs its own folder.
+            let scratch = tempfile::tempdir_in(self.folder.path())?.keep();
+            let path = self.binaries.path(API_SERVER)?;
+            let process =
+                Process::spawn(&path, server.api_server_arguments(etcd_url, &[]), &scratch)?;
+            self.running.lock().push(RunningProgram {
+                name: ADDED_API_SERVER,
+                process,
+            });
+            let mut config = self.config().await?;
+            config.cluster_url = server.api_server_url().parse()?;
+            self.wait_until_ready(client_for(config.clone())?).await?;
+            Result::<_>::Ok(config)
+        };
+        start.await.map_err(failed("add an API server"))
+    }
+
+    /// Returns the URL at which etcd serves its clients, without TLS.
+    pub fn etcd_url(&self) -> &str {
+        &self.etcd_url
     }
 
     /// Returns the path of a kubeconfig file with an administrator's credentials for this control

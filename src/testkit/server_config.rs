@@ -38,6 +38,11 @@ impl<'a> ServerConfig<'a> {
         })
     }
 
+    /// Returns the URL at which the API server listens.
+    pub(super) fn api_server_url(&self) -> String {
+        format!("https://127.0.0.1:{}", self.api_server_port)
+    }
+
     /// Writes a new key pair, a self-signed certificate and a random administrator's token to the
     /// folder. Also writes a kubeconfig that uses the token to the path `kubeconfig`.
     pub(super) fn write_credentials(&self, kubeconfig: &Path) -> Result<()> {
@@ -61,7 +66,7 @@ impl<'a> ServerConfig<'a> {
             "clusters": [{
                 "name": "test",
                 "cluster": {
-                    "server": format!("https://127.0.0.1:{}", self.api_server_port),
+                    "server": self.api_server_url(),
                     "certificate-authority": self.path(CERTIFICATE),
                 },
             }],
@@ -89,11 +94,12 @@ impl<'a> ServerConfig<'a> {
         ]
     }
 
-    /// Returns the arguments for kube-apiserver, with the test's `extra_flags` at the end.
-    pub(super) fn api_server_arguments(&self, extra_flags: &[&str]) -> Vec<String> {
+    /// Returns the arguments for a kube-apiserver that stores its data at `etcd_url`, with the
+    /// test's `extra_flags` at the end.
+    pub(super) fn api_server_arguments(&self, etcd_url: &str, extra_flags: &[&str]) -> Vec<String> {
         let private_key = self.path(PRIVATE_KEY);
         let mut arguments = vec![
-            format!("--etcd-servers={}", self.etcd_client_url()),
+            format!("--etcd-servers={etcd_url}"),
             format!("--secure-port={}", self.api_server_port),
             format!("--tls-cert-file={}", self.path(CERTIFICATE)),
             format!("--tls-private-key-file={private_key}"),
@@ -114,7 +120,7 @@ impl<'a> ServerConfig<'a> {
         arguments
     }
 
-    fn etcd_client_url(&self) -> String {
+    pub(super) fn etcd_client_url(&self) -> String {
         format!("http://127.0.0.1:{}", self.etcd_client_port)
     }
 

@@ -9,7 +9,10 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     task::{self, Poll, ready},
     time::Duration,
 };
@@ -33,6 +36,7 @@ const MIN_PAUSE: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(super) struct Pace {
     load: Mutex<Load>,
+    socket_writes: AtomicU64,
 }
 
 #[derive(Default)]
@@ -58,6 +62,11 @@ impl Pace {
             pace: self,
             started_at: Instant::now(),
         }
+    }
+
+    /// Returns how many times the connection has tried to write to its socket.
+    pub(super) fn socket_writes(&self) -> u64 {
+        self.socket_writes.load(Ordering::SeqCst)
     }
 
     /// Returns how long reading should pause under the current load, or `None` for no pause.
@@ -149,6 +158,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Paced<T> {
         task: &mut task::Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.pace.socket_writes.fetch_add(1, Ordering::SeqCst);
         Pin::new(&mut self.io).poll_write(task, bytes)
     }
 
@@ -157,6 +167,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Paced<T> {
         task: &mut task::Context<'_>,
         parts: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.pace.socket_writes.fetch_add(1, Ordering::SeqCst);
         Pin::new(&mut self.io).poll_write_vectored(task, parts)
     }
 

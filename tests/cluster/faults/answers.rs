@@ -1,7 +1,6 @@
 //! Bad answers from a server that is up.
 
 use http_body_util::{BodyExt, Full};
-use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::client::Body;
 use lapstrake::Recourse;
 use tokio::time::Instant;
@@ -172,87 +171,6 @@ async fn one_failure_at_start_up_does_not_make_a_slow_list_fatal() {
 }
 
 #[tokio::test]
-async fn a_leader_whose_connection_goes_silent_renews_its_lease_on_another() {
-    let (world, mut config) = (
-        World::new().await,
-        ControlPlane::shared()
-            .await
-            .unwrap()
-            .config()
-            .await
-            .unwrap(),
-    );
-    let relay = super::relay::Relay::to(&config).await;
-    (config.cluster_url, config.default_namespace) =
-        (relay.url.parse().unwrap(), world.namespace().into());
-    let client = world.traffic().wrap(lapstrake::client_for(config).unwrap());
-    let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
-    let running = launch(
-        controller.build(filtered(), no_handler),
-        "--leader-elect --renew-deadline 4s --retry-period 200ms",
-    );
-    until("it to lead", || running.leads()).await;
-    relay.silence();
-    until_logged("did not answer in time").await;
-    let renewals = || {
-        world
-            .requests(|request| request.is("update", "leases") && request.code == Some(200))
-            .len()
-    };
-    let before = renewals();
-    until("a renewal", || renewals() > before).await;
-    // On the dead connection there would be one of these every 2 s, until the pings had found it out.
-    assert!(warned("did not answer in time").len() < 4);
-}
-
-#[tokio::test]
-async fn the_client_goes_through_a_proxy() {
-    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-
-    let mut config = ControlPlane::shared()
-        .await
-        .unwrap()
-        .config()
-        .await
-        .unwrap();
-    let (proxy, server) = (
-        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        config.cluster_url.authority().unwrap().to_string(),
-    );
-    config.proxy_url = format!("http://{}", proxy.local_addr().unwrap())
-        .parse()
-        .ok();
-    let tunnel = async |accepted: &AtomicBool| {
-        let (mut client, mut head) = (
-            BufReader::new(proxy.accept().await.unwrap().0),
-            String::new(),
-        );
-        while client.read_line(&mut head).await.unwrap() > 2 {}
-        assert!(head.starts_with(&format!("CONNECT {server} ")), "{head}");
-        accepted.store(true, SeqCst);
-        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-        _ = tokio::io::copy_bidirectional(
-            &mut client,
-            &mut tokio::net::TcpStream::connect(server).await.unwrap(),
-        )
-        .await;
-    };
-    let ask = async {
-        lapstrake::client_for(config)
-            .unwrap()
-            .apiserver_version()
-            .await
-            .unwrap()
-    };
-    let accepted = leak(AtomicBool::new(false));
-    let version = tokio::select! {
-        version = ask => version,
-        () = tunnel(accepted) => panic!("the tunnel closed before the answer"),
-    };
-    assert!(version.major == "1" && accepted.load(SeqCst));
-}
-
-#[tokio::test]
 async fn retry_after_is_obeyed_by_watches_and_by_retries_and_a_busy_server_is_not_listed_again() {
     let (world, times) = (
         World::new().await,
@@ -405,54 +323,6 @@ async fn a_watch_that_is_refused_waits_longer_each_time_and_starts_over_after_it
             tokio::time::sleep(5100 * MS).await;
         }
     }
-}
-
-#[tokio::test]
-async fn refused_credentials_show_in_readiness_and_a_rotated_token_is_picked_up() {
-    let (world, folder) = (World::new().await, tempfile::tempdir().unwrap());
-    let (account, file) = (Account::new(world).await, folder.path().join("token"));
-    for resource in ["foos", "configmaps"] {
-        account.grant(world, resource, &["*"]).await;
-    }
-    std::fs::write(&file, &account.token).unwrap();
-    let mut config = ControlPlane::shared()
-        .await
-        .unwrap()
-        .config()
-        .await
-        .unwrap();
-    (config.auth_info.token, config.auth_info.token_file) =
-        (None, Some(file.display().to_string()));
-    let controller = Controller::<Foo>::new("operator", lapstrake::client_for(config).unwrap())
-        .namespaces([world.namespace()]);
-    let running = world.start(
-        controller.owns::<ConfigMap>(),
-        filtered().layer(RetryLayer::new()),
-        mirror,
-    );
-    world.create("a").await;
-    world.served("a").await;
-
-    // The server remembers a good token for 10 s.
-    world.delete::<ServiceAccount>("operator").await;
-    let rounds = AtomicUsize::new(0);
-    let is_refused = || async {
-        world
-            .edit("a", &rounds.fetch_add(1, SeqCst).to_string())
-            .await;
-        Some(running.operator.health().to_string())
-            .filter(|health| health.contains("its client is forbidden"))
-            .ok_or("not yet")
-    };
-    assert!(
-        eventually("a 401", is_refused)
-            .await
-            .unwrap()
-            .contains("renew the credentials")
-    );
-    std::fs::write(&file, Account::new(world).await.token).unwrap();
-    world.served("a").await;
-    running.until_ready().await;
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ mod copier;
 mod limits;
 mod model;
 mod outages;
-mod relay;
+pub(crate) mod relay;
 mod replica;
 
 use crate::support::*;

@@ -1,6 +1,8 @@
-//! A TCP relay on loopback, between an operator and its server.
+//! A TCP relay on loopback, between a client and its server.
 
-use std::sync::Arc;
+#![allow(dead_code, reason = "the benchmarks use only a part of this file")]
+
+use std::{collections::VecDeque, sync::Arc};
 
 use lapstrake::kube::Config;
 use parking_lot::Mutex;
@@ -16,9 +18,18 @@ pub(crate) struct Relay {
     state: Arc<Mutex<State>>,
 }
 
-/// What the connections that are open now will obey.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct State {
+    /// What the connections that are open now will obey.
+    orders: Orders,
+    /// The addresses for the next connections. The last is used for all further ones.
+    servers: VecDeque<String>,
+    accepted: usize,
+    closed: usize,
+}
+
+#[derive(Clone, Default)]
+struct Orders {
     silenced: CancellationToken,
     cut: CancellationToken,
     refusing: bool,
@@ -26,56 +37,79 @@ struct State {
 
 impl Relay {
     pub(crate) async fn to(config: &Config) -> Self {
-        let server = config.cluster_url.authority().unwrap().to_string();
+        Self::to_url(&config.cluster_url).await
+    }
+
+    pub(crate) async fn to_url(server: &http::Uri) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
         let relay = Self {
-            url: format!("https://{}", listener.local_addr().unwrap()),
+            url: format!("{}://{address}", server.scheme().unwrap()),
             state: Arc::default(),
         };
-        let state = relay.state.clone();
+        relay.route([server]);
+        let shared = relay.state.clone();
         tokio::spawn(async move {
             loop {
-                let mut client = listener.accept().await.unwrap().0;
-                let (
-                    State {
-                        silenced,
-                        cut,
-                        refusing,
-                    },
-                    server,
-                ) = (state.lock().clone(), server.clone());
-                let carry = async move {
-                    let mut server = TcpStream::connect(server)
-                        .await
-                        .ok()
-                        .filter(|_| !refusing)?;
-                    [&client, &server]
-                        .iter()
-                        .try_for_each(|socket| socket.set_nodelay(true))
-                        .ok()?;
-                    match silenced
-                        .run_until_cancelled(copy_bidirectional(&mut client, &mut server))
-                        .await
-                    {
-                        Some(_) => Some(()),
-                        None => std::future::pending().await,
-                    }
-                };
-                tokio::spawn(cut.run_until_cancelled_owned(carry));
+                let client = listener.accept().await.unwrap().0;
+                let mut state = shared.lock();
+                state.accepted += 1;
+                let server = state.servers[0].clone();
+                if state.servers.len() > 1 {
+                    state.servers.pop_front();
+                }
+                let (orders, shared) = (state.orders.clone(), shared.clone());
+                tokio::spawn(async move {
+                    let carry = carry(client, server, &orders);
+                    orders.cut.run_until_cancelled(carry).await;
+                    shared.lock().closed += 1;
+                });
             }
         });
         relay
     }
 
+    /// Sends the next connections to `servers` in turn, and all further ones to the last of them.
+    pub(crate) fn route<'a>(&self, servers: impl IntoIterator<Item = &'a http::Uri>) {
+        let address = |url: &http::Uri| url.authority().unwrap().to_string();
+        self.state.lock().servers = servers.into_iter().map(address).collect();
+    }
+
     /// The open connections stay open, and carry nothing ever again. New ones work.
     pub(crate) fn silence(&self) {
-        std::mem::take(&mut self.state.lock().silenced).cancel();
+        std::mem::take(&mut self.state.lock().orders.silenced).cancel();
+    }
+
+    /// The same, for every new connection too.
+    pub(crate) fn silence_for_good(&self) {
+        self.state.lock().orders.silenced.cancel();
     }
 
     /// Closes the open connections, and with `refuse` each new one too.
     pub(crate) fn cut(&self, refuse: bool) {
-        let mut state = self.state.lock();
-        state.refusing = refuse;
-        std::mem::take(&mut state.cut).cancel();
+        let orders = &mut self.state.lock().orders;
+        orders.refusing = refuse;
+        std::mem::take(&mut orders.cut).cancel();
+    }
+
+    pub(crate) fn accepted(&self) -> usize {
+        self.state.lock().accepted
+    }
+
+    pub(crate) fn open(&self) -> usize {
+        let state = self.state.lock();
+        state.accepted - state.closed
+    }
+}
+
+async fn carry(mut client: TcpStream, server: String, orders: &Orders) -> Option<()> {
+    let server = TcpStream::connect(server).await.ok();
+    let mut server = server.filter(|_| !orders.refusing)?;
+    client.set_nodelay(true).ok()?;
+    server.set_nodelay(true).ok()?;
+    let copy = copy_bidirectional(&mut client, &mut server);
+    match orders.silenced.run_until_cancelled(copy).await {
+        Some(_) => Some(()),
+        None => std::future::pending().await,
     }
 }
