@@ -83,7 +83,8 @@ async fn a_list_that_fails_between_pages_shows_no_half_and_a_truncated_event_los
         ),
         (506, 0, 0)
     );
-    // The first page twice, all in one piece once the token had expired, and both pages after the event.
+    // The first page once, because a second page that is cut short or fails is asked for again. Then
+    // all in one piece once the token had expired, and both pages after the event.
     let is_paged = |request: &lapstrake::testkit::Exchange| {
         (request.verb == "list").then(|| request.query.contains("limit="))
     };
@@ -94,7 +95,7 @@ async fn a_list_that_fails_between_pages_shows_no_half_and_a_truncated_event_los
             .iter()
             .filter_map(is_paged)
             .collect::<Vec<_>>(),
-        [true, true, false, true, true]
+        [true, false, true, true]
     );
 }
 
