@@ -103,13 +103,11 @@ async fn after_a_goaway_a_watch_ends_normally_but_never_within_an_event() {
     let (gateway, client, quiet) = watch_through(HTTP2, READY).await;
     gateway.answer("/nodes", Answer::Stall("{}\n"));
     gateway.answer("/pods", Answer::Stall("{}\n{"));
-    let read = async |path| {
-        let body = client.send(get(path)).await.unwrap().into_body();
-        tokio::spawn(body.collect_bytes())
-    };
-    let after_an_event = read("/api/v1/nodes?watch=true").await;
-    let within_an_event = read("/api/v1/pods?watch=true").await;
-    let log = read("/api/v1/nodes/a/proxy/logs").await;
+    let open = async |path| client.send(get(path)).await.unwrap().into_body();
+    let read = |body: Body| tokio::spawn(body.collect_bytes());
+    let after_an_event = read(open("/api/v1/nodes?watch=true").await);
+    let within_an_event = read(open("/api/v1/pods?watch=true").await);
+    let log = read(open("/api/v1/nodes/a/proxy/logs").await);
 
     gateway.go_away();
     hurry_until("the watch to end", || quiet.is_finished()).await;

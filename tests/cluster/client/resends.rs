@@ -195,4 +195,10 @@ async fn no_pass_fails_on_a_server_that_sends_goaway_at_random() {
     assert!(relay.accepted() > 1);
     // One connection takes requests, and each of the two watches may keep an older one open.
     until("old connections to close", || relay.open() <= 3).await;
+
+    // In a burst, a GOAWAY turns away many requests at once, and some of them again and again.
+    let client = client_for(&config);
+    let watches = futures::future::join_all((0..500).map(|_| open_watch(&client))).await;
+    drop((client, watches));
+    until("their connections to close", || relay.open() <= 3).await;
 }
