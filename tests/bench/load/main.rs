@@ -20,6 +20,9 @@ struct Args {
     operator: Option<Variant>,
     #[command(flatten)]
     settings: Settings,
+    /// Print how long other tasks are kept waiting. This needs a single worker thread.
+    #[arg(long)]
+    report_stalls: bool,
     /// `cargo bench` passes this flag.
     #[arg(long, hide = true)]
     bench: bool,
@@ -40,11 +43,9 @@ enum Variant {
     /// Watches five kinds in each namespace that matches a selector.
     Labelled { selector: LabelSelector },
     /// Keeps each Widget's ConfigMaps as one set of a workflow.
-    Sets {
-        /// Print how long other tasks are kept waiting. This needs a single worker thread.
-        #[arg(long)]
-        report_stalls: bool,
-    },
+    Sets,
+    /// Keeps the same ConfigMaps with a loop in the handler.
+    Loops,
 }
 
 /// Writes a Widget's ConfigMap, after blocking the thread if the Widget asks for that.
@@ -86,6 +87,23 @@ fn with_workflow(controller: Controller<Widget>) -> Result<Pipeline> {
     Ok(controller.build(stack, announce)?)
 }
 
+/// Builds a controller that applies each child in turn, and then prints a line.
+fn with_loop(controller: Controller<Widget>) -> Result<Pipeline> {
+    let stack = ServiceBuilder::new()
+        .layer(TraceLayer::new())
+        .layer(ReadAfterWriteLayer::new())
+        .layer(OwnEventsLayer::new())
+        .layer(RetryLayer::new());
+    let apply_each = |widget: Arc<Widget>, cx: Context| async move {
+        for child in widget.children() {
+            cx.apply_owned(child).await?;
+        }
+        println!("reconcile");
+        Result::<_>::Ok(Action::Done)
+    };
+    Ok(controller.owns::<ConfigMap>().build(stack, apply_each)?)
+}
+
 /// Prints the worker thread's CPU time between two turns of this task, whenever that is the longest
 /// so far. Unlike the time on a clock, it does not grow when other processes take the cores.
 async fn print_stalls() {
@@ -109,6 +127,9 @@ async fn main() -> Result<()> {
         return Ok(());
     };
     let _telemetry = lapstrake::telemetry::init()?;
+    if args.report_stalls {
+        tokio::spawn(print_stalls());
+    }
 
     let controller = Controller::<Widget>::new(MANAGER, lapstrake::client().await?);
     let pipeline = match variant {
@@ -130,12 +151,8 @@ async fn main() -> Result<()> {
                 .owns::<Secret>()
                 .owns::<Service>(),
         ),
-        Variant::Sets { report_stalls } => {
-            if report_stalls {
-                tokio::spawn(print_stalls());
-            }
-            with_workflow(controller)
-        }
+        Variant::Sets => with_workflow(controller),
+        Variant::Loops => with_loop(controller),
     }?;
     let operator = pipeline.into_operator().settings(args.settings);
     Ok(operator.run().await?)

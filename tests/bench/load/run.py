@@ -30,7 +30,7 @@ SHAPES = {
     "few-seats": throttling.few_seats,
     "large-objects": large_lists.large_objects,
     "blocking-handlers": threads.blocking_handlers,
-    "large-set": threads.large_set,
+    "many-children": threads.many_children,
     "goaway": goaway.goaway,
 }
 

@@ -14,7 +14,8 @@ BLOCKERS, BLOCKING_CAP = 32, 40
 PROBE_LIMIT, PROBE_CAP = 0.25, 5
 # The Lease is renewed every 2 s, so a gap of 3 s means that a renewal has waited for a handler.
 LEASE_GAP = 3
-STALL_LIMIT = 0.1
+# The most CPU time that a worker thread may spend before another of its tasks gets a turn.
+STALL_LIMIT = 0.05
 
 
 def prober(operator):
@@ -44,20 +45,25 @@ def blocking_handlers(bench):
     yield Row("Warnings that name a reconcile that blocks", len(warnings), 1, at_least=True)
 
 
-def large_set(bench):
-    children, answers, stalls = bench.scaled(3000), [], []
+def measure_pass(plane, command, namespace, expected_writes):
+    """Runs one reconcile on one worker thread. Returns the slowest answer of /healthz, and the longest stall."""
+    with Operator(plane, command, namespace, threads=1) as operator:
+        with prober(operator) as probes:
+            wait_for("the reconcile", lambda: "reconcile" in operator.output())
+            time.sleep(0.5)
+        if (writes := operator.written("configmaps")) != expected_writes:
+            raise RuntimeError(f"the operator wrote {writes} children, and not {expected_writes}")
+        return max(probes.results), max(map(float, re.findall(r"^stall (\S+)$", operator.output(), re.M)))
+
+
+def many_children(bench):
+    children = bench.scaled(3000)
     with Plane() as plane:
-        create_widgets(plane.api, "default", ["parent"], children=children)
-        # The first run writes the children. The second finds them unchanged, so it never has to wait for the server.
-        for expected_writes in children, 0:
-            with Operator(plane, [*bench.widgets, "sets", "--report-stalls"], "default", threads=1) as operator:
-                with prober(operator) as probes:
-                    wait_for("the reconcile", lambda: "reconcile" in operator.output())
-                    time.sleep(0.5)
-                if (writes := operator.written("configmaps")) != expected_writes:
-                    raise RuntimeError(f"the operator wrote {writes} children, and not {expected_writes}")
-                answers += probes.results
-                stalls += map(float, re.findall(r"^stall (\S+)$", operator.output(), re.M))
-    yield Row(f"Slowest answer of `/healthz`, with a set of {children:,} children on one worker thread",
-              max(answers), PROBE_LIMIT, SECONDS)
-    yield Row("Most CPU time for which another task on that thread waits", max(stalls), STALL_LIMIT, "{:.3f} s")
+        for variant, writer in ("sets", "a workflow's set"), ("loops", "a handler's loop"):
+            create_widgets(plane.api, plane.namespace(variant), ["parent"], children=children)
+            command = [*bench.widgets, "--report-stalls", variant]
+            # The first run writes the children. The second finds them unchanged, and so never waits for the server.
+            answers, stalls = zip(*(measure_pass(plane, command, variant, writes) for writes in (children, 0)))
+            case = f"{children:,} children in {writer}, on one worker thread"
+            yield Row(f"{case}: slowest answer of `/healthz`", max(answers), PROBE_LIMIT, SECONDS)
+            yield Row(f"{case}: longest stall of another task", max(stalls), STALL_LIMIT, "{:.3f} s")
