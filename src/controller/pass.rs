@@ -214,6 +214,9 @@ async fn complete(
     running.ending = Ending {
         result: match &result {
             Ok(action) => Ok(*action),
+            // The end of a term cancels its reconciles, but one may first fail on a refused write. It
+            // is treated like the others, so that a new term takes it up at once.
+            Err(_) if !pass.is_leading() => Ok(Action::Deferred(Duration::ZERO)),
             Err(_) => Err(decisions.retry),
         },
         wake_at: decisions.wake_at,
@@ -261,7 +264,7 @@ fn report_failure(pass: &Pass, error: &BoxError, decisions: &LayerDecisions) {
     } else {
         Some(error_chain(&**error))
     };
-    if decisions.retry == RetryDecision::Undecided {
+    if decisions.retry == RetryDecision::Undecided && pass.is_leading() {
         tracing::warn!(
             controller,
             %object,

@@ -127,11 +127,16 @@ async fn readiness(State(operator): State<Operator>) -> Response {
 async fn metrics(State(operator): State<Operator>) -> Response {
     const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-    if let Some(run) = operator.current() {
-        run.update_gauges();
-    }
-    match super::prometheus::render() {
-        Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
-        Err(reason) => (StatusCode::NOT_FOUND, reason).into_response(),
+    // Updating the gauges calls the layers' own code, which must not hold up the probes.
+    let rendered = tokio::task::spawn_blocking(move || {
+        if let Some(run) = operator.current() {
+            run.update_gauges();
+        }
+        super::prometheus::render()
+    });
+    match rendered.await {
+        Ok(Ok(text)) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
+        Ok(Err(reason)) => (StatusCode::NOT_FOUND, reason).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }

@@ -106,11 +106,16 @@ impl Pass {
             let error = write.error(ErrorKind::PassEnded, cause);
             return Err(error.remedy("await every write before the handler returns"));
         }
-        if !self.permit.is_valid() {
+        if !self.is_leading() {
             let cause = "this replica's hold on the Lease has run out";
             return Err(write.error(ErrorKind::NotLeader, cause));
         }
         Ok(())
+    }
+
+    /// Returns `true` unless the term of leadership in which the reconcile began has ended.
+    pub(crate) fn is_leading(&self) -> bool {
+        self.permit.is_valid()
     }
 
     /// Queues this primary again if a relist skips events for an object that the reconcile has seen

@@ -216,6 +216,8 @@ mod tests {
         candidates: Vec<Candidate>,
         /// Writes that their senders have given up on, but that may still reach the server.
         abandoned: Vec<Write>,
+        /// The end of the latest term that each candidate has had.
+        led_until: [Option<Instant>; 3],
     }
 
     impl World {
@@ -235,6 +237,7 @@ mod tests {
                 last_version: 0,
                 candidates,
                 abandoned: Vec::new(),
+                led_until: [None; 3],
             }
         }
 
@@ -277,10 +280,23 @@ mod tests {
                 },
                 Stage::Stored { lease, sent } => {
                     self.candidates[who].machine.record_write(&lease, sent, now);
+                    self.check_vacancy(who);
                     Stage::Idle
                 }
             };
             self.candidates[who].stage = next;
+        }
+
+        /// Checks that nobody else has led since the time that the term of `who` calls vacant.
+        fn check_vacancy(&mut self, who: usize) {
+            let Some(term) = self.candidates[who].machine.term(self.now) else {
+                return;
+            };
+            self.led_until[who] = None;
+            for until in self.led_until.iter().flatten() {
+                assert!(*until <= term.vacant_since);
+            }
+            self.led_until[who] = Some(term.until);
         }
 
         /// Makes the candidate `who` give up its attempt, as it does when a request times out.
