@@ -1,1 +1,529 @@
-//! Writes to objects that somebody else writes all the time.
+//! Objects that somebody else writes so often that no resourceVersion precondition holds.
+
+use kube::{Client, client::Body};
+use lapstrake::{Object, testkit::Exchange};
+
+use crate::support::*;
+
+const OWNER: &str = "test.example.com/owner";
+const THEIRS: &str = "other.example.com/hold";
+/// The API server compares these characters in a `test` operation by how they are escaped.
+const AWKWARD: &str = "<a&b>\u{2028}";
+
+/// Another writer, who changes an object just before each request for it.
+#[derive(Clone, Copy)]
+struct Rival {
+    world: &'static World,
+    is_active: &'static AtomicBool,
+}
+
+impl Rival {
+    fn new(world: &'static World) -> Self {
+        let is_active = leak(AtomicBool::new(false));
+        Self { world, is_active }
+    }
+
+    /// Wraps `client`, so that the rival annotates each object that a request names.
+    fn against(self, client: Client) -> Client {
+        let ticks = leak(AtomicUsize::new(0));
+        let send = move |request: http::Request<Body>| {
+            let client = client.clone();
+            async move {
+                let segments: Vec<&str> = request.uri().path().split('/').collect();
+                let namespaces = segments.iter().position(|part| *part == "namespaces");
+                let object = namespaces.and_then(|index| segments.get(..index + 4));
+                if let Some(object) = object.filter(|_| self.is_active.load(SeqCst)) {
+                    let tick = ticks.fetch_add(1, SeqCst).to_string();
+                    let patch = json!({"metadata": {"annotations": {"tick": tick}}});
+                    let patch = http::Request::patch(object.join("/") + "?fieldManager=rival")
+                        .header("content-type", "application/merge-patch+json")
+                        .body(patch.to_string().into_bytes().into());
+                    self.world.admin().send(patch.unwrap()).await?;
+                }
+                client.send(request).await
+            }
+        };
+        Client::new(tower::service_fn(send), self.world.namespace())
+    }
+
+    fn controller(self) -> Controller<Foo> {
+        let controller = Controller::new("operator", self.against(self.world.client()));
+        controller
+            .namespaces([self.world.namespace()])
+            .owns::<ConfigMap>()
+    }
+
+    fn start(self) {
+        self.is_active.store(true, SeqCst);
+    }
+
+    /// Awaits `write`, and returns its result with the requests that it made.
+    async fn count<T>(self, write: impl IntoFuture<Output = T>) -> (T, Vec<String>) {
+        let before = requests(self.world).len();
+        let result = write.await;
+        (result, requests(self.world).split_off(before))
+    }
+}
+
+/// Returns the requests for single objects, as in `preview 200`.
+fn requests(world: &World) -> Vec<String> {
+    let mut all = world.traffic().requests();
+    all.retain(|request| !request.name.is_empty() && request.resource != "events");
+    let describe = |request: Exchange| {
+        let verb = match request.verb {
+            "apply" if request.query.contains("dryRun") => "preview",
+            "patch" if settles(&request) => "settle",
+            verb => verb,
+        };
+        format!("{verb} {}", request.code.unwrap_or_default())
+    };
+    all.into_iter().map(describe).collect()
+}
+
+fn has_step(request: &Exchange, op: &str, path: &str) -> bool {
+    let mut steps = request.body.as_array().into_iter().flatten();
+    steps.any(|step| step["op"] == op && step["path"] == path)
+}
+
+fn settles(request: &Exchange) -> bool {
+    has_step(request, "add", "/metadata/managedFields/-")
+}
+
+fn is_guarded(request: &Exchange) -> bool {
+    has_step(request, "test", "/metadata/uid")
+        && !has_step(request, "replace", "/metadata/resourceVersion")
+}
+
+/// Checks which requests stored an apply. The patch of `managedFields` that follows them is sent
+/// again if the entries change places, which they do when the rival's time moves to the next second.
+#[track_caller]
+fn assert_stored_by(found: &[String], expected: &[&str]) {
+    let settling = found.iter().position(|line| line.starts_with("settle"));
+    assert_eq!(&found[..settling.unwrap_or(found.len())], expected);
+    assert!(found.len() <= expected.len() + 5, "{found:?}");
+}
+
+const FIRST_APPLY: [&str; 5] = [
+    "apply 409",
+    "get 200",
+    "apply 409",
+    "preview 200",
+    "patch 200",
+];
+
+fn child(data: Value) -> ConfigMap {
+    typed(json!({"metadata": {"name": "child"}, "data": data}))
+}
+
+/// Returns the operations of our entries in the `managedFields` of `object`.
+fn our_operations(object: &impl Object) -> Vec<String> {
+    let entries = object.managed_fields().iter();
+    let ours = entries.filter(|entry| entry.manager.as_deref() == Some("operator"));
+    ours.filter_map(|entry| entry.operation.clone()).collect()
+}
+
+/// Runs `write`, and runs `meanwhile` just before the first request that `filter` matches.
+async fn interleave<T>(
+    world: &World,
+    filter: fn(&Exchange) -> bool,
+    write: impl IntoFuture<Output = T>,
+    meanwhile: impl Future<Output = ()>,
+) -> T {
+    let held = world.traffic().hold_requests(filter).times(1);
+    let interfering = async {
+        held.reached().await.unwrap();
+        meanwhile.await;
+        held.release();
+    };
+    tokio::join!(write.into_future(), interfering).0
+}
+
+#[tokio::test]
+async fn an_owned_apply_is_stored_by_its_fifth_request_and_leaves_the_fields_as_an_apply_does() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+        let first = json!({"changed": "1", "dropped": "1", "same": AWKWARD});
+        cx.apply_owned(child(first)).await?;
+        let theirs = json!({"data": {"theirs": "1"}});
+        world.patch::<ConfigMap>("child", theirs).await;
+        rival.start();
+
+        let second = json!({"changed": "2", "new": "1", "same": AWKWARD});
+        let (written, made) = rival.count(cx.apply_owned(child(second.clone()))).await;
+        assert_stored_by(&made, &FIRST_APPLY);
+        assert!(written?.own_versions().is_empty());
+        let stored = world.get::<ConfigMap>("child").await;
+        let expected = json!({"changed": "2", "new": "1", "same": AWKWARD, "theirs": "1"});
+        assert_eq!(json!(stored.data), expected);
+        assert_eq!(our_operations(&stored), ["Apply"]);
+
+        // The rival's change rules out the remembered proof, so the matcher decides.
+        world.annotate::<ConfigMap>("child", "tick", "more").await;
+        while cx.get::<ConfigMap>("child").await?.unwrap().annotations()["tick"] != "more" {
+            tokio::time::sleep(MS).await;
+        }
+        let again = cx.apply_owned(child(second)).await?;
+        assert_eq!(again.outcome(), Outcome::Skipped);
+
+        // The object is known to be hot, and at most one conflict checks that it still is.
+        let third = json!({"changed": "3", "new": "2"});
+        let (_, mut made) = rival.count(cx.apply_owned(child(third))).await;
+        if made[0] == "apply 409" {
+            made.remove(0);
+        }
+        assert_stored_by(&made, &["preview 200", "patch 200"]);
+        Ok(())
+    });
+    pass.await;
+
+    // An ordinary apply still removes what was last written by a guarded patch.
+    world.stop_all();
+    let pass = world.in_pass(world.controller(), filtered(), move |_, cx| async move {
+        Ok(rival
+            .count(cx.apply_owned(child(json!({"changed": "3"}))))
+            .await
+            .1)
+    });
+    assert_eq!(pass.await, ["apply 200"]);
+    let data = world.get::<ConfigMap>("child").await.data;
+    assert_eq!(json!(data), json!({"changed": "3", "theirs": "1"}));
+}
+
+#[tokio::test]
+async fn a_hot_deployment_ends_as_a_quiet_one_does() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let deployment = |name: &str, spec: &Value| {
+        let mut object = workload("Deployment", "web");
+        json_patch::merge(
+            &mut object,
+            &json!({"metadata": {"name": name}, "spec": spec}),
+        );
+        typed::<Deployment>(object)
+    };
+    let pod = |containers: Value| json!({"template": {"spec": {"containers": containers}}});
+    let env = |names: &[&str]| {
+        Value::from_iter(
+            names
+                .iter()
+                .map(|name| json!({"name": name, "value": name})),
+        )
+    };
+    let specs = [
+        json!({"replicas": 2, "paused": true, "strategy": {"type": "RollingUpdate"}}),
+        pod(
+            json!([{"name": "main", "image": "a", "args": ["x"], "env": env(&["A", "B"]), "resources": {}}]),
+        ),
+        pod(json!([
+            {"name": "side", "image": "b", "ports": [{"containerPort": 80}]},
+            {"name": "main", "image": "c", "args": ["y", "z"], "env": env(&["C", "B"]), "resources": {"limits": {"cpu": "0.5"}}},
+        ])),
+        pod(
+            json!([{"name": "main", "image": "c", "env": env(&["B", "C"])}, {"name": "side", "image": "b"}]),
+        ),
+        json!({"strategy": {"type": "Recreate"}, "paused": false}),
+    ];
+    let controller = rival.controller().owns::<Deployment>();
+    let pass = world.in_pass(controller, filtered(), move |_, cx| async move {
+        for spec in &specs {
+            let mut results = Vec::new();
+            for name in ["quiet", "hot"] {
+                rival.is_active.store(name == "hot", SeqCst);
+                cx.apply_owned(deployment(name, spec)).await?;
+                let stored = world.get::<Deployment>(name).await;
+                let mut ours = stored.managed_fields().to_vec();
+                ours.retain(|entry| entry.manager.as_deref() == Some("operator"));
+                let fields: Vec<_> = ours.into_iter().map(|entry| entry.fields_v1).collect();
+                results.push(json!({"spec": stored.spec, "fields": fields}));
+            }
+            assert_eq!(results[0], results[1], "{spec}");
+        }
+        Ok(())
+    });
+    pass.await;
+    assert!(requests(world).contains(&"settle 200".into()));
+}
+
+#[tokio::test]
+async fn each_other_kind_of_write_is_served_within_five_requests() {
+    for form in 0..9 {
+        let world = World::new().await;
+        let rival = Rival::new(world);
+        let pass = world.in_pass(
+            rival.controller(),
+            filtered(),
+            move |object, cx| async move {
+                cx.apply_owned(child(json!({"value": "old", "other": AWKWARD})))
+                    .await?;
+                let mut bare = Foo::new("a", FooSpec::default());
+                bare.spec.value = "new".into();
+                let new = json!({"value": "new"});
+                let named = child(new.clone());
+                rival.start();
+                let write = async {
+                    match form {
+                        0 => drop(cx.apply(bare).await?),
+                        1 => drop(cx.patch(&object, |it| it.spec.value = "new".into()).await?),
+                        2 => drop(cx.update(bare).await?),
+                        3 => drop(cx.apply_status(&object, new).await?),
+                        4 => drop(
+                            cx.merge_patch(&object, json!({"status": new}))
+                                .status()
+                                .await?,
+                        ),
+                        5 => {
+                            bare.status = Some(typed(new));
+                            cx.update(bare).status().await?;
+                        }
+                        6 => drop(cx.merge_patch(&named, json!({"data": new})).owned().await?),
+                        7 => drop(cx.delete(&named).owned().await?),
+                        _ => drop(cx.delete(&named).await?),
+                    }
+                    Ok::<_, lapstrake::Error>(())
+                };
+                let (result, made) = rival.count(write).await;
+                Ok(result.map(|()| made)?)
+            },
+        );
+        let made = pass.await;
+        let served = made.iter().take_while(|line| !line.starts_with("settle"));
+        assert!(served.count() <= 5, "{form}: {made:?}");
+        let primary = world.get::<Foo>("a").await;
+        let child = world.find::<ConfigMap>("child").await;
+        match form {
+            0..3 => assert_eq!(primary.spec.value, "new"),
+            3..6 => assert_eq!(primary.status().value.unwrap(), "new"),
+            6 => assert_eq!(value_of(&child.unwrap()), "new"),
+            _ => assert_eq!(child, None),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_hot_workload_is_scaled_and_one_that_is_created_again_is_not() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let new = || typed::<Deployment>(workload("Deployment", "web"));
+    let web = world.post(new()).await;
+    let replicas = || async { world.get::<Deployment>("web").await.spec.unwrap().replicas };
+    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+        rival.start();
+        cx.scale(&web, 3).await?;
+        assert_eq!(replicas().await, Some(3));
+        let recreate = async {
+            world.delete::<Deployment>("web").await;
+            world.post(new()).await;
+        };
+        Ok(interleave(world, is_guarded, cx.scale(&web, 4), recreate).await)
+    });
+    assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Gone);
+    assert_eq!(replicas().await, Some(1));
+}
+
+#[tokio::test]
+async fn a_child_that_stops_being_ours_just_before_a_guarded_request_is_left_alone() {
+    let other =
+        json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "p", "controller": true});
+    let is_preview = |request: &Exchange| request.query.contains("dryRun");
+    let moments: [fn(&Exchange) -> bool; 2] = [is_preview, is_guarded];
+    for change in [
+        Some(json!({"ownerReferences": null})),
+        Some(json!({"ownerReferences": [other]})),
+        Some(json!({"annotations": {OWNER: "elsewhere/b"}})),
+        None,
+    ] {
+        for moment in moments {
+            let world = World::new().await;
+            let rival = Rival::new(world);
+            let change = change.clone();
+            let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+                let is_annotated = change
+                    .as_ref()
+                    .is_some_and(|it| it["annotations"].is_object());
+                let apply = |value| match cx.apply(config_map("child", value)) {
+                    call if is_annotated => call.owned_by_annotation(OWNER),
+                    call => call.owned(),
+                };
+                apply("old").await?;
+                rival.start();
+                let mut left = None;
+                let take = async {
+                    if let Some(change) = change {
+                        world
+                            .patch::<ConfigMap>("child", json!({"metadata": change}))
+                            .await;
+                    } else {
+                        world.delete::<ConfigMap>("child").await;
+                        world.post(config_map("child", "old")).await;
+                    }
+                    left = world.find::<ConfigMap>("child").await;
+                };
+                let result = interleave(world, moment, apply("new"), take).await;
+                Ok((result.unwrap_err(), left.unwrap()))
+            });
+            let (error, left) = pass.await;
+            assert_eq!(error.kind(), ErrorKind::Ownership, "{error}");
+            let now = world.get::<ConfigMap>("child").await;
+            assert_eq!(value_of(&now), "old");
+            assert_eq!(now.owner_references(), left.owner_references());
+            assert_eq!(now.annotations().get(OWNER), left.annotations().get(OWNER));
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_guarded_write_reaches_a_primary_that_was_deleted_or_created_again() {
+    for (form, is_recreated) in [(0, false), (0, true), (1, true), (2, true), (3, true)] {
+        let world = World::new().await;
+        let rival = Rival::new(world);
+        let pass = world.in_pass(
+            rival.controller(),
+            filtered(),
+            move |object, cx| async move {
+                rival.start();
+                let spec = json!({"value": "stray"});
+                let write = match form {
+                    0 => cx.apply(Foo::new("a", typed(spec))),
+                    1 => cx.apply_status(&object, spec),
+                    2 => cx.merge_patch(&object, json!({"status": spec})).status(),
+                    _ => cx.patch(&object, |it| it.spec.value = "stray".into()),
+                };
+                let replace = async {
+                    world.delete::<Foo>("a").await;
+                    if is_recreated {
+                        world.create("a").await;
+                    }
+                };
+                Ok(interleave(world, is_guarded, write, replace).await)
+            },
+        );
+        assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Gone, "{form}");
+        let now = world.find::<Foo>("a").await;
+        assert_eq!(now.is_some(), is_recreated);
+        assert!(!json!(now).to_string().contains("stray"), "{now:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_change_to_our_field_between_the_two_patches_is_repaired_by_the_next_apply() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+        cx.apply_owned(config_map("child", "old")).await?;
+        rival.start();
+        let drift = world.patch::<ConfigMap>("child", json!({"data": {"value": "drift"}}));
+        let apply = || cx.apply_owned(config_map("child", "new"));
+        let written = interleave(world, settles, apply(), drift).await?;
+        assert_eq!(value_of(&*written.object()?), "new");
+        while value_of(&cx.get::<ConfigMap>("child").await?.unwrap()) != "drift" {
+            tokio::time::sleep(MS).await;
+        }
+        apply().await?;
+        Ok(())
+    });
+    pass.await;
+    assert_eq!(value_of(&world.get("child").await), "new");
+}
+
+#[tokio::test]
+async fn a_callers_resource_version_conflicts_even_on_an_object_that_is_known_to_be_hot() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+        cx.apply_owned(config_map("child", "old")).await?;
+        rival.start();
+        let written = cx.apply_owned(config_map("child", "new")).await?;
+        let mut locked = config_map("child", "locked");
+        locked.metadata.resource_version = Some(written.version().to_string());
+        Ok(cx.apply_owned(locked).await)
+    });
+    assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Conflict);
+    assert_eq!(value_of(&world.get("child").await), "new");
+}
+
+#[tokio::test]
+async fn a_workflow_with_a_finalizer_and_a_status_serves_hot_objects_and_keeps_others_finalizers() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let mut flow = WorkflowLayer::<Foo>::new();
+    flow.apply("child", (), |primary, ()| {
+        config_map("child", &primary.spec.value)
+    })
+    .delete_in_order();
+    world.create("a").await;
+    rival.start();
+    let changes_finalizers = |request: &Exchange| is_guarded(request) && request.resource == "foos";
+    let start = async {
+        world.start(rival.controller(), full_stack().layer(flow), no_handler);
+    };
+    let add_theirs = world.set_finalizers::<Foo>("a", &[THEIRS]);
+    interleave(world, changes_finalizers, start, add_theirs).await;
+    world.ready("a").await;
+    assert_eq!(
+        world.get::<Foo>("a").await.finalizers(),
+        [THEIRS, FINALIZER]
+    );
+
+    world.edit("a", "second").await;
+    world.ready("a").await;
+    assert_eq!(value_of(&world.get("child").await), "second");
+    // The rival writes only when we do, so this shows that the echoes cause no further writes.
+    world.settle().await;
+
+    let removes_ours = |request: &Exchange| {
+        is_guarded(request)
+            && request.resource == "foos"
+            && has_step(request, "remove", "/metadata/finalizers/1")
+    };
+    let swap_theirs = world.set_finalizers::<Foo>("a", &[FINALIZER]);
+    interleave(world, removes_ours, world.delete::<Foo>("a"), swap_theirs).await;
+    world.wait_gone::<Foo>("a").await.unwrap();
+    assert_eq!(world.find::<ConfigMap>("child").await, None);
+}
+
+#[tokio::test]
+async fn a_hot_status_needs_no_permission_beyond_patching_the_status() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let account = Account::new(world).await;
+    let rules = json!([
+        {"apiGroups": ["*"], "resources": ["foos"], "verbs": ["get", "list", "watch"]},
+        {"apiGroups": ["*"], "resources": ["foos/status"], "verbs": ["patch"]},
+    ]);
+    account.grant(world, "foos", &["list"]).await;
+    let role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"name": "foos"}, "rules": rules,
+    });
+    world.apply(&role).await.unwrap();
+    let client = account.client().await;
+    let controller = || {
+        Controller::<Foo>::new("operator", rival.against(client.clone()))
+            .namespaces([world.namespace()])
+    };
+    let pass = world.in_pass(controller(), filtered(), move |object, cx| async move {
+        rival.start();
+        let status = json!({"value": "hot", "count": 1, "observedGeneration": 1});
+        Ok(rival.count(cx.apply_status(&object, status)).await.1)
+    });
+    assert_eq!(pass.await, FIRST_APPLY);
+
+    world.stop_all();
+    rival.is_active.store(false, SeqCst);
+    let pass = world.in_pass(controller(), filtered(), move |object, cx| async move {
+        let same = json!({"value": "hot", "count": 1, "observedGeneration": 1});
+        assert_eq!(
+            cx.apply_status(&object, same).await?.outcome(),
+            Outcome::Skipped
+        );
+        let changed = json!({"value": "cold", "count": 1, "observedGeneration": 1});
+        let (_, made) = rival.count(cx.apply_status(&object, changed)).await;
+        assert_eq!(made, ["apply 200"]);
+        cx.apply_status(&object, json!({"value": "cold", "observedGeneration": 1}))
+            .await?;
+        Ok(())
+    });
+    pass.await;
+    let status = world.get::<Foo>("a").await.status();
+    assert_eq!((status.value.unwrap(), status.count), ("cold".into(), None));
+}

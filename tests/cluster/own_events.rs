@@ -335,7 +335,7 @@ async fn a_write_that_keeps_losing_the_race_lands_without_its_proof() {
         Ok((written.outcome(), written.own_versions().len()))
     });
     let racing = async {
-        for round in 0..4 {
+        for round in 0..3 {
             held.reached().await.unwrap();
             world.label::<Foo>("a", &round.to_string()).await;
             // The request that is let go would meet the next hold too, so that is laid only on a later one.
@@ -348,7 +348,7 @@ async fn a_write_that_keeps_losing_the_race_lands_without_its_proof() {
         }
     };
     assert_eq!(tokio::join!(writing, racing).0, (Outcome::Changed, 0));
-    assert_eq!(world.failed_requests(), ["patch foos a: 409"; 3]);
+    assert_eq!(world.failed_requests(), ["patch foos a: 409"; 2]);
 }
 
 #[tokio::test]

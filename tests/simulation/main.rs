@@ -43,8 +43,13 @@ impl Scenario {
     }
 }
 
+/// Returns `true` for the quarter of the seeds in which a rival makes every object hot.
+fn has_rival(seed: u64) -> bool {
+    seed / 20 % 4 == 1
+}
+
 /// Gives the verdict and the server's journal.
-fn run(scenario: Scenario, seed: u64) -> (Result<(), String>, Vec<String>) {
+fn run(scenario: Scenario, seed: u64, has_rival: bool) -> (Result<(), String>, Vec<String>) {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -53,8 +58,8 @@ fn run(scenario: Scenario, seed: u64) -> (Result<(), String>, Vec<String>) {
     runtime.block_on(async {
         let server = Server::new(seed);
         let verdict = match scenario {
-            Scenario::Handler => handler::simulate(seed, server.clone()).await,
-            Scenario::Copies => copies::simulate(seed, server.clone()).await,
+            Scenario::Handler => handler::simulate(seed, server.clone(), has_rival).await,
+            Scenario::Copies => copies::simulate(seed, server.clone(), has_rival).await,
         };
         let journal = std::mem::take(&mut server.state().journal);
         (verdict, journal)
@@ -68,17 +73,18 @@ fn every_seed_keeps_the_promises_of_its_scenario() {
         .split_once("..")
         .expect("SEEDS is a range, such as 0..200");
     let seeds = first.parse().unwrap()..end.parse().unwrap();
-    let seeds = seeds.map(|seed| (Scenario::of(seed), seed));
-    let seeds = Mutex::new(seeds.chain(PAST_FINDS));
+    let seeds = seeds.map(|seed| (Scenario::of(seed), seed, has_rival(seed)));
+    let past_finds = PAST_FINDS.map(|(scenario, seed)| (scenario, seed, false));
+    let seeds = Mutex::new(seeds.chain(past_finds));
     let failed = Mutex::new(Vec::new());
     // Each seed has a runtime and a clock of its own, so the seeds can be spread over all cores.
     let work = || {
         while failed.lock().len() < MOST_FAILURES {
-            let Some((scenario, seed)) = seeds.lock().next() else {
+            let Some((scenario, seed, has_rival)) = seeds.lock().next() else {
                 return;
             };
             // A panic would not say which seed caused it.
-            let (verdict, journal) = std::panic::catch_unwind(|| run(scenario, seed))
+            let (verdict, journal) = std::panic::catch_unwind(|| run(scenario, seed, has_rival))
                 .unwrap_or_else(|_| (Err("the simulation panicked".into()), Vec::new()));
             if let Err(violation) = verdict {
                 let last_lines = journal[journal.len().saturating_sub(80)..].join("\n");
@@ -102,8 +108,8 @@ fn every_seed_keeps_the_promises_of_its_scenario() {
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
-    for seed in 0..20 {
-        let journal = || run(Scenario::of(seed), seed).1;
+    for seed in (0..20).chain(26..34) {
+        let journal = || run(Scenario::of(seed), seed, has_rival(seed)).1;
         assert_eq!(journal(), journal(), "seed {seed}");
     }
 }

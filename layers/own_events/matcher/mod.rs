@@ -124,13 +124,27 @@ impl Standard {
         // entry may name its fields in another API version than the request does.
         let is_other_version =
             our_entry.is_some_and(|entry| entry.api_version != kind.api_version());
-        if write.inherits_fields_of(&entries) || is_other_version {
+        let inherits = write.inherits_fields_of(&entries);
+        if is_other_version || (inherits && !(write.is_status() && write.is_forced())) {
             return Ok(Err("/metadata/managedFields".into()));
         }
+        // A forced apply of a status leaves our other entry in place for as long as it states all the
+        // fields in it, so the two entries count as one.
+        let joined = inherits.then(|| {
+            let mut joined = Value::Object(Default::default());
+            for entry in entries
+                .iter()
+                .filter(|entry| entry.is_of(write.manager(), true))
+            {
+                json_patch::merge(&mut joined, &entry.tree());
+            }
+            joined.to_string()
+        });
 
         let built_in_kind = kind.is_built_in().then(|| kind.name());
         let comparison = Comparison::new(&self.ignored, built_in_kind);
         let our_fields = our_entry.map_or("{}", |entry| &entry.fields);
+        let our_fields = joined.as_deref().unwrap_or(our_fields);
         let all_fields: Vec<&str> = entries.iter().map(|entry| entry.fields.as_str()).collect();
         let verdict = applied::compare(comparison, sent, stored, our_fields, &all_fields);
         Ok(verdict)

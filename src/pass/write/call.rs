@@ -104,7 +104,8 @@ impl<K> WriteCall<K> {
     ///
     /// Use it when you can tell your own object from a stranger's, or from a copy, by something
     /// other than its owner. `judge` sees exactly the state that the write would change, and is
-    /// asked again if that state changes. It can refuse an object whose controller reference names
+    /// asked again if that state changes, except in the sections of a hot object that others keep
+    /// changing, such as its status. It can refuse an object whose controller reference names
     /// this primary, because a copy may have that reference too. It is not asked about an object
     /// with an unrelated controller, which is never written.
     ///

@@ -15,6 +15,18 @@ pub(super) struct Sent {
     pub(super) preconditions: Preconditions,
     /// Whether the request was a patch of the object's metadata, ahead of the write itself.
     pub(super) is_preparation: bool,
+    pub(super) form: Form,
+}
+
+/// How a request makes sure that the object is as we believe.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    /// By its preconditions alone.
+    Plain,
+    /// By the tests of a guarded patch.
+    Guarded,
+    /// It need not, because it is the dry run of an apply to a hot object.
+    Preview,
 }
 
 impl Sent {
@@ -22,6 +34,7 @@ impl Sent {
         Self {
             preconditions,
             is_preparation: false,
+            form: Form::Plain,
         }
     }
 
@@ -29,7 +42,12 @@ impl Sent {
         Self {
             preconditions,
             is_preparation: true,
+            form: Form::Plain,
         }
+    }
+
+    pub(super) fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
     }
 }
 
@@ -51,6 +69,11 @@ pub(super) enum Verdict {
     /// An apply was accepted, but its response shows fields that our field manager wrote by create
     /// or update. They must be handed over to the apply, which must then be sent again.
     NeedsHandover(Written),
+    /// The preview of an apply has returned this object.
+    Previewed(Snapshot),
+    /// We may not patch the object to hand over fields of its status, so a guarded patch of the
+    /// status must remove them.
+    CannotHandOver,
     /// A subresource accepted the write, and the object must be read to see the effect.
     Accepted(SubresourceResponse),
     /// The request was refused, perhaps because the object was not as we believed.
@@ -69,11 +92,27 @@ pub(super) fn classify(
     response: Result<Response, Error>,
 ) -> Verdict {
     let written = match response {
+        Ok(Response::Object { object, .. }) if sent.form == Form::Preview => {
+            return Verdict::Previewed(object);
+        }
         Ok(Response::Object { object, created }) => {
             effect(write, state, &sent.preconditions, object, created)
         }
         Ok(Response::Subresource(response)) => return Verdict::Accepted(response),
-        Err(error) if may_be_stale(write, &error) => return Verdict::Stale(error),
+        // A hot object has always changed meanwhile, so a denial would pass for a race each time.
+        Err(error)
+            if sent.form != Form::Plain
+                && is_denial(&error)
+                && !repair::may_help(write, &error) =>
+        {
+            return Verdict::Failed(error);
+        }
+        Err(error) if may_be_stale(write, &error) || may_be_outdated(write, sent, &error) => {
+            return Verdict::Stale(error);
+        }
+        Err(error) if is_forbidden_handover(write, state, sent, &error) => {
+            return Verdict::CannotHandOver;
+        }
         Err(error) if may_be_obstructed(write, state, sent, &error) => {
             return Verdict::Obstructed(error);
         }
@@ -145,6 +184,33 @@ fn needs_handover(write: &Write, state: &WriteState, written: &Written) -> bool 
         Some(Err(_)) => true,
         None => false,
     }
+}
+
+/// Returns `true` if an admission webhook or policy has denied the request.
+fn is_denial(error: &Error) -> bool {
+    let status = error.status();
+    status.is_some_and(|status| status.message.contains(" denied "))
+}
+
+/// Returns `true` if a request for a hot object may be invalid only because the object has changed.
+fn may_be_outdated(write: &Write, sent: &Sent, error: &Error) -> bool {
+    let details = error.status().and_then(|status| status.details.as_ref());
+    let mut causes = details.into_iter().flat_map(|details| &details.causes);
+    match sent.form {
+        Form::Plain => false,
+        // The object has another controller now, and ours would be the second.
+        Form::Preview => causes.any(|cause| cause.field == "metadata.ownerReferences"),
+        // The preview has shown the apply to be valid.
+        Form::Guarded => write.body().is_apply() && error.code() == Some(422),
+    }
+}
+
+fn is_forbidden_handover(write: &Write, state: &WriteState, sent: &Sent, error: &Error) -> bool {
+    error.code() == Some(403)
+        && sent.is_preparation
+        && write.hands_over_lazily()
+        && state.required_version.is_none()
+        && state.heat.can_prove_echo()
 }
 
 /// Returns `true` if a refusal calls for a repair, and the write has not had one yet.

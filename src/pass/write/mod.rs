@@ -26,7 +26,8 @@
 // 7. `record` updates what the runtime remembers.
 //
 // For an apply, `decide` consults `handover` about the object's `managedFields`, and `repair` after
-// a refusal that the object's contents could explain.
+// a refusal that the object's contents could explain. It consults `hot` once the resourceVersion
+// precondition that we add keeps conflicting.
 
 mod body;
 mod call;
@@ -38,6 +39,7 @@ mod field_set;
 #[cfg(test)]
 mod fixtures;
 mod handover;
+mod hot;
 mod log;
 mod manager;
 mod normalize;
@@ -148,7 +150,9 @@ impl Write {
     ///
     /// `rebuild` gets the latest known state of the object and returns the object to apply. The
     /// apply carries that state's resourceVersion as a precondition. After a conflict, the object
-    /// is read again and `rebuild` runs again.
+    /// is read again and `rebuild` runs again. If others change the object so often that the
+    /// precondition keeps conflicting, the sections that they change may differ from what `rebuild`
+    /// saw, apart from the fields that the apply states.
     pub fn rebuild_with(
         &mut self,
         rebuild: impl Fn(&Snapshot) -> Result<Value, Error> + Send + Sync + 'static,
@@ -224,7 +228,7 @@ impl Write {
     ///
     /// The write then carries the cached resourceVersion as a precondition. A conflict with that
     /// precondition does not reach the caller: the object is read and the write is sent again.
-    /// After three conflicts the write is sent without the precondition, and so without proof.
+    /// After two conflicts the write is sent without the precondition, and so without proof.
     pub fn seek_proof(&mut self) {
         self.parts_mut().seeks_proof = !self.watches().is_empty();
     }

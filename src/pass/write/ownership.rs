@@ -2,7 +2,8 @@
 //!
 //! A write that sets an owner checks the current owner first, and carries the resourceVersion that
 //! it checked as a precondition. Otherwise it could take another controller's object, or put back
-//! an owner reference that the garbage collector has just removed to orphan the object.
+//! an owner reference that the garbage collector has just removed to orphan the object. On a
+//! hot object, `test` operations on the owner take the place of the resourceVersion.
 
 use std::sync::Arc;
 
@@ -231,6 +232,12 @@ impl DesiredOwner {
             Some(_) if found.get(&uid.key) == Some(&uid.value) => Holder::Primary,
             Some(_) => Holder::Predecessor,
         }
+    }
+
+    /// Returns the keys of the annotations that name the owner, if annotations do.
+    pub(super) fn annotation_keys(&self) -> impl Iterator<Item = String> {
+        let annotations = self.annotation.iter().flat_map(|key| self.annotations(key));
+        annotations.map(|annotation| annotation.key)
     }
 
     /// Returns the annotations that hold the primary's name, kind and uid, in that order.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::{
     Outcome, Write, Written,
     classify::Sent,
+    hot::{Heat, HotObjects},
     repair::{Failure, describe},
     span,
     state::WriteState,
@@ -69,6 +70,26 @@ impl<'a> Recorder<'a> {
         log.record(written, required, self.write.is_status());
     }
 
+    /// Returns what earlier writes have learned about how others change the object.
+    pub(super) fn earlier_heat(&self) -> Heat {
+        match self.pass.object_state.get::<HotObjects>() {
+            Some(hot) => hot.recall(self.write.target()),
+            None => Heat::default(),
+        }
+    }
+
+    fn remember_heat(&self, heat: &Heat) {
+        let slots = &self.pass.object_state;
+        let hot = if heat.is_hot() {
+            Some(slots.get_or_default::<HotObjects>())
+        } else {
+            slots.get()
+        };
+        if let Some(hot) = hot {
+            hot.remember(self.write.target(), heat);
+        }
+    }
+
     /// Returns the last repair of the write's object that failed.
     pub(super) fn earlier_failure(&self) -> Option<Failure> {
         let failed = self.pass.object_state.get::<FailedRepairs>()?;
@@ -109,6 +130,7 @@ impl<'a> Recorder<'a> {
                 return Err(error);
             }
         };
+        self.remember_heat(&state.heat);
         self.warn_of_unproved_takeover(state);
         self.log_removed_obstacles(state);
         if state.accepted.is_some() && !self.write.parts().dry_run {

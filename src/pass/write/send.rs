@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::{
     SCALE, Write, Written,
-    classify::{Response, Sent, Verdict, classify},
+    classify::{Form, Response, Sent, Verdict, classify},
     decide::{NextStep, decide},
+    hot::Purpose,
     record::Recorder,
     repair::{Probe, Repair},
     state::{Preconditions, WriteState},
@@ -24,14 +25,21 @@ use crate::{
 pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Error> {
     let mut recorder = Recorder::begin(&pass, &write);
     let mut state = WriteState::new(&write);
-    let result = request_loop(&pass, &write, &mut state, &mut recorder).await;
+    state.heat = recorder.earlier_heat();
+    let mut result = request_loop(&pass, &write, &mut state, &mut recorder).await;
+    // The values of the apply are stored, and the next apply will correct `managedFields`.
+    if let (Err(error), Some(served)) = (&result, &state.heat.served) {
+        tracing::debug!(%write, %error, "cannot correct managedFields after a guarded patch");
+        result = Ok(served.written.clone());
+    }
     recorder.finish(result, &state)
 }
 
 /// Makes the request that `decide` asks for and takes in the response, until the write is over.
 ///
 /// Most writes go round once. A write goes round again after a read, after a preparatory patch,
-/// after a conflict, and for each dry run of a repair. `decide` ends the loop after 16 mutating
+/// after a conflict, and for each dry run of a repair or of an apply to a hot object.
+/// `decide` ends the loop after 16 mutating
 /// requests.
 async fn request_loop(
     pass: &Pass,
@@ -40,6 +48,7 @@ async fn request_loop(
     recorder: &mut Recorder<'_>,
 ) -> Result<Written, Error> {
     loop {
+        let mut applied = None;
         let (call, sent) = match decide(write, state) {
             NextStep::Finish(result) => {
                 recorder.decided(&result, state);
@@ -82,6 +91,28 @@ async fn request_loop(
                 let call = wire::request(write, &preconditions, state)?;
                 (call, Sent::write(preconditions))
             }
+            NextStep::Preview(live) => {
+                let uid = Preconditions::uid_of(&live);
+                let call = wire::request(write, &uid, state)?.param("dryRun", "All");
+                (call, Sent::write(uid).in_form(Form::Preview))
+            }
+            NextStep::SendGuarded {
+                live,
+                body,
+                purpose,
+            } => {
+                let uid = Preconditions::uid_of(&live);
+                let sent = match purpose {
+                    Purpose::Metadata => Sent::preparation(uid),
+                    Purpose::Write => Sent::write(uid),
+                    Purpose::Apply(ownership) => {
+                        applied = Some(ownership);
+                        Sent::write(uid)
+                    }
+                };
+                let call = wire::guarded(write, body, sent.is_preparation);
+                (call, sent.in_form(Form::Guarded))
+            }
         };
 
         // The reconcile may have ended, or the Lease expired, during an earlier request.
@@ -91,14 +122,23 @@ async fn request_loop(
         match classify(write, state, &sent, response) {
             Verdict::Done(written) => {
                 recorder.response(&sent, &written);
-                return Ok(written);
+                let Some(applied) = applied else {
+                    return Ok(written);
+                };
+                state.continue_from(written.clone());
+                state.heat.served = Some(applied.served(written, state.tries));
             }
             Verdict::Prepared(written) | Verdict::NeedsHandover(written) => {
                 recorder.response(&sent, &written);
                 state.continue_from(written);
             }
             Verdict::Accepted(response) => state.accept(response),
-            Verdict::Stale(error) => state.reject(error, sent.preconditions),
+            Verdict::Previewed(preview) => state.heat.preview = Some(preview),
+            Verdict::CannotHandOver => state.heat.insist_on_guards(),
+            Verdict::Stale(error) if sent.form == Form::Plain => {
+                state.reject(error, sent.preconditions);
+            }
+            Verdict::Stale(error) => state.reject_guarded(error, sent.preconditions),
             Verdict::Obstructed(error) => {
                 let repair = Repair::new(error, recorder.earlier_failure());
                 state.begin_repair(repair, &sent.preconditions);
@@ -135,7 +175,12 @@ async fn mutate(
     sent: &Sent,
 ) -> Result<Response, Error> {
     // The watch event for this write has the same JSON as the response, and is parsed only once.
-    let parse_cache = write.watches().iter().find_map(Watch::expect_response);
+    // A preview has no event, and its resourceVersion is that of other contents.
+    let mut watches = write
+        .watches()
+        .iter()
+        .filter(|_| sent.form != Form::Preview);
+    let parse_cache = watches.find_map(Watch::expect_response);
     let Reply { created, text } = pass.controller.cluster.send(&mut call).await?;
     let parsed = if write.body().subresource().is_some() && !sent.is_preparation {
         serde_json::from_str(&text).map(|body| Response::Subresource(SubresourceResponse(body)))

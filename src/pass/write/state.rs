@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Known, Outcome, Write, Written, repair::Repair, subresource::SubresourceResponse};
+use super::{
+    Known, Outcome, Write, Written, hot::Heat, repair::Repair, subresource::SubresourceResponse,
+};
 use crate::{
-    error::Error,
+    error::{Error, ErrorKind},
     object::{Snapshot, Target, Version},
 };
 
@@ -24,6 +26,14 @@ impl Preconditions {
         }
     }
 
+    /// Requires the object to have the uid of `live`, at any resourceVersion.
+    pub(super) fn uid_of(live: &Snapshot) -> Self {
+        Self {
+            version: None,
+            ..Self::at(live)
+        }
+    }
+
     pub(super) fn hold_for(&self, live: &Snapshot) -> bool {
         let has_uid = self.uid.as_deref().is_none_or(|uid| uid == live.uid());
         let version = self.version.as_ref();
@@ -37,6 +47,8 @@ pub(super) struct Rejection {
     pub(super) preconditions: Preconditions,
     /// Whether the API server had reported the object as absent just before the request.
     pub(super) was_absent: bool,
+    /// The resourceVersion from which the request was built, if it was a guarded patch or a preview.
+    pub(super) guarded_at: Option<Version>,
 }
 
 /// The input from which `decide` picks the next step of a write.
@@ -57,6 +69,7 @@ pub(super) struct WriteState {
     pub(super) repair: Option<Box<Repair>>,
     /// Whether the object's kind has the `scale` subresource, if discovery has been asked.
     pub(super) has_scale: Option<bool>,
+    pub(super) heat: Heat,
     /// How many mutating requests have been answered.
     pub(super) tries: u32,
     /// How many of those requests ended in a [`Rejection`].
@@ -74,6 +87,7 @@ impl WriteState {
             accepted: None,
             repair: None,
             has_scale: None,
+            heat: Heat::default(),
             tries: 0,
             conflicts: 0,
         }
@@ -81,6 +95,16 @@ impl WriteState {
 
     /// Bases the next request on the object as the API server has just returned it.
     pub(super) fn learn(&mut self, object: Option<Snapshot>) {
+        if let (Some(rejection), Some(earlier), Some(later)) =
+            (&self.rejection, self.known.object(), &object)
+        {
+            self.heat.compare(earlier, later);
+            if rejection.guarded_at.as_ref() == Some(later.version()) {
+                self.heat.give_up_guards();
+            }
+        }
+        self.heat.has_read = true;
+        self.heat.preview = None;
         self.known = Known::from(object);
         self.fresh = true;
         self.owner = None;
@@ -95,8 +119,8 @@ impl WriteState {
         if let Some(repair) = &mut self.repair {
             repair.note_prepared();
         }
-        self.learn(written.snapshot);
         self.rejection = None;
+        self.learn(written.snapshot);
         self.tries += 1;
     }
 
@@ -109,16 +133,42 @@ impl WriteState {
     }
 
     /// Notes that a request was refused, so that the object is read again before the next one.
+    ///
+    /// The read is left out if the refusal shows the object to be hot, and we know in which sections.
+    /// What the read returned would be out of date at once, and the guards check what matters.
     pub(super) fn reject(&mut self, error: Error, preconditions: Preconditions) {
+        let is_our_conflict = error.kind() == ErrorKind::Conflict
+            && preconditions.version.is_some()
+            && self.required_version.is_none()
+            && self.known.object().is_some();
+        let needs_no_read = is_our_conflict && self.heat.note_conflict(self.fresh);
         let was_absent = self.fresh && matches!(self.known, Known::Absent);
-        self.rejection = Some(Box::new(Rejection {
-            error,
-            preconditions,
-            was_absent,
-        }));
+        self.rejection = (!needs_no_read).then(|| {
+            Box::new(Rejection {
+                error,
+                preconditions,
+                was_absent,
+                guarded_at: None,
+            })
+        });
         self.fresh = false;
         self.tries += 1;
         self.conflicts += 1;
+    }
+
+    /// Notes that a guarded patch or a preview was refused, so that the object is read again.
+    pub(super) fn reject_guarded(&mut self, error: Error, preconditions: Preconditions) {
+        // No test causes a 404, so a change to the object does not explain one.
+        let is_by_test = error.code() != Some(404);
+        self.reject(error, preconditions);
+        if is_by_test && let Some(rejection) = &mut self.rejection {
+            rejection.guarded_at = self.known.object().map(|live| live.version().clone());
+        }
+    }
+
+    /// Returns `true` if the write does without a resourceVersion precondition where it can.
+    pub(super) fn uses_guards(&self) -> bool {
+        self.heat.is_hot() && self.required_version.is_none()
     }
 
     /// Notes that an apply with these preconditions was refused because of the object's contents.

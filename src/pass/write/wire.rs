@@ -102,6 +102,15 @@ pub(super) fn preparation<'a>(
     ))
 }
 
+/// Builds the request for a guarded patch. A patch of the object's metadata goes to no subresource.
+pub(super) fn guarded(write: &Write, body: String, is_preparation: bool) -> Call<'_> {
+    let mut call = call(write, write.is_status() && !is_preparation);
+    if let Some(subresource) = write.body().subresource().filter(|_| !is_preparation) {
+        call = call.subresource(Some(subresource.name));
+    }
+    call.sending(Method::PATCH, JSON_PATCH, body.into())
+}
+
 /// Builds the dry run that a repair of `write` asks for. `live` is the object that it is about.
 pub(super) fn probe<'a>(
     write: &'a Write,
@@ -148,6 +157,17 @@ fn call(write: &Write, to_status: bool) -> Call<'_> {
         call = call.param("fieldManager", write.manager());
     }
     call
+}
+
+/// Returns the final body of `write` if it is an apply, and otherwise null.
+pub(super) fn stated_object<'a>(
+    write: &'a Write,
+    state: &WriteState,
+) -> Result<Cow<'a, Value>, Error> {
+    match write.body() {
+        Body::Apply(object) => object_to_apply(write, object, state),
+        _ => Ok(Cow::Owned(Value::Null)),
+    }
 }
 
 /// Returns the final body of an apply. The caller's `object` is copied only if it has to change.

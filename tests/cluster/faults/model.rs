@@ -13,8 +13,9 @@ const GROUP: &str = "model.example.com";
 
 /// A write with each precondition left out, right or stale. Each verb has a field of its own, since the model keeps no
 /// `managedFields` for a Foo. A write to a ConfigMap may also set or remove a label and a finalizer.
-fn write(choice: [u8; 7], resource: &str, live: &Value) -> (Method, &'static str, String, Value) {
-    let [verb, status, uid, version, value, label, finalizer] = choice;
+/// A JSON patch may also test a label or the deletionTimestamp, and an apply may be a dry run.
+fn write(choice: [u8; 8], resource: &str, live: &Value) -> (Method, &'static str, String, Value) {
+    let [verb, status, uid, version, value, label, finalizer, extra] = choice;
     let is_status = resource == "foos" && status == 0 && verb < 3;
     let pick = |which: u8, field: &str, stale: &str| match which {
         0 => Value::Null,
@@ -62,11 +63,18 @@ fn write(choice: [u8; 7], resource: &str, live: &Value) -> (Method, &'static str
                 .into_iter()
                 .filter(|step| !step.2.is_null())
                 .map(|(op, path, value)| json!({"op": op, "path": path, "value": value}));
+            let guard = match extra {
+                0 => Some(("/metadata/labels", json!({"shade": "0"}))),
+                1 => Some(("/metadata/deletionTimestamp", Value::Null)),
+                _ => None,
+            };
+            let guard =
+                guard.map(|(path, value)| json!({"op": "test", "path": path, "value": value}));
             (
                 Method::PATCH,
                 "application/json-patch+json",
                 path,
-                steps.collect(),
+                guard.into_iter().chain(steps).collect(),
             )
         }
         _ => (
@@ -79,9 +87,10 @@ fn write(choice: [u8; 7], resource: &str, live: &Value) -> (Method, &'static str
 }
 
 /// Builds the request for a write to the object `live`, in the collection below `root`.
-fn request(root: &str, choice: [u8; 7], resource: &str, live: &Value) -> http::Request<Value> {
+fn request(root: &str, choice: [u8; 8], resource: &str, live: &Value) -> http::Request<Value> {
     let (method, media_type, path, body) = write(choice, resource, live);
     let query = match choice[0] {
+        0 if choice[7] == 0 => "?fieldManager=applier&force=true&dryRun=All",
         0 => "?fieldManager=applier&force=true",
         1 | 2 => "?fieldManager=patcher",
         _ => "",
@@ -152,7 +161,7 @@ async fn compare(world: &World, api: &str, resource: &str, selector: &str) {
     let mut real = Value::Null;
     let mut codes = std::collections::BTreeSet::new();
     for _ in 0..500 {
-        let choice = [4, 2, 3, 3, 2, 3, 2].map(|options| rng.u8(..options));
+        let choice = [4, 2, 3, 3, 2, 3, 2, 4].map(|options| rng.u8(..options));
         let sent = request(&root, choice, resource, &real);
         let sent = sent.map(|body| body.to_string().into_bytes().into());
         let response = world.admin().send(sent).await.unwrap();
@@ -161,9 +170,16 @@ async fn compare(world: &World, api: &str, resource: &str, selector: &str) {
         let live = model.state().get(resource, &place).unwrap_or_default();
         let (parts, body) = request(&root, choice, resource, &live).into_parts();
         let case = format!("{} {} {body} on {live}", parts.method, parts.uri);
-        let (code, _) = model.state().handle(&server::Call::new(&parts), body);
+        let (code, answer) = model.state().handle(&server::Call::new(&parts), body);
         assert_eq!(code, response.status().as_u16(), "{case}");
         codes.insert(code);
+        if code < 300 && parts.uri.to_string().contains("dryRun") {
+            let real = response.into_body().collect_bytes().await.unwrap();
+            let real: Value = serde_json::from_slice(&real).unwrap();
+            let [answer, real] =
+                [answer, real].map(|it| content(&json!({"object": it}).to_string()));
+            assert_eq!(answer, real, "{case}");
+        }
 
         let now = world.admin().request(get(&format!("{resource}/x"))).await;
         let now: Value = now.unwrap_or_default();

@@ -57,11 +57,13 @@ fn resource_key(object: &Value) -> Option<&str> {
     object["data"]["key"].as_str()
 }
 
-pub(crate) async fn simulate(seed: u64, server: Server) -> Result<(), String> {
+pub(crate) async fn simulate(seed: u64, server: Server, has_rival: bool) -> Result<(), String> {
     fastrand::seed(seed);
     let oracle = Arc::new(Mutex::new(Oracle::default()));
     let observer = oracle.clone();
     server.state().tracks_fields = true;
+    // The rival never stops, so each check of progress is also a check for starvation.
+    server.state().rival.is_active = has_rival;
     server.state().observer = Some(Box::new(move |state, old, new| {
         observer.lock().judge_write(state, old, new);
     }));
@@ -90,6 +92,7 @@ pub(crate) async fn simulate(seed: u64, server: Server) -> Result<(), String> {
         }
         sleep(Duration::from_secs(1)).await;
         server.state().faulty = false;
+        server.state().release_rivals_objects();
         settle(&server, &oracle).await?;
     }
     Ok(())

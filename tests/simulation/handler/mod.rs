@@ -114,7 +114,20 @@ fn check_converged(operator: &Operator) -> Result<(), String> {
     Ok(())
 }
 
-pub(crate) async fn simulate(seed: u64, server: Server) -> Result<(), String> {
+/// Promise: the operator catches up while no resourceVersion precondition can hold.
+async fn check_not_starved(operator: &Operator) -> Result<(), String> {
+    let mut verdict = Ok(());
+    for _ in 0..QUIET.as_secs() {
+        verdict = check_converged(operator);
+        if verdict.is_ok() || !operator.server.state().violations.is_empty() {
+            return verdict;
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    verdict.map_err(|unmet| format!("starved: {unmet}"))
+}
+
+pub(crate) async fn simulate(seed: u64, server: Server, has_rival: bool) -> Result<(), String> {
     fastrand::seed(seed);
     let operator = Operator {
         server: server.clone(),
@@ -147,7 +160,9 @@ pub(crate) async fn simulate(seed: u64, server: Server) -> Result<(), String> {
     );
 
     // A lost change is made good by the next one, so the run is many short bursts, each checked at rest.
+    server.state().rival.takes_objects = true;
     for _ in 0..6 {
+        server.state().rival.is_active = has_rival;
         server.state().faulty = true;
         let changes = server.state().rng.u8(2..10);
         for _ in 0..changes {
@@ -162,6 +177,11 @@ pub(crate) async fn simulate(seed: u64, server: Server) -> Result<(), String> {
         }
         sleep(Duration::from_secs(1)).await;
         server.state().faulty = false;
+        if has_rival {
+            server.state().release_rivals_objects();
+            check_not_starved(&operator).await?;
+            server.state().rival.is_active = false;
+        }
         sleep(QUIET).await;
         check_converged(&operator)?;
         operator.record.lock().pardon();

@@ -4,6 +4,7 @@
 
 mod fields;
 mod requests;
+mod rival;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,6 +16,7 @@ use kube::{Client, client::Body};
 use lapstrake::Result;
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use requests::Call;
+use rival::Rival;
 use serde_json::{Value, json};
 use tokio::{
     sync::Notify,
@@ -47,6 +49,9 @@ pub(crate) struct State {
     pub(crate) rng: fastrand::Rng,
     /// Whether responses get lost and watches expire.
     pub(crate) faulty: bool,
+    pub(crate) rival: Rival,
+    /// Each object for which the last request was a get, as that request found it.
+    just_read: BTreeMap<(String, String), Value>,
     /// What has happened, for the report of a failure.
     pub(crate) journal: Vec<String>,
     began: Instant,
@@ -267,6 +272,8 @@ impl Server {
             down: false,
             rng: fastrand::Rng::with_seed(seed),
             faulty: false,
+            rival: Rival::default(),
+            just_read: BTreeMap::new(),
             journal: Vec::new(),
             began: Instant::now(),
             violations: Vec::new(),
@@ -334,6 +341,7 @@ impl Server {
             let from = call.param("resourceVersion").parse()?;
             return Ok(self.watch(call.into(), from, limit));
         }
+        self.state().interfere(&call);
         let (code, answer) = self.state().handle(&call, body);
         self.state().note(format_args!("{call}: {code}"));
         self.delay().await;

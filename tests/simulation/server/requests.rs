@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use http::{Method, request::Parts};
 use serde_json::{Value, json};
 
-use super::{State, fields, finalizers, is_terminating, place, text};
+use super::{State, fields, finalizers, is_terminating, place, rival, text};
 
 /// A status code and a body.
 type Reply = (u16, Value);
@@ -51,6 +51,14 @@ impl Call {
         self.params.get(name).map_or("", String::as_str)
     }
 
+    pub(super) fn place(&self) -> String {
+        place(&self.namespace, &self.name)
+    }
+
+    fn is_dry_run(&self) -> bool {
+        self.param("dryRun") == "All"
+    }
+
     /// Returns `true` if a list or watch covers `object`. A selector can only ask for one label's
     /// value, or for one name.
     pub(super) fn selects(&self, object: &Value) -> bool {
@@ -81,7 +89,12 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = place(&self.namespace, &self.name);
         let subresource = if self.is_status { "/status" } else { "" };
-        write!(f, "{} {} {place}{subresource}", self.method, self.resource)
+        let dry_run = if self.is_dry_run() { " (dry run)" } else { "" };
+        write!(
+            f,
+            "{} {} {place}{subresource}{dry_run}",
+            self.method, self.resource
+        )
     }
 }
 
@@ -95,10 +108,20 @@ impl State {
             let metadata = json!({"resourceVersion": self.version().to_string()});
             return (200, json!({"metadata": metadata, "items": items}));
         }
-        let old = self.get(&call.resource, &place(&call.namespace, &call.name));
+        let old = self.get(&call.resource, &call.place());
+        let name = (call.resource.clone(), call.place());
+        let just_read = self.just_read.remove(&name);
         if call.method == Method::GET {
+            self.just_read
+                .extend(old.clone().map(|object| (name, object)));
             return old.map_or_else(|| call.refuse(404), |object| (200, object));
         }
+        // A delete cannot require an owner, so one without a resourceVersion is judged by what the
+        // read just before it showed.
+        let is_unlocked_delete =
+            call.method == Method::DELETE && body["preconditions"]["resourceVersion"].is_null();
+        let judged = just_read.filter(|_| is_unlocked_delete);
+        let judged = judged.filter(|read| read["metadata"]["uid"] == body["preconditions"]["uid"]);
         let version = self.version();
         let (code, answer) = match &old {
             Some(old) => self.change(call, old, body),
@@ -109,7 +132,7 @@ impl State {
             && self.version() != version
         {
             let new = (call.method != Method::DELETE).then_some(&answer);
-            observer(self, old.as_ref(), new);
+            observer(self, judged.as_ref().or(old.as_ref()), new);
         }
         (code, answer)
     }
@@ -147,6 +170,9 @@ impl State {
         }
         let blank = json!({"metadata": {"namespace": call.namespace}});
         let object = self.applied(call, &blank, &body);
+        if call.is_dry_run() {
+            return (201, object);
+        }
         (201, self.put(&call.resource, object))
     }
 
@@ -197,6 +223,12 @@ impl State {
         if is_terminating(old) && adds_finalizer {
             return call.refuse_field("metadata.finalizers");
         }
+        forget_wall_clock(&mut new);
+        if call.is_dry_run() {
+            new["metadata"]["uid"] = old["metadata"]["uid"].clone();
+            return (200, new);
+        }
+        self.violations.extend(rival::objection(old, &new));
         let signed = [
             &new["status"]["writer"],
             &new["metadata"]["annotations"]["writer"],
@@ -208,7 +240,6 @@ impl State {
             self.violations
                 .push(format!("a write landed on the wrong uid: {new}"));
         }
-        forget_wall_clock(&mut new);
         if call.is_apply {
             return (200, self.put(&call.resource, new));
         }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{
     Body, DesiredOwner, EVICTION, Known, Outcome, SubresourceMethod, Write, Written, handover,
+    hot::{self, Purpose},
     ownership::Ownership,
     repair::Probe,
     state::{Preconditions, Rejection, WriteState},
@@ -16,9 +17,6 @@ use crate::{
     error::{Error, ErrorKind},
     object::Snapshot,
 };
-
-/// After this many conflicts, a write drops a precondition that served only to prove its echo.
-const CONFLICTS_FOR_PROOF: u32 = 3;
 
 /// One write makes at most this many mutating requests.
 const MAX_TRIES: u32 = 16;
@@ -41,6 +39,14 @@ pub(super) enum NextStep {
     Prepare { live: Snapshot, wanted: Value },
     /// Send the write itself, with these preconditions.
     Send(Preconditions),
+    /// Make the apply as a dry run, to learn what it would do to this hot object.
+    Preview(Snapshot),
+    /// Send the JSON patch `body`, whose tests stand for the resourceVersion of `live`.
+    SendGuarded {
+        live: Snapshot,
+        body: String,
+        purpose: Purpose,
+    },
     /// End the write with this result.
     Finish(Result<Written, Error>),
 }
@@ -52,6 +58,10 @@ pub(super) fn decide(write: &Write, state: &WriteState) -> NextStep {
             return NextStep::GetObject;
         }
         return NextStep::Finish(Ok(subresource_result(write, state, response)));
+    }
+    if let Some(served) = &state.heat.served {
+        return hot::settle(write, state, served)
+            .unwrap_or_else(|error| NextStep::Finish(Err(error)));
     }
     if let Some(repair) = &state.repair
         && let Some(step) = repair.decide(write, state)
@@ -113,6 +123,8 @@ fn subresource_result(
 /// request assumed. If it does not, sending the request again would get the same refusal.
 fn was_race(rejection: &Rejection, now: &Known) -> bool {
     match now.object() {
+        // If the object has not changed, the guards are at fault, and a plain request comes next.
+        Some(_) if rejection.guarded_at.is_some() => true,
         Some(live) => !rejection.preconditions.hold_for(live),
         None => !rejection.was_absent,
     }
@@ -194,17 +206,19 @@ fn plan_for_existing(
         return Ok(NextStep::DiscoverScale);
     }
     if let Some(wanted) = handover::handed_over(write, state, live)? {
-        let live = live.clone();
-        return Ok(NextStep::Prepare { live, wanted });
+        return prepare(write, state, live, wanted);
+    }
+    if state.uses_guards()
+        && adds_version(write, state)
+        && let Some(step) = hot::plan(write, state, live)?
+    {
+        return Ok(step);
     }
 
     let preconditions = if state.required_version.is_some() || adds_version(write, state) {
         Preconditions::at(live)
     } else if write.body().is_delete() || write.body().subresource().is_some() {
-        Preconditions {
-            version: None,
-            ..Preconditions::at(live)
-        }
+        Preconditions::uid_of(live)
     } else {
         callers_preconditions(write, state)
     };
@@ -246,8 +260,23 @@ fn plan_ownership(
     }
     let mut wanted = live.decode()?;
     owner.mark(&mut wanted);
+    prepare(write, state, live, wanted).map(Some)
+}
+
+/// Picks the step that patches the object's metadata from `live` to `wanted`.
+fn prepare(
+    write: &Write,
+    state: &WriteState,
+    live: &Snapshot,
+    wanted: Value,
+) -> Result<NextStep, Error> {
+    if state.uses_guards()
+        && let Some(step) = hot::prepare(write, state, live, wanted.clone())?
+    {
+        return Ok(step);
+    }
     let live = live.clone();
-    Ok(Some(NextStep::Prepare { live, wanted }))
+    Ok(NextStep::Prepare { live, wanted })
 }
 
 fn callers_preconditions(write: &Write, state: &WriteState) -> Preconditions {
@@ -257,7 +286,8 @@ fn callers_preconditions(write: &Write, state: &WriteState) -> Preconditions {
     }
 }
 
-/// Returns `true` if the write gets a resourceVersion precondition even when the caller gave none.
+/// Returns `true` if the write gets a resourceVersion precondition even when the caller gave none, or
+/// on a hot object the guards that stand for one.
 fn adds_version(write: &Write, state: &WriteState) -> bool {
     let parts = write.parts();
     // The owner was checked, or the body was built, for one particular state of the object.
@@ -269,7 +299,7 @@ fn adds_version(write: &Write, state: &WriteState) -> bool {
     if let Some(subresource) = write.body().subresource() {
         return subresource.method != SubresourceMethod::Create;
     }
-    if parts.seeks_proof && state.conflicts < CONFLICTS_FOR_PROOF {
+    if parts.seeks_proof && state.heat.can_prove_echo() {
         return true;
     }
     match write.body() {

@@ -14,6 +14,8 @@ enum Step {
     Probe,
     Prepare,
     Send(Preconditions),
+    Preview,
+    SendGuarded,
     Succeed(Outcome),
     Fail(ErrorKind),
 }
@@ -26,6 +28,8 @@ fn step(write: &Write, state: &WriteState) -> Step {
         NextStep::Probe(_) => Step::Probe,
         NextStep::Prepare { .. } => Step::Prepare,
         NextStep::Send(preconditions) => Step::Send(preconditions),
+        NextStep::Preview(_) => Step::Preview,
+        NextStep::SendGuarded { .. } => Step::SendGuarded,
         NextStep::Finish(Ok(written)) => Step::Succeed(written.outcome()),
         NextStep::Finish(Err(error)) => Step::Fail(error.kind()),
     }
@@ -213,15 +217,48 @@ fn lose_every_race(write: &Write) -> (u32, Step) {
 }
 
 #[test]
-fn a_precondition_that_only_seeks_proof_is_dropped_after_three_conflicts() {
+fn a_precondition_that_only_seeks_proof_is_dropped_after_two_conflicts() {
     let write = with(apply(), |parts| parts.seeks_proof = true);
-    assert_eq!(lose_every_race(&write), (3, send(None, None)));
+    let write = cached(write, object("5"));
+    assert_eq!(lose_every_race(&write), (2, send(None, None)));
 }
 
 #[test]
-fn a_write_that_needs_its_precondition_gives_up_after_sixteen_tries() {
-    let expected = (16, Step::Fail(ErrorKind::Conflict));
-    assert_eq!(lose_every_race(&json_patch()), expected);
+fn a_precondition_that_guards_the_write_gives_way_to_guards_after_two_conflicts() {
+    let to_primary = with(apply(), |parts| parts.is_primary = true);
+    for (write, next) in [
+        (json_patch(), Step::SendGuarded),
+        (update(), Step::SendGuarded),
+        (to_primary, Step::Preview),
+    ] {
+        assert_eq!(lose_every_race(&cached(write, object("5"))), (2, next));
+    }
+}
+
+#[test]
+fn a_write_whose_guards_keep_failing_gives_up_after_sixteen_tries() {
+    let write = json_patch();
+    let mut state = WriteState::new(&write);
+    for version in 10.. {
+        match step(&write, &state) {
+            Step::GetObject => state.learn(Some(object(&version.to_string()))),
+            Step::Send(preconditions) => state.reject(conflict(), preconditions),
+            Step::SendGuarded => state.reject_guarded(conflict(), preconditions(Some(UID), None)),
+            last => return assert_eq!((state.tries, last), (16, Step::Fail(ErrorKind::Conflict))),
+        }
+    }
+}
+
+#[test]
+fn guards_that_fail_on_an_unchanged_object_give_way_to_the_resource_version() {
+    let write = json_patch();
+    let mut state = WriteState::new(&write);
+    state.heat.insist_on_guards();
+    state.learn(Some(object("5")));
+    assert_eq!(step(&write, &state), Step::SendGuarded);
+    state.reject_guarded(conflict(), preconditions(Some(UID), None));
+    state.learn(Some(object("5")));
+    assert_eq!(step(&write, &state), send(Some(UID), Some("5")));
 }
 
 #[test]
@@ -284,12 +321,22 @@ proptest! {
                 NextStep::DiscoverScale | NextStep::Probe(_) => panic!("nothing here calls for it"),
                 NextStep::Prepare { live, .. } => Preconditions::at(&live),
                 NextStep::Send(preconditions) => preconditions,
+                NextStep::Preview(_) => {
+                    state.heat.preview = state.known.object().cloned();
+                    continue;
+                }
+                NextStep::SendGuarded { live, body, .. } => {
+                    prop_assert!(body.contains(live.uid()));
+                    prop_assert!(!is_owned || body.contains("/metadata/ownerReferences"));
+                    Preconditions::at(&live)
+                }
             };
             if has_uid {
                 prop_assert_eq!(preconditions.uid.as_deref(), Some(UID));
             }
             if is_owned {
-                prop_assert!(preconditions.version.is_some());
+                let is_checked_delete = write.body().is_delete() && state.uses_guards() && state.fresh;
+                prop_assert!(preconditions.version.is_some() || is_checked_delete);
                 let owners = state.known.object().map_or(&[][..], Snapshot::owners);
                 prop_assert!(owners.iter().all(|owner| &*owner.uid != "other-uid"));
             }

@@ -79,6 +79,13 @@ impl<'a> Entries<'a> {
         }
     }
 
+    /// Makes `fields`, which are named in the API version of the apply, all that we own.
+    pub(super) fn own_exactly(&mut self, fields: &Value) {
+        self.is_changed |= self.ours != *fields;
+        self.ours = fields.clone();
+        self.our_version = self.write.target().kind.api_version().into();
+    }
+
     /// Gives up a field, so that it keeps its value when the apply leaves it out.
     pub(super) fn release(&mut self, path: &Path) {
         self.is_changed |= field_set::remove(&mut self.ours, path);

@@ -58,12 +58,33 @@ impl Write {
     /// its field manager has also written fields by create or update.
     ///
     /// The apply takes those fields over and removes the ones that it leaves out. It may therefore
-    /// change an object that seems to match it, and a layer must not skip it.
+    /// change an object that seems to match it, and a layer must not skip it unless it states all of
+    /// those fields too.
     pub fn inherits_fields_of(&self, live: &[ManagedFields]) -> bool {
         self.body().is_apply()
             && live
                 .iter()
                 .any(|entry| self.split_managed_fields(entry).is_some())
+    }
+
+    /// Returns the `fieldsV1` tree of the fields in the entries `live` that this apply takes over.
+    pub(super) fn inherited_fields(&self, live: &[ManagedFields]) -> Value {
+        let mut inherited = json!({});
+        for split in live
+            .iter()
+            .filter_map(|entry| self.split_managed_fields(entry))
+        {
+            field_set::add_all(&mut inherited, split.handed_over);
+        }
+        inherited
+    }
+
+    /// Returns `true` if this is an apply that takes over fields only once it has to remove one.
+    ///
+    /// A handover patches the object itself, and an operator often may patch only its status. An
+    /// apply that is not forced cannot wait, because it would conflict with our own other entry.
+    pub(super) fn hands_over_lazily(&self) -> bool {
+        self.body().is_apply() && self.is_status() && self.is_forced()
     }
 
     /// Divides the fields of `entry`, or returns `None` if it has none to hand over to this write.
@@ -130,6 +151,15 @@ pub(super) fn handed_over(
         return Ok(None);
     }
 
+    if write.hands_over_lazily() {
+        let desired = wire::object_to_apply(write, stated, state)?;
+        let dropped = field_set::unstated(&write.inherited_fields(&listed), Some(&desired));
+        // A guarded patch removes the dropped fields by itself.
+        if dropped.is_empty() || state.uses_guards() {
+            return Ok(None);
+        }
+    }
+
     let mut object: Value = live.decode()?;
     let mut entries = Entries::new(write, live, listed);
     entries.inherit();
@@ -158,6 +188,23 @@ pub(super) fn handed_over(
     };
     metadata.insert("managedFields".into(), changed.into());
     Ok(Some(object))
+}
+
+/// Returns the `managedFields` that `live` would have if our manager had applied `fields` and not
+/// patched them, or `None` if it has those already. `added` are the fields that the patch added.
+pub(super) fn settled(
+    write: &Write,
+    live: &Snapshot,
+    fields: &Value,
+    added: &[Path],
+) -> Result<Option<Vec<Value>>, Error> {
+    let mut entries = Entries::new(write, live, live.managed_fields()?);
+    entries.inherit();
+    entries.own_exactly(fields);
+    entries.take_from(added, |entry, _| {
+        entry.is_of(write.manager(), write.is_status())
+    });
+    Ok(entries.into_changed())
 }
 
 /// Returns `false` if everything that the apply stops stating is sure to be removed. Most applies
