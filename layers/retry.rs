@@ -178,8 +178,9 @@ impl RetryLayer {
         }
     }
 
-    /// Sets the policy that chooses the delays. If the API server's error asks for a longer delay
-    /// with `Retry-After`, the layer waits for that longer delay instead.
+    /// Sets the policy that chooses the delays. If the API server's error has a `Retry-After`, the
+    /// layer waits for at least that time plus a random part of it, so that the reconciles which were
+    /// refused together do not return together.
     #[must_use]
     pub fn policy(self, policy: impl Policy) -> Self {
         Self {
@@ -217,8 +218,13 @@ impl RetryLayer {
         }
         let policy_delay = self.policy.delay(retry, error)?;
         let server_delay = Error::find(&**error).map_or(Duration::ZERO, Error::retry_after);
-        Some(policy_delay.max(server_delay))
+        Some(policy_delay.max(with_jitter(server_delay)))
     }
+}
+
+/// Lengthens the delay that the API server asked for by up to a half.
+fn with_jitter(server_delay: Duration) -> Duration {
+    server_delay.mul_f64(1.0 + fastrand::f64() / 2.0)
 }
 
 impl Default for RetryLayer {
@@ -329,6 +335,18 @@ mod tests {
             );
             assert!(delays.iter().any(|delay| *delay != delays[0]));
         }
+    }
+
+    #[test]
+    fn jitter_is_added_to_the_servers_delay() {
+        let asked = Duration::from_secs(2);
+        let delays = [asked; 50].map(with_jitter);
+        assert!(
+            delays
+                .iter()
+                .all(|delay| (asked..=asked * 3 / 2).contains(delay))
+        );
+        assert!(delays.iter().any(|delay| *delay != delays[0]));
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! Detects a *fight*, in which another writer keeps undoing our write, and slows our side of it.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use lapstrake::{
     ManagedFields, Snapshot, Target, Version,
-    write::{Write, Written},
+    write::{Outcome, Write, Written},
 };
 use tokio::time::Instant;
 
@@ -50,7 +50,11 @@ impl Round {
         now: Instant,
     ) -> Self {
         let undone = match last {
-            Some(last) if last.was_undone_before(attempt, now) => last.undone + 1,
+            Some(last)
+                if last.was_undone_before(attempt, now) && had_effect(attempt.write, written) =>
+            {
+                last.undone + 1
+            }
             _ => 0,
         };
         let mut round = Self {
@@ -109,6 +113,22 @@ impl Round {
         let is_untouched = live.is_some_and(|live| *live.version() == self.version);
         self.request == attempt.request && !self.has_expired(now) && !is_untouched
     }
+}
+
+/// Returns `true` if there is a sign that the write itself changed the object.
+///
+/// On an object that others keep changing, even a needless write returns a new resourceVersion. Unless
+/// that is proved to be ours, only a change in who owns which fields shows that we repaired something.
+fn had_effect(write: &Write, written: &Written) -> bool {
+    let is_unproved = written.outcome() == Outcome::Changed && written.own_versions().is_empty();
+    if !is_unproved || write.live().is_none() {
+        return true;
+    }
+    let ownership = |object| {
+        let entries = managed_fields(object).into_iter();
+        BTreeSet::from_iter(entries.map(|entry| (entry.manager, entry.fields)))
+    };
+    ownership(write.live()) != ownership(written.snapshot())
 }
 
 /// Names the field manager that our write took fields from, or else the last other one to write.

@@ -268,9 +268,16 @@ pub(super) async fn run_all<T, E>(
         let result = OptionFuture::from(futures.pop()).await;
         return result.into_iter().collect();
     }
-    let results: Vec<_> = stream::iter(futures)
-        .buffered(SET_CONCURRENCY)
+    // The futures end in any order, so that one that waits for a busy server holds up no other.
+    let mut results: Vec<_> = stream::iter(futures.into_iter().enumerate())
+        .map(numbered)
+        .buffer_unordered(SET_CONCURRENCY)
         .collect()
         .await;
-    results.into_iter().collect()
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+async fn numbered<F: Future>((index, future): (usize, F)) -> (usize, F::Output) {
+    (index, future.await)
 }

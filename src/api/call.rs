@@ -1,5 +1,6 @@
 //! Builds one request to the API server, and the errors that describe its failure.
 
+use bytes::Bytes;
 use http::{HeaderValue, Method, header};
 use kube::{client::Body, core::Status};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -26,12 +27,18 @@ pub(crate) struct Call<'a> {
     /// The URL-encoded query string, without the leading `?`.
     query: String,
     body: Option<Payload>,
+    /// Runs just before the request goes out, and stops it by failing.
+    check: Option<&'a Check<'a>>,
+    /// Whether the request is sent again if the server is too busy to process it.
+    may_resend: bool,
 }
+
+type Check<'a> = dyn Fn() -> Result<(), Error> + Sync + 'a;
 
 /// The body of a request, with the value of its `Content-Type` header.
 struct Payload {
     media_type: &'static str,
-    bytes: Vec<u8>,
+    bytes: Bytes,
 }
 
 impl<'a> Call<'a> {
@@ -52,6 +59,9 @@ impl<'a> Call<'a> {
             subresource: None,
             query: String::new(),
             body: None,
+            check: None,
+            // Lists and watches have back-offs of their own.
+            may_resend: !matches!(operation, "list" | "watch"),
         }
     }
 
@@ -91,6 +101,36 @@ impl<'a> Call<'a> {
         self.kind.cluster()
     }
 
+    /// Makes the call fail unsent if `check` fails. A call may wait for its turn or be sent again, so
+    /// `check` runs just before each time that the request goes out.
+    pub(crate) fn checked_by(self, check: &'a Check<'a>) -> Self {
+        Self {
+            check: Some(check),
+            ..self
+        }
+    }
+
+    /// Makes a refusal by a busy server fail the call, which is otherwise sent again after a wait.
+    pub(crate) fn without_resends(self) -> Self {
+        Self {
+            may_resend: false,
+            ..self
+        }
+    }
+
+    pub(super) fn may_resend(&self) -> bool {
+        self.may_resend
+    }
+
+    pub(super) fn kind(&self) -> &Kind {
+        self.kind
+    }
+
+    /// Returns `true` if the response may quote a Secret's values that the request holds.
+    pub(super) fn writes_secret(&self) -> bool {
+        self.kind.is_secret() && self.method != Method::GET
+    }
+
     /// Appends a query parameter.
     pub(crate) fn param(mut self, name: &str, value: &str) -> Self {
         self.query.reserve(64);
@@ -104,7 +144,7 @@ impl<'a> Call<'a> {
             method,
             body: Some(Payload {
                 media_type,
-                bytes: body,
+                bytes: body.into(),
             }),
             ..self
         }
@@ -116,19 +156,22 @@ impl<'a> Call<'a> {
         self.sending(Method::PATCH, "application/apply-patch+yaml", body.into())
     }
 
-    /// Builds the HTTP request. The body moves into the request, so a call can be sent only once,
-    /// but it can still describe errors afterwards.
+    /// Builds the HTTP request, which must be sent at once.
     ///
-    /// Fails with [`ErrorKind::Usage`] if the name or the namespace cannot be part of a URL.
-    pub(super) fn take_request(&mut self) -> Result<http::Request<Body>, Error> {
+    /// Fails with [`ErrorKind::Usage`] if the name or the namespace cannot be part of a URL, and with
+    /// the error of the call's [check](Self::checked_by).
+    pub(super) fn request(&self) -> Result<http::Request<Body>, Error> {
+        if let Some(check) = self.check {
+            check()?;
+        }
         let builder = http::Request::builder()
             .method(&self.method)
             .uri(self.uri()?)
             .header(header::ACCEPT, HeaderValue::from_static(self.accept));
-        let request = match self.body.take() {
+        let request = match &self.body {
             Some(Payload { media_type, bytes }) => builder
                 .header(header::CONTENT_TYPE, HeaderValue::from_static(media_type))
-                .body(bytes.into()),
+                .body(bytes.clone().into()),
             None => builder.body(Body::empty()),
         };
         request.map_err(|error| self.error(ErrorKind::Usage, error))
@@ -195,12 +238,16 @@ impl<'a> Call<'a> {
 
     /// Returns an error that names this request's operation, and its object or collection.
     pub(crate) fn error(&self, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
-        let object = match (self.namespace, self.name) {
+        Error::cannot(kind, self.operation, self.subject(), cause)
+    }
+
+    /// Returns the words that name the request's object or collection.
+    pub(super) fn subject(&self) -> String {
+        match (self.namespace, self.name) {
             (namespace, Some(name)) => format!("{} {}", self.kind, Key::new(namespace, name)),
             (Some(namespace), None) => format!("{:?} in namespace {namespace}", self.kind),
             (None, None) => format!("{:?}", self.kind),
-        };
-        Error::cannot(kind, self.operation, object, cause)
+        }
     }
 
     /// Returns the error for a request that got no response, or an incomplete or unreadable one.
@@ -217,8 +264,7 @@ impl<'a> Call<'a> {
     pub(crate) fn refused(&self, mut status: Status) -> Error {
         // Classifying reads the server's message, so it must come before the message is withheld.
         let (kind, remedy) = classify(&status, self.kind);
-        let is_secret_write = self.kind.is_secret() && self.method != Method::GET;
-        if is_secret_write && matches!(status.code, 400 | 422 | 500) {
+        if self.writes_secret() && matches!(status.code, 400 | 422 | 500) {
             withhold_values(&mut status);
         }
         let mut error = match kind {

@@ -3,14 +3,18 @@
 //! This module does not use kube's `Api`, which hides things that the runtime needs: status codes,
 //! the resourceVersion of a list, and objects that cannot be deserialized.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use futures::FutureExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{client::Body, core::Status};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Call;
+use super::{
+    Call,
+    congestion::{Resends, is_congestion},
+    warnings,
+};
 use crate::{
     error::{Error, ErrorKind, error_chain},
     object::{Cluster, Key, Kind, Snapshot, Unauthorized},
@@ -29,38 +33,77 @@ pub(crate) struct Reply {
     /// Whether the status code was 201 Created.
     pub(crate) created: bool,
     pub(crate) text: String,
+    /// The texts of the `Warning` headers.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Cluster {
     /// Sends `call`, and returns a successful response as soon as its headers arrive. Any other
     /// response becomes an error.
     ///
-    /// If the call's kind belongs to another cluster, the request goes to that cluster.
+    /// If the call's kind belongs to another cluster, the request goes to that cluster. Once that
+    /// cluster has been too busy for a request, each one waits for a slot. It holds the slot until
+    /// its headers arrive, so an open watch holds none.
     pub(crate) async fn open(&self, call: &mut Call<'_>) -> Result<http::Response<Body>, Error> {
-        let mut request = call.take_request()?;
-        telemetry::propagate(request.headers_mut());
         let cluster = call.cluster().unwrap_or(self);
-        let response = with_timeout(cluster.client().send(request)).await;
-        call.count(response.as_ref().ok().map(http::Response::status));
-        let response = response.map_err(|cause| call.unreachable(cause))?;
-        let code = response.status();
-        if code.is_success() {
-            *cluster.last_unauthorized().lock() = None;
-            return Ok(response);
-        }
+        let mut resends = Resends::default();
+        loop {
+            let mut slot = if cluster.is_urgent() {
+                cluster.limiter().jump_queue()
+            } else {
+                cluster.limiter().acquire().await
+            };
+            let mut request = call.request()?;
+            self.identify(request.headers_mut());
+            telemetry::propagate(request.headers_mut());
+            let sending = pin!(with_timeout(cluster.client().send(request)));
+            let response = slot.hold_during(sending).await;
+            call.count(response.as_ref().ok().map(http::Response::status));
+            let response = response.map_err(|cause| call.unreachable(cause))?;
+            warnings::report(cluster, call, response.headers());
+            if response.status().is_success() {
+                slot.admitted();
+                *cluster.last_unauthorized().lock() = None;
+                return Ok(response);
+            }
 
+            // Few requests fail, so boxing this future keeps the future of every request small.
+            let refusal = Box::pin(cluster.read_refusal(call, response));
+            let (error, is_congestion) = slot.hold_during(refusal).await;
+            if !is_congestion {
+                slot.admitted();
+                return Err(error);
+            }
+            // Leader election has its own rhythm, and the others make room for its next attempt.
+            if cluster.is_urgent() {
+                slot.refused_urgent();
+                return Err(error);
+            }
+            slot.refused();
+            match resends.next_wait(error.retry_after()) {
+                Some(wait) if call.may_resend() => sleep(wait).await,
+                _ => return Err(error),
+            }
+        }
+    }
+
+    /// Returns the error for a failed response, and whether the server was too busy to process it.
+    async fn read_refusal(&self, call: &Call<'_>, response: http::Response<Body>) -> (Error, bool) {
+        let code = response.status();
         let retry_after = retry_after_seconds(response.headers());
         let body = with_timeout(response.into_body().collect_bytes())
             .await
             .unwrap_or_default();
-        let error = call.refused(parse_status(code, &body, retry_after));
+        let status = parse_status(code, &body, retry_after);
+        let is_congestion = is_congestion(&status, &body);
+        let error = call.refused(status);
         if code == http::StatusCode::UNAUTHORIZED {
-            *cluster.last_unauthorized().lock() = Some(Unauthorized {
+            *self.last_unauthorized().lock() = Some(Unauthorized {
                 received_at: Instant::now(),
                 error: error.duplicate(),
             });
         }
-        Err(error)
+        (error, is_congestion)
     }
 
     /// Returns the error from a recent 401 Unauthorized response, unless a request has succeeded
@@ -80,11 +123,16 @@ impl Cluster {
     pub(crate) async fn send(&self, call: &mut Call<'_>) -> Result<Reply, Error> {
         let response = self.open(call).await?;
         let created = response.status() == http::StatusCode::CREATED;
+        let warnings = warnings::texts(response.headers());
         let body = with_timeout(response.into_body().collect_bytes())
             .await
             .map_err(|cause| call.unreachable(cause))?;
         let text = String::from_utf8(body.into()).map_err(|error| call.unreachable(error))?;
-        Ok(Reply { created, text })
+        Ok(Reply {
+            created,
+            text,
+            warnings,
+        })
     }
 
     /// Reads one object from the API server. Returns `None` if the object does not exist.

@@ -4,11 +4,13 @@ mod access;
 mod call;
 mod client;
 mod cluster;
+mod congestion;
 mod dry_run;
 mod kubeconfig;
 mod list;
 mod page;
 mod refusal;
+mod warnings;
 
 pub(crate) use access::Access;
 pub(crate) use call::{Call, alters_path};

@@ -1,10 +1,12 @@
 //! Utilities that know nothing of Kubernetes.
 
 mod function;
+mod limiter;
 mod slots;
 pub(crate) mod table;
 mod tls;
 
 pub(crate) use function::Function;
+pub(crate) use limiter::Limiter;
 pub(crate) use slots::Slots;
 pub(crate) use tls::install_crypto_provider;

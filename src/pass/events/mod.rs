@@ -124,7 +124,7 @@ impl Publisher {
         reason: String,
         note: String,
     ) -> Arc<Series> {
-        let client = cx.client().clone();
+        let client = cx.pass.controller.cluster.identified_client().clone();
         let primary = cx.primary().clone();
         Arc::new(Series::new(
             client,

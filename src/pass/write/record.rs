@@ -12,6 +12,7 @@ use super::{
     repair::{Failure, describe},
     span,
     state::WriteState,
+    written::Warnings,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -34,6 +35,8 @@ pub(super) struct Recorder<'a> {
     wake_on_relist: Box<dyn Fn(&Snapshot) + Send + Sync>,
     /// The resourceVersions that the write's requests are proved to have produced.
     own_versions: Vec<Version>,
+    /// The distinct warnings that came with the responses.
+    warnings: Vec<String>,
     /// In a dry run, the stored object with which the response is compared.
     before: Option<Snapshot>,
 }
@@ -47,6 +50,7 @@ impl<'a> Recorder<'a> {
             write,
             wake_on_relist: Box::new(pass.wake_on_relist(write.watches().to_vec())),
             own_versions: Vec::new(),
+            warnings: Vec::new(),
             before: None,
         }
     }
@@ -68,6 +72,14 @@ impl<'a> Recorder<'a> {
         let required = sent.preconditions.version.clone();
         let mut log = self.pass.write_log.lock();
         log.record(written, required, self.write.is_status());
+    }
+
+    pub(super) fn warned(&mut self, warnings: Vec<String>) {
+        for warning in warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
     }
 
     /// Returns what earlier writes have learned about how others change the object.
@@ -136,6 +148,7 @@ impl<'a> Recorder<'a> {
         if state.accepted.is_some() && !self.write.parts().dry_run {
             self.pass.write_log.lock().record(&written, None, false);
         }
+        written.warnings = Warnings(mem::take(&mut self.warnings).into());
         written.receipt.own_versions = mem::take(&mut self.own_versions);
         match (&self.pass.controller.dry_run, written.snapshot()) {
             (Some(dry_run), _) => self.report(dry_run, &mut written),

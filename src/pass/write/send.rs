@@ -115,9 +115,7 @@ async fn request_loop(
             }
         };
 
-        // The reconcile may have ended, or the Lease expired, during an earlier request.
-        pass.ensure_running(write)?;
-        let response = mutate(pass, write, call, &sent).await;
+        let response = mutate(pass, write, call, &sent, recorder).await;
 
         match classify(write, state, &sent, response) {
             Verdict::Done(written) => {
@@ -171,9 +169,18 @@ async fn dry_run(
 async fn mutate(
     pass: &Pass,
     write: &Write,
-    mut call: Call<'_>,
+    call: Call<'_>,
     sent: &Sent,
+    recorder: &mut Recorder<'_>,
 ) -> Result<Response, Error> {
+    // The reconcile may end, or the Lease expire, during an earlier request or while this one waits.
+    let check = || pass.ensure_running(write);
+    let mut call = call.checked_by(&check);
+    // Only the read just before it tells such a delete who owns the object.
+    let is_owned_delete = write.body().is_delete() && write.parts().owner.is_some();
+    if is_owned_delete && sent.preconditions.version.is_none() {
+        call = call.without_resends();
+    }
     // The watch event for this write has the same JSON as the response, and is parsed only once.
     // A preview has no event, and its resourceVersion is that of other contents.
     let mut watches = write
@@ -181,7 +188,12 @@ async fn mutate(
         .iter()
         .filter(|_| sent.form != Form::Preview);
     let parse_cache = watches.find_map(Watch::expect_response);
-    let Reply { created, text } = pass.controller.cluster.send(&mut call).await?;
+    let Reply {
+        created,
+        text,
+        warnings,
+    } = pass.controller.cluster.send(&mut call).await?;
+    recorder.warned(warnings);
     let parsed = if write.body().subresource().is_some() && !sent.is_preparation {
         serde_json::from_str(&text).map(|body| Response::Subresource(SubresourceResponse(body)))
     } else {

@@ -1,6 +1,6 @@
 //! The result of a write.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData, sync::Arc};
 
 use serde_json::Value;
 
@@ -50,7 +50,18 @@ pub struct Written<K = ()> {
     pub(super) receipt: Receipt,
     pub(super) snapshot: Option<Snapshot>,
     pub(super) response: Option<SubresourceResponse>,
+    pub(super) warnings: Warnings,
     object: PhantomData<fn() -> K>,
+}
+
+/// The API server's warnings. Their `Debug` form is their number, because they may quote a Secret.
+#[derive(Clone, Default)]
+pub(super) struct Warnings(pub(super) Box<[String]>);
+
+impl fmt::Debug for Warnings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.len().fmt(f)
+    }
 }
 
 impl Written {
@@ -78,6 +89,7 @@ impl Written {
             },
             snapshot: None,
             response: None,
+            warnings: Warnings::default(),
             object: PhantomData,
         }
     }
@@ -87,6 +99,7 @@ impl Written {
             receipt: self.receipt,
             snapshot: self.snapshot,
             response: self.response,
+            warnings: self.warnings,
             object: PhantomData,
         }
     }
@@ -129,8 +142,30 @@ impl<K> Written<K> {
 
     /// Returns the body of the response to a write to a subresource, such as a `Scale` or a
     /// `TokenRequest`. Other writes have none, because their response is the object itself.
+    ///
+    /// ```
+    /// use lapstrake::{k8s_openapi::api::core::v1::ServiceAccount, prelude::*, serde_json::json};
+    ///
+    /// async fn token_for(account: &ServiceAccount, cx: &Context) -> Result<String> {
+    ///     let request = json!({"spec": {"expirationSeconds": 600}});
+    ///     let written = cx.create_subresource(account, "token", request).await?;
+    ///     let token = written
+    ///         .response()
+    ///         .and_then(|response| response["status"]["token"].as_str());
+    ///     Ok(token.ok_or("the response has no token")?.to_owned())
+    /// }
+    /// ```
     pub fn response(&self) -> Option<&Value> {
         self.response.as_ref().map(|response| &*response.0)
+    }
+
+    /// Returns the warnings that the API server sent with its responses to this write, such as about
+    /// a deprecated API, an unknown field or an admission policy. A skipped write has none.
+    ///
+    /// lapstrake logs each distinct warning once. It withholds the text of a warning about a Secret,
+    /// which may quote the Secret's values, but returns that text here.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings.0
     }
 
     /// Returns the receipt with which a layer can recognise the watch event of this write.

@@ -55,6 +55,10 @@ impl Call {
         place(&self.namespace, &self.name)
     }
 
+    pub(super) fn may_store(&self) -> bool {
+        self.method != Method::GET && !self.is_dry_run()
+    }
+
     fn is_dry_run(&self) -> bool {
         self.param("dryRun") == "All"
     }

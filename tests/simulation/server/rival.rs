@@ -1,5 +1,5 @@
 //! Another writer, who makes every object hot by changing it just before each of the operator's
-//! requests for it. No resourceVersion precondition can hold while it is at work.
+//! writes to it. No resourceVersion precondition can hold while it is at work.
 
 use serde_json::{Value, json};
 
@@ -51,6 +51,9 @@ impl State {
         let (true, Some(mut object)) = (self.rival.is_active, found) else {
             return;
         };
+        if !call.may_store() {
+            return;
+        }
         let is_primary = call.resource == "foos";
         let tick = self.version().to_string();
         if is_primary {

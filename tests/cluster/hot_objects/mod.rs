@@ -1,5 +1,7 @@
 //! Objects that somebody else writes so often that no resourceVersion precondition holds.
 
+mod guards;
+
 use kube::{Client, client::Body};
 use lapstrake::{Object, testkit::Exchange};
 
@@ -122,6 +124,23 @@ fn our_operations(object: &impl Object) -> Vec<String> {
     ours.filter_map(|entry| entry.operation.clone()).collect()
 }
 
+/// Changes the child's annotation as another writer, and waits until the cache shows that.
+async fn touch_child(world: &World, cx: &Context, tick: &str) {
+    world.annotate::<ConfigMap>("child", "tick", tick).await;
+    until_cached(cx, |child| {
+        child.annotations().get("tick").is_some_and(|it| it == tick)
+    })
+    .await;
+}
+
+async fn until_cached(cx: &Context, is_seen: impl Fn(&ConfigMap) -> bool) {
+    let check = || async {
+        let child = cx.get::<ConfigMap>("child").await.unwrap();
+        child.filter(|child| is_seen(child)).ok_or("not yet")
+    };
+    eventually("the cache to catch up", check).await.unwrap();
+}
+
 /// Runs `write`, and runs `meanwhile` just before the first request that `filter` matches.
 async fn interleave<T>(
     world: &World,
@@ -159,10 +178,7 @@ async fn an_owned_apply_is_stored_by_its_fifth_request_and_leaves_the_fields_as_
         assert_eq!(our_operations(&stored), ["Apply"]);
 
         // The rival's change rules out the remembered proof, so the matcher decides.
-        world.annotate::<ConfigMap>("child", "tick", "more").await;
-        while cx.get::<ConfigMap>("child").await?.unwrap().annotations()["tick"] != "more" {
-            tokio::time::sleep(MS).await;
-        }
+        touch_child(world, &cx, "more").await;
         let again = cx.apply_owned(child(second)).await?;
         assert_eq!(again.outcome(), Outcome::Skipped);
 
@@ -301,185 +317,22 @@ async fn each_other_kind_of_write_is_served_within_five_requests() {
 }
 
 #[tokio::test]
-async fn a_hot_workload_is_scaled_and_one_that_is_created_again_is_not() {
-    let world = World::new().await;
-    let rival = Rival::new(world);
-    let new = || typed::<Deployment>(workload("Deployment", "web"));
-    let web = world.post(new()).await;
-    let replicas = || async { world.get::<Deployment>("web").await.spec.unwrap().replicas };
-    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
-        rival.start();
-        cx.scale(&web, 3).await?;
-        assert_eq!(replicas().await, Some(3));
-        let recreate = async {
-            world.delete::<Deployment>("web").await;
-            world.post(new()).await;
-        };
-        Ok(interleave(world, is_guarded, cx.scale(&web, 4), recreate).await)
-    });
-    assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Gone);
-    assert_eq!(replicas().await, Some(1));
-}
-
-#[tokio::test]
-async fn a_child_that_stops_being_ours_just_before_a_guarded_request_is_left_alone() {
-    let other =
-        json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "p", "controller": true});
-    let is_preview = |request: &Exchange| request.query.contains("dryRun");
-    let moments: [fn(&Exchange) -> bool; 2] = [is_preview, is_guarded];
-    for change in [
-        Some(json!({"ownerReferences": null})),
-        Some(json!({"ownerReferences": [other]})),
-        Some(json!({"annotations": {OWNER: "elsewhere/b"}})),
-        None,
-    ] {
-        for moment in moments {
-            let world = World::new().await;
-            let rival = Rival::new(world);
-            let change = change.clone();
-            let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
-                let is_annotated = change
-                    .as_ref()
-                    .is_some_and(|it| it["annotations"].is_object());
-                let apply = |value| match cx.apply(config_map("child", value)) {
-                    call if is_annotated => call.owned_by_annotation(OWNER),
-                    call => call.owned(),
-                };
-                apply("old").await?;
-                rival.start();
-                let mut left = None;
-                let take = async {
-                    if let Some(change) = change {
-                        world
-                            .patch::<ConfigMap>("child", json!({"metadata": change}))
-                            .await;
-                    } else {
-                        world.delete::<ConfigMap>("child").await;
-                        world.post(config_map("child", "old")).await;
-                    }
-                    left = world.find::<ConfigMap>("child").await;
-                };
-                let result = interleave(world, moment, apply("new"), take).await;
-                Ok((result.unwrap_err(), left.unwrap()))
-            });
-            let (error, left) = pass.await;
-            assert_eq!(error.kind(), ErrorKind::Ownership, "{error}");
-            let now = world.get::<ConfigMap>("child").await;
-            assert_eq!(value_of(&now), "old");
-            assert_eq!(now.owner_references(), left.owner_references());
-            assert_eq!(now.annotations().get(OWNER), left.annotations().get(OWNER));
-        }
-    }
-}
-
-#[tokio::test]
-async fn no_guarded_write_reaches_a_primary_that_was_deleted_or_created_again() {
-    for (form, is_recreated) in [(0, false), (0, true), (1, true), (2, true), (3, true)] {
-        let world = World::new().await;
-        let rival = Rival::new(world);
-        let pass = world.in_pass(
-            rival.controller(),
-            filtered(),
-            move |object, cx| async move {
-                rival.start();
-                let spec = json!({"value": "stray"});
-                let write = match form {
-                    0 => cx.apply(Foo::new("a", typed(spec))),
-                    1 => cx.apply_status(&object, spec),
-                    2 => cx.merge_patch(&object, json!({"status": spec})).status(),
-                    _ => cx.patch(&object, |it| it.spec.value = "stray".into()),
-                };
-                let replace = async {
-                    world.delete::<Foo>("a").await;
-                    if is_recreated {
-                        world.create("a").await;
-                    }
-                };
-                Ok(interleave(world, is_guarded, write, replace).await)
-            },
-        );
-        assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Gone, "{form}");
-        let now = world.find::<Foo>("a").await;
-        assert_eq!(now.is_some(), is_recreated);
-        assert!(!json!(now).to_string().contains("stray"), "{now:?}");
-    }
-}
-
-#[tokio::test]
-async fn a_change_to_our_field_between_the_two_patches_is_repaired_by_the_next_apply() {
+async fn needless_writes_to_a_hot_object_are_no_fight() {
     let world = World::new().await;
     let rival = Rival::new(world);
     let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
-        cx.apply_owned(config_map("child", "old")).await?;
+        cx.apply_owned(config_map("child", "same")).await?;
         rival.start();
-        let drift = world.patch::<ConfigMap>("child", json!({"data": {"value": "drift"}}));
-        let apply = || cx.apply_owned(config_map("child", "new"));
-        let written = interleave(world, settles, apply(), drift).await?;
-        assert_eq!(value_of(&*written.object()?), "new");
-        while value_of(&cx.get::<ConfigMap>("child").await?.unwrap()) != "drift" {
-            tokio::time::sleep(MS).await;
+        for round in 0..8 {
+            touch_child(world, &cx, &format!("round {round}")).await;
+            cx.apply_owned(config_map("child", "same"))
+                .mode(Mode::Force)
+                .await?;
         }
-        apply().await?;
         Ok(())
     });
     pass.await;
-    assert_eq!(value_of(&world.get("child").await), "new");
-}
-
-#[tokio::test]
-async fn a_callers_resource_version_conflicts_even_on_an_object_that_is_known_to_be_hot() {
-    let world = World::new().await;
-    let rival = Rival::new(world);
-    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
-        cx.apply_owned(config_map("child", "old")).await?;
-        rival.start();
-        let written = cx.apply_owned(config_map("child", "new")).await?;
-        let mut locked = config_map("child", "locked");
-        locked.metadata.resource_version = Some(written.version().to_string());
-        Ok(cx.apply_owned(locked).await)
-    });
-    assert_eq!(pass.await.unwrap_err().kind(), ErrorKind::Conflict);
-    assert_eq!(value_of(&world.get("child").await), "new");
-}
-
-#[tokio::test]
-async fn a_workflow_with_a_finalizer_and_a_status_serves_hot_objects_and_keeps_others_finalizers() {
-    let world = World::new().await;
-    let rival = Rival::new(world);
-    let mut flow = WorkflowLayer::<Foo>::new();
-    flow.apply("child", (), |primary, ()| {
-        config_map("child", &primary.spec.value)
-    })
-    .delete_in_order();
-    world.create("a").await;
-    rival.start();
-    let changes_finalizers = |request: &Exchange| is_guarded(request) && request.resource == "foos";
-    let start = async {
-        world.start(rival.controller(), full_stack().layer(flow), no_handler);
-    };
-    let add_theirs = world.set_finalizers::<Foo>("a", &[THEIRS]);
-    interleave(world, changes_finalizers, start, add_theirs).await;
-    world.ready("a").await;
-    assert_eq!(
-        world.get::<Foo>("a").await.finalizers(),
-        [THEIRS, FINALIZER]
-    );
-
-    world.edit("a", "second").await;
-    world.ready("a").await;
-    assert_eq!(value_of(&world.get("child").await), "second");
-    // The rival writes only when we do, so this shows that the echoes cause no further writes.
-    world.settle().await;
-
-    let removes_ours = |request: &Exchange| {
-        is_guarded(request)
-            && request.resource == "foos"
-            && has_step(request, "remove", "/metadata/finalizers/1")
-    };
-    let swap_theirs = world.set_finalizers::<Foo>("a", &[FINALIZER]);
-    interleave(world, removes_ours, world.delete::<Foo>("a"), swap_theirs).await;
-    world.wait_gone::<Foo>("a").await.unwrap();
-    assert_eq!(world.find::<ConfigMap>("child").await, None);
+    assert_eq!(warned("keeps being undone"), [""; 0]);
 }
 
 #[tokio::test]
