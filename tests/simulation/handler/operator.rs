@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::server::Server;
+use crate::server::{Server, rival::TAKEN};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize)]
 #[kube(
@@ -144,6 +144,8 @@ impl Operator {
                 json!(
                     child
                         .as_ref()
+                        // No event about another's object is meant for this primary.
+                        .filter(|child| !child.annotations().contains_key(TAKEN))
                         .and_then(|child| child.metadata.labels.as_ref())
                 ),
             ],

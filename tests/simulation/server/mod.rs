@@ -4,7 +4,7 @@
 
 mod fields;
 mod requests;
-mod rival;
+pub(crate) mod rival;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 

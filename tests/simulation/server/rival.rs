@@ -7,7 +7,7 @@ use super::{Call, State, finalizers, is_terminating, place_of};
 
 const FINALIZER: &str = "rival.example.com/hold";
 /// The annotation on a ConfigMap that the rival has orphaned or given to another controller.
-const TAKEN: &str = "rival.example.com/taken";
+pub(crate) const TAKEN: &str = "rival.example.com/taken";
 
 /// What the rival does.
 #[derive(Clone, Copy, Default)]
