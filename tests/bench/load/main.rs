@@ -87,7 +87,7 @@ fn with_workflow(controller: Controller<Widget>) -> Result<Pipeline> {
     Ok(controller.build(stack, announce)?)
 }
 
-/// Builds a controller that applies each child in turn, and then prints a line.
+/// Builds a controller that reads each child in turn, applies each in turn, and prints a line.
 fn with_loop(controller: Controller<Widget>) -> Result<Pipeline> {
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())
@@ -95,7 +95,11 @@ fn with_loop(controller: Controller<Widget>) -> Result<Pipeline> {
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new());
     let apply_each = |widget: Arc<Widget>, cx: Context| async move {
-        for child in widget.children() {
+        let children = widget.children();
+        for child in &children {
+            cx.get::<ConfigMap>(child.name_any()).await?;
+        }
+        for child in children {
             cx.apply_owned(child).await?;
         }
         println!("reconcile");
