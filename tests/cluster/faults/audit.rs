@@ -23,6 +23,15 @@ pub(super) fn policy() -> Value {
     json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived", "ResponseStarted"], "rules": rules})
 }
 
+/// Returns the text that a request puts at `path`, whether its body is an object or a JSON patch.
+fn stated<'a>(sent: &'a Value, path: &str) -> Option<&'a str> {
+    let Some(steps) = sent.as_array() else {
+        return sent.pointer(path)?.as_str();
+    };
+    let mut changes = steps.iter().filter(|step| step["op"] != "test");
+    changes.find(|step| step["path"] == path)?["value"].as_str()
+}
+
 /// Reads the log as it grows.
 pub(super) struct Auditor {
     log: BufReader<std::fs::File>,
@@ -108,7 +117,8 @@ impl Auditor {
                     "a write came from {replica} while {leader:?} led: {entry}"
                 ));
             }
-            if !(is_write && landed) {
+            // An apply to a hot object begins with a dry run, which stores nothing.
+            if !(is_write && landed) || text(&entry["requestURI"]).contains("dryRun=All") {
                 continue;
             }
             self.writes += 1;
@@ -120,13 +130,15 @@ impl Auditor {
                     let signed = stored["status"]["value"]
                         .as_str()
                         .is_none_or(|value| value.starts_with(&uid));
-                    let released = sent.is_array() && stored["metadata"]["finalizers"].is_null();
+                    let released = sent.is_array()
+                        && entry["objectRef"]["subresource"].is_null()
+                        && stored["metadata"]["finalizers"].is_null();
                     !signed
                         || entry["responseStatus"]["code"] == 201
                         || released && stored["metadata"]["deletionTimestamp"].is_null()
                 }
                 // A child may pass to a later primary of its name, and never back.
-                _ => sent["data"]["for"].as_str().is_some_and(|writer| {
+                _ => stated(sent, "/data/for").is_some_and(|writer| {
                     let age = self.ages.get(writer).copied();
                     stored["metadata"]["ownerReferences"][0]["uid"] != writer
                         || age.is_some()
@@ -162,7 +174,8 @@ impl Auditor {
             return false;
         }
         let uid = stored["uid"].as_str().unwrap_or_default();
-        let writer = entry["requestObject"]["metadata"]["annotations"][STATE_OF_UID].as_str();
+        let path = format!("/metadata/annotations/{}", STATE_OF_UID.replace('/', "~1"));
+        let writer = stated(&entry["requestObject"], &path);
         if writer.is_some_and(|writer| confirmed.contains(writer)) {
             self.adopted.insert(uid.into());
         }

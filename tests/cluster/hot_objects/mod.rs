@@ -124,11 +124,14 @@ fn our_operations(object: &impl Object) -> Vec<String> {
     ours.filter_map(|entry| entry.operation.clone()).collect()
 }
 
-/// Changes the child's annotation as another writer, and waits until the cache shows that.
+/// Annotates the child as a third writer, and waits until the cache shows that.
 async fn touch_child(world: &World, cx: &Context, tick: &str) {
-    world.annotate::<ConfigMap>("child", "tick", tick).await;
+    world.annotate::<ConfigMap>("child", "touched", tick).await;
     until_cached(cx, |child| {
-        child.annotations().get("tick").is_some_and(|it| it == tick)
+        child
+            .annotations()
+            .get("touched")
+            .is_some_and(|it| it == tick)
     })
     .await;
 }
