@@ -22,6 +22,8 @@ const PAST_FINDS: [(Scenario, u64); 8] = [
     (Scenario::Copies, 412),
     (Scenario::Copies, 3959),
 ];
+/// Seeds of the copies scenario in which the deletion of a hot object has starved.
+const PAST_FINDS_WITH_RIVAL: [u64; 3] = [2114, 5237, 5790];
 /// The run stops early once this many seeds have failed.
 const MOST_FAILURES: usize = 10;
 
@@ -75,7 +77,8 @@ fn every_seed_keeps_the_promises_of_its_scenario() {
     let seeds = first.parse().unwrap()..end.parse().unwrap();
     let seeds = seeds.map(|seed| (Scenario::of(seed), seed, has_rival(seed)));
     let past_finds = PAST_FINDS.map(|(scenario, seed)| (scenario, seed, false));
-    let seeds = Mutex::new(seeds.chain(past_finds));
+    let with_rival = PAST_FINDS_WITH_RIVAL.map(|seed| (Scenario::Copies, seed, true));
+    let seeds = Mutex::new(seeds.chain(past_finds).chain(with_rival));
     let failed = Mutex::new(Vec::new());
     // Each seed has a runtime and a clock of its own, so the seeds can be spread over all cores.
     let work = || {

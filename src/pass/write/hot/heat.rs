@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{apply::Served, sections};
+use super::{OWNER_REFERENCES, apply::Served, sections};
 use crate::object::{Key, Kind, Snapshot, Target};
 
 /// For this long after a conflict has shown an object to be hot, writes to it go straight to a guard.
@@ -40,6 +40,8 @@ pub(in super::super) struct Heat {
     level: Level,
     /// The sections that others were seen to change, once two states have been compared.
     busy: Option<BTreeSet<String>>,
+    /// Whether the last two states that were compared differ in their ownerReferences.
+    pub(super) have_owners_moved: bool,
     /// Whether a conflict during this write has shown the object to be hot.
     is_proved: bool,
     /// Whether the API server has returned the object during this write.
@@ -86,6 +88,8 @@ impl Heat {
         let (Ok(earlier), Ok(later)) = (earlier.decode::<Value>(), later.decode::<Value>()) else {
             return;
         };
+        self.have_owners_moved =
+            earlier.pointer(OWNER_REFERENCES) != later.pointer(OWNER_REFERENCES);
         let all = sections(&earlier).chain(sections(&later));
         let changed = all.filter(|section| earlier.pointer(section) != later.pointer(section));
         self.busy.get_or_insert_default().extend(changed);

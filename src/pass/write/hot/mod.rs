@@ -66,7 +66,7 @@ pub(super) fn plan(
         body if write.parts().dry_run && !matches!(body, Body::Update(_)) => return uid_only(),
         // A delete can require nothing but a uid and a resourceVersion. The closest that it gets to
         // a guard of the owner is a read just before it, of an object whose owners are at rest.
-        Body::Delete(_) if state.heat.is_busy(OWNER_REFERENCES) => return Ok(None),
+        Body::Delete(_) if state.heat.have_owners_moved => return Ok(None),
         Body::Delete(_) if state.fresh => return uid_only(),
         Body::Delete(_) => return Ok(Some(NextStep::GetObject)),
         Body::Subresource(_) => return Ok(scale(write, live)),
