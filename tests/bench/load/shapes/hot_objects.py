@@ -28,7 +28,7 @@ def hot_writer(api, target, rate):
         # The object is missing for a moment while it is replaced.
         api.attempt("PATCH", target, {"metadata": {"annotations": {"beat": str(next(stamps))}}}, unless=(404, 409))
 
-    return Repeat(write, rate, threads=2)
+    return Repeat(write, rate, threads=4)
 
 
 def converged_sites(api, prefix, number):
@@ -56,10 +56,9 @@ def measure_edits(plane, command, hot_resource, rate, round_trip):
 
 
 def replace(api, site):
-    """Puts another owner's ConfigMap in the place of the Site's. Returns a test of whether that was written to."""
-    owner = {"apiVersion": "v1", "kind": "Namespace", "name": "default", "controller": True,
-             "uid": api("GET", "/api/v1/namespaces/default")["metadata"]["uid"]}
-    stranger = {"metadata": {"name": site, "ownerReferences": [owner]}}
+    """Puts somebody else's ConfigMap in the place of the Site's. Returns a test of whether that was written to."""
+    # It has no owner, or else the server would refuse a second controller reference and so hide a stray write.
+    stranger = {"metadata": {"name": site}}
     # The operator may make its own ConfigMap again between the two requests.
     while not api.attempt("POST", path("configmaps", "default"), stranger, unless=(409,)):
         api("DELETE", path("configmaps", "default", site))
