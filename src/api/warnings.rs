@@ -60,10 +60,6 @@ fn quoted(input: &str) -> Option<(String, &str)> {
 /// Counts each warning in the response to `call`, and logs those that are new for its kind.
 pub(super) fn report(cluster: &Cluster, call: &Call<'_>, headers: &HeaderMap) {
     for text in texts(headers) {
-        metrics::describe_counter!(
-            COUNTER,
-            "Warnings that came with the API server's responses."
-        );
         metrics::counter!(COUNTER, "kind" => call.kind().label()).increment(1);
 
         let mut hasher = DefaultHasher::new();

@@ -15,8 +15,6 @@ use tokio::time::Instant;
 use super::Kind;
 use crate::{error::Error, util::Limiter};
 
-const LIMIT_GAUGE: &str = "lapstrake_api_concurrency_limit";
-
 /// An operator's name is cut to this many characters in `User-Agent`.
 const MAX_AGENT_NAME: usize = 64;
 
@@ -62,20 +60,19 @@ struct Shared {
 
 impl Shared {
     fn new(cluster: String, user_agent: Option<HeaderValue>) -> Self {
-        let report = move |limit: Option<usize>| {
-            metrics::describe_gauge!(
-                LIMIT_GAUGE,
-                "Requests that may be in flight since the API server answered 429, or 0 for any number."
-            );
-            let gauge = metrics::gauge!(LIMIT_GAUGE, "cluster" => cluster.clone());
-            gauge.set(limit.unwrap_or(0) as f64);
-        };
+        let report = move |limit| report_limit(&cluster, limit);
         Self {
             user_agent,
             limiter: Limiter::new(report),
             logged_warnings: Arc::default(),
         }
     }
+}
+
+/// Sets the gauge of how many requests may be in flight to `cluster`.
+fn report_limit(cluster: &str, limit: Option<usize>) {
+    let gauge = metrics::gauge!("lapstrake_api_concurrency_limit", "cluster" => cluster.to_owned());
+    gauge.set(limit.unwrap_or(0) as f64);
 }
 
 /// Returns the `User-Agent` of the operator called `operator`. The name may be any text, so whatever
@@ -137,6 +134,7 @@ impl Cluster {
 
     /// Creates the handle to the own cluster of the operator called `operator`.
     pub(crate) fn of_operator(operator: &str, client: Client) -> Self {
+        report_limit("", None);
         let shared = Shared::new(String::new(), user_agent(operator));
         Self::from_parts(String::new(), client, shared, false)
     }

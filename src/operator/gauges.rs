@@ -77,6 +77,14 @@ pub(super) fn describe() {
         "lapstrake_api_requests_total",
         "Requests to the API server. The code is none if no answer came."
     );
+    describe_counter!(
+        "lapstrake_api_warnings_total",
+        "Warnings that came with the API server's responses."
+    );
+    describe_gauge!(
+        "lapstrake_api_concurrency_limit",
+        "Requests that may be in flight since the API server answered 429, or 0 for any number."
+    );
 }
 
 impl Gauges {
@@ -165,8 +173,9 @@ fn read_watches(controller: &ControllerState, readings: &mut Readings) {
             ],
         };
 
-        // Adding 0 creates the counter, so that Prometheus sees the first restart as an increase.
+        // Adding 0 creates a counter, so that Prometheus sees its first count as an increase.
         counter!("lapstrake_watch_restarts_total", "kind" => kind.clone()).increment(0);
+        counter!("lapstrake_api_warnings_total", "kind" => kind.clone()).increment(0);
 
         let objects = series("lapstrake_cache_objects");
         *readings.entry(objects).or_default() += watch.size() as f64;

@@ -208,6 +208,9 @@ async fn an_echo_is_dropped_unless_a_relist_overlaps_its_write() {
             world.sync().await;
         }
         world.served("a").await;
+        // The relist makes the layer forget every echo that it awaits, so the echo of the status
+        // must have arrived by then. Otherwise it would bring one more pass.
+        world.mark_primaries().await;
         drop(list);
         // The relist wakes the writer, and an echo that comes after that pass brings another.
         let actual = world.settled_runs("a").await;

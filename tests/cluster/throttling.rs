@@ -14,7 +14,7 @@ struct Seats {
     refused: AtomicUsize,
 }
 
-fn too_many_requests() -> http::Response<Body> {
+pub(crate) fn too_many_requests() -> http::Response<Body> {
     let response = http::Response::builder()
         .status(429)
         .header("retry-after", "1");

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use smol_str::ToSmolStr;
-
 use tokio::task::coop::consume_budget;
 
 use super::{

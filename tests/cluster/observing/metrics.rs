@@ -204,6 +204,42 @@ fn names_in(text: &str) -> impl Iterator<Item = &str> {
 }
 
 #[tokio::test]
+async fn warnings_are_counted_and_a_refused_renewal_of_the_lease_limits_the_other_requests() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let metrics = &recorder.handle();
+    let _installed = ::metrics::set_default_local_recorder(&recorder);
+    let world = World::new().await;
+    let handler = |_, cx: Context| async move {
+        let misspelt =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "x"}, "dta": 1});
+        cx.create(typed::<DynamicObject>(misspelt)).await?;
+        Result::<_>::Ok(Action::Done)
+    };
+    let is_busy = leak(AtomicBool::new(false));
+    let send = move |request: http::Request<kube::client::Body>| async move {
+        if is_busy.load(SeqCst) && request.uri().path().contains("/leases/") {
+            return Ok(crate::throttling::too_many_requests());
+        }
+        world.client().send(request).await
+    };
+    let client = Client::new(tower::service_fn(send), world.namespace());
+    let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
+    let _running = launch(
+        world.build(controller, filtered(), handler),
+        "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms",
+    );
+    world.create("a").await;
+    until_total(metrics, &["api_warnings_total", "ConfigMap"], |count| {
+        count == 1.0
+    })
+    .await;
+
+    assert_eq!(total(metrics, &["api_concurrency_limit"]), 0.0);
+    is_busy.store(true, SeqCst);
+    until_total(metrics, &["api_concurrency_limit"], |limit| limit >= 1.0).await;
+}
+
+#[tokio::test]
 #[ignore = "needs Prometheus"]
 async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_the_dashboard() {
     let (world, plane, folder) = (
