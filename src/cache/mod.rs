@@ -5,6 +5,7 @@
 //! event and list to the watch's [`Store`] and then calls its [`Subscriber`]s.
 
 mod backoff;
+mod churn;
 mod guard;
 mod index;
 mod parse_cache;
@@ -31,6 +32,7 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Key, Snapshot, Target, Version},
 };
+use churn::Churn;
 pub(crate) use guard::guarded;
 pub(crate) use index::{BY_OWNER, Index};
 use parse_cache::ParseCache;
@@ -87,6 +89,7 @@ struct Inner {
     /// When the server last sent anything for this watch, or else when the watch was created.
     last_contact: Mutex<Instant>,
     parse_cache: Mutex<ParseCache>,
+    churn: Mutex<Churn>,
 }
 
 impl Watch {
@@ -98,6 +101,7 @@ impl Watch {
             status: watch::Sender::default(),
             last_contact: Mutex::new(Instant::now()),
             parse_cache: Mutex::default(),
+            churn: Mutex::default(),
         }))
     }
 
@@ -158,6 +162,11 @@ impl Watch {
     /// Returns the time since the server last sent anything for this watch.
     pub(crate) fn silence(&self) -> Duration {
         self.0.last_contact.lock().elapsed()
+    }
+
+    /// Returns `true` if the object with `uid` is being changed several times a second.
+    pub(crate) fn is_churning(&self, uid: &str) -> bool {
+        self.0.churn.lock().is_churning(uid, Instant::now())
     }
 
     /// Returns the number of cached objects.
@@ -295,6 +304,10 @@ impl Watch {
         store.reach(object.version().clone());
         // Subscribers read the store.
         drop(store);
+        if change.old.is_some() && !deleted {
+            let mut churn = self.0.churn.lock();
+            churn.count_change(object.uid(), Instant::now());
+        }
         for subscriber in subscribers.iter() {
             subscriber.changed(&change, Some(&object));
         }

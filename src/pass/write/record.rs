@@ -84,10 +84,17 @@ impl<'a> Recorder<'a> {
 
     /// Returns what earlier writes have learned about how others change the object.
     pub(super) fn earlier_heat(&self) -> Heat {
-        match self.pass.object_state.get::<HotObjects>() {
+        let mut heat = match self.pass.object_state.get::<HotObjects>() {
             Some(hot) => hot.recall(self.write.target()),
             None => Heat::default(),
+        };
+        let mut watches = self.write.watches().iter();
+        if let Some(live) = self.write.parts().known.object()
+            && watches.any(|watch| watch.is_churning(live.uid()))
+        {
+            heat.warm_up();
         }
+        heat
     }
 
     fn remember_heat(&self, heat: &Heat) {

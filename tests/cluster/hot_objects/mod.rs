@@ -383,3 +383,40 @@ async fn a_hot_status_needs_no_permission_beyond_patching_the_status() {
     let status = world.get::<Foo>("a").await.status();
     assert_eq!((status.value.unwrap(), status.count), ("cold".into(), None));
 }
+
+#[tokio::test]
+async fn one_conflict_is_enough_for_an_object_that_the_watch_has_shown_to_churn() {
+    let world = World::new().await;
+    let rival = Rival::new(world);
+    let pass = world.in_pass(rival.controller(), filtered(), move |_, cx| async move {
+        // The watch remembers changes for seconds only, so a stalled machine needs another try.
+        let mut found = Vec::new();
+        for name in ["first", "second", "third", "fourth"] {
+            rival.is_active.store(false, SeqCst);
+            cx.apply_owned(config_map(name, "old")).await?;
+            let held = world.traffic().hold_events(|_| true);
+            for tick in 0..20 {
+                world
+                    .annotate::<ConfigMap>(name, "tick", format!("early {tick}"))
+                    .await;
+            }
+            held.release();
+            let is_cached = || async {
+                let child = cx.get::<ConfigMap>(name).await.unwrap().unwrap();
+                let tick = child.annotations().get("tick").cloned();
+                tick.filter(|tick| tick == "early 19").ok_or("not yet")
+            };
+            eventually("the burst to arrive", is_cached).await?;
+            rival.start();
+            let (result, requests) = rival.count(cx.apply_owned(config_map(name, "new"))).await;
+            result?;
+            found = requests;
+            if found[2] != "apply 409" {
+                break;
+            }
+        }
+        Ok(found)
+    });
+    let expected = ["apply 409", "get 200", "preview 200", "patch 200"];
+    assert_stored_by(&pass.await, &expected);
+}

@@ -26,7 +26,7 @@ const MAX_REMEMBERED: usize = 4096;
 enum Level {
     #[default]
     Cold,
-    /// The object was hot a while ago.
+    /// The object was hot a while ago, or its watch has just shown many changes.
     Warm,
     Hot,
     /// The API server refused a guarded patch for no reason that the object shows, so the rest of
@@ -93,6 +93,13 @@ impl Heat {
         let all = sections(&earlier).chain(sections(&later));
         let changed = all.filter(|section| earlier.pointer(section) != later.pointer(section));
         self.busy.get_or_insert_default().extend(changed);
+    }
+
+    /// Makes one conflict enough to show that the object is hot.
+    pub(in super::super) fn warm_up(&mut self) {
+        if self.level == Level::Cold {
+            self.level = Level::Warm;
+        }
     }
 
     /// Makes the rest of the write use guards, whether or not the object is hot.
