@@ -1,7 +1,8 @@
 //! The reference for the time of a fan-out: a Widget operator on plain kube.
 //!
-//! It does the least that the job needs. It reads Secrets from memory, sends one apply for each
-//! Widget, and does not watch the ConfigMaps. Like lapstrake, it runs 16 reconciles at once.
+//! It does the least that the job needs. It reads Secrets from memory, and sends one apply for each
+//! Widget. Like lapstrake, it runs 16 reconciles at once, and has the API server send it the events
+//! of its ConfigMaps. It ignores those events, because they are all echoes.
 
 use std::{collections::HashMap, future::ready, sync::Arc, time::Duration};
 
@@ -41,6 +42,7 @@ pub(crate) async fn run() -> lapstrake::Result<()> {
         secrets: Mutex::default(),
     });
     let secrets = Api::<Secret>::default_namespaced(client.clone());
+    let config_maps = context.config_maps.clone();
     let controller = Controller::<Widget>::new(Api::default_namespaced(client), Default::default());
 
     let widgets = controller.store();
@@ -56,6 +58,7 @@ pub(crate) async fn run() -> lapstrake::Result<()> {
     let retry = |_, _: &_, _| Action::requeue(Duration::from_secs(5));
     controller
         .watches(secrets, Default::default(), store_and_find_referrers)
+        .watches(config_maps, Default::default(), |_| None)
         .with_config(Config::default().concurrency(16))
         .run(reconcile, retry, context)
         .for_each(|_| ready(()))
