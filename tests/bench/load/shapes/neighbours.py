@@ -28,7 +28,7 @@ def silent_webhook(plane):
 
     def is_called():
         probe = {"metadata": {"name": "stuck-probe"}}
-        plane.api.attempt("POST", path("configmaps", "default") + "?dryRun=All&timeout=1s", probe, unless=(500, 504))
+        plane.api.attempt("POST", path("configmaps", "default") + "?dryRun=All", probe, unless=(500,))
         return called.is_set()
 
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -86,13 +86,13 @@ def few_seats(bench):
         yield from rows(f"{primaries} Sites", sites, run_sites("sites-by-three", bench.site, concurrency=SEATS), theirs)
 
         # A Site's three children are written at once, so only here does the reference never need a fourth seat.
-        widgets = run_widgets("widgets", primaries, 1)
-        reference = run_widgets("widgets-by-three", primaries, 1, concurrency=SEATS)
-        yield from rows(f"{primaries} primaries with one child each", widgets, reference)
+        # The job must be longer than the one Retry-After of a second that the first refusals cost.
+        widgets = run_widgets("widgets", children, 1)
+        reference = run_widgets("widgets-by-three", children, 1, concurrency=SEATS)
+        yield from rows(f"{children:,} primaries with one child each", widgets, reference)
 
-        # `--concurrency` does not limit the writes of one set, so the reference has a primary for each child.
+        # `--concurrency` does not limit the writes of one set, so the set has the same reference.
         one_set = run_widgets("set", 1, children)
-        reference = run_widgets("children-by-three", children, 1, concurrency=SEATS)
         yield from rows(f"One set of {children:,} children", one_set, reference)
 
     lease_gap = max(run.lease_gap for run in (sites, widgets, one_set))
