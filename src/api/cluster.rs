@@ -23,7 +23,7 @@ use crate::{
 
 /// The time limit for a response's headers to arrive, and then again for its body. It applies even
 /// if the user's client has no timeouts. The API server itself gives up after 60 s.
-pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 /// How long health checks report a 401 response if no request succeeds after it. This is longer
 /// than the longest default retry delay, five minutes, so the report lasts from retry to retry.
 const UNAUTHORIZED_MEMORY: Duration = Duration::from_secs(360);

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{
     Call,
-    cluster::REQUEST_TIMEOUT,
+    cluster::with_timeout,
     page::{Malformed, PageParser},
 };
 use crate::{
-    error::{Error, Recourse, error_chain},
+    error::{Error, Recourse},
     object::{Cluster, Kind, Received, Snapshot, Version},
 };
 
@@ -94,25 +94,21 @@ impl Cluster {
             each(Snapshot::new(kind, item).map_err(|_| Malformed)?);
             Ok(())
         };
+        let unreadable = |error: Malformed| kube::Error::Service(error.into());
         let read = async {
             let mut parser = PageParser::default();
             while let Some(frame) = body.frame().await {
-                let frame = frame.map_err(|error| call.unreachable(error_chain(&error)))?;
-                if let Some(bytes) = frame.data_ref() {
-                    let pushed = parser.push(bytes, &mut each);
-                    pushed.map_err(|error| call.unreachable(error))?;
+                if let Some(bytes) = frame?.data_ref() {
+                    parser.push(bytes, &mut each).map_err(unreadable)?;
                 }
                 // A page that arrives faster than it is parsed must not hold the thread.
                 tokio::task::coop::consume_budget().await;
             }
-            parser
-                .finish(&mut each)
-                .map_err(|error| call.unreachable(error))
+            parser.finish(&mut each).map_err(unreadable)
         };
-        match timeout(REQUEST_TIMEOUT, read).await {
-            Ok(page) => page,
-            Err(_) => Err(call.unreachable(format!("timed out after {REQUEST_TIMEOUT:?}"))),
-        }
+        with_timeout(read)
+            .await
+            .map_err(|cause| call.unreachable(cause))
     }
 }
 

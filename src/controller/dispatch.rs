@@ -105,12 +105,13 @@ async fn dispatch<K: Object>(
     let mut running_then = 0;
     loop {
         controller.ensure_not_refused()?;
-        let (next_timer, is_due) = queue.with(|queue, now| (queue.advance(now), queue.can_start()));
+        let (next_timer, is_due, running_now) =
+            queue.with(|queue, now| (queue.advance(now), queue.can_start(), queue.running()));
         let can_start = is_due && leader_run.permit.is_valid() && !leader_run.stop.is_cancelled();
         if can_start {
             if polling_since.is_none() {
                 polling_since = Some(Instant::now());
-                running_then = queue.with(|queue, _| queue.running());
+                running_then = running_now;
             }
         } else if polling_since.take().is_some() {
             // The reconcile that we polled the stack for can no longer start, for example because

@@ -11,18 +11,20 @@ use crate::{
     support::*,
 };
 
-const SHORT: &str = "--leader-elect --lease-duration 4s --renew-deadline 3s --retry-period 100ms";
+pub(crate) const SHORT: &str =
+    "--leader-elect --lease-duration 4s --renew-deadline 3s --retry-period 100ms";
 /// A Lease that no test waits out.
-const LONG: &str = "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms";
+pub(crate) const LONG: &str =
+    "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms";
 
 /// One of several operators on a Lease, with traffic of its own.
-struct Replica {
-    running: Running,
-    traffic: Traffic,
+pub(crate) struct Replica {
+    pub(crate) running: Running,
+    pub(crate) traffic: Traffic,
 }
 
 impl Replica {
-    async fn start<F: lapstrake::HandlerFuture>(
+    pub(crate) async fn start<F: lapstrake::HandlerFuture>(
         world: &'static World,
         line: &str,
         handler: impl Fn(Arc<Foo>, Context) -> F + Send + Sync + 'static,
@@ -44,6 +46,10 @@ impl Replica {
     }
 
     async fn until_more_rounds(&self) {
+        self.until_more_rounds_than(3).await;
+    }
+
+    pub(crate) async fn until_more_rounds_than(&self, count: usize) {
         let rounds = || {
             self.traffic
                 .requests()
@@ -52,7 +58,7 @@ impl Replica {
                 .count()
         };
         let before = rounds();
-        until("rounds of the election", || rounds() > before + 3).await;
+        until("rounds of the election", || rounds() > before + count).await;
     }
 
     fn writes(&self) -> usize {

@@ -38,9 +38,8 @@ pub(crate) async fn perform(pass: Arc<Pass>, write: Write) -> Result<Written, Er
 /// Makes the request that `decide` asks for and takes in the response, until the write is over.
 ///
 /// Most writes go round once. A write goes round again after a read, after a preparatory patch,
-/// after a conflict, and for each dry run of a repair or of an apply to a hot object.
-/// `decide` ends the loop after 16 mutating
-/// requests.
+/// after a conflict, and for each dry run of a repair or of an apply to a hot object. `decide` ends
+/// the loop after 16 mutating requests.
 async fn request_loop(
     pass: &Pass,
     write: &Write,

@@ -190,12 +190,7 @@ async fn refused_credentials_show_in_readiness_and_a_rotated_token_is_picked_up(
         account.grant(world, resource, &["*"]).await;
     }
     std::fs::write(&file, &account.token).unwrap();
-    let mut config = ControlPlane::shared()
-        .await
-        .unwrap()
-        .config()
-        .await
-        .unwrap();
+    let mut config = shared_config(world).await;
     (config.auth_info.token, config.auth_info.token_file) =
         (None, Some(file.display().to_string()));
     let controller = Controller::<Foo>::new("operator", lapstrake::client_for(config).unwrap())

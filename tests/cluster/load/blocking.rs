@@ -73,7 +73,7 @@ impl Blocked {
 #[tokio::test]
 async fn the_lease_is_renewed_and_the_probes_answer_while_every_thread_is_blocked() {
     let world = World::new().await;
-    let line = "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms";
+    let line = crate::election::LONG;
     let blocked = Blocked::start(world, line).await;
     for _ in 0..5 {
         let before = world.get::<Lease>("operator").await.spec;

@@ -1,42 +1,23 @@
 //! A leader whose watches have lost their server, while its Lease requests still get through.
 
-use lapstrake::testkit::{Exchange, Traffic};
+use lapstrake::testkit::Exchange;
 
-use crate::support::*;
-
-const SHORT: &str = "--leader-elect --lease-duration 4s --renew-deadline 3s --retry-period 100ms";
-const LONG: &str = "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms";
-
-fn start(world: &'static World, line: &str) -> (Running, Traffic) {
-    let traffic = Traffic::default();
-    let controller = Controller::<Foo>::new("operator", traffic.wrap(world.admin()))
-        .owns::<ConfigMap>()
-        .namespaces([world.namespace()]);
-    let running = launch(world.build(controller, filtered(), mirror), line);
-    (running, traffic)
-}
+use crate::{
+    election::{LONG, Replica, SHORT},
+    support::*,
+};
 
 fn is_foos(request: &Exchange) -> bool {
     request.resource == "foos"
 }
 
-async fn until_more_rounds(traffic: &Traffic, count: usize) {
-    let rounds = || {
-        let requests = traffic.requests().into_iter();
-        requests
-            .filter(|request| request.is("get", "leases"))
-            .count()
-    };
-    let before = rounds();
-    until("rounds of the election", || rounds() > before + count).await;
-}
-
 #[tokio::test]
 async fn a_leader_that_cannot_see_gives_up_its_lease_and_a_standby_serves_the_edit() {
     let world = World::new().await;
-    let (first, traffic) = start(world, SHORT);
+    let replica = Replica::start(world, SHORT, mirror).await;
+    let (first, traffic) = (&replica.running, &replica.traffic);
     until("a leader", || first.leads()).await;
-    let (second, _) = start(world, SHORT);
+    let second = Replica::start(world, SHORT, mirror).await.running;
     second.until_health("standing by").await;
 
     let sick = traffic.fail(504, is_foos);
@@ -48,7 +29,7 @@ async fn a_leader_that_cannot_see_gives_up_its_lease_and_a_standby_serves_the_ed
 
     // It does not take a free Lease either, until it sees again.
     second.stop().await;
-    until_more_rounds(&traffic, 5).await;
+    replica.until_more_rounds_than(5).await;
     assert!(!first.leads());
     sick.release();
     world.edit("a", "edited").await;
@@ -58,19 +39,21 @@ async fn a_leader_that_cannot_see_gives_up_its_lease_and_a_standby_serves_the_ed
 #[tokio::test]
 async fn a_leader_keeps_its_lease_through_a_short_outage() {
     let world = World::new().await;
-    let (leader, traffic) = start(world, LONG);
+    let replica = Replica::start(world, LONG, mirror).await;
+    let (leader, traffic) = (&replica.running, &replica.traffic);
     until("a leader", || leader.leads()).await;
     let _sick = traffic.fail(504, is_foos);
     traffic.expire_watches(is_foos).await.unwrap();
     leader.until_health("out of contact").await;
-    until_more_rounds(&traffic, 5).await;
+    replica.until_more_rounds_than(5).await;
     assert!(leader.leads());
 }
 
 #[tokio::test]
 async fn a_leader_keeps_its_lease_if_another_replica_would_do_no_better() {
     let world = World::new().await;
-    let (leader, traffic) = start(world, SHORT);
+    let replica = Replica::start(world, SHORT, mirror).await;
+    let (leader, traffic) = (&replica.running, &replica.traffic);
     until("a leader", || leader.leads()).await;
     // The server of one secondary kind is down, and reconciles go on without its events.
     let is_secondary = |request: &Exchange| request.resource == "configmaps";
@@ -78,6 +61,6 @@ async fn a_leader_keeps_its_lease_if_another_replica_would_do_no_better() {
     traffic.expire_watches(is_secondary).await.unwrap();
     leader.until_health("out of contact").await;
     // That is more than the renew deadline.
-    until_more_rounds(&traffic, 40).await;
+    replica.until_more_rounds_than(40).await;
     assert_eq!(logged("not competing"), [""; 0]);
 }

@@ -41,7 +41,7 @@ async fn a_replica_that_finds_the_lease_free_lists_each_watch_once() {
         let controller = world.controller().namespaces(many(world));
         let running = launch(
             world.build(controller, filtered(), mirror),
-            "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms",
+            crate::election::LONG,
         );
         world.create(name).await;
         world.served(name).await;

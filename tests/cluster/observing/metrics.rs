@@ -226,7 +226,7 @@ async fn warnings_are_counted_and_a_refused_renewal_of_the_lease_limits_the_othe
     let controller = Controller::<Foo>::new("operator", client).namespaces([world.namespace()]);
     let _running = launch(
         world.build(controller, filtered(), handler),
-        "--leader-elect --lease-duration 1h --renew-deadline 30m --retry-period 100ms",
+        crate::election::LONG,
     );
     world.create("a").await;
     until_total(metrics, &["api_warnings_total", "ConfigMap"], |count| {
