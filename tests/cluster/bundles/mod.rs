@@ -1,0 +1,1 @@
+//! Bundles of rendered manifests.

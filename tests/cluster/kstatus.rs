@@ -1,0 +1,1 @@
+//! The conditions `Reconciling` and `Stalled`.

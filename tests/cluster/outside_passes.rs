@@ -1,0 +1,1 @@
+//! Reads and tasks that run outside a reconcile.

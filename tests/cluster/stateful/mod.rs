@@ -1,0 +1,1 @@
+//! Replacements and rollouts.
