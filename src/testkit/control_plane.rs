@@ -30,6 +30,10 @@ const API_SERVER: &str = "kube-apiserver";
 const ADDED_API_SERVER: &str = "an added kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 
+const CONTROLLER_MANAGER_REMEDY: &str = "the envtest release lacks it, so put micromamba, mamba or \
+    conda on PATH and let the test kit install the servers, or run `micromamba create --prefix DIR \
+    --channel conda-forge kubernetes-server etcd` and set KUBEBUILDER_ASSETS to DIR/bin";
+
 /// The name of the copy of etcd's data folder, inside the control plane's temporary folder.
 const ETCD_BACKUP: &str = "backup";
 
@@ -42,7 +46,8 @@ const START_TRIES: usize = 3;
 const START_LIMIT: Duration = Duration::from_secs(240);
 
 /// An etcd and a kube-apiserver that listen on loopback. Dropping this value stops them and deletes
-/// their data. There is no kubelet and no scheduler, so Pods never run.
+/// their data. There is no kubelet and no scheduler, so Pods run only if the test starts a
+/// [stand-in](super::Sandbox::kubelet).
 ///
 /// The programs come from the folder that `KUBEBUILDER_ASSETS` names, or else from `PATH`. If they
 /// are not on `PATH` either, they are installed once in the user's cache folder. They are installed
@@ -134,17 +139,30 @@ impl ControlPlane {
     /// Waits until the server of `client` reports that it is ready and has created the `default`
     /// namespace. Fails at once if any of the running programs exits.
     async fn wait_until_ready(&self, client: Client) -> Result<()> {
+        let is_ready = || async {
+            let readyz = http::Request::get("/readyz").body(Vec::new())?;
+            client.request_text(readyz).await?;
+            Api::<Namespace>::all(client.clone()).get("default").await?;
+            Ok(())
+        };
+        self.wait_while_running("kube-apiserver to be ready", is_ready)
+            .await
+    }
+
+    /// Repeats `probe` until it succeeds. Fails at once if any of the running programs exits.
+    pub(super) async fn wait_while_running<F: Future<Output = Result<()>>>(
+        &self,
+        what: &str,
+        probe: impl Fn() -> F,
+    ) -> Result<()> {
         // An outer `Err` means "not ready yet" and is retried. An inner `Err` ends the wait.
         let check = || async {
             if let Some(message) = self.describe_exited_program()? {
                 return Ok(Err(message));
             }
-            let readyz = http::Request::get("/readyz").body(Vec::new())?;
-            client.request_text(readyz).await?;
-            Api::<Namespace>::all(client.clone()).get("default").await?;
-            Ok::<_, tower::BoxError>(Ok(()))
+            probe().await.map(Ok)
         };
-        within(START_LIMIT, "kube-apiserver to be ready", check).await??;
+        within(START_LIMIT, what, check).await??;
         Ok(())
     }
 
@@ -278,7 +296,8 @@ impl ControlPlane {
     }
 
     /// Starts kube-controller-manager with the named `controllers`, such as
-    /// `garbage-collector-controller`. `flags` are added to its command line.
+    /// `garbage-collector-controller`. `flags` are added to its command line. For the usual
+    /// controllers, use [`start_workload_controllers`](Self::start_workload_controllers).
     ///
     /// kube-controller-manager acts on every namespace, so use a control plane from
     /// [`start`](Self::start) and not the shared control plane. Install your CRDs first, because
@@ -293,14 +312,29 @@ impl ControlPlane {
         controllers: &[&str],
         flags: &[&str],
     ) -> Result<(), Error> {
+        self.binaries
+            .path(CONTROLLER_MANAGER)
+            .map_err(|error| error.remedy(CONTROLLER_MANAGER_REMEDY))?;
         let mut arguments = vec![
             format!("--kubeconfig={}", self.kubeconfig.display()),
-            format!("--controllers={}", controllers.join(",")),
+            controllers_flag(controllers),
             "--leader-elect=false".into(),
             "--secure-port=0".into(),
         ];
         arguments.extend(flags.iter().map(ToString::to_string));
         self.spawn(CONTROLLER_MANAGER, arguments)
+    }
+
+    /// Fails if kube-controller-manager has been started with other controllers than these.
+    pub(super) fn ensure_no_other_controllers(&self, controllers: &[&str]) -> Result<(), Error> {
+        match self.arguments.lock().get(CONTROLLER_MANAGER) {
+            Some(arguments) if !arguments.contains(&controllers_flag(controllers)) => {
+                Err(failed("start kube-controller-manager")(
+                    "it is already running with other controllers",
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Starts one more kube-apiserver with the same credentials, waits until it is ready, and
@@ -379,4 +413,8 @@ impl ControlPlane {
     pub async fn client(&self) -> Result<Client, Error> {
         client_for(self.config().await?)
     }
+}
+
+fn controllers_flag(controllers: &[&str]) -> String {
+    format!("--controllers={}", controllers.join(","))
 }

@@ -32,6 +32,7 @@
 //! | [`Sandbox`] | Gives a test its own namespace, and methods to apply and wait for objects |
 //! | [`Traffic`] | Records the operator's requests, and can hold them back or make them fail |
 //! | [`ControlPlane`] | Runs the servers, which all the tests in a test binary can share |
+//! | [`Kubelet`] | Runs and finishes pods as the test says, and binds their claims |
 //! | [`Trial`] | Runs one reconcile over objects that the test makes up, with no server |
 //!
 //! The test kit runs on Linux and macOS. It never reads your kubeconfig. The servers stop when the
@@ -41,6 +42,7 @@ mod binaries;
 mod control_plane;
 mod exchange;
 mod interception;
+mod kubelet;
 mod process;
 mod ready;
 mod release;
@@ -50,6 +52,7 @@ mod settle;
 mod stand_in;
 mod traffic;
 mod trial;
+mod workloads;
 
 use std::{fmt, time::Duration};
 
@@ -62,6 +65,7 @@ use crate::{
 pub use control_plane::ControlPlane;
 pub use exchange::Exchange;
 pub use interception::Interception;
+pub use kubelet::{Kubelet, PodFate};
 pub use sandbox::Sandbox;
 pub use traffic::Traffic;
 pub use trial::{Trial, Tried};

@@ -1,18 +1,21 @@
 //! Gives one test a namespace of its own, with methods to set up objects and wait for them.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use k8s_openapi::{
-    api::core::v1::Namespace,
+    api::core::v1::{Namespace, Pod},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api, Client, ResourceExt,
     api::{ObjectMeta, PostParams},
 };
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{ControlPlane, Traffic, eventually, failed, ready, resolve_key};
+use super::{
+    ControlPlane, Kubelet, PodFate, Traffic, eventually, failed, kubelet, ready, resolve_key,
+};
 use crate::{
     api::{Call, client_for, impersonating},
     deploy::Install,
@@ -25,7 +28,7 @@ use crate::{
 const FIELD_MANAGER: &str = "testkit";
 
 /// The name of the ServiceAccount and of the Deployment that [`Sandbox::install`] creates for an
-/// operator. The Deployment never runs, because the control plane has no kubelet.
+/// operator. The Deployment never runs the operator, because no container is ever started.
 const OPERATOR_ACCOUNT: &str = "operator-under-test";
 
 /// A namespace for one test, with a client for the operator and another client for the test itself.
@@ -44,6 +47,8 @@ pub struct Sandbox {
     traffic: Traffic,
     /// An administrator's configuration, with the sandbox's namespace as the default namespace.
     config: kube::Config,
+    /// The state of the kubelet that was started last, if any.
+    kubelet: Mutex<Option<Arc<kubelet::Shared>>>,
 }
 
 impl Sandbox {
@@ -75,6 +80,7 @@ impl Sandbox {
             operator_client,
             traffic,
             config,
+            kubelet: Mutex::default(),
         })
     }
 
@@ -292,7 +298,8 @@ impl Sandbox {
                 Err(LastSeen::Present(object))
             }
         };
-        eventually(&format!("{kind} {key} to meet a condition"), check).await
+        self.wait(&format!("{kind} {key} to meet a condition"), check)
+            .await
     }
 
     /// Waits until the object `name` does not exist.
@@ -311,12 +318,84 @@ impl Sandbox {
                 Err(error) => Err(LastSeen::Error(error)),
             }
         };
-        eventually(&format!("{kind} {key} to be gone"), check).await
+        self.wait(&format!("{kind} {key} to be gone"), check).await
+    }
+
+    /// Waits as [`eventually`] does, but fails at once if the sandbox's kubelet has failed.
+    async fn wait<T, F>(&self, what: &str, check: impl Fn() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, LastSeen>>,
+    {
+        // An outer `Err` means "not yet" and is retried. An inner `Err` ends the wait.
+        let check = || async {
+            if let Some(Err(error)) = self.running_kubelet().map(|kubelet| kubelet.check()) {
+                return Ok(Err(error));
+            }
+            check().await.map(Ok)
+        };
+        eventually(what, check).await?
+    }
+
+    fn running_kubelet(&self) -> Option<Arc<kubelet::Shared>> {
+        let kubelet = self.kubelet.lock().clone();
+        kubelet.filter(|kubelet| !kubelet.is_dropped())
+    }
+
+    /// Starts a stand-in kubelet, which does with each pod in the sandbox's namespace what `rule`
+    /// says. It serves until the returned value is dropped.
+    ///
+    /// ```no_run
+    /// use lapstrake::{
+    ///     k8s_openapi::api::core::v1::Pod,
+    ///     prelude::*,
+    ///     testkit::{ControlPlane, PodFate, Sandbox},
+    /// };
+    ///
+    /// # async fn test() -> Result<()> {
+    /// let sandbox = Sandbox::on(ControlPlane::shared_with_workloads().await?).await?;
+    /// let rule = |pod: &Pod| match pod.name_any().as_str() {
+    ///     "db-2" => PodFate::Unready,
+    ///     _ => PodFate::healthy(pod),
+    /// };
+    /// let _kubelet = sandbox.kubelet(rule).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// `rule` is asked whenever a pod changes, and after [`Kubelet::recheck`]. It is not asked
+    /// about a pod that has finished or is terminating, or that waits for a claim or a scheduling
+    /// gate.
+    ///
+    /// The kubelet also binds pods to a node, ends the pods that are deleted, follows in-place
+    /// resizes, and binds and expands PersistentVolumeClaims. Its requests do not go through
+    /// [`traffic`](Self::traffic).
+    ///
+    /// If `rule` panics or the API server refuses a request, the kubelet prints why and stops.
+    /// [`wait_for`](Self::wait_for) and [`wait_gone`](Self::wait_gone) then fail at once.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`] if the Node cannot be created, or if the sandbox already
+    /// has a kubelet.
+    pub async fn kubelet(
+        &self,
+        rule: impl FnMut(&Pod) -> PodFate + Send + 'static,
+    ) -> Result<Kubelet, Error> {
+        let operation = "start a kubelet";
+        kubelet::register_node(&self.admin)
+            .await
+            .map_err(failed(operation))?;
+        let mut current = self.kubelet.lock();
+        if current.as_ref().is_some_and(|other| !other.is_dropped()) {
+            return Err(failed(operation)("the sandbox has one; drop that first"));
+        }
+        let kubelet = Kubelet::spawn(self.admin.clone(), self.namespace.clone(), rule);
+        *current = Some(kubelet.shared());
+        Ok(kubelet)
     }
 
     /// Waits until the workload `name` exists, and then sets the status that a healthy cluster
-    /// would report for its current generation. The control plane has no kubelet, so a workload
-    /// never becomes ready by itself.
+    /// would report for its current generation. Use this where no workload controllers and no
+    /// [`kubelet`](Self::kubelet) run, so that a workload never becomes ready by itself.
     ///
     /// The supported kinds are Deployment, StatefulSet, DaemonSet, ReplicaSet, Job, Pod and
     /// PersistentVolumeClaim.
