@@ -244,3 +244,101 @@ async fn a_trial_finds_an_object_outside_the_selector_too() {
         .await;
     tried.unwrap().result.unwrap();
 }
+
+fn labelled(name: &str, labels: Value) -> Secret {
+    typed(json!({"metadata": {"name": name, "labels": labels}}))
+}
+
+async fn post_labelled_secrets(world: &World) {
+    for (name, labels) in [
+        ("a", json!({"app": "x", "tier": "a"})),
+        ("b", json!({"app": "x", "tier": "b"})),
+        ("c", json!({"app": "x", "tier": "c"})),
+        ("d", json!({"app": "y", "tier": "a"})),
+    ] {
+        world.post(labelled(name, labels)).await;
+    }
+}
+
+fn names(secrets: Vec<Arc<Secret>>) -> String {
+    secrets.iter().map(|secret| secret.name_any()).collect()
+}
+
+#[tokio::test]
+async fn a_list_by_label_asks_the_server_only_if_the_cache_could_lack_a_match() {
+    let secrets = Source::<Secret>::new;
+    let stripped = secrets().transform(|secret| secret.metadata.labels = None);
+    for (source, asks_server) in [
+        (secrets(), false),
+        (secrets().labels("app"), false),
+        (secrets().labels("app=x,tier!=c"), false),
+        (secrets().labels("tier=a"), true),
+        (secrets().managed(), true),
+        (secrets().one("a"), true),
+        (stripped, true),
+    ] {
+        let world = World::new().await;
+        post_labelled_secrets(world).await;
+        let controller = world.controller().watches(source.clone());
+        let found = world.in_pass(controller, filtered(), |_, cx| async move {
+            Ok(cx.list().labels("app=x").labels("tier in (a,b)").await?)
+        });
+        assert_eq!(names(found.await), "ab", "{source:?}");
+        world.stop_all();
+        let sent = world.requests(|request| {
+            let is_ours = request.query.contains("tier+in") || request.query.contains("tier%20in");
+            request.is("list", "secrets") && request.namespace == world.namespace() && is_ours
+        });
+        assert_eq!(!sent.is_empty(), asks_server, "{source:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_list_by_label_shows_the_labels_that_we_have_just_changed() {
+    for source in [Source::<Secret>::new(), Source::new().labels("tier=a")] {
+        let world = World::new().await;
+        post_labelled_secrets(world).await;
+        let _held = world
+            .traffic()
+            .hold_events(|watch| watch.resource == "secrets");
+        let controller = world.controller().watches(source);
+        let found = world.in_pass(controller, filtered(), |_, cx| async move {
+            cx.apply(labelled("a", json!({"tier": "b"}))).await?;
+            cx.apply(labelled("b", json!({"tier": "a"}))).await?;
+            Ok(cx.list().labels("tier=a").await?)
+        });
+        assert_eq!(names(found.await), "bd");
+        world.stop_all();
+    }
+}
+
+#[tokio::test]
+async fn a_selector_combines_with_the_other_options_of_a_list() {
+    let world = World::new().await;
+    post_labelled_secrets(world).await;
+    let source = Source::<Secret>::new()
+        .labels("tier=a")
+        .index("all", |_| ["yes"]);
+    let controller = world.controller_of().watches(source);
+    let results = world.in_pass(controller, filtered(), move |_, cx| async move {
+        cx.apply_owned(labelled("e", json!({"app": "x"}))).await?;
+        let list = || cx.list::<Secret>().labels("app=x");
+        let found = [
+            list().owned().await?,
+            list().cached_only().await?,
+            list().index("all", "yes").await?,
+            list().in_namespace(world.namespace()).from_server().await?,
+        ];
+        let malformed = list().labels("tier in a").labels("tier").await;
+        let unwatched = cx.list::<Service>().labels("app=x").await;
+        Ok((found.map(names), malformed, unwatched))
+    });
+    let (found, malformed, unwatched) = results.await;
+    assert_eq!(found, ["e", "a", "a", "abce"]);
+    assert_says(
+        &malformed.unwrap_err(),
+        ErrorKind::Config,
+        &["\"tier in a\" is malformed"],
+    );
+    assert_says(&unwatched.unwrap_err(), ErrorKind::Usage, &["from_server"]);
+}

@@ -45,6 +45,28 @@ impl LabelSelector {
         self.0.selects_all()
     }
 
+    /// Returns `true` if the terms of `self` ensure that each term of `wider` is met.
+    pub(crate) fn implies(&self, wider: &Self) -> bool {
+        wider.0.clone().into_iter().all(|term| {
+            let (key, mut values) = key_and_values(&term);
+            let mut on_key = Selector::default();
+            for own in self.0.clone() {
+                let (own_key, own_values) = key_and_values(&own);
+                if own_key == key {
+                    values.extend(own_values);
+                    on_key.extend([own]);
+                }
+            }
+            // All the values that no term names behave alike, so one invalid value stands for them.
+            values.push("?".into());
+            let present = values
+                .into_iter()
+                .map(|value| [(key.clone(), value)].into());
+            let mut cases = present.chain([Default::default()]);
+            cases.all(|labels| !on_key.matches(&labels) || term.matches(&labels))
+        })
+    }
+
     pub(crate) fn matches(&self, object: &Snapshot) -> bool {
         self.selects_all() || self.0.matches(&object.labels())
     }
@@ -61,6 +83,15 @@ impl FromStr for LabelSelector {
             .map(|term| parse_term(term.trim()).ok_or_else(|| malformed(text, term)))
             .collect::<Result<Selector, Error>>()?;
         Ok(Self(selector))
+    }
+}
+
+/// Returns the label that `term` is about, and the values that it names.
+fn key_and_values(term: &Expression) -> (String, Vec<String>) {
+    match term.clone() {
+        Expression::In(key, set) | Expression::NotIn(key, set) => (key, Vec::from_iter(set)),
+        Expression::Equal(key, value) | Expression::NotEqual(key, value) => (key, vec![value]),
+        Expression::Exists(key) | Expression::DoesNotExist(key) => (key, Vec::new()),
     }
 }
 
@@ -178,6 +209,26 @@ mod tests {
             "a=1,b=2,c!=,x.io/d in (1,2),e notin (3),f,!g"
         );
         assert!(" ".parse::<LabelSelector>().unwrap().selects_all());
+    }
+
+    #[test]
+    fn a_selector_implies_only_what_all_its_objects_meet() {
+        for (narrow, wide, expected) in [
+            ("a=1", "", true),
+            ("a=1,b=2", "a in (1,2),b", true),
+            ("a in (1,2),a!=2", "a=1", true),
+            ("!a", "a!=1", true),
+            ("a notin (1,2)", "a!=1", true),
+            ("", "a!=1", false),
+            ("a", "a=1", false),
+            ("a!=1", "a", false),
+            ("a!=1", "!a", false),
+            ("a in (1,2)", "a=1", false),
+            ("b=1", "a=1", false),
+        ] {
+            let [narrow, wide] = [narrow, wide].map(|text| text.parse::<LabelSelector>().unwrap());
+            assert_eq!(narrow.implies(&wide), expected, "{narrow} and {wide}");
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use super::Context;
 use crate::{
     cache::{Query, Watch},
     error::Error,
-    object::{AnyObject, Kind, Snapshot},
+    object::{AnyObject, Kind, LabelSelector, Snapshot},
     pass::read::{GetCall, ListCall, Read, newest},
 };
 
@@ -57,6 +57,7 @@ impl Context {
     ///   or if no index or source has the name that an option gives.
     /// - [`Config`](crate::ErrorKind::Config) in place of that warning, if the controller is
     ///   [strict](crate::Controller::strict). The controller then stops.
+    /// - [`Config`](crate::ErrorKind::Config) if a [label selector](ListCall::labels) is malformed.
     /// - [`Decode`](crate::ErrorKind::Decode) if an owned or related object cannot be decoded.
     /// - The error of the watch if its cache is not synced and it is failing, or the error of the
     ///   request for a read from the API server. Examples are
@@ -83,6 +84,7 @@ impl Context {
                 namespace: namespace.map(Into::into),
                 query: query.clone(),
                 watch,
+                labels: LabelSelector::default(),
                 follows_miss: false,
             };
             let answer = self

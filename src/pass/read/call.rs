@@ -7,7 +7,7 @@ use futures::{FutureExt, future::BoxFuture};
 use super::lookup::{Lookup, Selection};
 use crate::{
     error::Error,
-    object::{AnyObject, Cluster, Kind, Snapshot},
+    object::{AnyObject, Cluster, Kind, LabelSelector, Snapshot},
     pass::Context,
 };
 
@@ -33,6 +33,8 @@ pub struct GetCall<K> {
 pub struct ListCall<K> {
     lookup: Lookup,
     selection: Selection,
+    /// The error of the first selector that could not be parsed.
+    malformed: Option<Error>,
     object: PhantomData<fn() -> K>,
 }
 
@@ -105,11 +107,42 @@ impl<K: AnyObject> ListCall<K> {
         Self {
             lookup: Lookup::new::<K>(cx),
             selection: Selection::All,
+            malformed: None,
             object: PhantomData,
         }
     }
 
     common_options!();
+
+    /// Lists only the objects that match a [`LabelSelector`], such as `app=db,tier in (a,b)`.
+    ///
+    /// If this is called more than once, an object must match every selector. A malformed selector
+    /// fails the read with [`ErrorKind::Config`](crate::ErrorKind::Config).
+    ///
+    /// The kind must be watched. The cache answers if it is sure to hold every match, which it is
+    /// if this selector is at least as narrow as that of a source with no field selector, shard or
+    /// transform. Otherwise the selector is sent to the API server, unless you add
+    /// [`cached_only`](Self::cached_only). A change to an object that is not cached triggers no
+    /// reconcile.
+    ///
+    /// Together with [`related`](Self::related), [`related_by`](Self::related_by) or
+    /// [`index`](Self::index), the selector only narrows what those find in the cache.
+    ///
+    /// ```
+    /// # use lapstrake::{k8s_openapi::api::core::v1::Pod, prelude::*};
+    /// # async fn example(cx: Context) -> Result<()> {
+    /// let pods = cx.list::<Pod>().in_namespace("shop");
+    /// let replicas = pods.labels("app=db,role!=leader").await?;
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "labelSelector")]
+    pub fn labels(mut self, selector: &str) -> Self {
+        match selector.parse::<LabelSelector>() {
+            Ok(labels) => self.lookup.labels = labels.and(&self.lookup.labels),
+            Err(error) => self.malformed = self.malformed.or(Some(error)),
+        }
+        self
+    }
 
     /// Lists only the objects that have an owner reference to the primary's uid.
     ///
@@ -164,6 +197,9 @@ impl<K: AnyObject> ListCall<K> {
     /// Fails in the cases that [`Context::list`] lists, except that it never fails with
     /// [`ErrorKind::Decode`](crate::ErrorKind::Decode).
     pub async fn snapshots(self) -> Result<Vec<Snapshot>, Error> {
+        if let Some(error) = self.malformed {
+            return Err(error);
+        }
         self.lookup.list(self.selection).await
     }
 }

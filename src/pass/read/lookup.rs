@@ -7,6 +7,7 @@ use tokio::task::coop::consume_budget;
 
 use super::{
     Read,
+    by_label::Plan,
     coverage::{
         is_unlistable_namespace, proves_absence, report_implicit_filter, report_unlistable,
     },
@@ -15,7 +16,7 @@ use crate::{
     api::alters_path,
     cache::{BY_OWNER, Query, Watch},
     error::{Error, ErrorKind},
-    object::{AnyObject, Cluster, Key, Kind, Snapshot},
+    object::{AnyObject, Cluster, Key, Kind, LabelSelector, Snapshot},
     pass::Context,
     source::{Link, Route},
 };
@@ -34,6 +35,8 @@ pub(super) struct Lookup {
     pub(super) from_server: bool,
     /// Whether the caller accepts that a selector may keep objects out of the caches.
     pub(super) cached_only: bool,
+    /// The labels that the objects of a list must have.
+    pub(super) labels: LabelSelector,
     /// Whether the caller wants only metadata, so that a metadata-only watch can answer.
     metadata_only: bool,
     /// The source whose watches must answer, for `related_by`. If this is `None`, any watch of the
@@ -68,6 +71,7 @@ impl Lookup {
             cluster: None,
             from_server: false,
             cached_only: false,
+            labels: LabelSelector::default(),
             metadata_only: K::metadata_api(),
             route: None,
         }
@@ -93,21 +97,31 @@ impl Lookup {
             return Ok(None);
         }
         // Boxing the request keeps the future of a cached read small.
-        Box::pin(self.get_uncached(kind, &key)).await
+        let query = Query::Name(key.name().into());
+        Ok(Box::pin(self.ask_server(kind, namespace, query))
+            .await?
+            .pop())
     }
 
-    /// Asks the API server for the object at `key`, which a filter may have kept out of the caches.
-    async fn get_uncached(&self, kind: &Kind, key: &Key) -> Result<Option<Snapshot>, Error> {
+    /// Sends `query` through the read service to the API server, either because the caller has
+    /// asked for that, or because a filter may have kept objects out of the caches.
+    async fn ask_server(
+        &self,
+        kind: &Kind,
+        namespace: Option<&str>,
+        query: Query,
+    ) -> Result<Vec<Snapshot>, Error> {
         let read = Read {
             kind: kind.clone(),
-            namespace: key.namespace().map(Into::into),
-            query: Query::Name(key.name().into()),
+            namespace: namespace.map(Into::into),
+            query,
             watch: None,
-            follows_miss: true,
+            labels: self.labels.clone(),
+            follows_miss: !self.from_server,
         };
         let answer = self.cx.reader.send(read).await;
-        let mut answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
-        Ok(answer.objects.pop())
+        let answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
+        Ok(newest(answer.objects))
     }
 
     /// Returns the objects that `selection` describes, sorted by key.
@@ -120,14 +134,12 @@ impl Lookup {
             self.route = Some(route.clone());
         }
         let kind = &self.kind()?;
-        match selection {
-            Selection::All => {
-                self.check_filters(kind, self.namespace(kind))?;
-                self.find(self.namespace(kind), Query::All).await
-            }
+        let mut objects = match selection {
+            Selection::All => self.find_all(kind, self.namespace(kind), Query::All).await,
             Selection::Owned => {
-                self.check_filters(kind, self.namespace_of_owned(kind))?;
-                self.linked(kind, &Link::Owner).await
+                let query = Query::Index(BY_OWNER.clone(), self.cx.latest.uid().into());
+                self.find_all(kind, self.namespace_of_owned(kind), query)
+                    .await
             }
             Selection::Related => self.related(kind, &view.routes).await,
             Selection::RelatedBy(_) => {
@@ -140,7 +152,36 @@ impl Lookup {
                 self.check_filters(kind, self.namespace(kind))?;
                 self.find(self.namespace(kind), query).await
             }
+        }?;
+        // Only the newest state of an object may decide whether it has the labels.
+        objects.retain(|object| self.labels.matches(object));
+        Ok(objects)
+    }
+
+    /// Finds the objects for a list that the caller takes to be complete. Given labels, this asks
+    /// the API server wherever the caches could lack a match.
+    async fn find_all(
+        &self,
+        kind: &Kind,
+        namespace: Option<&str>,
+        query: Query,
+    ) -> Result<Vec<Snapshot>, Error> {
+        if self.labels.selects_all() || self.from_server || self.cached_only {
+            self.check_filters(kind, namespace)?;
+            return self.find(namespace, query).await;
         }
+        let watches = self.suitable_watches(kind, namespace)?;
+        let plan = Plan::new(watches, namespace, &self.labels);
+        let cached = plan.cached.into_iter().map(Some);
+        let mut objects = self
+            .cx
+            .read_through(cached, kind, namespace, &query)
+            .await?;
+        for namespace in plan.uncached {
+            let listed = self.ask_server(kind, namespace.as_deref(), query.clone());
+            objects.extend(Box::pin(listed).await?);
+        }
+        Ok(newest(objects))
     }
 
     /// Reports a list of `kind` in `namespace` that a filter makes incomplete without the caller's
@@ -234,7 +275,7 @@ impl Lookup {
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
         let kind = &self.kind()?;
         if self.from_server {
-            return self.cx.read_through([None], kind, namespace, &query).await;
+            return Box::pin(self.ask_server(kind, namespace, query)).await;
         }
         let watches: Vec<Option<Watch>> = self
             .suitable_watches(kind, namespace)?

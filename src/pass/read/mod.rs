@@ -2,9 +2,11 @@
 //!
 //! A [`GetCall`] or a [`ListCall`] becomes one [`Read`] for each watch that covers it, or a single
 //! `Read` for the API server. A get that misses in filtered caches is followed by a `Read` for the
-//! API server. A layer can intercept each `Read` with
+//! API server, and a list by label asks the API server about the namespaces in which no cache holds
+//! all that it selects. A layer can intercept each `Read` with
 //! [`Request::wrap_reads`](crate::Request::wrap_reads).
 
+mod by_label;
 mod call;
 mod coverage;
 mod lookup;
@@ -19,7 +21,7 @@ use crate::{
     api::Call,
     cache::{Query, Scope, Watch},
     error::{Error, ErrorKind},
-    object::{Key, Kind, Snapshot, Version, escape},
+    object::{Key, Kind, LabelSelector, Snapshot, Version, escape},
 };
 pub use call::{GetCall, ListCall};
 pub(super) use lookup::newest;
@@ -36,7 +38,10 @@ pub struct Read {
     pub(super) query: Query,
     /// The watch whose cache is read, or `None` to read from the API server.
     pub(super) watch: Option<Watch>,
-    /// Whether this is a get that goes to the API server only because the caches could not tell.
+    /// The label selector for the API server. A read from a cache has none, because its answer is
+    /// filtered only after it has been merged with the answers of the other caches.
+    pub(super) labels: LabelSelector,
+    /// Whether this is a read that goes to the API server only because the caches could not tell.
     pub(super) follows_miss: bool,
 }
 
@@ -66,6 +71,9 @@ impl Read {
         if let Some(namespace) = self.namespace.as_deref()
             && object.key().namespace() != Some(namespace)
         {
+            return false;
+        }
+        if !self.labels.matches(object) {
             return false;
         }
         match &self.query {
@@ -170,6 +178,7 @@ async fn list_by_name(
 async fn list_from_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
     let scope = Scope {
         namespace: read.namespace.as_deref().map(Into::into),
+        labels: read.labels.clone(),
         ..Scope::all(read.kind.clone())
     };
     let mut objects = Vec::new();
@@ -179,10 +188,17 @@ async fn list_from_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
         }
     };
     let is_paged = true;
-    let position = pass
+    let listed = pass
         .controller
         .cluster
         .list(&scope.kind, || scope.call("list"), is_paged, keep_selected)
-        .await?;
+        .await;
+    let position = match listed {
+        // An optional kind may be missing before its watch has noticed.
+        Err(error) if read.follows_miss && error.kind() == ErrorKind::UnknownKind => {
+            Version::default()
+        }
+        result => result?,
+    };
     Ok(Answer { objects, position })
 }
