@@ -115,6 +115,9 @@ impl Drop for InFlight<'_> {
 
 /// Sends `write`, and remembers that `writer` made it.
 pub(super) async fn note(writer: WritingPass, inner: Writer, write: Write) -> Result<Written> {
+    if write.is_dry_run() {
+        return inner.send(write).await;
+    }
     let _in_flight = InFlight::begin(write.target(), &writer);
     let written = inner.send(write).await?;
     if let Outcome::Created | Outcome::Changed | Outcome::Deleted = written.outcome() {

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::FutureExt;
-use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Object, Result, Source};
+use lapstrake::{
+    AnyObject, BoxError, Context, Error, ErrorKind, Key, Kind, Object, Result, Source,
+};
 
 use super::{
     After, Desired, External, Found, NodeBuilder, WorkflowLayer,
@@ -11,7 +13,7 @@ use super::{
     objects::Objects,
     resources::{ONLY_MEMBER, Resources},
     spec::{NodeSpec, Role},
-    work::{Work, WorkOutput, work_fn},
+    work::{Job, Work, WorkOutput, work_fn},
     write::WriteMethod,
 };
 
@@ -113,6 +115,9 @@ impl<K: Object> WorkflowLayer<K> {
 
     /// Adds a node that runs your async function. The function runs in every reconcile that reaches
     /// the node, so it must be idempotent.
+    ///
+    /// The function's error type is fixed as `BoxError`, so a closure needs no annotation. For a
+    /// function with an error type of its own, use [`try_step`](Self::try_step).
     pub fn step<
         A: After,
         V: Send + Sync + 'static,
@@ -123,12 +128,50 @@ impl<K: Object> WorkflowLayer<K> {
         after: A,
         step: impl Fn(Arc<K>, A::Given, Context) -> F + Send + Sync + 'static,
     ) -> NodeBuilder<'_, K, V> {
+        self.try_step(name, after, step)
+    }
+
+    /// Adds a [`step`](Self::step) whose function may fail with any error type, as a handler's may.
+    ///
+    /// ```
+    /// use lapstrake::{k8s_openapi::api::core::v1::Service as App, prelude::*};
+    ///
+    /// async fn read_licence(_: Arc<App>, _: (), _: Context) -> std::io::Result<String> {
+    ///     std::fs::read_to_string("/etc/app/licence")
+    /// }
+    ///
+    /// let mut flow = WorkflowLayer::<App>::new();
+    /// let licence = flow.try_step("licence", (), read_licence).node();
+    /// ```
+    pub fn try_step<A: After, V: Send + Sync + 'static, F, E>(
+        &mut self,
+        name: impl Into<String>,
+        after: A,
+        step: impl Fn(Arc<K>, A::Given, Context) -> F + Send + Sync + 'static,
+    ) -> NodeBuilder<'_, K, V>
+    where
+        F: Future<Output = Result<V, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
         let parents = after.nodes();
+        let start = move |job: Job<'_, K>| -> Result<Option<F>> {
+            if job.holds_back("the step")? {
+                return Ok(None);
+            }
+            let inputs = parent_values(&after, &job.run.values)?;
+            Ok(Some(step(
+                job.run.primary.clone(),
+                inputs,
+                job.cx().clone(),
+            )))
+        };
         let work = work_fn::<K>(move |job| {
-            let started = parent_values(&after, &job.run.values)
-                .map(|inputs| step(job.run.primary.clone(), inputs, job.cx().clone()));
+            let started = start(job);
             async move {
-                let value = started?.await?;
+                let Some(running) = started? else {
+                    return Ok(WorkOutput::default());
+                };
+                let value = running.await.map_err(Into::into)?;
                 Ok(WorkOutput::done(Arc::new(value)))
             }
             .boxed()

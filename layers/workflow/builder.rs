@@ -32,7 +32,12 @@ impl<'a, K, V> NodeBuilder<'a, K, V> {
 
     /// Sets an option by calling `set`, if the node has one of `roles`. Otherwise it records a
     /// configuration error that names `option`.
-    fn only_for(self, roles: &[Role], option: &str, set: impl FnOnce(&mut NodeSpec<K>)) -> Self {
+    pub(super) fn only_for(
+        self,
+        roles: &[Role],
+        option: &str,
+        set: impl FnOnce(&mut NodeSpec<K>),
+    ) -> Self {
         if roles.contains(&self.spec.role) {
             set(self.spec);
         } else {

@@ -85,7 +85,7 @@ fn validate<K>(nodes: &mut [NodeSpec<K>]) {
 }
 
 /// Declares where the layer may stand in a stack, and what its nodes need from the controller.
-fn declare<K>(nodes: &[NodeSpec<K>], primary: &Kind) -> Declaration {
+fn declare<K: 'static>(nodes: &[NodeSpec<K>], primary: &Kind) -> Declaration {
     let mut declaration = writing_layer(NAME)
         .below(status::NAME, "its failures would never reach the status")
         .below(finalizer::NAME, "dependents would outlive the finalizer")

@@ -65,12 +65,14 @@ mod proof;
 mod prune;
 pub mod ready;
 mod record;
+mod replace;
 mod report;
 mod resources;
 mod run;
 mod spec;
 mod state;
 mod stored;
+mod window;
 mod work;
 mod write;
 

@@ -8,7 +8,7 @@ use lapstrake::{AnyObject, Error, ErrorKind, Key, Object, Result, Snapshot};
 use super::{
     desired::DesiredState,
     node::{Value, Values},
-    proof, prune,
+    proof, prune, replace,
     work::{Job, Work, WorkOutput, run_all},
     write::{WriteMethod, write_all},
 };
@@ -40,6 +40,10 @@ impl<K: Object, T: AnyObject> Work<K> for Objects<K, T> {
 
     fn remove<'a>(&'a self, job: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
         self.remove_objects(job).boxed()
+    }
+
+    fn applies(&self) -> bool {
+        matches!(self.method, WriteMethod::Apply)
     }
 }
 
@@ -158,6 +162,7 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
                 .map(Snapshot::decode::<Arc<T>>)
                 .collect::<Result<_, _>>()?;
             let computed = compute(job.cx().clone(), inputs).await?;
+            let replacements = job.node.replaces.then(|| computed.clone());
             let mut objects = job.validate_and_mark(computed)?;
 
             // The cache does not hold an object that has lost its label or has yet to be adopted.
@@ -187,6 +192,12 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
                 Err(error) if matches!(error.kind(), ErrorKind::Conflict | ErrorKind::Gone) => {
                     *live = fetch_all(job, live.keys().collect()).await?;
                 }
+                Err(error) if error.is_about_immutable_field() && replacements.is_some() => {
+                    let computed = replacements.unwrap_or_default();
+                    let afresh = self.compute_afresh(job).await?;
+                    let written = replace::write_if_independent(job, computed, afresh).await?;
+                    return Ok(written.ok_or(error)?);
+                }
                 result => return Ok(result?),
             }
         }
@@ -194,6 +205,14 @@ impl<K: Object, T: AnyObject> Objects<K, T> {
             "it changed each of the {MAX_COMPUTATIONS} times that its desired state was computed"
         );
         Err(Error::cannot(ErrorKind::Conflict, "write a", job.kind()?, cause).into())
+    }
+
+    /// Asks the user's function for the objects that it would want if the node had none yet.
+    async fn compute_afresh(&self, job: Job<'_, K>) -> Result<Vec<T>> {
+        match (self.desired)(job.primary(), &job.run.values)? {
+            DesiredState::Known(objects) => objects,
+            DesiredState::Computed(compute) => compute(job.cx().clone(), Vec::new()).await,
+        }
     }
 
     /// Returns the cached objects that this node has written for the primary. For a node that is

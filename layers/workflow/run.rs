@@ -251,6 +251,10 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
         // A node is applied at most once in a run, so its cell is still empty.
         _ = stored_value.set(value);
     }
+    // The schedule layer wakes the primary when the window opens, however long that takes.
+    if let Some(reason) = job.run.held.lock().remove(&job.index()) {
+        return Ok(NodeOutcome::Waiting(reason));
+    }
     let readiness = if let Some(reason) = output.waiting {
         Readiness::Waiting(reason)
     } else if let Some(value) = stored_value.get() {

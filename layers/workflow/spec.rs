@@ -62,6 +62,10 @@ pub(super) struct NodeSpec<K> {
     /// the primary is deleted. `Graph::new` also sets this for nodes that need it without asking.
     pub(super) delete_in_order: bool,
     pub(super) retain: bool,
+    /// Whether the node has `replace_if_immutable`.
+    pub(super) replaces: bool,
+    /// The name of the maintenance window that `during` has given.
+    pub(super) window: Option<String>,
     /// Whether this is a `run_once` or `step_once` node.
     pub(super) runs_once: bool,
     pub(super) keyed_by: Option<Arc<KeyFn<K>>>,
@@ -131,6 +135,8 @@ impl<K> NodeSpec<K> {
             deleted_when: None,
             delete_in_order: false,
             retain: false,
+            replaces: false,
+            window: None,
             runs_once: false,
             keyed_by: None,
             kind: None,
@@ -179,7 +185,9 @@ impl<K> NodeSpec<K> {
             .find(|readiness| *readiness != Readiness::Ready)
             .unwrap_or(Readiness::Ready)
     }
+}
 
+impl<K: 'static> NodeSpec<K> {
     /// Derives the settings that depend on several options, once the user has set all of them.
     pub(super) fn resolve(&mut self, primary: &Kind) {
         if self.role == Role::Write {
@@ -191,6 +199,10 @@ impl<K> NodeSpec<K> {
                 None if self.if_installed => source.optional(),
                 None => source,
             });
+        }
+        if self.replaces && (self.retain || !self.work.applies()) {
+            let fault = "`replace_if_immutable` is only for a node that applies, and may delete";
+            self.faults.push(fault.into());
         }
         self.delete_in_order |= self.is_beyond_garbage_collector();
     }
@@ -240,6 +252,8 @@ impl<K> NodeSpec<K> {
             self.name
         );
         declaration = declaration.warn_unless(!self.ready_check_was_replaced, warning);
+
+        declaration = self.work.declare(self, declaration);
 
         let Some(source) = &self.source else {
             return declaration;

@@ -13,7 +13,7 @@ use futures::{
     stream,
 };
 use kube::api::DynamicObject;
-use lapstrake::{AnyObject, Context, Error, ErrorKind, Key, Kind, Result, Snapshot};
+use lapstrake::{AnyObject, Context, Declaration, Error, ErrorKind, Key, Kind, Result, Snapshot};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -36,6 +36,17 @@ pub(super) trait Work<K>: Send + Sync + 'static {
     /// value holds those dependents. The default suits a node that has no dependents.
     fn remove<'a>(&'a self, _: Job<'a, K>) -> BoxFuture<'a, Result<WorkOutput>> {
         std::future::ready(Ok(WorkOutput::default())).boxed()
+    }
+
+    /// Adds what the work needs, beyond the watch and the RBAC permissions for the node's kind, to
+    /// the layer's declaration.
+    fn declare(&self, _: &NodeSpec<K>, declaration: Declaration) -> Declaration {
+        declaration
+    }
+
+    /// Returns `true` if the node keeps objects in their desired state with server-side apply.
+    fn applies(&self) -> bool {
+        false
     }
 
     /// Lets go of whatever the node holds with a finalizer, as the last step of deleting the primary.
@@ -109,6 +120,8 @@ pub(super) struct Run<'a, K> {
     pub(super) witness_written: OnceCell<Option<String>>,
     /// A sentence for each thing that was not deleted, because nothing proves that it is ours.
     pub(super) kept: Mutex<BTreeSet<String>>,
+    /// What each node, by its index, has held back because its maintenance window is closed.
+    pub(super) held: Mutex<HashMap<usize, String>>,
     /// The objects that a node wants to exist in this run, or is deleting, each with that node's
     /// index. No other node may delete such an object.
     reserved: Mutex<HashMap<(Kind, Key), usize>>,
@@ -132,6 +145,7 @@ impl<'a, K> Run<'a, K> {
             values,
             witness_written: OnceCell::new(),
             kept: Mutex::default(),
+            held: Mutex::default(),
             reserved: Mutex::default(),
             reads: Mutex::default(),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::{ResourceExt, api::DynamicObject};
 use lapstrake::{
     AnyObject, Error, ErrorKind, EventType, Key, MANAGED_BY, Object, Snapshot,
-    write::{Takeover, Written},
+    write::{Takeover, WriteCall, Written},
 };
 use serde_json::{Map, Value, json};
 
@@ -14,7 +14,7 @@ use super::{
     marks::MarkedObject,
     proof::Claimant,
     prune::NodeObjects,
-    state,
+    state, window,
     work::{Job, run_all},
 };
 
@@ -78,12 +78,32 @@ async fn write_one<K: Object, T: AnyObject>(
     let written = match method {
         WriteMethod::CreateOnce => Box::pin(create_once(job, &key, *object, judge)).await?,
         WriteMethod::Apply => {
-            let apply = job.with_owner_check(job.cx().apply(*object), judge)?;
+            if job.closed_window()?.is_some() {
+                let apply = apply_call(job, (*object).clone(), judge.clone())?;
+                if let Some(live) = Box::pin(window::preview(job, &key, apply)).await? {
+                    return Ok(live);
+                }
+            }
+            let apply = apply_call(job, *object, judge)?;
             snapshot_of(&apply.await?)?
         }
     };
     remembered.remember(job.index(), &written);
     Ok(written)
+}
+
+/// Prepares the apply of one of the node's objects.
+fn apply_call<K: Object, T: AnyObject>(
+    job: Job<'_, K>,
+    object: T,
+    judge: impl Fn(&Snapshot) -> Takeover + Send + Sync + 'static,
+) -> Result<WriteCall<T>, Error> {
+    let apply = job.with_owner_check(job.cx().apply(object), judge)?;
+    if job.node.replaces {
+        Ok(apply.replace_if_immutable())
+    } else {
+        Ok(apply)
+    }
 }
 
 /// Removes the ownerReference that an object got before its node had `retain`. The garbage collector

@@ -38,6 +38,8 @@ struct Inner {
     status: Option<Status>,
     /// The layer's own error, in an error of kind [`ErrorKind::Layer`].
     source: Option<BoxError>,
+    /// The uid of the object whose immutable field an apply would have changed.
+    immutable_in: Option<Box<str>>,
 }
 
 /// The category of an [`Error`].
@@ -148,6 +150,7 @@ impl Error {
             message: message.into(),
             status: None,
             source: None,
+            immutable_in: None,
         }))
     }
 
@@ -156,6 +159,28 @@ impl Error {
     pub fn remedy(mut self, remedy: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message.trim_end_matches('.'));
         self
+    }
+
+    /// Puts `summary` before the message, which may end in pages of the API server's words.
+    pub(crate) fn led_by(mut self, summary: impl fmt::Display) -> Self {
+        self.0.message = format!("{summary}; {}", self.0.message);
+        self
+    }
+
+    /// Marks this error as the refusal to change an immutable field of the object with `uid`.
+    pub(crate) fn with_immutable_field_in(mut self, uid: Option<&str>) -> Self {
+        self.0.immutable_in = uid.map(Into::into);
+        self
+    }
+
+    pub(crate) fn immutable_in(&self) -> Option<&str> {
+        self.0.immutable_in.as_deref()
+    }
+
+    /// Returns `true` if an apply was refused because the existing object cannot be changed in that
+    /// way, and not because the applied object is invalid by itself.
+    pub fn is_about_immutable_field(&self) -> bool {
+        self.immutable_in().is_some()
     }
 
     pub(crate) fn with_status(mut self, status: Status) -> Self {
@@ -186,6 +211,7 @@ impl Error {
             message: error_chain(self),
             status: self.0.status.clone(),
             source: None,
+            immutable_in: self.0.immutable_in.clone(),
         }))
     }
 

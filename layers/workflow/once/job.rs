@@ -102,6 +102,9 @@ impl<K: Object> OnceJob<K> {
             let retry = "it runs again when the spec changes";
             return Err(format!("its Job failed and has been deleted: {reason}; {retry}").into());
         }
+        if job.holds_back("its Job")? {
+            return Ok(WorkOutput::default());
+        }
         self.start(job, &key, &jobs).await
     }
 

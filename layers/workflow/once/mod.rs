@@ -127,6 +127,9 @@ impl<K: Object> OnceStep<K> {
         let key = ledger::current_key(job)?;
         let mut ledger = Ledger::read(job).await?;
         if !ledger.is_done(&key) && !ledger.refresh_and_check(&key).await? {
+            if job.holds_back("the step")? {
+                return Ok(WorkOutput::default());
+            }
             if cx.would(format_args!("run the step of node {:?}", job.node.name)) {
                 return Ok(WorkOutput::done(Arc::new(())));
             }

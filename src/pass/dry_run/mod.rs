@@ -189,6 +189,11 @@ impl DryRunState {
     }
 }
 
+/// Returns `true` if `after`, the response to a dry run, differs from the stored object `before`.
+pub(super) fn would_change(before: &Snapshot, after: &Snapshot, only_status: bool) -> bool {
+    !diff::change(before, after, only_status).is_empty()
+}
+
 /// Names `target` in the report, with its cluster if that is not the controller's.
 fn describe(target: &Target) -> String {
     match target.kind().cluster() {

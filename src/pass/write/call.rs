@@ -7,9 +7,10 @@ use kube::api::PropagationPolicy;
 use tracing::Instrument;
 
 use super::{
-    Body, Takeover, Written,
+    Body, Takeover, Write, Written,
     draft::{Draft, StatedKind},
     observe::observe,
+    replace::apply_or_replace,
     span,
 };
 use crate::{
@@ -148,6 +149,49 @@ impl<K> WriteCall<K> {
         self
     }
 
+    /// Lets an apply **delete** the object and create it again, if the API server refuses to change
+    /// one of its immutable fields. The apply must set the primary as the owner.
+    ///
+    /// The object is deleted only after a dry-run create has shown that the new object is valid and
+    /// admitted, and only by its uid. Whatever others have added to it is lost. If it is still
+    /// terminating afterwards, the result holds it in that state, and an apply in a later reconcile
+    /// creates the new object. Each replacement leaves an Event with the reason `Replaced`.
+    ///
+    /// A StatefulSet is deleted with the orphan policy, so its pods keep running and the new
+    /// StatefulSet takes them back. The call needs the RBAC permissions `get`, `create` and `delete`.
+    ///
+    /// ```
+    /// # use lapstrake::{k8s_openapi::api::apps::v1::StatefulSet, prelude::*};
+    /// # async fn example(database: StatefulSet, cx: Context) -> Result<()> {
+    /// cx.apply_owned(database).replace_if_immutable().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The apply fails, and nothing is deleted, in these cases:
+    ///
+    /// - The object is a PersistentVolumeClaim, a PersistentVolume, a Namespace or a CRD.
+    /// - The dry-run create fails, also for a full quota or a port that the old object still holds.
+    /// - The new object has a uid or a resourceVersion, and so was made from the old one.
+    /// - A new StatefulSet would not select the old pods, or leaves out a replica count other than 1.
+    /// - The object has been replaced with this very object since the primary's spec last changed.
+    #[doc(alias = "recreate")]
+    pub fn replace_if_immutable(mut self) -> Self {
+        self.draft.replaces = true;
+        self
+    }
+
+    /// Has the API server validate the write and store nothing. The result says what the write
+    /// would have done.
+    ///
+    /// The write goes through the layers, which may skip it as they would any other. It is not for
+    /// the primary itself, and the report of a controller's dry run leaves it out.
+    pub fn dry_run(mut self) -> Self {
+        self.draft.is_trial = true;
+        self
+    }
+
     /// Sets what the garbage collector does with the dependents of an object that this call
     /// deletes. The default is `Background`, and the other verbs ignore the setting.
     pub fn propagation(mut self, policy: PropagationPolicy) -> Self {
@@ -191,23 +235,36 @@ impl<K: 'static> IntoFuture for WriteCall<K> {
     }
 }
 
-/// Builds the write, sends it through the layers, and tells the reconcile's observers the result.
+/// Builds the write, and carries it out.
 async fn submit(draft: Box<Draft>) -> Result<Written, Error> {
     // A write that a layer skips does no I/O, and thousands of those must not hold the thread.
     tokio::task::coop::consume_budget().await;
     let cx = draft.cx.clone();
     let kind = draft.resolve_kind().await?;
-    let mut write = draft.into_write(kind)?;
+    let replaces = draft.replaces;
+    let write = draft.into_write(kind)?;
+    if replaces {
+        // Few writes may replace, so boxing this future keeps the future of every write small.
+        Box::pin(apply_or_replace(&cx, write)).await
+    } else {
+        send(&cx, write).await
+    }
+}
+
+/// Sends a write through the layers, and tells the reconcile's observers the result.
+pub(super) async fn send(cx: &Context, mut write: Write) -> Result<Written, Error> {
     cx.pass.ensure_running(&write)?;
-    observe(&cx, &mut write).await?;
+    observe(cx, &mut write).await?;
 
     let span = span::open(&write);
     let sending = cx.writer.send(write.clone()).instrument(span.clone());
     let result = sending.await.map_err(|error| Error::unbox(error, &write));
     span::close(&span, &result);
 
-    for observer in cx.pass.observers() {
-        observer(&write, result.as_ref());
+    if !write.parts().is_trial {
+        for observer in cx.pass.observers() {
+            observer(&write, result.as_ref());
+        }
     }
     result
 }

@@ -38,6 +38,9 @@ pub(super) struct Draft {
     pub(super) annotation: Option<Arc<str>>,
     pub(super) judge: Option<Arc<Judge>>,
     pub(super) force: bool,
+    pub(super) is_trial: bool,
+    /// Whether an apply may replace an object whose immutable fields it would change.
+    pub(super) replaces: bool,
     pub(super) manager: Option<String>,
     pub(super) options: http::Extensions,
 }
@@ -87,6 +90,8 @@ impl Draft {
             annotation: None,
             judge: None,
             force: true,
+            is_trial: false,
+            replaces: false,
             manager: None,
             options: http::Extensions::new(),
         }
@@ -174,10 +179,11 @@ impl Draft {
             owner: is_owned.then(|| owner.clone()),
             known: Known::Nothing,
             watches: Vec::new(),
-            dry_run: cx.is_dry_run(),
+            dry_run: self.is_trial || cx.is_dry_run(),
+            is_trial: self.is_trial,
             options: self.options,
         }));
-        validate(&write, self.owned)?;
+        validate(&write, self.owned, self.replaces)?;
         if has_reference {
             owner.check_reference_scope(&write)?;
         }
@@ -277,7 +283,7 @@ fn trim(body: &mut Body, kind: &Kind, is_status: bool) {
 
 /// Refuses a combination of verb, target and options that makes no sense. `owned` says whether the
 /// caller asked for the primary to be made the object's owner.
-fn validate(write: &Write, owned: bool) -> Result<(), Error> {
+fn validate(write: &Write, owned: bool, replaces: bool) -> Result<(), Error> {
     let refuse = |cause, remedy| Err(write.error(ErrorKind::Usage, cause).remedy(remedy));
     let body = write.body();
     if write.target().key.name().is_empty() && !generates_name(body) {
@@ -299,6 +305,16 @@ fn validate(write: &Write, owned: bool) -> Result<(), Error> {
         return refuse(
             "that is the primary itself",
             "give the object a name of its own",
+        );
+    }
+    // The layers that keep the primary's status and finalizers take each write to it as stored.
+    if write.parts().is_trial && write.parts().is_primary {
+        return refuse("that is the primary itself", "leave `.dry_run()` out");
+    }
+    if replaces && (!body.is_apply() || write.is_status() || write.parts().owner.is_none()) {
+        return refuse(
+            "only an object that the primary owns is replaced, and only by an apply",
+            "use `apply_owned`, or leave `.replace_if_immutable()` out",
         );
     }
     Ok(())

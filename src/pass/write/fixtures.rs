@@ -85,6 +85,7 @@ fn write(body: Body) -> Write {
         known: Known::Nothing,
         watches: Vec::new(),
         dry_run: false,
+        is_trial: false,
         options: http::Extensions::new(),
     }))
 }

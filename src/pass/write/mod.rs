@@ -27,7 +27,8 @@
 //
 // For an apply, `decide` consults `handover` about the object's `managedFields`, and `repair` after
 // a refusal that the object's contents could explain. It consults `hot` once the resourceVersion
-// precondition that we add keeps conflicting.
+// precondition that we add keeps conflicting. `replace` stands above all this, and makes several
+// writes.
 
 mod body;
 mod call;
@@ -48,6 +49,7 @@ mod ownership;
 mod receipt;
 mod record;
 mod repair;
+mod replace;
 mod send;
 mod span;
 mod state;
@@ -114,7 +116,10 @@ struct Parts {
     known: Known,
     /// The watches that cover the object's kind and namespace.
     watches: Vec<Watch>,
+    /// Whether the API server stores nothing, because of the controller's dry run or `is_trial`.
     dry_run: bool,
+    /// Whether the caller has asked for a dry run of this one write.
+    is_trial: bool,
     options: http::Extensions,
 }
 
@@ -163,6 +168,12 @@ impl Write {
     /// Returns `true` if an apply takes over fields that other field managers own.
     pub fn is_forced(&self) -> bool {
         self.parts().force
+    }
+
+    /// Returns `true` if the API server will store nothing, because the whole controller is in a dry
+    /// run or because the caller has asked for [one](WriteCall::dry_run).
+    pub fn is_dry_run(&self) -> bool {
+        self.parts().dry_run
     }
 
     /// Returns the field manager under which the API server records this write in `managedFields`.

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind},
     object::{Key, Kind, Snapshot, Version},
-    pass::{DryRunState, Pass, SeenGone},
+    pass::{DryRunState, Pass, SeenGone, dry_run::would_change},
 };
 
 /// One primary remembers the failed repairs of at most this many objects.
@@ -158,11 +158,23 @@ impl<'a> Recorder<'a> {
         written.warnings = Warnings(mem::take(&mut self.warnings).into());
         written.receipt.own_versions = mem::take(&mut self.own_versions);
         match (&self.pass.controller.dry_run, written.snapshot()) {
+            _ if self.write.parts().is_trial => self.judge_trial(&mut written),
             (Some(dry_run), _) => self.report(dry_run, &mut written),
             (None, Some(object)) => (self.wake_on_relist)(object),
             (None, None) => self.note_deletion(&written),
         }
         Ok(written)
+    }
+
+    /// Corrects the outcome of a dry run that the caller asked for. Its response keeps the old
+    /// resourceVersion, so it always looks unchanged.
+    fn judge_trial(&self, written: &mut Written) {
+        if let (Some(before), Some(after)) = (&self.before, written.snapshot())
+            && written.outcome() == Outcome::Unchanged
+            && would_change(before, after, self.write.is_status())
+        {
+            written.receipt.outcome = Outcome::Changed;
+        }
     }
 
     /// Adds the write to the report of a dry run.

@@ -12,6 +12,10 @@ use crate::{
 pub(super) fn open(write: &Write) -> Span {
     let kind = write.target().kind();
     let key = write.target().key();
+    let subresource = match write.body().subresource() {
+        Some(subresource) => Some(subresource.name),
+        None => write.is_status().then_some("status"),
+    };
     tracing::info_span!(
         "write",
         verb = write.body().verb(),
@@ -19,7 +23,7 @@ pub(super) fn open(write: &Write) -> Span {
         kind = kind.name(),
         namespace = key.namespace(),
         name = key.name(),
-        subresource = write.is_status().then_some("status"),
+        subresource,
         mode = Empty,
         conflicts = Empty,
         outcome = Empty,

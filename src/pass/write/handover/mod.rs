@@ -268,6 +268,7 @@ fn check_headless_service(
     {
         return Err(immutable(
             write,
+            live,
             "spec.clusterIP",
             "the Service is headless",
         ));

@@ -16,10 +16,18 @@ const KEEP: &str = "state the present value again";
 /// An error names at most this many of the changed fields below the field of one cause.
 const MAX_FIELDS: usize = 5;
 
-/// Returns the error for an apply that would change the immutable `field`, as `evidence` shows.
-pub(in super::super) fn immutable(write: &Write, field: &str, evidence: &str) -> Error {
+/// Returns the error for an apply that would change the immutable `field` of `live`, as `evidence` shows.
+pub(in super::super) fn immutable(
+    write: &Write,
+    live: &Value,
+    field: &str,
+    evidence: &str,
+) -> Error {
     let cause = format!("`{field}` is immutable, and {evidence}");
-    write.error(ErrorKind::Usage, cause).remedy(RECREATE)
+    write
+        .error(ErrorKind::Usage, cause)
+        .remedy(RECREATE)
+        .with_immutable_field_in(live["metadata"]["uid"].as_str())
 }
 
 /// Returns the error for an apply that the API server refused, and that no removal gets through.
@@ -54,9 +62,18 @@ pub(super) fn stuck(
         status.message,
         status.code
     );
-    write
+    let error = write
         .error(refusal.kind(), cause)
-        .with_status(status.clone())
+        .with_status(status.clone());
+    // A CRD's transition rule has words of its own, so any objection that no removal answers counts
+    // as being about an immutable field. But an unforced apply may not remove other managers'
+    // fields, and an object that is too large is held up by their data.
+    let is_transition_rule = write.is_forced() && !causes.iter().any(Cause::rules_out_removal);
+    if has_immutable_field || is_transition_rule {
+        error.with_immutable_field_in(preview.live["metadata"]["uid"].as_str())
+    } else {
+        error
+    }
 }
 
 fn finding(cause: &Cause, preview: &Preview<'_>) -> String {

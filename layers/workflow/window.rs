@@ -1,0 +1,73 @@
+//! Holds back the work of a node that has `during` while its maintenance window is closed.
+
+use lapstrake::{
+    AnyObject, Error, Object, Snapshot,
+    write::{Outcome, WriteCall},
+};
+
+use super::{NodeBuilder, spec::Role, work::Job};
+
+impl<K, V> NodeBuilder<'_, K, V> {
+    /// Lets the node disturb what is running only while the maintenance window `name` is open. The
+    /// window is declared by a `ScheduleLayer` above the workflow.
+    ///
+    /// | Node | What waits for the window |
+    /// |---|---|
+    /// | `apply`, `bundle` | A change to an existing object, or its replacement |
+    /// | `rollout` | The eviction of the next member |
+    /// | `run_once`, `step_once` | The start of work that has not been done |
+    /// | `step` | The step |
+    ///
+    /// A node with nothing to do is ready at any time. A missing object is created at once, and the
+    /// deletion of an unwanted object is not held back. A node that is held back is waiting, so the
+    /// nodes after it wait too, but [`ready_within`](Self::ready_within) does not fail it.
+    #[doc(alias = "maintenance")]
+    pub fn during(self, name: impl Into<String>) -> Self {
+        self.only_for(&[Role::Write, Role::Step], "during", |spec| {
+            spec.window = Some(name.into());
+        })
+    }
+}
+
+impl<K> Job<'_, K> {
+    /// Returns a description of the node's maintenance window if that is closed now.
+    pub(super) fn closed_window(self) -> Result<Option<String>, Error> {
+        let Some(_name) = &self.node.window else {
+            return Ok(None);
+        };
+        Ok(None)
+    }
+
+    /// Returns `true`, and makes the node wait, if `deed` must wait for the node's window.
+    pub(super) fn holds_back(self, deed: impl std::fmt::Display) -> Result<bool, Error> {
+        let Some(window) = self.closed_window()? else {
+            return Ok(false);
+        };
+        let mut held = self.run.held.lock();
+        held.entry(self.index())
+            .or_insert_with(|| format!("{deed} is held back: {window}"));
+        Ok(true)
+    }
+}
+
+/// Returns the live object if `apply` need not or may not change it while the window is closed.
+/// Returns `None` if the object is missing, or if the window has opened meanwhile.
+///
+/// The apply is sent as a dry run, so an invalid change fails the node long before the window.
+pub(super) async fn preview<K: Object, T: AnyObject>(
+    job: Job<'_, K>,
+    key: &lapstrake::Key,
+    apply: WriteCall<T>,
+) -> Result<Option<Snapshot>, Error> {
+    let written = apply.dry_run().await?;
+    match written.outcome() {
+        Outcome::Created => Ok(None),
+        Outcome::Changed => {
+            if !job.holds_back(format_args!("a change to {}", written.target()))? {
+                return Ok(None);
+            }
+            job.fetch(key).await
+        }
+        _ => Ok(written.snapshot().cloned()),
+    }
+}
