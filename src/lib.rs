@@ -82,7 +82,9 @@ pub use object::{
     AnyObject, AsObject, Cluster, Key, Kind, LabelSelector, ManagedFields, Object, Shard, Snapshot,
     Target, Version,
 };
-pub use operator::{Health, Operator, Settings, SourceHealth, SourceState};
+pub use operator::{
+    Health, Operator, Settings, SourceHealth, SourceState, TaskContext, TaskHealth,
+};
 pub use pass::{Context, DryRun, Port, Progress, read, write};
 pub use queue::{Action, Phase, Trigger, Triggers};
 pub use source::{Filter, MANAGED_BY, Namespaces, Notifier, Poller, Source};

@@ -8,7 +8,7 @@ use kube::Client;
 use crate::{
     error::{Error, ErrorKind},
     object::{Key, Kind},
-    pass::Warnings,
+    pass::{Warnings, read::Readers},
     queue::QueueConfig,
     source::{Namespaces, Notifier, Poll, Route},
     stack::{Declaration, Right, report_mistakes},
@@ -45,6 +45,7 @@ pub(super) struct ControllerConfig {
     /// service that the user finished, because such a service hides its layers.
     pub(super) layers: Option<Vec<Declaration>>,
     pub(super) warnings: Arc<Warnings>,
+    pub(super) readers: Readers,
 }
 
 impl ControllerConfig {

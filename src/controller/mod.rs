@@ -18,7 +18,10 @@ use kube::Client;
 
 use crate::{
     object::{AnyObject, Key, Kind, Object},
-    pass::Warnings,
+    pass::{
+        Warnings,
+        read::{CacheReader, Readers},
+    },
     queue::QueueConfig,
     source::{Namespaces, Notifier, Poller, Source},
     stack::Right,
@@ -95,6 +98,7 @@ impl<K: Object> Controller<K> {
             state: Arc::default(),
             rights: Vec::new(),
             layers: None,
+            readers: Readers::default(),
         };
         Self {
             primary: Source::new(),
@@ -211,6 +215,12 @@ impl<K: Object> Controller<K> {
     pub fn state<T: Any + Send + Sync>(self, value: T) -> Self {
         self.config.state.insert(value);
         self
+    }
+
+    /// Returns a reader of this controller's caches, for code outside its reconciles. Its reads wait
+    /// until the controller has been built and run.
+    pub fn reader(&self) -> CacheReader {
+        self.config.readers.reader(&self.config.name)
     }
 
     /// Sets the field manager of the controller's writes. The default is the controller's name.

@@ -23,7 +23,10 @@ use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
     object::{Kind, LabelSelector, Object, Shard},
-    pass::{ControllerState, DryRunState, LeaderPermit, Publisher},
+    pass::{
+        ControllerState, DryRunState, LeaderPermit, Publisher,
+        read::{CacheReader, OpenToReaders},
+    },
     queue::{Lane, QueueConfig, SharedQueue, Trigger},
     source::{Link, NamespaceChoice, Namespaces, Obstacles, PollState, Route, Sources},
     stack::{OrderCheck, Right, Stack},
@@ -112,6 +115,17 @@ impl Pipeline {
     /// Returns the controller's name.
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// Returns a reader of the controller's caches, for code outside its reconciles. This is the
+    /// same reader that [`Controller::reader`](crate::Controller::reader) returns.
+    pub fn reader(&self) -> CacheReader {
+        self.config.readers.reader(self.name())
+    }
+
+    /// Lets this pipeline's readers read the caches of `running`, until the result is dropped.
+    pub(crate) fn open_to_readers(&self, running: &RunningController) -> OpenToReaders {
+        self.config.readers.open(&running.state)
     }
 
     pub(crate) fn client(&self) -> &Client {

@@ -154,6 +154,7 @@ fn controller_needs(
         None => pipeline.namespaces().choice(),
     };
     let mut rights = pipeline.rights()?;
+    rights.extend_from_slice(&operator.rights);
     if let Some(right) = status_right(operator, pipeline) {
         rights.push(right);
     }

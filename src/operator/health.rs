@@ -26,6 +26,24 @@ pub struct Health {
     /// An entry for each watch and poller of each controller, for the Lease, for any client
     /// whose credentials the API server has recently refused, and for a runtime that is frozen.
     pub sources: Vec<SourceHealth>,
+    /// An entry for each [leader task](crate::Operator::leader_task) that this replica runs when it
+    /// leads. A failing task does not make the operator unready.
+    pub tasks: Vec<TaskHealth>,
+}
+
+/// The state of one [leader task](crate::Operator::leader_task).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TaskHealth {
+    /// The task's name.
+    pub name: String,
+    /// Whether a call of the task is in progress.
+    pub running: bool,
+    /// How many calls have failed in a row. The count is reset when a call succeeds or has run for
+    /// a minute, and when the term of leadership ends.
+    pub failures: u32,
+    /// The message of the last failure, or `None` if `failures` is 0.
+    pub error: Option<String>,
 }
 
 /// The health of one thing that an operator depends on: a watch, a poller, a client or the Lease.
@@ -186,6 +204,11 @@ impl fmt::Display for Health {
             write!(f, "\n{}: {} is {state}", fault.controller, fault.source)?;
             if let Some(error) = &fault.error {
                 write!(f, ": {error}")?;
+            }
+        }
+        for task in &self.tasks {
+            if let Some(error) = &task.error {
+                write!(f, "\ntask {} is failing: {error}", task.name)?;
             }
         }
         Ok(())

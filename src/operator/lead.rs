@@ -1,4 +1,4 @@
-//! Runs an operator's controllers while this replica is allowed to reconcile.
+//! Runs an operator's controllers and tasks while this replica is allowed to reconcile.
 
 use std::{pin::pin, time::Duration};
 
@@ -6,8 +6,9 @@ use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Operator, Run};
+use super::{Operator, Run, tasks::Supervisor};
 use crate::{
+    cache::Watch,
     error::Error,
     pass::{LeaderPermit, LeaseStatus},
 };
@@ -19,10 +20,49 @@ use crate::{
 const DEPARTED_RETENTION: Duration = Duration::from_secs(300);
 
 impl Run {
-    /// Runs every controller until `stop` is cancelled and the running reconciles have drained.
+    /// Runs every controller and task until `stop` is cancelled and they have drained.
     ///
-    /// If a controller fails, the others are stopped and drained, and the first error is returned.
+    /// If a controller fails, the rest are stopped and drained, and the first error is returned.
     pub(super) async fn lead(
+        &self,
+        operator: &Operator,
+        permit: LeaderPermit,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let (outcome, ()) = tokio::join!(
+            self.lead_controllers(operator, permit.clone(), stop),
+            self.lead_tasks(operator, &permit, stop),
+        );
+        outcome
+    }
+
+    async fn lead_tasks(
+        &self,
+        operator: &Operator,
+        permit: &LeaderPermit,
+        stop: &CancellationToken,
+    ) {
+        if self.tasks.is_empty() {
+            return;
+        }
+        stop.run_until_cancelled(self.until_caught_up()).await;
+        let tasks = self.tasks.iter();
+        join_all(tasks.map(|task| task.lead(operator, permit, stop))).await;
+    }
+
+    /// Waits until each cache is up to date or its watch has failed. One failing watch must not keep
+    /// the tasks from running, and a read of its cache fails instead of giving a stale answer.
+    async fn until_caught_up(&self) {
+        for controller in &self.controllers {
+            let view = controller.state.sources.view();
+            let watches: Vec<Watch> = view.all().cloned().collect();
+            for watch in watches {
+                _ = watch.until_up_to_date().await;
+            }
+        }
+    }
+
+    async fn lead_controllers(
         &self,
         operator: &Operator,
         permit: LeaderPermit,
@@ -99,7 +139,7 @@ impl Run {
     }
 
     /// Runs the controllers of a dry run, and stops them once each primary that existed at the
-    /// start has been reconciled.
+    /// start has been reconciled, and the tasks have had their time.
     pub(super) async fn lead_dry_run(
         &self,
         operator: &Operator,
@@ -115,7 +155,8 @@ impl Run {
         }
         // This future never completes, so that `lead` goes on to drain after it is told to stop.
         let stop_when_over = async {
-            join_all(endings).await;
+            let tasks = self.tasks.iter().map(Supervisor::until_dry_run_is_over);
+            tokio::join!(join_all(endings), join_all(tasks));
             stop.cancel();
             std::future::pending().await
         };

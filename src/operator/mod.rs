@@ -16,6 +16,7 @@ mod settings;
 mod side_thread;
 mod signal;
 mod startup;
+mod tasks;
 mod watchdog;
 
 use std::{
@@ -35,10 +36,13 @@ use crate::{
     error::{Error, ErrorKind},
     object::Kind,
     pass::{DryRun, DryRunState},
+    stack::Right,
 };
-pub use health::{Health, SourceHealth, SourceState};
+pub use health::{Health, SourceHealth, SourceState, TaskHealth};
 pub(crate) use run::Run;
 pub use settings::Settings;
+use tasks::Task;
+pub use tasks::TaskContext;
 
 /// A set of controllers that run together in one process.
 ///
@@ -70,6 +74,9 @@ pub struct Operator {
     pub(crate) client: Client,
     pub(crate) settings: Settings,
     pub(crate) pipelines: Vec<Pipeline>,
+    pub(crate) tasks: Vec<Task>,
+    /// The RBAC permissions from `Operator::uses`.
+    pub(crate) rights: Vec<Right>,
     pub(crate) crds: Vec<CustomResourceDefinition>,
     /// The namespace to which `Sandbox::install` has confined the operator's primaries.
     pub(crate) sandbox: Option<String>,
@@ -92,6 +99,8 @@ impl Operator {
             client,
             settings: Settings::default(),
             pipelines: Vec::new(),
+            tasks: Vec::new(),
+            rights: Vec::new(),
             crds: Vec::new(),
             sandbox: None,
             client_dry_run: None,
@@ -165,9 +174,9 @@ impl Operator {
     ///
     /// # Errors
     ///
-    /// - [`ErrorKind::Config`] if a setting is invalid, the operator has no controller or two with
-    ///   the same name, it cannot listen for signals or on an address, or it cannot print the
-    ///   report of a dry run.
+    /// - [`ErrorKind::Config`] if a setting is invalid, the operator has no controller, two
+    ///   controllers or two tasks have the same name, it cannot listen for signals or on an
+    ///   address, or it cannot print the report of a dry run.
     /// - [`ErrorKind::Usage`] if the operator is running already, or if a dry run is stopped before
     ///   the caches have synced.
     /// - [`ErrorKind::Forbidden`] if an RBAC permission on the Lease is missing.
@@ -239,8 +248,8 @@ impl Operator {
         Ok(report.unwrap_or_default())
     }
 
-    /// Checks that the operator has controllers, that their names differ, and that its settings
-    /// are valid.
+    /// Checks that the operator has controllers, that their names differ and those of its tasks too,
+    /// and that its settings are valid.
     fn validate(&self) -> Result<(), Error> {
         let refuse = |cause: &str, remedy| {
             Err(Error::cannot(ErrorKind::Config, "run operator", &self.name, cause).remedy(remedy))
@@ -258,6 +267,11 @@ impl Operator {
                 let cause = format!("two of its controllers are called {name:?}");
                 return refuse(&cause, "rename one");
             }
+        }
+        let mut names = HashSet::new();
+        if let Some(task) = self.tasks.iter().find(|task| !names.insert(&task.name)) {
+            let cause = format!("two of its tasks are called {:?}", task.name);
+            return refuse(&cause, "rename one");
         }
         self.settings.check()
     }

@@ -21,6 +21,7 @@ use super::{
     gauges::{self, Gauges},
     prometheus,
     side_thread::SideThread,
+    tasks::Supervisor,
     watchdog::Watchdog,
 };
 use crate::{
@@ -28,7 +29,7 @@ use crate::{
     controller::{Overrides, RunningController},
     error::{Error, ErrorKind},
     object::{Cluster, Key},
-    pass::{DryRun, LeaderPermit, LeaseStatus},
+    pass::{DryRun, LeaderPermit, LeaseStatus, read::OpenToReaders},
 };
 
 /// How often the gauges are updated and the Prometheus recorder's samples are drained.
@@ -42,6 +43,8 @@ pub(crate) struct Run {
     pub(crate) registry: Arc<Registry>,
     /// One entry for each of the operator's pipelines, in the same order.
     pub(crate) controllers: Vec<RunningController>,
+    /// The leader tasks that this replica runs when it leads.
+    pub(super) tasks: Vec<Supervisor>,
     /// The address of the inspector, which is set once the inspector is listening.
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
@@ -86,6 +89,10 @@ pub(super) async fn run(
         None
     };
     let run = Run::start(&operator, cluster, election.as_ref())?;
+    let pipelines = operator.pipelines.iter().zip(&run.controllers);
+    let _readers: Vec<OpenToReaders> = pipelines
+        .map(|(pipeline, controller)| pipeline.open_to_readers(controller))
+        .collect();
 
     // The thread, the tasks and the servers stop when this function drops them.
     let side = if election.is_some() || settings.admin_address.is_some() {
@@ -131,6 +138,7 @@ pub(super) async fn run(
         .controllers
         .iter()
         .filter_map(|controller| controller.state.dry_run.as_ref())
+        .chain(run.tasks.iter().filter_map(|task| task.dry_run.as_deref()))
         .chain(operator.client_dry_run.as_deref());
     Ok(Some(DryRun::of(dry_runs)))
 }
@@ -170,11 +178,18 @@ impl Run {
         let thread_use = controllers.iter().map(|running| running.thread_use.clone());
         let freeze_limit = operator.settings.lease_duration.saturating_mul(2);
         let watchdog = Arc::new(Watchdog::new(thread_use.collect(), freeze_limit));
+        let tasks = operator
+            .tasks
+            .iter()
+            .filter(|task| task.runs_in(operator.settings.shard))
+            .map(|task| Supervisor::new(operator, task))
+            .collect();
         let run = Arc::new(Self {
             watchdog,
             name: operator.name.clone(),
             registry,
             controllers,
+            tasks,
             lease,
             inspector: OnceLock::new(),
             gauges: Gauges::default(),
@@ -257,6 +272,7 @@ impl Run {
             running: true,
             leading: self.is_leading(),
             sources,
+            tasks: self.tasks.iter().map(Supervisor::health).collect(),
         }
     }
 

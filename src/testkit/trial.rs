@@ -246,6 +246,7 @@ async fn reconcile_once<K: Object>(
         .find_map(|pipeline| pipeline.with_outer_layer(&only_once))
         .ok_or_else(|| cannot_reconcile("the operator has no controller of that type"))?;
     operator.pipelines = vec![pipeline];
+    operator.tasks.clear();
 
     tokio::select! {
         ended = operator.settings(Settings::default()).run_until(std::future::pending()) => {

@@ -71,7 +71,7 @@ impl Replica {
     }
 }
 
-async fn holder(world: &World, name: &str) -> String {
+pub(crate) async fn holder(world: &World, name: &str) -> String {
     world
         .get::<Lease>(name)
         .await
@@ -81,7 +81,7 @@ async fn holder(world: &World, name: &str) -> String {
         .unwrap_or_default()
 }
 
-async fn hold_lease(world: &World, holder: &str) {
+pub(crate) async fn hold_lease(world: &World, holder: &str) {
     let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 3600, "renewTime": "2001-01-01T00:00:00.000000Z"});
     let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "operator"}, "spec": spec});
     world.apply(&lease).await.unwrap();

@@ -159,12 +159,18 @@ function controllerCard({ name, kind, stack, sources, counts, found, objects }) 
   );
 }
 
+function tasksCard(tasks) {
+  return html("section", {}, html("h1", {}, "Leader tasks"), table([], tasks.map(sourceRow)));
+}
+
 function showOverview(overview) {
   const readiness = pill(overview.ready ? "ready" : "not ready");
   const leadership = pill(overview.leading ? "leading" : "standing by");
   document.title = `${overview.operator} · lapstrake`;
   fill(crumbs, {}, [overview.operator, readiness, leadership]);
-  fill(main, {}, overview.controllers.map(controllerCard));
+  const cards = overview.controllers.map(controllerCard);
+  if (overview.tasks.length > 0) cards.push(tasksCard(overview.tasks));
+  fill(main, {}, cards);
 }
 
 // ---- The diagram of a workflow ----

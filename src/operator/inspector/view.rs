@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     controller::RunningController,
     object::Key,
-    operator::{Health, Run, SourceHealth, SourceState},
+    operator::{Health, Run, SourceHealth, SourceState, TaskHealth},
     pass::{ControllerState, History, Progress},
     queue::{EntryView, Purpose},
     stack::Declaration,
@@ -66,7 +66,18 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
         "ready": health.is_ready(),
         "leading": health.leading,
         "controllers": controllers,
+        "tasks": health.tasks.iter().map(task_summary).collect::<Value>(),
     })
+}
+
+/// Describes a leader task in the form that the page has for a source.
+fn task_summary(task: &TaskHealth) -> Value {
+    let state = match (&task.error, task.running) {
+        (Some(_), _) => "failing",
+        (None, true) => "running",
+        (None, false) => "not running",
+    };
+    json!({"source": task.name, "state": state, "error": task.error})
 }
 
 /// Returns one controller's part of the overview page.

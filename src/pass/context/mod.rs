@@ -75,7 +75,10 @@ impl Context {
     pub(crate) fn new(pass: Arc<Pass>, phase: Phase) -> Self {
         let for_reads = pass.clone();
         let for_writes = pass.clone();
-        let reader = Reader::new(move |read| read::perform(for_reads.clone(), read).err_into());
+        let reader = Reader::new(move |read| {
+            let pass = for_reads.clone();
+            async move { read::perform(&pass.controller, Some(&pass), read).await }.err_into()
+        });
         let writer = Writer::new(move |write| write::perform(for_writes.clone(), write).err_into());
         Self {
             latest: pass.object.clone(),

@@ -4,8 +4,8 @@ use super::Context;
 use crate::{
     cache::{Query, Watch},
     error::Error,
-    object::{AnyObject, Kind, LabelSelector, Snapshot},
-    pass::read::{GetCall, ListCall, Read, newest},
+    object::{AnyObject, Kind, Snapshot},
+    pass::read::{GetCall, ListCall, Origin, read_caches},
 };
 
 impl Context {
@@ -33,7 +33,7 @@ impl Context {
     ///   [`Unreachable`](crate::ErrorKind::Unreachable).
     /// - [`Layer`](crate::ErrorKind::Layer) if a layer fails the read with an error of its own.
     pub fn get<K: AnyObject>(&self, name: impl Into<String>) -> GetCall<K> {
-        GetCall::new(self, name.into())
+        GetCall::new(Origin::Pass(self.clone()), name.into())
     }
 
     /// Lists the cached objects of kind `K` in every watched namespace, sorted by namespace and
@@ -65,40 +65,18 @@ impl Context {
     ///   [`Unreachable`](crate::ErrorKind::Unreachable).
     /// - [`Layer`](crate::ErrorKind::Layer) if a layer fails the read with an error of its own.
     pub fn list<K: AnyObject>(&self) -> ListCall<K> {
-        ListCall::new(self)
+        ListCall::new(Origin::Pass(self.clone()))
     }
 
-    /// Sends `query` through the read service once for each item of `watches`, where `None` stands
-    /// for the API server. Returns the newest state of each object in the answers, sorted by key.
+    /// Sends `query` through the read service once for each of `watches`. Returns the newest state
+    /// of each object in the answers, sorted by key.
     pub(crate) async fn read_through(
         &self,
-        watches: impl IntoIterator<Item = Option<Watch>>,
+        watches: Vec<Watch>,
         kind: &Kind,
         namespace: Option<&str>,
         query: &Query,
     ) -> Result<Vec<Snapshot>, Error> {
-        let mut objects = Vec::new();
-        for watch in watches {
-            let read = Read {
-                kind: kind.clone(),
-                namespace: namespace.map(Into::into),
-                query: query.clone(),
-                watch,
-                labels: LabelSelector::default(),
-                follows_miss: false,
-            };
-            let answer = self
-                .reader
-                .send(read)
-                .await
-                .map_err(|error| Error::unbox(error, format!("read {kind}")))?;
-            // Most reads have a single answer, whose vector is reused to save an allocation.
-            if objects.is_empty() {
-                objects = answer.objects;
-            } else {
-                objects.extend(answer.objects);
-            }
-        }
-        Ok(newest(objects))
+        read_caches(&self.reader, watches, kind, namespace, query).await
     }
 }

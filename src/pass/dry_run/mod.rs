@@ -136,7 +136,7 @@ impl DryRunState {
 
     /// Adds to the report something that the reconcile of `primary` would have done outside the
     /// cluster.
-    pub(super) fn would(&self, primary: &Target, deed: &dyn fmt::Display) {
+    pub(crate) fn would(&self, primary: &dyn fmt::Display, deed: &dyn fmt::Display) {
         let heading = format!("would {deed}");
         self.add_finding(primary, Category::External, heading, Vec::new());
     }
@@ -173,9 +173,15 @@ impl DryRunState {
         self.add_finding(primary, Category::Failure, heading, Vec::new());
     }
 
+    /// Adds to the report that a leader task has failed with `error`.
+    pub(crate) fn fail_task(&self, task: &dyn fmt::Display, error: &(dyn StdError + 'static)) {
+        let heading = format!("the task failed: {}", truncated_error(error));
+        self.add_finding(task, Category::Failure, heading, Vec::new());
+    }
+
     fn add_finding(
         &self,
-        primary: &Target,
+        primary: &dyn fmt::Display,
         category: Category,
         heading: String,
         diff: Vec<String>,

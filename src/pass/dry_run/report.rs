@@ -66,7 +66,7 @@ impl DryRun {
         self.findings.len() - self.failures()
     }
 
-    /// Returns the number of reconciles that failed.
+    /// Returns the number of reconciles and leader tasks that failed.
     pub fn failures(&self) -> usize {
         self.count(Category::Failure)
     }

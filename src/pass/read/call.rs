@@ -1,28 +1,42 @@
-//! The builders that `Context::get` and `Context::list` return.
+//! The builders that `get` and `list` return, on a `Context` and on a `CacheReader`.
 
 use std::{marker::PhantomData, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 
-use super::lookup::{Lookup, Selection};
+use super::{
+    CacheReader,
+    lookup::Lookup,
+    options::{Options, Selection},
+};
 use crate::{
     error::Error,
     object::{AnyObject, Cluster, Kind, LabelSelector, Snapshot},
     pass::Context,
 };
 
-/// A read of one object, from [`Context::get`]. Set any options, and then await it.
+/// Who is reading.
+#[derive(Debug)]
+pub(in crate::pass) enum Origin {
+    Pass(Context),
+    Outside(CacheReader),
+}
+
+/// A read of one object, from [`Context::get`] or [`CacheReader::get`]. Set any options, and then
+/// await it.
 ///
 /// It resolves to `None` if the object does not exist. [`Context::get`] lists the errors.
 #[derive(Debug)]
 #[must_use = "a read does nothing until it is awaited"]
 pub struct GetCall<K> {
-    lookup: Lookup,
+    origin: Origin,
+    options: Options,
     name: String,
     object: PhantomData<fn() -> K>,
 }
 
-/// A read of many objects, from [`Context::list`]. Set any options, and then await it.
+/// A read of many objects, from [`Context::list`] or [`CacheReader::list`]. Set any options, and
+/// then await it.
 ///
 /// It resolves to the objects, sorted by namespace and name. [`Context::list`] lists the errors.
 ///
@@ -31,7 +45,8 @@ pub struct GetCall<K> {
 #[derive(Debug)]
 #[must_use = "a read does nothing until it is awaited"]
 pub struct ListCall<K> {
-    lookup: Lookup,
+    origin: Origin,
+    options: Options,
     selection: Selection,
     /// The error of the first selector that could not be parsed.
     malformed: Option<Error>,
@@ -43,27 +58,27 @@ macro_rules! common_options {
     () => {
         /// Reads from this namespace. This has no effect on a cluster-scoped kind.
         pub fn in_namespace(mut self, namespace: impl Into<String>) -> Self {
-            self.lookup.namespace = Some(namespace.into());
+            self.options.namespace = Some(namespace.into());
             self
         }
 
         /// Sets the kind to read. A read of `DynamicObject`s needs this, because that type does not
         /// imply a kind.
         pub fn of_kind(mut self, kind: &Kind) -> Self {
-            self.lookup.kind = Some(kind.clone());
+            self.options.kind = Some(kind.clone());
             self
         }
 
         /// Reads from another cluster than the controller's.
         pub fn in_cluster(mut self, cluster: &Cluster) -> Self {
-            self.lookup.cluster = Some(cluster.clone());
+            self.options.cluster = Some(cluster.clone());
             self
         }
 
         /// Reads from the API server instead of the cache. The kind does not have to be watched.
         #[doc(alias = "live", alias = "uncached")]
         pub fn from_server(mut self) -> Self {
-            self.lookup.from_server = true;
+            self.options.from_server = true;
             self
         }
 
@@ -74,16 +89,17 @@ macro_rules! common_options {
         /// server, and a list does not warn that it may be incomplete. This has no effect together
         /// with [`from_server`](Self::from_server).
         pub fn cached_only(mut self) -> Self {
-            self.lookup.cached_only = true;
+            self.options.cached_only = true;
             self
         }
     };
 }
 
 impl<K: AnyObject> GetCall<K> {
-    pub(crate) fn new(cx: &Context, name: String) -> Self {
+    pub(in crate::pass) fn new(origin: Origin, name: String) -> Self {
         Self {
-            lookup: Lookup::new::<K>(cx),
+            origin,
+            options: Options::new::<K>(),
             name,
             object: PhantomData,
         }
@@ -98,14 +114,25 @@ impl<K: AnyObject> GetCall<K> {
     /// Fails in the cases that [`Context::get`] lists, except that it never fails with
     /// [`ErrorKind::Decode`](crate::ErrorKind::Decode).
     pub async fn snapshot(self) -> Result<Option<Snapshot>, Error> {
-        self.lookup.get(self.name).await
+        let name = &self.name;
+        match &self.origin {
+            Origin::Pass(cx) => Lookup::in_pass(cx, self.options).get(name).await,
+            Origin::Outside(reader) => {
+                let options = &self.options;
+                let get =
+                    |run| async move { Lookup::outside(&run, options.clone()).get(name).await };
+                // Boxing this keeps the future of a reconcile's read small.
+                Box::pin(reader.read(get)).await
+            }
+        }
     }
 }
 
 impl<K: AnyObject> ListCall<K> {
-    pub(crate) fn new(cx: &Context) -> Self {
+    pub(in crate::pass) fn new(origin: Origin) -> Self {
         Self {
-            lookup: Lookup::new::<K>(cx),
+            origin,
+            options: Options::new::<K>(),
             selection: Selection::All,
             malformed: None,
             object: PhantomData,
@@ -138,7 +165,7 @@ impl<K: AnyObject> ListCall<K> {
     #[doc(alias = "labelSelector")]
     pub fn labels(mut self, selector: &str) -> Self {
         match selector.parse::<LabelSelector>() {
-            Ok(labels) => self.lookup.labels = labels.and(&self.lookup.labels),
+            Ok(labels) => self.options.labels = labels.and(&self.options.labels),
             Err(error) => self.malformed = self.malformed.or(Some(error)),
         }
         self
@@ -200,7 +227,18 @@ impl<K: AnyObject> ListCall<K> {
         if let Some(error) = self.malformed {
             return Err(error);
         }
-        self.lookup.list(self.selection).await
+        let selection = &self.selection;
+        match &self.origin {
+            Origin::Pass(cx) => Lookup::in_pass(cx, self.options).list(selection).await,
+            Origin::Outside(reader) => {
+                let options = &self.options;
+                let list = |run| async move {
+                    Lookup::outside(&run, options.clone()).list(selection).await
+                };
+                // Boxing this keeps the future of a reconcile's read small.
+                Box::pin(reader.read(list)).await
+            }
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use crate::{
     cache::Watch,
     error::Error,
     object::{Key, Kind},
-    pass::Context,
+    pass::ControllerState,
     source::Route,
 };
 
@@ -19,12 +19,14 @@ pub(super) fn proves_absence(watch: &Watch, key: &Key) -> bool {
 }
 
 /// Warns once if a list from `watches` leaves objects out because of a filter that the author of
-/// the list did not choose. In a strict controller, that fails the list and stops the controller.
-pub(super) fn report_implicit_filter(cx: &Context, watches: &[Watch]) -> Result<(), Error> {
+/// the list did not choose. In a strict controller, that fails the list.
+pub(super) fn report_implicit_filter(
+    controller: &ControllerState,
+    watches: &[Watch],
+) -> Result<(), Error> {
     if !watches.iter().any(is_filtered) {
         return Ok(());
     }
-    let controller = &cx.pass.controller;
     let view = controller.sources.view();
     let is_chosen = |watch: &Watch| {
         let chooses = |route: &Route| route.uses(watch) && !route.has_implicit_filter();
@@ -48,21 +50,21 @@ pub(super) fn report_implicit_filter(cx: &Context, watches: &[Watch]) -> Result<
     controller
         .warnings
         .report_topic(&format!("filtered list of {kind}"), &warning)
-        .map_err(|error| controller.refuse(error))
 }
 
 /// Warns once that lists of `kind` leave out the namespace of `watch`, which cannot be listed.
 ///
 /// A strict controller only warns too. The cause is in the cluster and not in the program, and one
 /// namespace must not stop the work in the others.
-pub(super) fn report_unlistable(cx: &Context, kind: &Kind, watch: &Watch) {
+pub(super) fn report_unlistable(controller: &ControllerState, kind: &Kind, watch: &Watch) {
     let Some(failure) = watch.status().failure else {
         return;
     };
     let namespace = watch.scope().namespace.as_deref().unwrap_or_default();
     let topic = format!("a list of {kind} leaves out namespace {namespace}");
-    let warnings = &cx.pass.controller.warnings;
-    warnings.log_once(&topic, &format!("{topic}: {failure}"));
+    controller
+        .warnings
+        .log_once(&topic, &format!("{topic}: {failure}"));
 }
 
 /// Returns `true` if `watch` covers a single namespace, has never synced, and is failing.

@@ -6,92 +6,73 @@ use smol_str::ToSmolStr;
 use tokio::task::coop::consume_budget;
 
 use super::{
-    Read,
+    Read, Reader,
     by_label::Plan,
     coverage::{
         is_unlistable_namespace, proves_absence, report_implicit_filter, report_unlistable,
     },
+    options::{Options, Selection},
+    outside::Connection,
+    read_caches,
 };
 use crate::{
     api::alters_path,
     cache::{BY_OWNER, Query, Watch},
     error::{Error, ErrorKind},
-    object::{AnyObject, Cluster, Key, Kind, LabelSelector, Snapshot},
-    pass::Context,
+    object::{Key, Kind, Snapshot},
+    pass::{Context, ControllerState},
     source::{Link, Route},
 };
 
-/// Where a get or a list looks for objects. `GetCall` and `ListCall` share these options.
-#[derive(Debug)]
-pub(super) struct Lookup {
-    cx: Context,
-    /// The kind to read. For a `DynamicObject` this is `None` until `of_kind` is called.
-    pub(super) kind: Option<Kind>,
-    /// The namespace that the caller has given, if any.
-    pub(super) namespace: Option<String>,
-    /// The cluster to read from, if it is not the controller's.
-    pub(super) cluster: Option<Cluster>,
-    /// Whether to read from the API server instead of the caches.
-    pub(super) from_server: bool,
-    /// Whether the caller accepts that a selector may keep objects out of the caches.
-    pub(super) cached_only: bool,
-    /// The labels that the objects of a list must have.
-    pub(super) labels: LabelSelector,
-    /// Whether the caller wants only metadata, so that a metadata-only watch can answer.
-    metadata_only: bool,
+/// One get or list in progress.
+pub(super) struct Lookup<'a> {
+    controller: &'a ControllerState,
+    /// The read service, as any layers have wrapped it.
+    service: &'a Reader,
+    /// The reconcile that is reading, or `None` for a `CacheReader`.
+    cx: Option<&'a Context>,
+    options: Options,
     /// The source whose watches must answer, for `related_by`. If this is `None`, any watch of the
     /// kind can answer.
     route: Option<Arc<Route>>,
 }
 
-/// Which objects of a kind a list returns.
-#[derive(Debug)]
-pub(super) enum Selection {
-    All,
-    /// The objects that have an owner reference to the primary.
-    Owned,
-    /// The objects that any source of the kind maps to the primary.
-    Related,
-    /// The objects that the source with this name maps to the primary.
-    RelatedBy(String),
-    /// The objects that the index called `name` has under `value`.
-    Index {
-        name: String,
-        value: String,
-    },
-}
-
-impl Lookup {
-    /// Creates a lookup of objects of type `K` in the controller's caches.
-    pub(super) fn new<K: AnyObject>(cx: &Context) -> Self {
+impl<'a> Lookup<'a> {
+    pub(super) fn in_pass(cx: &'a Context, options: Options) -> Self {
         Self {
-            cx: cx.clone(),
-            kind: Kind::if_typed::<K>(),
-            namespace: None,
-            cluster: None,
-            from_server: false,
-            cached_only: false,
-            labels: LabelSelector::default(),
-            metadata_only: K::metadata_api(),
+            controller: &cx.pass.controller,
+            service: &cx.reader,
+            cx: Some(cx),
+            options,
+            route: None,
+        }
+    }
+
+    pub(super) fn outside(run: &'a Connection, options: Options) -> Self {
+        Self {
+            controller: &run.controller,
+            service: &run.service,
+            cx: None,
+            options,
             route: None,
         }
     }
 
     /// Returns the object called `name`. The namespace defaults to the primary's.
-    pub(super) async fn get(self, name: String) -> Result<Option<Snapshot>, Error> {
+    pub(super) async fn get(self, name: &str) -> Result<Option<Snapshot>, Error> {
         // A read from a cache does no I/O, and thousands of those must not hold the thread.
         consume_budget().await;
-        let kind = &self.kind()?;
-        let namespace = self.cx.namespace_for(kind, self.namespace.as_deref())?;
-        let query = Query::Name(name.as_str().into());
+        let kind = &self.options.kind()?;
+        let namespace = self.namespace_of_one(kind)?;
+        let query = Query::Name(name.into());
         if let Some(found) = self.find(namespace, query).await?.pop() {
             return Ok(Some(found));
         }
         // No object has a name that cannot be part of a URL, so there is nothing to ask about it.
-        if self.from_server || self.cached_only || alters_path(&name) {
+        if self.options.from_server || self.options.cached_only || alters_path(name) {
             return Ok(None);
         }
-        let key = Key::new(namespace, &name);
+        let key = Key::new(namespace, name);
         let watches = self.suitable_watches(kind, namespace)?;
         if watches.iter().any(|watch| proves_absence(watch, &key)) {
             return Ok(None);
@@ -101,6 +82,30 @@ impl Lookup {
         Ok(Box::pin(self.ask_server(kind, namespace, query))
             .await?
             .pop())
+    }
+
+    /// Returns the namespace in which to get an object of `kind`.
+    fn namespace_of_one(&self, kind: &Kind) -> Result<Option<&str>, Error> {
+        let given = self.options.namespace(kind);
+        if let Some(cx) = self.cx {
+            return cx.namespace_for(kind, given);
+        }
+        if kind.is_namespaced() && given.is_none_or(str::is_empty) {
+            let cause = "outside a reconcile there is no default namespace";
+            let error = Error::cannot(ErrorKind::Usage, "get a", kind, cause);
+            return Err(error.remedy("add `.in_namespace(..)`"));
+        }
+        Ok(given)
+    }
+
+    /// Returns the primary that is being reconciled. Fails outside a reconcile.
+    fn primary(&self) -> Result<&Snapshot, Error> {
+        let Some(cx) = self.cx else {
+            let cause = "outside a reconcile there is no primary";
+            let error = Error::cannot(ErrorKind::Usage, "list", "a primary's objects", cause);
+            return Err(error.remedy("select them with `.labels(..)` or `.index(..)`"));
+        };
+        Ok(&cx.latest)
     }
 
     /// Sends `query` through the read service to the API server, either because the caller has
@@ -116,29 +121,32 @@ impl Lookup {
             namespace: namespace.map(Into::into),
             query,
             watch: None,
-            labels: self.labels.clone(),
-            follows_miss: !self.from_server,
+            labels: self.options.labels.clone(),
+            follows_miss: !self.options.from_server,
         };
-        let answer = self.cx.reader.send(read).await;
+        let answer = self.service.send(read).await;
         let answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
         Ok(newest(answer.objects))
     }
 
     /// Returns the objects that `selection` describes, sorted by key.
-    pub(super) async fn list(mut self, selection: Selection) -> Result<Vec<Snapshot>, Error> {
+    pub(super) async fn list(mut self, selection: &Selection) -> Result<Vec<Snapshot>, Error> {
         consume_budget().await;
-        let view = self.cx.pass.controller.sources.view();
-        if let Selection::RelatedBy(name) = &selection {
+        let view = self.controller.sources.view();
+        if let Selection::RelatedBy(name) = selection {
             let route = route_named(&view.routes, name)?;
-            self.kind = Some(route.scope.kind.clone());
+            self.options.kind = Some(route.scope.kind.clone());
             self.route = Some(route.clone());
         }
-        let kind = &self.kind()?;
+        let kind = &self.options.kind()?;
         let mut objects = match selection {
-            Selection::All => self.find_all(kind, self.namespace(kind), Query::All).await,
+            Selection::All => {
+                self.find_all(kind, self.options.namespace(kind), Query::All)
+                    .await
+            }
             Selection::Owned => {
-                let query = Query::Index(BY_OWNER.clone(), self.cx.latest.uid().into());
-                self.find_all(kind, self.namespace_of_owned(kind), query)
+                let query = Query::Index(BY_OWNER.clone(), self.primary()?.uid().into());
+                self.find_all(kind, self.namespace_of_owned(kind)?, query)
                     .await
             }
             Selection::Related => self.related(kind, &view.routes).await,
@@ -148,13 +156,13 @@ impl Lookup {
                 self.linked(kind, link).await
             }
             Selection::Index { name, value } => {
-                let query = index_query(&view.routes, kind, &name, value)?;
-                self.check_filters(kind, self.namespace(kind))?;
-                self.find(self.namespace(kind), query).await
+                let query = index_query(&view.routes, kind, name, value)?;
+                self.check_filters(kind, self.options.namespace(kind))?;
+                self.find(self.options.namespace(kind), query).await
             }
         }?;
         // Only the newest state of an object may decide whether it has the labels.
-        objects.retain(|object| self.labels.matches(object));
+        objects.retain(|object| self.options.labels.matches(object));
         Ok(objects)
     }
 
@@ -166,17 +174,14 @@ impl Lookup {
         namespace: Option<&str>,
         query: Query,
     ) -> Result<Vec<Snapshot>, Error> {
-        if self.labels.selects_all() || self.from_server || self.cached_only {
+        if self.options.labels.selects_all() || self.options.from_server || self.options.cached_only
+        {
             self.check_filters(kind, namespace)?;
             return self.find(namespace, query).await;
         }
         let watches = self.suitable_watches(kind, namespace)?;
-        let plan = Plan::new(watches, namespace, &self.labels);
-        let cached = plan.cached.into_iter().map(Some);
-        let mut objects = self
-            .cx
-            .read_through(cached, kind, namespace, &query)
-            .await?;
+        let plan = Plan::new(watches, namespace, &self.options.labels);
+        let mut objects = read_caches(self.service, plan.cached, kind, namespace, &query).await?;
         for namespace in plan.uncached {
             let listed = self.ask_server(kind, namespace.as_deref(), query.clone());
             objects.extend(Box::pin(listed).await?);
@@ -187,47 +192,26 @@ impl Lookup {
     /// Reports a list of `kind` in `namespace` that a filter makes incomplete without the caller's
     /// knowledge. A list of related objects needs no such check, because the sources define it.
     fn check_filters(&self, kind: &Kind, namespace: Option<&str>) -> Result<(), Error> {
-        if self.from_server || self.cached_only {
+        if self.options.from_server || self.options.cached_only {
             return Ok(());
         }
-        report_implicit_filter(&self.cx, &self.suitable_watches(kind, namespace)?)
-    }
-
-    /// Returns the kind to read, in the cluster to read it from. Fails if the caller reads a
-    /// `DynamicObject` and has not named its kind.
-    fn kind(&self) -> Result<Kind, Error> {
-        let Some(kind) = self.kind.clone() else {
-            return Err(Error::cannot(
-                ErrorKind::Usage,
-                "read",
-                "an untyped object",
-                "its kind is not known",
-            )
-            .remedy("add `.of_kind(..)`"));
-        };
-        Ok(match &self.cluster {
-            Some(cluster) => kind.in_cluster(cluster),
-            None => kind,
-        })
-    }
-
-    /// Returns the namespace that the caller has given, unless `kind` is cluster-scoped.
-    fn namespace(&self, kind: &Kind) -> Option<&str> {
-        if kind.is_namespaced() {
-            self.namespace.as_deref()
-        } else {
-            None
+        let reported =
+            report_implicit_filter(self.controller, &self.suitable_watches(kind, namespace)?);
+        // Only a mistake in its own reconciles stops a strict controller.
+        match self.cx {
+            Some(_) => reported.map_err(|error| self.controller.refuse(error)),
+            None => reported,
         }
     }
 
     /// Returns the namespace in which to look for the objects of `kind` that the primary owns. A
     /// namespaced primary can own only objects in its own namespace.
-    fn namespace_of_owned(&self, kind: &Kind) -> Option<&str> {
-        if kind.is_namespaced() {
-            self.namespace(kind).or(self.cx.latest.key().namespace())
-        } else {
-            None
+    fn namespace_of_owned(&self, kind: &Kind) -> Result<Option<&str>, Error> {
+        if !kind.is_namespaced() {
+            return Ok(None);
         }
+        let of_primary = self.primary()?.key().namespace();
+        Ok(self.options.namespace(kind).or(of_primary))
     }
 
     /// Returns the objects of `kind` that any of `routes` maps to the primary. If none of `routes`
@@ -247,16 +231,16 @@ impl Lookup {
 
     /// Returns the objects of `kind` that `link`, which is a source's mapping, ties to the primary.
     async fn linked(&self, kind: &Kind, link: &Link) -> Result<Vec<Snapshot>, Error> {
-        let primary = &self.cx.latest;
+        let primary = self.primary()?;
         match link {
             Link::Owner => {
-                let namespace = self.namespace_of_owned(kind);
+                let namespace = self.namespace_of_owned(kind)?;
                 let query = Query::Index(BY_OWNER.clone(), primary.uid().into());
                 self.find(namespace, query).await
             }
             Link::Mapped(_, Some(index)) => {
                 let query = Query::Index(index.clone(), primary.key().to_smolstr());
-                self.find(self.namespace(kind), query).await
+                self.find(self.options.namespace(kind), query).await
             }
             Link::Referred(referred_keys, _) => {
                 let mut objects = Vec::new();
@@ -273,41 +257,48 @@ impl Lookup {
     /// Sends `query` through the read service, to the API server or to each suitable watch, and
     /// returns the newest state of each object in the answers.
     async fn find(&self, namespace: Option<&str>, query: Query) -> Result<Vec<Snapshot>, Error> {
-        let kind = &self.kind()?;
-        if self.from_server {
+        let kind = &self.options.kind()?;
+        if self.options.from_server {
             return Box::pin(self.ask_server(kind, namespace, query)).await;
         }
-        let watches: Vec<Option<Watch>> = self
-            .suitable_watches(kind, namespace)?
-            .into_iter()
-            .map(Some)
-            .collect();
-        self.cx.read_through(watches, kind, namespace, &query).await
+        let watches = self.suitable_watches(kind, namespace)?;
+        read_caches(self.service, watches, kind, namespace, &query).await
     }
 
     /// Returns the watches that should answer a read of `kind` in `namespace`, or in every
     /// namespace if that is `None`. Fails if the controller has no watch that could answer.
     fn suitable_watches(&self, kind: &Kind, namespace: Option<&str>) -> Result<Vec<Watch>, Error> {
-        let mut watches = self.cx.watches(kind, namespace);
+        let view = self.controller.sources.view();
+        let mut watches = view.covering(kind, namespace);
         match &self.route {
             Some(route) => watches.retain(|watch| route.uses(watch)),
-            None if self.metadata_only => {}
+            None if self.options.metadata_only => {}
             None => watches.retain(|watch| !watch.scope().metadata_only),
         }
         if watches.is_empty() {
+            // A controller whose set of namespaces is empty for now has no object of the kind.
+            let would_watch = |route: &Arc<Route>| {
+                route.scope.kind == *kind
+                    && (self.options.metadata_only || !route.scope.metadata_only)
+            };
+            if self.cx.is_none() && namespace.is_none() && view.routes.iter().any(would_watch) {
+                return Ok(watches);
+            }
             return Err(not_watched(kind, namespace));
         }
         // One namespace that cannot be listed, for example because it is forbidden, must not fail a
         // read across all of the controller's namespaces. If the caller or the source has named the
-        // namespaces to read, then each of them is needed, and the read does fail.
+        // namespaces to read, then each of them is needed, and the read does fail. So does a read
+        // from outside a reconcile, whose caller may decide something by an object's absence.
         let source_names_namespaces = self
             .route
             .as_ref()
             .is_some_and(|route| route.namespaces.is_some());
-        if namespace.is_none() && !source_names_namespaces {
+        let may_leave_out = self.cx.is_some() || self.options.cached_only;
+        if namespace.is_none() && !source_names_namespaces && may_leave_out {
             for left_out in watches.extract_if(.., |watch| is_unlistable_namespace(watch)) {
-                if !self.cached_only {
-                    report_unlistable(&self.cx, kind, &left_out);
+                if !self.options.cached_only {
+                    report_unlistable(self.controller, kind, &left_out);
                 }
             }
         }
@@ -343,7 +334,7 @@ fn index_query(
     routes: &[Arc<Route>],
     kind: &Kind,
     name: &str,
-    value: String,
+    value: &str,
 ) -> Result<Query, Error> {
     let found = routes
         .iter()
@@ -362,7 +353,7 @@ fn index_query(
 ///
 /// Several watches can hold the same object. If they have it at the same resourceVersion, a
 /// complete copy is preferred to one that holds only metadata or was trimmed by a transform.
-pub(crate) fn newest(mut objects: Vec<Snapshot>) -> Vec<Snapshot> {
+pub(super) fn newest(mut objects: Vec<Snapshot>) -> Vec<Snapshot> {
     objects.sort_by(|a, b| a.key().cmp(b.key()));
     objects.dedup_by(|next, kept| {
         if next.key() != kept.key() {

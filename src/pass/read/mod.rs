@@ -10,21 +10,24 @@ mod by_label;
 mod call;
 mod coverage;
 mod lookup;
-
-use std::sync::Arc;
+mod options;
+mod outside;
 
 use smol_str::SmolStr;
 
-use super::{Pass, Port};
+use super::{ControllerState, Pass, Port};
 pub use crate::cache::Answer;
 use crate::{
     api::Call,
     cache::{Query, Scope, Watch},
     error::{Error, ErrorKind},
-    object::{Key, Kind, LabelSelector, Snapshot, Version, escape},
+    object::{Cluster, Key, Kind, LabelSelector, Snapshot, Version, escape},
 };
+pub(super) use call::Origin;
 pub use call::{GetCall, ListCall};
-pub(super) use lookup::newest;
+use lookup::newest;
+pub use outside::CacheReader;
+pub(crate) use outside::{OpenToReaders, Readers};
 
 /// The read service of a reconcile. It takes a [`Read`] and returns an [`Answer`].
 pub type Reader = Port<Read, Answer>;
@@ -84,12 +87,47 @@ impl Read {
     }
 }
 
+/// Sends `query` through `service` once for each of `watches`. Returns the newest state of each
+/// object in the answers, sorted by key.
+pub(super) async fn read_caches(
+    service: &Reader,
+    watches: impl IntoIterator<Item = Watch>,
+    kind: &Kind,
+    namespace: Option<&str>,
+    query: &Query,
+) -> Result<Vec<Snapshot>, Error> {
+    let mut objects = Vec::new();
+    for watch in watches {
+        let read = Read {
+            kind: kind.clone(),
+            namespace: namespace.map(Into::into),
+            query: query.clone(),
+            watch: Some(watch),
+            labels: LabelSelector::default(),
+            follows_miss: false,
+        };
+        let answer = service.send(read).await;
+        let answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
+        // Most reads have a single answer, whose vector is reused to save an allocation.
+        if objects.is_empty() {
+            objects = answer.objects;
+        } else {
+            objects.extend(answer.objects);
+        }
+    }
+    Ok(newest(objects))
+}
+
 /// Answers `read` from its watch's cache or from the API server. This is the innermost read
-/// service, which the layers wrap.
-pub(super) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error> {
+/// service, which the layers wrap. `pass` is `None` for a read from outside a reconcile.
+pub(super) async fn perform(
+    controller: &ControllerState,
+    pass: Option<&Pass>,
+    read: Read,
+) -> Result<Answer, Error> {
     let Some(watch) = &read.watch else {
         // This future is large. Boxing it keeps the future of a cached read small.
-        return Box::pin(ask_server(&pass, &read)).await;
+        return Box::pin(ask_server(controller, pass, &read)).await;
     };
     watch.until_up_to_date().await?;
     Ok(watch.find(read.namespace.as_deref(), &read.query))
@@ -99,24 +137,30 @@ pub(super) async fn perform(pass: Arc<Pass>, read: Read) -> Result<Answer, Error
 ///
 /// The response can be ahead of the watches. If a relist then skips the events for an object in the
 /// response, the primary is reconciled again.
-async fn ask_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
+async fn ask_server(
+    controller: &ControllerState,
+    pass: Option<&Pass>,
+    read: &Read,
+) -> Result<Answer, Error> {
     let namespace = read.namespace.as_deref();
-    let sources = &pass.controller.sources;
-    let watches = sources.view().covering(&read.kind, namespace);
-    let wake_on_relist = pass.wake_on_relist(watches.clone());
+    let cluster = &controller.cluster;
+    let watches = controller.sources.view().covering(&read.kind, namespace);
+    let wake_on_relist = pass.map(|pass| pass.wake_on_relist(watches.clone()));
     let answer = match read.key() {
-        Some(key) => get_from_server(pass, read, &key, &watches).await?,
-        None => list_from_server(pass, read).await?,
+        Some(key) => get_from_server(cluster, read, &key, &watches).await?,
+        None => list_from_server(cluster, read).await?,
     };
-    for object in &answer.objects {
-        wake_on_relist(object);
+    if let Some(wake_on_relist) = wake_on_relist {
+        for object in &answer.objects {
+            wake_on_relist(object);
+        }
     }
     Ok(answer)
 }
 
 /// Gets the object at `key` from the API server. `watches` are the watches that cover the object.
 async fn get_from_server(
-    pass: &Pass,
+    cluster: &Cluster,
     read: &Read,
     key: &Key,
     watches: &[Watch],
@@ -127,9 +171,9 @@ async fn get_from_server(
         .iter()
         .filter_map(|watch| Some((watch, watch.last_seen(key)?)))
         .collect();
-    let found = match pass.controller.cluster.get(&read.kind, key).await {
+    let found = match cluster.get(&read.kind, key).await {
         Err(error) if read.follows_miss && error.code() == Some(403) => {
-            list_by_name(pass, &read.kind, key, error).await?
+            list_by_name(cluster, &read.kind, key, error).await?
         }
         // An optional kind may have been removed before its watch has noticed.
         Err(error) if read.follows_miss && error.kind() == ErrorKind::UnknownKind => None,
@@ -151,7 +195,7 @@ async fn get_from_server(
 /// Finds the object at `key` with a list, after a get was refused with `forbidden`. Hand-written
 /// RBAC rules often let an operator list and watch a kind, but not get it.
 async fn list_by_name(
-    pass: &Pass,
+    cluster: &Cluster,
     kind: &Kind,
     key: &Key,
     forbidden: Error,
@@ -160,7 +204,6 @@ async fn list_by_name(
     let call = || Call::collection("list", kind, key.namespace()).param("fieldSelector", &selector);
     let mut found = None;
     let is_paged = false;
-    let cluster = &pass.controller.cluster;
     let keep = |object| found = Some(object);
     let listed = cluster.list(kind, call, is_paged, keep).await;
     match listed {
@@ -175,7 +218,7 @@ async fn list_by_name(
 
 /// Lists the objects in the namespace of `read` from the API server, and keeps those that `read`
 /// selects. The server knows nothing of our indexes, so the selection is made here.
-async fn list_from_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
+async fn list_from_server(cluster: &Cluster, read: &Read) -> Result<Answer, Error> {
     let scope = Scope {
         namespace: read.namespace.as_deref().map(Into::into),
         labels: read.labels.clone(),
@@ -188,9 +231,7 @@ async fn list_from_server(pass: &Pass, read: &Read) -> Result<Answer, Error> {
         }
     };
     let is_paged = true;
-    let listed = pass
-        .controller
-        .cluster
+    let listed = cluster
         .list(&scope.kind, || scope.call("list"), is_paged, keep_selected)
         .await;
     let position = match listed {

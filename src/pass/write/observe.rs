@@ -49,7 +49,7 @@ pub(super) async fn observe(cx: &Context, write: &mut Write) -> Result<(), Error
     for watch in cx.watches(kind, key.namespace()) {
         match watch.until_up_to_date().await {
             Ok(()) => {
-                synced.push(Some(watch.clone()));
+                synced.push(watch.clone());
                 parts.watches.push(watch);
             }
             // A disconnected watch cannot say anything about the object. It still counts as
