@@ -16,6 +16,7 @@
 //! | [`StatusLayer`] | Writes the status and conditions once per reconcile, even a failed one |
 //! | tower's layers | `timeout`, `concurrency_limit`, `buffer`, `load_shed` and others |
 //! | [`FinalizerLayer`] | Keeps a finalizer on each primary, and runs a cleanup on deletion |
+//! | [`ScheduleLayer`] | Runs tasks on cron schedules, and keeps maintenance windows |
 //! | [`WorkflowLayer`] | Manages a graph of dependents |
 //!
 //! Two layers can cause data to be deleted. [`WorkflowLayer`] deletes the dependents that are no
@@ -30,6 +31,7 @@ pub mod own_events;
 pub mod rate_limit;
 pub mod read_after_write;
 pub mod retry;
+pub mod schedule;
 pub mod status;
 pub mod trace;
 pub mod workflow;
@@ -41,6 +43,7 @@ pub use own_events::OwnEventsLayer;
 pub use rate_limit::RateLimitLayer;
 pub use read_after_write::ReadAfterWriteLayer;
 pub use retry::RetryLayer;
+pub use schedule::ScheduleLayer;
 pub use status::StatusLayer;
 pub use trace::TraceLayer;
 pub use workflow::WorkflowLayer;

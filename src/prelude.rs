@@ -16,8 +16,9 @@ pub use crate::{
     Request, Result, Right, Source, from_fn,
     layers::{
         EventsLayer, FinalizerLayer, MetricsLayer, OwnEventsLayer, RateLimitLayer,
-        ReadAfterWriteLayer, RetryLayer, StatusLayer, TraceLayer, WorkflowLayer,
+        ReadAfterWriteLayer, RetryLayer, ScheduleLayer, StatusLayer, TraceLayer, WorkflowLayer,
         own_events::{Mode, OwnEventsExt},
+        schedule::ScheduleExt,
         status::StatusExt,
         workflow::WorkflowExt,
     },

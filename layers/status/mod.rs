@@ -67,6 +67,7 @@ use lapstrake::{
 use tower::{Layer, Service};
 
 pub use stage::StatusExt;
+pub(super) use stage::answer_for_ready;
 
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "StatusLayer";

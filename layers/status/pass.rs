@@ -13,10 +13,11 @@ use kube::ResourceExt;
 use lapstrake::{
     Action, BoxError, Context, Error, Next, Object, Phase, Request, Result, error_chain,
 };
+use serde_json::Value;
 
 use super::{
     FAILED, READY, RECONCILED, StatusExt, StatusLayer,
-    compose::OBSERVED_GENERATION,
+    compose::{OBSERVED_GENERATION, stored_condition},
     decodable::decode_as,
     error_conditions::{self, STALLED},
     fallback,
@@ -232,7 +233,7 @@ impl<'a, K: Object> StatusPass<'a, K> {
     fn stage_success(&self) -> Result<(), Error> {
         let has_overruled = Trail::of(&self.cx).lock().has_overruled_ready;
         let is_staged = self.stage.staged.lock().has_condition(READY);
-        if (self.layer.ready_condition || has_overruled) && !is_staged {
+        if !is_staged && (self.layer.ready_condition || has_overruled || self.shows_fault()) {
             if self.phase == Phase::Terminating {
                 self.cx
                     .set_condition(READY, false, "Terminating", "it is being deleted")?;
@@ -246,14 +247,16 @@ impl<'a, K: Object> StatusPass<'a, K> {
 
     async fn stage_failure(&self, failure: &BoxError) -> Result<(), Error> {
         let is_unready = self.stage.staged.lock().status_of(READY) == Some("False");
-        if self.layer.ready_condition || (!is_unready && self.is_ready_ours()) {
-            let was_ready = self.stored_ready_is_true();
+        let fault = self.stage.fault();
+        if self.layer.ready_condition || fault.is_some() || (!is_unready && self.is_ready_ours()) {
+            let reason = fault.unwrap_or(FAILED);
+            let was_ready = self.stored_ready_is_true() || self.shows_fault();
             let trail = Trail::of(&self.cx);
             let mut trail = trail.lock();
             trail.has_set_ready = true;
             trail.has_overruled_ready |= was_ready;
             self.cx
-                .set_condition(READY, false, FAILED, &error_chain(&**failure))?;
+                .set_condition(READY, false, reason, &error_chain(&**failure))?;
         }
         self.run_error_hook(failure).await;
 
@@ -288,6 +291,15 @@ impl<'a, K: Object> StatusPass<'a, K> {
             || self
                 .stored_conditions()
                 .is_ok_and(|stored| stored.is_ready_ours())
+    }
+
+    /// Returns `true` if the stored `Ready` shows a fault that a layer below answers for.
+    fn shows_fault(&self) -> bool {
+        let Some(verdict) = *self.stage.verdict.lock() else {
+            return false;
+        };
+        let primary: Value = self.stage.latest().decode().unwrap_or_default();
+        stored_condition(&primary, READY).is_some_and(|ready| ready["reason"] == verdict.reason)
     }
 
     fn stored_ready_is_true(&self) -> bool {

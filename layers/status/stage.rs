@@ -98,6 +98,28 @@ pub(super) struct Stage {
     /// Whether a write of this reconcile has removed the primary, which then has no status to write.
     /// This must not outlast the reconcile, because a restore of etcd can bring the same uid back.
     is_gone: AtomicBool,
+    /// What a layer below has said with [`answer_for_ready`].
+    pub(super) verdict: Mutex<Option<Verdict>>,
+}
+
+/// Whether a layer has found the fault for which `Ready` is false with `reason`.
+#[derive(Clone, Copy)]
+pub(super) struct Verdict {
+    pub(super) reason: &'static str,
+    pub(super) is_at_fault: bool,
+}
+
+/// Makes `Ready` show a fault of the calling layer, even if nothing else maintains that condition.
+///
+/// If `is_at_fault`, the caller must fail the reconcile, and `Ready` is false with `reason`.
+/// Otherwise a stored `Ready` with that reason is replaced by the result of this reconcile.
+pub(in super::super) fn answer_for_ready(cx: &Context, reason: &'static str, is_at_fault: bool) {
+    if let Some(stage) = cx.extension::<Stage>() {
+        *stage.verdict.lock() = Some(Verdict {
+            reason,
+            is_at_fault,
+        });
+    }
 }
 
 impl Stage {
@@ -115,6 +137,7 @@ impl Stage {
             primary,
             staged: Mutex::default(),
             is_gone: AtomicBool::new(false),
+            verdict: Mutex::default(),
         }
     }
 
@@ -155,6 +178,12 @@ impl Stage {
                  `merge_status` to stage a part of the status"
             );
         }
+    }
+
+    /// Returns the reason of the fault that a layer below has found, if one has.
+    pub(super) fn fault(&self) -> Option<&'static str> {
+        let verdict = (*self.verdict.lock())?;
+        verdict.is_at_fault.then_some(verdict.reason)
     }
 
     pub(super) fn is_gone(&self) -> bool {

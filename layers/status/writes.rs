@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     super::own_events::{Mode, OwnEventsExt},
+    READY,
     compose::Staged,
     decodable, old_versions, refusal,
     schema::Schema,
@@ -105,7 +106,11 @@ fn take_staged(cx: &Context, stage: &Stage, write: &Write) -> Result<Option<Arc<
     stage.warn_of_dropped_fields(cx, &fields);
     let mut pending = stage.staged.lock();
     pending.set_status(fields, &stage.primary)?;
-    let staged = pending.clone();
+    let mut staged = pending.clone();
+    // The reconcile is bound to end with `Ready` false, so a true one would only make it flap.
+    if stage.fault().is_some() {
+        staged.conditions.retain(|(name, _)| name != READY);
+    }
     // These fields are being sent now, so the reconcile's final apply finds them on the object.
     pending.fields = None;
     Ok(Some(Arc::new(staged)))

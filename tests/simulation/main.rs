@@ -2,10 +2,13 @@
 //! is another order of writes, responses, lost responses, refusals, events and relists, in one of two
 //! scenarios. This adds to the tests against the real server.
 //!
+//! The module `schedules` uses the same model to let days pass for the schedule layer.
+//!
 //! `SEEDS=1000..2000 cargo test --test simulation` runs other seeds.
 
 mod copies;
 mod handler;
+mod schedules;
 mod server;
 
 use parking_lot::Mutex;

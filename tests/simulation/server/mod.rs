@@ -325,6 +325,11 @@ impl Server {
             return Ok(Response::new(Full::from(body).boxed_unsync()));
         }
         let body = serde_json::from_slice(&body).unwrap_or_default();
+        // The model has no RBAC, so an operator that asks is allowed everything.
+        if call.resource == "selfsubjectaccessreviews" {
+            let review = json!({"metadata": {}, "spec": {}, "status": {"allowed": true}});
+            return Ok(Response::new(Full::from(review.to_string()).boxed_unsync()));
+        }
         self.delay().await;
         let restores = self.state().restores;
         if self.state().down {
