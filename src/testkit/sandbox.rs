@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use k8s_openapi::{
-    api::core::v1::{Namespace, Pod},
+    api::core::v1::Namespace,
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
@@ -13,9 +13,7 @@ use kube::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{
-    ControlPlane, Kubelet, PodFate, Traffic, eventually, failed, kubelet, ready, resolve_key,
-};
+use super::{ControlPlane, Traffic, eventually, failed, kubelet, ready, resolve_key};
 use crate::{
     api::{Call, client_for, impersonating},
     deploy::Install,
@@ -41,14 +39,14 @@ const OPERATOR_ACCOUNT: &str = "operator-under-test";
 pub struct Sandbox {
     namespace: String,
     /// The connection for the test's own requests, which do not go through `traffic`.
-    admin: Cluster,
+    pub(super) admin: Cluster,
     /// The client for the operator under test, whose requests go through `traffic`.
     operator_client: Client,
     traffic: Traffic,
     /// An administrator's configuration, with the sandbox's namespace as the default namespace.
     config: kube::Config,
     /// The state of the kubelet that was started last, if any.
-    kubelet: Mutex<Option<Arc<kubelet::Shared>>>,
+    pub(super) kubelet: Mutex<Option<Arc<kubelet::Shared>>>,
 }
 
 impl Sandbox {
@@ -339,58 +337,6 @@ impl Sandbox {
     fn running_kubelet(&self) -> Option<Arc<kubelet::Shared>> {
         let kubelet = self.kubelet.lock().clone();
         kubelet.filter(|kubelet| !kubelet.is_dropped())
-    }
-
-    /// Starts a stand-in kubelet, which does with each pod in the sandbox's namespace what `rule`
-    /// says. It serves until the returned value is dropped.
-    ///
-    /// ```no_run
-    /// use lapstrake::{
-    ///     k8s_openapi::api::core::v1::Pod,
-    ///     prelude::*,
-    ///     testkit::{ControlPlane, PodFate, Sandbox},
-    /// };
-    ///
-    /// # async fn test() -> Result<()> {
-    /// let sandbox = Sandbox::on(ControlPlane::shared_with_workloads().await?).await?;
-    /// let rule = |pod: &Pod| match pod.name_any().as_str() {
-    ///     "db-2" => PodFate::Unready,
-    ///     _ => PodFate::healthy(pod),
-    /// };
-    /// let _kubelet = sandbox.kubelet(rule).await?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// `rule` is asked whenever a pod changes, and after [`Kubelet::recheck`]. It is not asked
-    /// about a pod that has finished or is terminating, or that waits for a claim or a scheduling
-    /// gate.
-    ///
-    /// The kubelet also binds pods to a node, ends the pods that are deleted, follows in-place
-    /// resizes, and binds and expands PersistentVolumeClaims. Its requests do not go through
-    /// [`traffic`](Self::traffic).
-    ///
-    /// If `rule` panics or the API server refuses a request, the kubelet prints why and stops.
-    /// [`wait_for`](Self::wait_for) and [`wait_gone`](Self::wait_gone) then fail at once.
-    ///
-    /// # Errors
-    ///
-    /// Fails with [`ErrorKind::Testkit`] if the Node cannot be created, or if the sandbox already
-    /// has a kubelet.
-    pub async fn kubelet(
-        &self,
-        rule: impl FnMut(&Pod) -> PodFate + Send + 'static,
-    ) -> Result<Kubelet, Error> {
-        let operation = "start a kubelet";
-        kubelet::register_node(&self.admin)
-            .await
-            .map_err(failed(operation))?;
-        let mut current = self.kubelet.lock();
-        if current.as_ref().is_some_and(|other| !other.is_dropped()) {
-            return Err(failed(operation)("the sandbox has one; drop that first"));
-        }
-        let kubelet = Kubelet::spawn(self.admin.clone(), self.namespace.clone(), rule);
-        *current = Some(kubelet.shared());
-        Ok(kubelet)
     }
 
     /// Waits until the workload `name` exists, and then sets the status that a healthy cluster

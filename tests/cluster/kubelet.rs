@@ -230,6 +230,30 @@ async fn a_panic_in_the_rule_ends_a_wait_and_a_second_kubelet_is_refused() {
 }
 
 #[tokio::test]
+async fn a_kubelet_outlasts_a_restart_of_the_api_server() {
+    let plane = ControlPlane::start(&[]).await.unwrap();
+    let sandbox = Sandbox::on(&plane).await.unwrap();
+    let (is_done, was_told) = (leak(AtomicBool::new(false)), leak(AtomicBool::new(false)));
+    let rule = |_: &Pod| {
+        if !is_done.load(SeqCst) {
+            return PodFate::Ready;
+        }
+        was_told.store(true, SeqCst);
+        PodFate::Succeeded
+    };
+    let kubelet = sandbox.kubelet(rule).await.unwrap();
+    sandbox.apply(&pod("a")).await.unwrap();
+    in_phase(&sandbox, "a", "Running").await;
+
+    plane.kill_api_server().await.unwrap();
+    is_done.store(true, SeqCst);
+    kubelet.recheck();
+    until("the rule to be asked", || was_told.load(SeqCst)).await;
+    plane.resume().await.unwrap();
+    in_phase(&sandbox, "a", "Succeeded").await;
+}
+
+#[tokio::test]
 #[should_panic(expected = "has stopped")]
 async fn a_failure_that_nobody_has_seen_fails_the_test() {
     let sandbox = Sandbox::new().await.unwrap();

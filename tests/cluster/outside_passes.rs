@@ -29,7 +29,11 @@ async fn until_listed(reader: &CacheReader, expected: &[&str]) {
     let check = || async {
         let listed = reader.list::<Foo>().await.unwrap();
         let names = Vec::from_iter(listed.iter().map(|object| object.name_any()));
-        if names == expected { Ok(()) } else { Err(names) }
+        if names == expected {
+            Ok(())
+        } else {
+            Err(names)
+        }
     };
     eventually("the list", check).await.unwrap();
 }
@@ -67,11 +71,18 @@ async fn a_reader_waits_for_the_cache_of_a_standby_and_fails_once_it_has_stopped
     world.create("a").await;
     let controller = world.controller();
     let reader = controller.reader();
-    let get = || reader.get::<Foo>("a").in_namespace(world.namespace()).into_future();
+    let get = || {
+        reader
+            .get::<Foo>("a")
+            .in_namespace(world.namespace())
+            .into_future()
+    };
     let mut early = pin!(get());
     assert!(poll!(&mut early).is_pending());
 
-    let lists = world.traffic().hold_responses(|request| request.is("list", "foos"));
+    let lists = world
+        .traffic()
+        .hold_responses(|request| request.is("list", "foos"));
     let operator = operator(controller, LONG);
     let running = Running::new(operator.clone());
     lists.reached().await.unwrap();
@@ -87,7 +98,11 @@ async fn a_reader_waits_for_the_cache_of_a_standby_and_fails_once_it_has_stopped
     operator.dry_run().await.unwrap();
     assert!(get().await.unwrap().is_some());
     running.stop().await;
-    assert_says(&get().await.unwrap_err(), ErrorKind::Usage, &["has stopped"]);
+    assert_says(
+        &get().await.unwrap_err(),
+        ErrorKind::Usage,
+        &["has stopped"],
+    );
     let running = Running::new(operator);
     running.until_ready().await;
     assert!(get().await.unwrap().is_some());
@@ -97,12 +112,23 @@ async fn a_reader_waits_for_the_cache_of_a_standby_and_fails_once_it_has_stopped
 async fn a_waiting_read_ends_with_the_operator_or_with_a_controller_that_never_runs() {
     let world = World::new().await;
     let unused = world.controller().reader();
-    assert_says(&unused.list::<Foo>().await.unwrap_err(), ErrorKind::Usage, &["without being run"]);
+    assert_says(
+        &unused.list::<Foo>().await.unwrap_err(),
+        ErrorKind::Usage,
+        &["without being run"],
+    );
 
-    let lists = world.traffic().hold_requests(|request| request.is("list", "foos"));
+    let lists = world
+        .traffic()
+        .hold_requests(|request| request.is("list", "foos"));
     let running = Running::new(operator(world.controller(), ""));
     lists.reached().await.unwrap();
-    let mut list = pin!(running.operator.controllers()[0].reader().list::<Foo>().into_future());
+    let mut list = pin!(
+        running.operator.controllers()[0]
+            .reader()
+            .list::<Foo>()
+            .into_future()
+    );
     assert!(poll!(&mut list).is_pending());
     running.stop().await;
     assert_says(&list.await.unwrap_err(), ErrorKind::Usage, &["has stopped"]);
@@ -112,19 +138,51 @@ async fn a_waiting_read_ends_with_the_operator_or_with_a_controller_that_never_r
 async fn a_reader_says_what_it_cannot_read() {
     let (world, closed) = (World::new().await, World::new().await);
     world.create("a").await;
-    let _ban = world.traffic().fail(403, |request| request.namespace == closed.namespace());
-    let controller = world.controller().namespaces([world.namespace(), closed.namespace()]);
+    let _ban = world
+        .traffic()
+        .fail(403, |request| request.namespace == closed.namespace());
+    let controller = world
+        .controller()
+        .namespaces([world.namespace(), closed.namespace()]);
     let reader = controller.reader();
     let _running = Running::new(operator(controller, "--tolerant"));
     let foos = || reader.list::<Foo>();
     for (result, kind, text) in [
-        (foos().await.map(drop), ErrorKind::Forbidden, closed.namespace()),
-        (foos().await.map(drop), ErrorKind::Forbidden, closed.namespace()),
-        (foos().in_namespace("default").await.map(drop), ErrorKind::Usage, "in namespace default"),
-        (foos().owned().await.map(drop), ErrorKind::Usage, "no primary"),
-        (foos().related().await.map(drop), ErrorKind::Usage, "no primary"),
-        (reader.list::<Secret>().await.map(drop), ErrorKind::Usage, "no watch"),
-        (reader.get::<Foo>("a").await.map(drop), ErrorKind::Usage, "in_namespace"),
+        (
+            foos().await.map(drop),
+            ErrorKind::Forbidden,
+            closed.namespace(),
+        ),
+        (
+            foos().await.map(drop),
+            ErrorKind::Forbidden,
+            closed.namespace(),
+        ),
+        (
+            foos().in_namespace("default").await.map(drop),
+            ErrorKind::Usage,
+            "in namespace default",
+        ),
+        (
+            foos().owned().await.map(drop),
+            ErrorKind::Usage,
+            "no primary",
+        ),
+        (
+            foos().related().await.map(drop),
+            ErrorKind::Usage,
+            "no primary",
+        ),
+        (
+            reader.list::<Secret>().await.map(drop),
+            ErrorKind::Usage,
+            "no watch",
+        ),
+        (
+            reader.get::<Foo>("a").await.map(drop),
+            ErrorKind::Usage,
+            "in_namespace",
+        ),
     ] {
         assert_says(&result.unwrap_err(), kind, &[text]);
     }
@@ -138,7 +196,9 @@ async fn a_reader_follows_the_namespaces() {
     let (world, other) = (World::new().await, World::new().await);
     world.create("a").await;
     other.create("b").await;
-    world.label::<Namespace>(world.namespace(), world.namespace()).await;
+    world
+        .label::<Namespace>(world.namespace(), world.namespace())
+        .await;
     let selector = format!("touched={}", world.namespace());
     let namespaces = Namespaces::labelled(selector.parse().unwrap());
     let controller = world.controller().namespaces(namespaces.clone());
@@ -147,7 +207,9 @@ async fn a_reader_follows_the_namespaces() {
     assert_eq!(reader.list::<Foo>().await.unwrap().len(), 1);
 
     // This read is waiting for a watch that is then replaced.
-    let lists = world.traffic().hold_requests(|request| request.is("list", "foos"));
+    let lists = world
+        .traffic()
+        .hold_requests(|request| request.is("list", "foos"));
     namespaces.set([other.namespace()]).unwrap();
     lists.reached().await.unwrap();
     let mut list = pin!(reader.list::<Foo>().into_future());
@@ -243,7 +305,11 @@ async fn a_task_that_ignores_the_shutdown_is_cancelled_at_the_drain_limit() {
         cx.stopping().await;
         pending().await
     };
-    let running = Running::new(replica(world, "--drain-limit 50ms").0.leader_task("slow", task));
+    let running = Running::new(
+        replica(world, "--drain-limit 50ms")
+            .0
+            .leader_task("slow", task),
+    );
     until("the call", || running_calls.load(SeqCst) == 1).await;
     running.stop().await;
     assert_eq!(running_calls.load(SeqCst), 0);
@@ -267,11 +333,16 @@ async fn a_failing_task_is_shown_and_retried_while_reconciles_go_on() {
         }
     };
     let pipeline = world.build(world.controller(), filtered(), mirror).unwrap();
-    let operator = pipeline.into_operator().settings(flags("--inspector 127.0.0.1:0"));
+    let operator = pipeline
+        .into_operator()
+        .settings(flags("--inspector 127.0.0.1:0"));
     let running = Running::new(operator.leader_task("flaky", task));
     pause.reached().await;
     let health = running.operator.health();
-    assert_eq!(health.to_string(), "ready\ntask flaky is failing: out of order");
+    assert_eq!(
+        health.to_string(),
+        "ready\ntask flaky is failing: out of order"
+    );
     assert_eq!(health.tasks[0].failures, 2);
     assert!(warned("a task failed")[0].contains("panicked: out of range"));
     let first = contexts.lock()[0].clone();
@@ -282,7 +353,10 @@ async fn a_failing_task_is_shown_and_retried_while_reconciles_go_on() {
     world.served("a").await;
 
     pause.release();
-    until("the success", || running.operator.health().tasks[0].error.is_none()).await;
+    until("the success", || {
+        running.operator.health().tasks[0].error.is_none()
+    })
+    .await;
     running.stop().await;
     assert_eq!(contexts.lock().len(), 3);
 }
@@ -296,9 +370,18 @@ async fn a_dry_run_reports_what_the_tasks_would_do() {
         Err("out of paper".into())
     };
     let operator = replica(world, "").0.leader_task("report", task);
-    let report = operator.leader_task("endless", |_| pending()).dry_run().await.unwrap();
+    let report = operator
+        .leader_task("endless", |_| pending())
+        .dry_run()
+        .await
+        .unwrap();
     assert_eq!((report.changes(), report.failures()), (2, 1), "{report}");
-    assert!(report.to_string().starts_with("Task report\n  + create configmaps"), "{report}");
+    assert!(
+        report
+            .to_string()
+            .starts_with("Task report\n  + create configmaps"),
+        "{report}"
+    );
     assert!(world.find::<ConfigMap>("report").await.is_none());
 }
 
@@ -336,7 +419,11 @@ async fn a_task_has_the_permissions_that_it_declares_and_a_name_of_its_own() {
     };
     let operator = world.install(build).await.unwrap();
     let twice = Running::new(operator.clone().leader_task("work", task));
-    assert_says(&twice.failure().await, ErrorKind::Config, &["two of its tasks"]);
+    assert_says(
+        &twice.failure().await,
+        ErrorKind::Config,
+        &["two of its tasks"],
+    );
     let _running = Running::new(operator);
     world.get::<ConfigMap>("allowed").await;
 }

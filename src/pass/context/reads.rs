@@ -47,7 +47,8 @@ impl Context {
     /// once if that is because of a filter which you did not put on a source yourself: a workflow's
     /// `managed-by` label, or the operator's selector or shard. Add
     /// [`cached_only`](ListCall::cached_only) to accept the filter, or
-    /// [`from_server`](ListCall::from_server) to list every object.
+    /// [`from_server`](ListCall::from_server) to list every object. A list by
+    /// [`labels`](ListCall::labels) asks the API server by itself if the cache could lack a match.
     ///
     /// # Errors
     ///

@@ -22,11 +22,11 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::{Sandbox, failed};
 use crate::{
     error::{Error, ErrorKind},
     object::Cluster,
 };
-pub(super) use serve::register_node;
 
 /// What a [`Kubelet`] makes of a pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl PodFate {
     }
 }
 
-/// A stand-in kubelet, from [`Sandbox::kubelet`](super::Sandbox::kubelet). It serves the sandbox's
+/// A stand-in kubelet, from [`Sandbox::kubelet`]. It serves the sandbox's
 /// namespace until it is dropped, and runs no container.
 ///
 /// # Panics
@@ -100,9 +100,63 @@ impl Shared {
     }
 }
 
+impl Sandbox {
+    /// Starts a stand-in kubelet, which does with each pod in the sandbox's namespace what `rule`
+    /// says. It serves until the returned value is dropped.
+    ///
+    /// ```no_run
+    /// use lapstrake::{
+    ///     k8s_openapi::api::core::v1::Pod,
+    ///     prelude::*,
+    ///     testkit::{ControlPlane, PodFate, Sandbox},
+    /// };
+    ///
+    /// # async fn test() -> Result<()> {
+    /// let sandbox = Sandbox::on(ControlPlane::shared_with_workloads().await?).await?;
+    /// let rule = |pod: &Pod| match pod.name_any().as_str() {
+    ///     "db-2" => PodFate::Unready,
+    ///     _ => PodFate::healthy(pod),
+    /// };
+    /// let _kubelet = sandbox.kubelet(rule).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// `rule` is asked whenever a pod changes, and after [`Kubelet::recheck`]. It is not asked
+    /// about a pod that has finished or is terminating, or that waits for a claim or a scheduling
+    /// gate.
+    ///
+    /// The kubelet also binds pods to a node, ends the pods that are deleted, follows in-place
+    /// resizes, and binds and expands PersistentVolumeClaims. Its requests do not go through
+    /// [`traffic`](Self::traffic).
+    ///
+    /// If `rule` panics or the API server refuses a request, the kubelet prints why and stops.
+    /// [`wait_for`](Self::wait_for) and [`wait_gone`](Self::wait_gone) then fail at once.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ErrorKind::Testkit`] if the Node cannot be created, or if the sandbox already
+    /// has a kubelet.
+    pub async fn kubelet(
+        &self,
+        rule: impl FnMut(&Pod) -> PodFate + Send + 'static,
+    ) -> Result<Kubelet, Error> {
+        let operation = "start a kubelet";
+        serve::register_node(&self.admin)
+            .await
+            .map_err(failed(operation))?;
+        let mut current = self.kubelet.lock();
+        if current.as_ref().is_some_and(|other| !other.is_dropped()) {
+            return Err(failed(operation)("the sandbox has one; drop that first"));
+        }
+        let kubelet = Kubelet::spawn(self.admin.clone(), self.namespace().to_owned(), rule);
+        *current = Some(kubelet.shared.clone());
+        Ok(kubelet)
+    }
+}
+
 impl Kubelet {
     /// Starts to serve `namespace` in a new task.
-    pub(super) fn spawn(
+    fn spawn(
         admin: Cluster,
         namespace: String,
         rule: impl FnMut(&Pod) -> PodFate + Send + 'static,
@@ -124,10 +178,6 @@ impl Kubelet {
             shared,
             _task: AbortOnDropHandle::new(task),
         }
-    }
-
-    pub(super) fn shared(&self) -> Arc<Shared> {
-        self.shared.clone()
     }
 
     /// Asks the rule again about every pod that has not finished, without waiting for the result.

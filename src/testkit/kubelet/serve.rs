@@ -35,7 +35,7 @@ const EVENT_BATCH: usize = 256;
 
 /// Creates the Node to which pods are bound, and reports it as ready. The pod garbage collector
 /// would delete pods whose node does not exist.
-pub(in crate::testkit) async fn register_node(admin: &Cluster) -> Result<(), Error> {
+pub(super) async fn register_node(admin: &Cluster) -> Result<(), Error> {
     let kind = Kind::of::<Node>();
     let key = Key::new(None, NODE);
     let labels = json!({"kubernetes.io/hostname": NODE, "kubernetes.io/os": "linux"});
