@@ -154,6 +154,8 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     /// Uninstalling the kind's CRD therefore **deletes** the dependents of every active node after
     /// this one. Every primary is reconciled when the kind appears or disappears, as
     /// [`Source::optional`](lapstrake::Source::optional) describes.
+    ///
+    /// A bundle stays active, and leaves out only its objects of the kinds that are not served.
     pub fn if_installed(self) -> Self {
         self.only_for(&[Role::Write, Role::Read], "if_installed", |spec| {
             spec.if_installed = true;
@@ -243,13 +245,17 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     }
 }
 
-/// Options that say where an `apply` or `create_once` node writes. A node that reads takes these
-/// settings from its `Source`.
+/// Options that say where an `apply`, `create_once` or `bundle` node writes. A node that reads takes
+/// these settings from its `Source`.
 impl<K, V> NodeBuilder<'_, K, V> {
     /// Sets the kind of the node's objects. A node that returns `DynamicObject`s needs this option.
+    ///
+    /// For a bundle, each call adds one kind to the [`sample`](Self::sample), with its exact plural
+    /// and scope.
     pub fn of_kind(self, kind: &Kind) -> Self {
-        self.only_for(&[Role::Write], "of_kind", |spec| {
-            spec.kind = Some(kind.clone());
+        self.only_for(&[Role::Write], "of_kind", |spec| match &mut spec.bundle {
+            Some(sample) => sample.add_kind(kind),
+            None => spec.kind = Some(kind.clone()),
         })
     }
 

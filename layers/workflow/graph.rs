@@ -9,6 +9,7 @@ use super::{
     NAME,
     node::Id,
     order::Shape,
+    ready::StatusSchemas,
     report::NODE_OUTCOMES,
     spec::{NodeSpec, Role},
     state,
@@ -23,8 +24,10 @@ pub(super) struct Graph<K> {
     /// The layer's ordering rules, watches, RBAC permissions and configuration errors.
     pub(super) declaration: Declaration,
     /// Whether the workflow keeps state in ConfigMaps, which it does if the garbage collector
-    /// cannot reach some node's dependents, or if a node runs only once.
+    /// cannot reach some node's dependents, or if a node runs only once or is a bundle.
     pub(super) keeps_state: bool,
+    /// What readiness checks have found out about the status of custom kinds.
+    pub(super) schemas: StatusSchemas,
 }
 
 impl<K: Object> Graph<K> {
@@ -53,6 +56,7 @@ impl<K: Object> Graph<K> {
         }
         Self {
             keeps_state: nodes.iter().any(NodeSpec::needs_state),
+            schemas: StatusSchemas::default(),
             shape: Arc::new(shape),
             declaration,
             nodes,

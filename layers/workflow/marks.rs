@@ -57,7 +57,9 @@ impl<'a, K: Object> Job<'a, K> {
         let mut marked = Vec::with_capacity(objects.len());
         for object in objects {
             let mut object = Box::new(object);
-            let key = self.validated_key(kind, &*object)?;
+            let meta = object.meta();
+            let name = non_empty(&meta.name).unwrap_or_default();
+            let key = self.validated_key(kind, non_empty(&meta.namespace), name)?;
             if may_have_duplicates && !keys.insert(key.clone()) {
                 let cause = "its set has that name twice";
                 return Err(self.usage_error(format!("{kind} {key}"), cause));
@@ -94,16 +96,20 @@ impl<'a, K: Object> Job<'a, K> {
 
     /// Returns the name and namespace of a desired object. Fails if either is missing, or if the
     /// node does not watch that namespace.
-    fn validated_key(self, kind: &Kind, object: &impl AnyObject) -> Result<Key, Error> {
-        let Some(name) = non_empty(&object.meta().name) else {
+    pub(super) fn validated_key(
+        self,
+        kind: &Kind,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<Key, Error> {
+        if name.is_empty() {
             let error = self.usage_error(format!("a {kind}"), "it has no name");
             return Err(error.remedy("set metadata.name"));
-        };
+        }
         if !kind.is_namespaced() {
             return Ok(Key::new(None, name));
         }
-        let Some(namespace) = non_empty(&object.meta().namespace).or(self.primary_namespace())
-        else {
+        let Some(namespace) = namespace.or(self.primary_namespace()) else {
             let error = self.usage_error(format!("{kind} {name}"), "it has no namespace");
             return Err(error.remedy("set metadata.namespace"));
         };

@@ -11,6 +11,7 @@ pub(super) fn draw<K>(nodes: &[NodeSpec<K>]) -> String {
         let name = escape(&node.name);
         let kind = escape(node.kind.as_ref().map_or("untyped", |kind| kind.name()));
         let subtitle = match node.role {
+            Role::Write if node.bundle.is_some() => "bundle".into(),
             Role::Write => kind,
             Role::Read => format!("reads {kind}"),
             Role::Step => "step".into(),

@@ -51,9 +51,11 @@
 
 mod add;
 mod builder;
+mod bundle;
 mod desired;
 mod external;
 mod graph;
+mod group_kind;
 mod marks;
 mod mermaid;
 mod node;
@@ -84,6 +86,7 @@ use std::{
 };
 
 pub use builder::NodeBuilder;
+pub use bundle::Rendered;
 pub use desired::{Computed, Desired, compute, compute_all};
 pub use external::{External, Found};
 use futures::{FutureExt, future::BoxFuture};
@@ -114,6 +117,7 @@ const FALLBACK_REQUEUE: Duration = Duration::from_secs(60);
 /// | Node | Its value |
 /// |---|---|
 /// | [`apply`](Self::apply), [`create_once`](Self::create_once) | The object, or a `Vec` of them |
+/// | [`bundle`](Self::bundle) | A `Vec` of `DynamicObject`s |
 /// | [`read`](Self::read) | The object |
 /// | [`read_all`](Self::read_all) | A `Vec` of the objects |
 /// | [`step`](Self::step) | What the step's function returns |
@@ -121,8 +125,8 @@ const FALLBACK_REQUEUE: Duration = Duration::from_secs(60);
 /// | [`external`](Self::external) | A [`Found`] |
 /// | [`external_set`](Self::external_set) | A map from names to [`Found`]s |
 ///
-/// The workflow **deletes** the objects of `apply` and `create_once` nodes, and the resources of
-/// `external` and `external_set` nodes, once they are no longer wanted. The docs of those methods
+/// The workflow **deletes** the objects of `apply`, `create_once` and `bundle` nodes, and the
+/// resources of external nodes, once they are no longer wanted. The docs of those methods
 /// say what is checked first. A `run_once` node deletes its Jobs for earlier keys, and the other
 /// kinds of node delete nothing. Each deletion leaves an Event that gives the reason, and a node
 /// with [`retain`](NodeBuilder::retain) never deletes.

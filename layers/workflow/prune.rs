@@ -6,10 +6,11 @@ use kube::{
     ResourceExt,
     api::{DynamicObject, PropagationPolicy},
 };
-use lapstrake::{Error, ErrorKind, Key, Object, Snapshot, write::Outcome};
+use lapstrake::{Error, ErrorKind, Key, Kind, Object, Snapshot, write::Outcome};
 use parking_lot::Mutex;
 
 use super::{
+    group_kind::GroupKind,
     marks::RETAIN_ANNOTATION,
     notices, proof,
     work::{Job, run_all},
@@ -20,16 +21,23 @@ use super::{
 /// The uids let a node recognise its own object after the object has lost its label or annotations.
 #[derive(Default)]
 pub(super) struct NodeObjects {
-    /// Each object's uid, by the index of its node and by its name and namespace. The map is
+    /// Each object's uid, by the index of its node, its kind, and its name and namespace. The map is
     /// sorted so that the same events always lead to the same order of requests.
-    uids: Mutex<BTreeMap<(usize, Key), Box<str>>>,
+    uids: Mutex<BTreeMap<Entry, Box<str>>>,
+}
+
+type Entry = (usize, GroupKind, Key);
+
+fn entry(node: usize, object: &Snapshot) -> Entry {
+    let kind = GroupKind::of(object.target().kind());
+    (node, kind, object.key().clone())
 }
 
 impl NodeObjects {
     /// Records that the node with the index `node` has written `object`.
     pub(super) fn remember(&self, node: usize, object: &Snapshot) {
         let mut uids = self.uids.lock();
-        let entry = (node, object.key().clone());
+        let entry = entry(node, object);
         // The uid rarely changes, so comparing first saves an allocation in most reconciles.
         if uids.get(&entry).is_none_or(|uid| **uid != *object.uid()) {
             uids.insert(entry, object.uid().into());
@@ -39,21 +47,22 @@ impl NodeObjects {
     /// Returns `true` if `object` has the uid of the object that `node` last wrote under its name.
     pub(super) fn has_written(&self, node: usize, object: &Snapshot) -> bool {
         let uids = self.uids.lock();
-        uids.get(&(node, object.key().clone()))
+        uids.get(&entry(node, object))
             .is_some_and(|uid| **uid == *object.uid())
     }
 
-    /// Returns the keys of all the objects that `node` is known to have written.
-    fn keys(&self, node: usize) -> Vec<Key> {
+    /// Returns the keys of all the objects of `kind` that `node` is known to have written.
+    fn keys(&self, node: usize, kind: &Kind) -> Vec<Key> {
         let uids = self.uids.lock();
         uids.keys()
-            .filter(|(writer, _)| *writer == node)
-            .map(|(_, key)| key.clone())
+            .filter(|(writer, written, _)| *writer == node && written.matches(kind))
+            .map(|(_, _, key)| key.clone())
             .collect()
     }
 
-    fn forget(&self, node: usize, key: &Key) {
-        self.uids.lock().remove(&(node, key.clone()));
+    fn forget(&self, node: usize, kind: &Kind, key: &Key) {
+        let entry = (node, GroupKind::of(kind), key.clone());
+        self.uids.lock().remove(&entry);
     }
 }
 
@@ -63,11 +72,8 @@ impl NodeObjects {
 /// An object counts as the node's only if it has the node's marks and is not a copy, or if it has
 /// the uid of an object that the node wrote earlier. Each deletion then checks the owner once more.
 pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
-    let remembered = job.cx().object_state::<NodeObjects>();
-    let mut unwanted = unwanted_by_marks(job, &remembered).await?;
-    unwanted.extend(unwanted_by_uid(job, &remembered).await?);
-
-    let deletions = unwanted
+    let deletions = find_unwanted(job)
+        .await?
         .into_iter()
         .map(
             |Unwanted {
@@ -80,11 +86,19 @@ pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Sn
     Ok(terminating.into_iter().flatten().collect())
 }
 
+/// Finds the objects that [`delete_unwanted`] would delete.
+pub(super) async fn find_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Unwanted>, Error> {
+    let remembered = job.cx().object_state::<NodeObjects>();
+    let mut unwanted = unwanted_by_marks(job, &remembered).await?;
+    unwanted.extend(unwanted_by_uid(job, &remembered).await?);
+    Ok(unwanted)
+}
+
 /// An object that is to be deleted.
-struct Unwanted {
-    object: Snapshot,
+pub(super) struct Unwanted {
+    pub(super) object: Snapshot,
     /// The name of the node that wrote the object, if the workflow no longer has that node.
-    dropped_node: Option<String>,
+    pub(super) dropped_node: Option<String>,
 }
 
 /// Finds the cached objects that this node should delete, and reserves them for deletion.
@@ -117,11 +131,11 @@ async fn unwanted_by_marks<K: Object>(
         let is_stray = job.may_delete_strays && !job.run.graph.shape.names.contains(writer);
         if *writer != job.node.name && !is_stray {
             // If this node ever wrote the object, another node has since taken it over.
-            remembered.forget(job.index(), object.key());
+            remembered.forget(job.index(), kind, object.key());
             continue;
         }
         if decoded.annotations().contains_key(RETAIN_ANNOTATION) {
-            remembered.forget(job.index(), object.key());
+            remembered.forget(job.index(), kind, object.key());
             continue;
         }
         if !remembered.has_written(job.index(), &object)
@@ -151,38 +165,40 @@ async fn unwanted_by_marks<K: Object>(
 ///
 /// - No node in this run wants the object or is already deleting it.
 /// - The object on the API server has the uid that this node wrote.
-/// - The object is not marked as written by another node of this primary.
+/// - The object is not marked as retained, or as written by another node of this primary.
 async fn unwanted_by_uid<K: Object>(
     job: Job<'_, K>,
     remembered: &NodeObjects,
 ) -> Result<Vec<Unwanted>, Error> {
     let kind = job.kind()?;
     let mut unwanted = Vec::new();
-    for key in remembered.keys(job.index()) {
+    for key in remembered.keys(job.index(), kind) {
         if job.is_reserved(kind, &key) {
             continue;
         }
         let live = Box::pin(job.fetch(&key)).await?;
         if let Some(object) = live
             && remembered.has_written(job.index(), &object)
-            && !belongs_to_another_node(job, &object)?
+            && !is_exempt(job, &object)?
         {
             unwanted.push(Unwanted {
                 object,
                 dropped_node: None,
             });
         } else {
-            remembered.forget(job.index(), &key);
+            remembered.forget(job.index(), kind, &key);
         }
     }
     Ok(unwanted)
 }
 
-/// Returns `true` if `object` belongs to the primary and its annotation names a different node.
-fn belongs_to_another_node<K: Object>(job: Job<'_, K>, object: &Snapshot) -> Result<bool, Error> {
+/// Returns `true` if `object` is retained, or if it belongs to the primary and its annotation names
+/// a different node.
+fn is_exempt<K: Object>(job: Job<'_, K>, object: &Snapshot) -> Result<bool, Error> {
     let decoded = object.decode()?;
     let writer = job.writer_of(&decoded);
-    Ok(writer.is_some_and(|writer| *writer != job.node.name))
+    let is_retained = decoded.annotations().contains_key(RETAIN_ANNOTATION);
+    Ok(is_retained || writer.is_some_and(|writer| *writer != job.node.name))
 }
 
 /// Deletes one object that the node wrote, and returns the object if it is still terminating.
@@ -228,7 +244,7 @@ pub(super) async fn delete<K: Object>(
     if terminating.is_none() {
         job.cx()
             .object_state::<NodeObjects>()
-            .forget(job.index(), object.key());
+            .forget(job.index(), job.kind()?, object.key());
     }
     Ok(terminating)
 }

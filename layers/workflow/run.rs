@@ -2,15 +2,11 @@
 //!
 //! The [`Schedule`] decides the order of the tasks, and this module does the I/O around it.
 
-use std::{
-    collections::{HashMap, HashSet},
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use foldhash::HashSet;
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use lapstrake::{Context, Error, Kind, Object, Phase, Result, telemetry::record_failure};
+use lapstrake::{Context, Error, Object, Phase, Result, telemetry::record_failure};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, field::Empty};
@@ -18,11 +14,12 @@ use tracing::{Instrument, Span, field::Empty};
 use super::{
     NodeOutcome, Readiness, Report,
     graph::Graph,
+    group_kind::GroupKind,
     notices::{self, DeletionCause},
     order::{Schedule, Task, Verdict},
     spec::{NodeSpec, Role},
     state,
-    work::{Job, Run},
+    work::{Job, Run, Uncertain},
 };
 
 /// How often a node is checked again while it waits for something that no watch would report,
@@ -63,6 +60,11 @@ pub(super) async fn run<K: Object>(
         verdicts.push(verdict);
     }
     let outcomes = perform_all(run, verdicts).await;
+    for (node, outcome) in graph.nodes.iter().zip(&outcomes) {
+        if let NodeOutcome::Inactive = outcome {
+            node.work.suspend(&cx, node.id.index);
+        }
+    }
 
     if run.has_stale_reads().await? {
         cx.wake_within(Duration::ZERO);
@@ -136,18 +138,16 @@ async fn perform_all<K: Object>(run: &Run<'_, K>, verdicts: Vec<Verdict>) -> Vec
     let graph = run.graph;
     let mut schedule = Schedule::new(&graph.shape, verdicts);
     let mut running = FuturesUnordered::new();
-    // This set is computed for the first task that deletes, when every `Apply` task has finished.
-    let mut uncertain_kinds = None;
     loop {
         while let Some(task) = schedule.next() {
             let node = &graph.nodes[task.node()];
             let may_delete_strays = match task {
                 Task::Apply(_) => false,
                 Task::Prune(_) | Task::Remove(_) => {
-                    let uncertain = uncertain_kinds
-                        .get_or_insert_with(|| find_uncertain_kinds(graph, &schedule));
+                    run.uncertain
+                        .get_or_init(|| find_uncertain(graph, &schedule));
                     let kind = node.kind.as_ref();
-                    kind.is_some_and(|kind| !uncertain.contains(kind))
+                    kind.is_some_and(|kind| run.may_delete_strays(kind))
                 }
             };
             let cause = match schedule.switched_off_by(task.node()) {
@@ -172,17 +172,19 @@ async fn perform_all<K: Object>(run: &Run<'_, K>, verdicts: Vec<Verdict>) -> Vec
     schedule.into_outcomes()
 }
 
-/// Returns the kinds that are written by a node that is blocked, failed or inactive in this run.
-///
-/// Such a node has not said which objects it wants. It may be about to take over an object from a
-/// node that the workflow no longer has, so those objects must not be deleted for these kinds.
-fn find_uncertain_kinds<'a, K>(graph: &'a Graph<K>, schedule: &Schedule<'_>) -> HashSet<&'a Kind> {
-    graph
-        .nodes
-        .iter()
-        .filter(|node| node.role == Role::Write && !schedule.knows_wanted_objects(node.id.index))
-        .filter_map(|node| node.kind.as_ref())
-        .collect()
+/// Finds the kinds for which some node has not said which objects it wants.
+fn find_uncertain<K>(graph: &Graph<K>, schedule: &Schedule<'_>) -> Uncertain {
+    let mut kinds = HashSet::default();
+    for node in &graph.nodes {
+        if node.role != Role::Write || schedule.knows_wanted_objects(node.id.index) {
+            continue;
+        }
+        match &node.kind {
+            Some(kind) => kinds.insert((GroupKind::of(kind), kind.cluster().cloned())),
+            None => return Uncertain::Everything,
+        };
+    }
+    Uncertain::Kinds(kinds)
 }
 
 /// Performs one task in the node's span, and returns the task together with its outcome.
@@ -257,8 +259,11 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
     }
     let readiness = if let Some(reason) = output.waiting {
         Readiness::Waiting(reason)
-    } else if let Some(value) = stored_value.get() {
-        node.readiness(job.primary(), value)
+    } else if let Some(value) = stored_value.get()
+        && !node.ready_checks.is_empty()
+    {
+        let check = || node.readiness(job.primary(), value);
+        job.check_readiness(check).await?
     } else {
         Readiness::Ready
     };
@@ -323,7 +328,7 @@ async fn remove<K: Object>(job: Job<'_, K>, task: Task) -> Result<NodeOutcome> {
 fn poll_while_waiting<K>(job: Job<'_, K>, needs_polling: bool) {
     if let Some(period) = job.node.poll_every {
         job.cx().wake_within(period);
-    } else if needs_polling || job.node.source.is_none() {
+    } else if needs_polling || (job.node.source.is_none() && job.node.bundle.is_none()) {
         job.cx().wake_within(WAITING_POLL_PERIOD);
     }
 }

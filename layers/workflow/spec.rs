@@ -7,13 +7,14 @@ use lapstrake::{Cluster, Declaration, Kind, Right, Source};
 
 use super::{
     Readiness,
+    bundle::Sample,
     node::{Edge, Id, Value},
     work::Work,
 };
 
 /// The annotation that names an object's primary where an ownerReference cannot, unless the node
 /// chooses another key.
-const DEFAULT_OWNER_ANNOTATION: &str = "lapstrake.dev/owner";
+pub(super) const DEFAULT_OWNER_ANNOTATION: &str = "lapstrake.dev/owner";
 
 /// The RBAC verbs that a workflow needs for a kind that it writes.
 pub(super) const WRITE_VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
@@ -72,6 +73,11 @@ pub(super) struct NodeSpec<K> {
 
     /// The kind that the node writes or reads. Steps and external nodes have none.
     pub(super) kind: Option<Kind>,
+    /// The sample of a bundle, or `None` for any other node. A bundle has no `kind` and no `source`,
+    /// and derives a copy of its settings with those for each kind that it renders.
+    pub(super) bundle: Option<Sample>,
+    /// The text that tells apart the names of the sources of those copies.
+    pub(super) source_suffix: String,
     /// The source that watches the node's objects. The user gives it for a node that reads, and
     /// `resolve` derives it for a node that writes.
     pub(super) source: Option<Source<DynamicObject>>,
@@ -87,7 +93,7 @@ pub(super) struct NodeSpec<K> {
 /// What a node does, which decides the options that it accepts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// An `apply`, `create_once` or `run_once` node.
+    /// An `apply`, `create_once`, `run_once` or `bundle` node.
     Write,
     /// A `read` or `read_all` node.
     Read,
@@ -140,6 +146,8 @@ impl<K> NodeSpec<K> {
             runs_once: false,
             keyed_by: None,
             kind: None,
+            bundle: None,
+            source_suffix: String::new(),
             source: None,
             namespaces: Namespaces::OfPrimary,
             cluster: None,
@@ -150,7 +158,7 @@ impl<K> NodeSpec<K> {
 
     /// Returns the name under which the controller knows this node's source.
     pub(super) fn source_name(&self) -> String {
-        format!("node {}", self.name)
+        format!("node {}{}", self.name, self.source_suffix)
     }
 
     /// Returns `true` if the node's dependents are to be deleted with the primary, and the garbage
@@ -167,7 +175,10 @@ impl<K> NodeSpec<K> {
 
     /// Returns `true` if the workflow keeps state objects for this node.
     pub(super) fn needs_state(&self) -> bool {
-        self.role == Role::External || self.runs_once || self.needs_witness()
+        self.role == Role::External
+            || self.runs_once
+            || self.bundle.is_some()
+            || self.needs_witness()
     }
 
     /// Returns `true` if the node's watch runs only while the node is active for some primary. A node
@@ -190,7 +201,15 @@ impl<K> NodeSpec<K> {
 impl<K: 'static> NodeSpec<K> {
     /// Derives the settings that depend on several options, once the user has set all of them.
     pub(super) fn resolve(&mut self, primary: &Kind) {
-        if self.role == Role::Write {
+        if let Some(sample) = &self.bundle {
+            if sample.is_empty() {
+                let fault = "its RBAC permissions are not known; add `.sample(..)`";
+                self.faults.push(fault.into());
+            }
+            // A bundle may render objects that the garbage collector cannot reach, and deletes its
+            // objects in an order of its own.
+            self.delete_in_order |= !self.retain;
+        } else if self.role == Role::Write {
             self.resolve_owner_and_source(primary);
         }
         if let Some(source) = self.source.take() {
@@ -241,6 +260,16 @@ impl<K: 'static> NodeSpec<K> {
         self.kind = Some(kind);
     }
 
+    /// Returns the RBAC permission that the node needs for its kind, if it has one.
+    pub(super) fn permission(&self) -> Option<Right> {
+        let verbs = match self.role {
+            Role::Write if self.retain => RETAIN_VERBS,
+            Role::Write => WRITE_VERBS,
+            _ => READ_VERBS,
+        };
+        Some(Right::over(self.source.as_ref()?, verbs))
+    }
+
     /// Adds the node's errors, warnings, watch and RBAC permissions to the layer's declaration.
     pub(super) fn declare(&self, mut declaration: Declaration) -> Declaration {
         for fault in &self.faults {
@@ -255,15 +284,9 @@ impl<K: 'static> NodeSpec<K> {
 
         declaration = self.work.declare(self, declaration);
 
-        let Some(source) = &self.source else {
+        let (Some(source), Some(permission)) = (&self.source, self.permission()) else {
             return declaration;
         };
-        let verbs = match self.role {
-            Role::Write if self.retain => RETAIN_VERBS,
-            Role::Write => WRITE_VERBS,
-            _ => READ_VERBS,
-        };
-        let permission = Right::over(source, verbs);
         if !self.is_watched_on_demand() {
             declaration
                 .uses(permission)

@@ -1,11 +1,12 @@
 //! Names and finds state objects: ConfigMaps that track what the garbage collector cannot reach.
 //!
-//! There are three types of state object:
+//! There are four types of state object:
 //!
 //! - A *record* holds the idempotency key and the id of one external resource. A finalizer keeps
 //!   the record until the resource is gone, even if the primary is deleted in the foreground or
 //!   together with its namespace.
 //! - A *ledger* lists the keys for which a `run_once` or `step_once` node has done its work.
+//! - An *inventory* lists the kinds and namespaces in which a bundle may have objects.
 //! - A *witness* holds no data. A primary has one if any of its objects name it in annotations
 //!   instead of in an ownerReference.
 //!
@@ -25,6 +26,7 @@ use lapstrake::{
 
 use super::super::own_events::{Mode, OwnEventsExt};
 use super::{
+    bundle,
     spec::WRITE_VERBS,
     stored::{self, Provenance, Stored},
     work::Run,
@@ -241,7 +243,7 @@ pub(super) async fn record_keys(cx: &Context, node: &str) -> Result<Vec<Key>, Er
     let mut keys = Vec::new();
     for object in list_cached(cx).await? {
         let writer = object.annotations().get(STATE_NODE_ANNOTATION);
-        if writer.is_some_and(|writer| writer == node) && field(&object, "runs").is_none() {
+        if writer.is_some_and(|writer| writer == node) && is_record(&object) {
             keys.push(Key::new(Some(namespace(cx)), &object.name_any()));
         }
     }
@@ -302,8 +304,7 @@ pub(super) async fn release_records(cx: &Context, is_orphaning: bool) -> Result<
         if !is_held || !concerns_us {
             continue;
         }
-        let has_resource = field(record, "runs").is_none();
-        if listed.is_in_place && has_resource && !is_orphaning {
+        if listed.is_in_place && is_record(record) && !is_orphaning {
             report_leftover(cx, &listed);
         }
         remove_finalizer(cx, record).await?;
@@ -329,6 +330,12 @@ fn report_leftover(cx: &Context, listed: &Listed) {
     let id = id.map_or("", String::as_str);
     let note = format!("kept external resource {id:?} of node {node:?}, since {reason}");
     cx.unlimited_event(EventType::Warning, "Kept", note);
+}
+
+/// Returns `true` if a node's state object stands for an external resource, and is neither a ledger
+/// nor an inventory.
+pub(super) fn is_record(object: &ConfigMap) -> bool {
+    field(object, "runs").is_none() && !object.labels().contains_key(bundle::ID_LABEL)
 }
 
 /// Returns the external resource's id as a record stores it, without checking the record's format.

@@ -54,14 +54,19 @@ impl<'a> Stored<'a> {
     /// Reads a state object. If the cache does not have it, the API server is asked, because wrongly
     /// treating it as missing could repeat work that must be done only once.
     pub(super) async fn read(cx: &'a Context, key: Key) -> Result<Self, Error> {
-        let cached = cx
-            .get::<ConfigMap>(key.name())
-            .in_namespace(state::namespace(cx))
-            .cached_only();
-        match cached.snapshot().await? {
-            Some(snapshot) => Self::new(cx, key, Some(snapshot)),
-            None => Self::read_from_server(cx, key).await,
+        let cached = Self::read_cached(cx, key).await?;
+        match cached.found {
+            Some(_) => Ok(cached),
+            None => Self::read_from_server(cx, cached.key).await,
         }
+    }
+
+    pub(super) async fn read_cached(cx: &'a Context, key: Key) -> Result<Self, Error> {
+        let get = cx
+            .get::<ConfigMap>(key.name())
+            .in_namespace(state::namespace(cx));
+        let snapshot = get.cached_only().snapshot().await?;
+        Self::new(cx, key, snapshot)
     }
 
     pub(super) async fn read_from_server(cx: &'a Context, key: Key) -> Result<Self, Error> {
@@ -120,7 +125,7 @@ impl<'a> Stored<'a> {
         let Some(abandoned) = self.found.take_if(is_abandoned) else {
             return Ok(());
         };
-        if abandoned.provenance == Provenance::Predecessor {
+        if abandoned.provenance == Provenance::Predecessor && state::is_record(&abandoned.object) {
             tracing::warn!(
                 record = %self.key,
                 id = state::resource_id(&abandoned.object),

@@ -6,18 +6,22 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, OptionFuture},
     stream,
 };
 use kube::api::DynamicObject;
-use lapstrake::{AnyObject, Context, Declaration, Error, ErrorKind, Key, Kind, Result, Snapshot};
+use lapstrake::{
+    AnyObject, Cluster, Context, Declaration, Error, ErrorKind, Key, Kind, Result, Snapshot,
+};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::{graph::Graph, node::Value, notices::DeletionCause, spec::NodeSpec};
+use super::{
+    graph::Graph, group_kind::GroupKind, node::Value, notices::DeletionCause, spec::NodeSpec,
+};
 
 /// The largest number of objects or external resources that one node works on concurrently.
 const SET_CONCURRENCY: usize = 16;
@@ -48,6 +52,10 @@ pub(super) trait Work<K>: Send + Sync + 'static {
     fn applies(&self) -> bool {
         false
     }
+
+    /// Stops the watches that the work has started for this primary, because the node with the index
+    /// `node` is inactive.
+    fn suspend(&self, _: &Context, _node: usize) {}
 
     /// Lets go of whatever the node holds with a finalizer, as the last step of deleting the primary.
     /// It is called for every node, also if the node is inactive or the primary `is_orphaning`.
@@ -124,9 +132,28 @@ pub(super) struct Run<'a, K> {
     pub(super) held: Mutex<HashMap<usize, String>>,
     /// The objects that a node wants to exist in this run, or is deleting, each with that node's
     /// index. No other node may delete such an object.
-    reserved: Mutex<HashMap<(Kind, Key), usize>>,
+    reserved: Mutex<HashMap<ObjectId, usize>>,
+    /// A cell that is filled for the first task that deletes, when every node has been applied.
+    pub(super) uncertain: OnceLock<Uncertain>,
     /// What the `read` and `read_all` nodes have seen in this run.
     reads: Mutex<Vec<Read>>,
+}
+
+/// Identifies an object, whichever version of its kind a node uses.
+type ObjectId = (GroupKind, Option<Cluster>, Key);
+
+fn object_id(kind: &Kind, key: &Key) -> ObjectId {
+    (GroupKind::of(kind), kind.cluster().cloned(), key.clone())
+}
+
+/// The kinds that are written by a node that is blocked, failed or inactive in this run.
+///
+/// Such a node has not said which objects it wants. It may be about to take over an object from a
+/// node that the workflow no longer has, so those objects must not be deleted for these kinds.
+pub(super) enum Uncertain {
+    Kinds(HashSet<(GroupKind, Option<Cluster>)>),
+    /// One of those nodes is a bundle, which could want an object of any kind.
+    Everything,
 }
 
 /// The objects that one `read` or `read_all` node saw when it ran.
@@ -147,7 +174,18 @@ impl<'a, K> Run<'a, K> {
             kept: Mutex::default(),
             held: Mutex::default(),
             reserved: Mutex::default(),
+            uncertain: OnceLock::new(),
             reads: Mutex::default(),
+        }
+    }
+
+    /// Returns `true` if the run knows all the objects of `kind` that the workflow's nodes want.
+    pub(super) fn may_delete_strays(&self, kind: &Kind) -> bool {
+        match self.uncertain.get() {
+            Some(Uncertain::Kinds(kinds)) => {
+                !kinds.contains(&(GroupKind::of(kind), kind.cluster().cloned()))
+            }
+            Some(Uncertain::Everything) | None => false,
         }
     }
 
@@ -217,6 +255,14 @@ impl<'a, K> Job<'a, K> {
         objects.iter().map(Snapshot::decode).collect()
     }
 
+    /// Runs a readiness check, and reads the schemas that it needs in order to decide.
+    pub(super) async fn check_readiness<T>(self, check: impl Fn() -> T) -> Result<T, Error> {
+        let cluster = self.node.kind.as_ref().and_then(Kind::cluster);
+        let cluster = cluster.or(self.node.cluster.as_ref());
+        let schemas = &self.run.graph.schemas;
+        schemas.evaluate(self.cx(), cluster, check).await
+    }
+
     /// Reserves an object for this node to write, so that no node deletes it in this run.
     ///
     /// This fails if another node wants the same object, since the two nodes would overwrite each
@@ -226,7 +272,7 @@ impl<'a, K> Job<'a, K> {
             .run
             .reserved
             .lock()
-            .entry((kind.clone(), key.clone()))
+            .entry(object_id(kind, key))
             .or_insert(self.index());
         if holder == self.index() {
             return Ok(());
@@ -240,13 +286,13 @@ impl<'a, K> Job<'a, K> {
     /// Returns `true` if any node in this run wants the object or has undertaken to delete it.
     pub(super) fn is_reserved(self, kind: &Kind, key: &Key) -> bool {
         let reserved = self.run.reserved.lock();
-        reserved.contains_key(&(kind.clone(), key.clone()))
+        reserved.contains_key(&object_id(kind, key))
     }
 
     /// Reserves an object for this node to delete. Returns `false`, and the caller must leave the
     /// object alone, if any node in this run wants the object or is already deleting it.
     pub(super) fn reserve_for_deletion(self, kind: &Kind, key: &Key) -> bool {
-        match self.run.reserved.lock().entry((kind.clone(), key.clone())) {
+        match self.run.reserved.lock().entry(object_id(kind, key)) {
             Entry::Occupied(_) => false,
             Entry::Vacant(entry) => {
                 entry.insert(self.index());

@@ -20,6 +20,8 @@ pub(crate) struct Call<'a> {
     namespace: Option<&'a str>,
     /// The object's name, or `None` in a request for a whole collection.
     name: Option<&'a str>,
+    /// The segments of a path that replaces the one which the kind and the name would give.
+    path: Option<&'a [&'a str]>,
     method: Method,
     /// The value of the `Accept` header.
     accept: &'static str,
@@ -54,6 +56,7 @@ impl<'a> Call<'a> {
             kind,
             namespace,
             name: None,
+            path: None,
             method: Method::GET,
             accept: "application/json",
             subresource: None,
@@ -80,6 +83,14 @@ impl<'a> Call<'a> {
     /// `kind`. The plural of `kind` must be empty, so that the URL ends with the API version.
     pub(super) fn discovery(kind: &'a Kind) -> Self {
         Self::collection("discover", kind, None)
+    }
+
+    /// Sends the request to the path with these segments. The kind then appears only in errors.
+    pub(super) fn at_path(self, segments: &'a [&'a str]) -> Self {
+        Self {
+            path: Some(segments),
+            ..self
+        }
     }
 
     /// Sends the request to a subresource, such as `status`, or to the main resource if
@@ -179,6 +190,17 @@ impl<'a> Call<'a> {
 
     /// Returns the path and the query string of the request.
     fn uri(&self) -> Result<String, Error> {
+        if let Some(segments) = self.path {
+            let mut uri = String::new();
+            for segment in segments {
+                if alters_path(segment) {
+                    let cause = "that is not a name that an API group or a version can have";
+                    return Err(self.error(ErrorKind::Usage, cause));
+                }
+                push_segment(&mut uri, segment);
+            }
+            return Ok(uri);
+        }
         // A create goes to the collection, and has the object's name only in its body.
         let name = if self.method == Method::POST && self.subresource.is_none() {
             None

@@ -94,7 +94,8 @@ impl Needs {
     /// optional only if every permission on it is optional.
     pub(super) fn kinds(&self) -> Vec<NeededKind<'_>> {
         let mut kinds = BTreeMap::new();
-        for right in self.rights() {
+        // A permission on every resource names no kind.
+        for right in self.rights().filter(|right| right.kind.plural() != "*") {
             let kind = &right.kind;
             let needed = kinds
                 .entry((kind.api_version(), kind.name()))

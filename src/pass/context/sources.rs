@@ -1,4 +1,4 @@
-//! The methods of `Context` that add sources, inspect watches and read pollers.
+//! The methods of `Context` that add sources, discover kinds, inspect watches and read pollers.
 
 use std::{
     any::{TypeId, type_name},
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Context;
 use crate::{
+    api::Discovery,
     cache::Watch,
     error::{Error, ErrorKind},
     object::{AnyObject, Kind, Snapshot},
@@ -86,6 +87,12 @@ impl Context {
         };
         watch.until_up_to_date().await?;
         Ok(!watch.status().absent)
+    }
+
+    /// Returns the API discovery of the controller's cluster, for code that learns its kinds only
+    /// while it runs.
+    pub fn discovery(&self) -> Discovery {
+        Discovery::new(&self.pass.controller.cluster)
     }
 
     /// Returns the controller's watches that cover `kind` in `namespace`. If `namespace` is `None`,

@@ -16,13 +16,13 @@ mod outside;
 use smol_str::SmolStr;
 
 use super::{ControllerState, Pass, Port};
-pub use crate::cache::Answer;
 use crate::{
     api::Call,
     cache::{Query, Scope, Watch},
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind, LabelSelector, Snapshot, Version, escape},
 };
+pub use crate::{api::Discovery, cache::Answer};
 pub(super) use call::Origin;
 pub use call::{GetCall, ListCall};
 use lookup::newest;
