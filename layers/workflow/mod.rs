@@ -70,6 +70,7 @@ mod record;
 mod replace;
 mod report;
 mod resources;
+mod rollout;
 mod run;
 mod spec;
 mod state;
@@ -98,6 +99,7 @@ use lapstrake::{
 pub use node::{After, Node, Optional};
 pub use ready::Readiness;
 pub use report::{Failures, NodeOutcome, Report};
+pub use rollout::Rollout;
 use spec::NodeSpec;
 use tower::{Layer, Service};
 
@@ -121,7 +123,7 @@ const FALLBACK_REQUEUE: Duration = Duration::from_secs(60);
 /// | [`read`](Self::read) | The object |
 /// | [`read_all`](Self::read_all) | A `Vec` of the objects |
 /// | [`step`](Self::step) | What the step's function returns |
-/// | [`run_once`](Self::run_once), [`step_once`](Self::step_once) | `()` |
+/// | [`run_once`](Self::run_once), [`step_once`](Self::step_once), [`rollout`](Self::rollout) | `()` |
 /// | [`external`](Self::external) | A [`Found`] |
 /// | [`external_set`](Self::external_set) | A map from names to [`Found`]s |
 ///
