@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use lapstrake::{Declaration, Kind, Object, Right};
 
-use super::super::{finalizer, status, writing_layer};
+use super::super::{finalizer, schedule, status, writing_layer};
 use super::{
     NAME,
     node::Id,
@@ -112,6 +112,11 @@ fn declare<K: 'static>(nodes: &[NodeSpec<K>], primary: &Kind) -> Declaration {
     if let Some(node) = nodes.iter().find(|node| node.needs_state()) {
         let harm = format!("nothing would release the state objects of {:?}", node.name);
         declaration = declaration.needs_above(finalizer::NAME, harm);
+    }
+
+    if let Some(window) = nodes.iter().find_map(|node| node.window.as_ref()) {
+        let harm = format!("nothing would say when the window {window:?} is open");
+        declaration = declaration.needs_above(schedule::NAME, harm);
     }
 
     let sets_owners =

@@ -1,10 +1,13 @@
 //! Holds back the work of a node that has `during` while its maintenance window is closed.
 
+use std::fmt;
+
 use lapstrake::{
-    AnyObject, Error, Object, Snapshot,
+    AnyObject, Error, Key, Object, Snapshot,
     write::{Outcome, WriteCall},
 };
 
+use super::super::schedule::{ScheduleExt, WindowState};
 use super::{NodeBuilder, spec::Role, work::Job};
 
 impl<K, V> NodeBuilder<'_, K, V> {
@@ -14,7 +17,7 @@ impl<K, V> NodeBuilder<'_, K, V> {
     /// | Node | What waits for the window |
     /// |---|---|
     /// | `apply`, `bundle` | A change to an existing object, or its replacement |
-    /// | `rollout` | The eviction of the next member |
+    /// | `rollout` | The eviction of the next member, unless that member is down |
     /// | `run_once`, `step_once` | The start of work that has not been done |
     /// | `step` | The step |
     ///
@@ -30,16 +33,17 @@ impl<K, V> NodeBuilder<'_, K, V> {
 }
 
 impl<K> Job<'_, K> {
-    /// Returns a description of the node's maintenance window if that is closed now.
-    pub(super) fn closed_window(self) -> Result<Option<String>, Error> {
-        let Some(_name) = &self.node.window else {
+    /// Returns the node's maintenance window if that is closed now.
+    pub(super) fn closed_window(self) -> Result<Option<WindowState>, Error> {
+        let Some(name) = &self.node.window else {
             return Ok(None);
         };
-        Ok(None)
+        let window = self.cx().window(name)?;
+        Ok((!window.is_open()).then_some(window))
     }
 
     /// Returns `true`, and makes the node wait, if `deed` must wait for the node's window.
-    pub(super) fn holds_back(self, deed: impl std::fmt::Display) -> Result<bool, Error> {
+    pub(super) fn holds_back(self, deed: impl fmt::Display) -> Result<bool, Error> {
         let Some(window) = self.closed_window()? else {
             return Ok(false);
         };
@@ -56,7 +60,7 @@ impl<K> Job<'_, K> {
 /// The apply is sent as a dry run, so an invalid change fails the node long before the window.
 pub(super) async fn preview<K: Object, T: AnyObject>(
     job: Job<'_, K>,
-    key: &lapstrake::Key,
+    key: &Key,
     apply: WriteCall<T>,
 ) -> Result<Option<Snapshot>, Error> {
     let written = apply.dry_run().await?;
