@@ -5,7 +5,10 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use lapstrake::{Error, Snapshot};
 use serde_json::{Map, Value, json};
 
-use super::{super::field_set::items_of, READY, ownership::StatusOwnership, schema::Schema};
+use super::{
+    super::field_set::items_of, READY, kstatus::is_kstatus, ownership::StatusOwnership,
+    schema::Schema,
+};
 
 pub(super) const CONDITIONS: &str = "conditions";
 pub(super) const OBSERVED_GENERATION: &str = "observedGeneration";
@@ -30,6 +33,8 @@ pub(super) struct Staged {
     pub(super) hook_conditions: Vec<String>,
     /// Whether the status describes a failed reconcile.
     pub(super) is_failure: bool,
+    /// Whether the layer has staged `Reconciling` and `Stalled` to go with `Ready`.
+    pub(super) has_kstatus: bool,
 }
 
 /// The result of [`Staged::compose`].
@@ -64,9 +69,27 @@ impl Staged {
         condition.as_ref()?["status"].as_str()
     }
 
-    /// Returns `true` if the condition of the type `name` is `Ready` or is the error hook's.
+    /// Returns `true` if `Ready`, `Reconciling` or `Stalled` is staged to be set.
+    pub(super) fn says_how_it_stands(&self) -> bool {
+        let mut set = self.conditions.iter().filter(|(_, value)| value.is_some());
+        set.any(|(name, _)| name == READY || is_kstatus(name))
+    }
+
+    /// Unstages `Ready`, and the conditions that the layer has staged to go with it.
+    pub(super) fn forget_how_it_stands(&mut self) {
+        let mut conditions = std::mem::take(&mut self.conditions);
+        conditions.retain(|(name, _)| !self.goes_with_ready(name));
+        self.conditions = conditions;
+    }
+
+    /// Returns `true` if the condition of the type `name` is `Ready`, or is derived from it.
+    pub(super) fn goes_with_ready(&self, name: &str) -> bool {
+        name == READY || (self.has_kstatus && is_kstatus(name))
+    }
+
+    /// Returns `true` if the condition of the type `name` goes with `Ready` or is the error hook's.
     pub(super) fn describes_failure(&self, name: &str) -> bool {
-        name == READY || self.hook_conditions.iter().any(|other| other == name)
+        self.goes_with_ready(name) || self.hook_conditions.iter().any(|other| other == name)
     }
 
     /// Stages a whole status, which replaces any fields that were staged before.

@@ -64,7 +64,12 @@ async fn write_less(
             }));
         }
         if shows_ready {
-            candidates.push(only_conditions(&staged, |name| name == READY));
+            let goes_with_ready = |name: &str| staged.goes_with_ready(name);
+            candidates.push(only_conditions(&staged, goes_with_ready));
+            // A schema may not allow one of kstatus's conditions. The other must still be removed.
+            candidates.push(only_conditions(&staged, |name| {
+                name == READY || (goes_with_ready(name) && staged.status_of(name).is_none())
+            }));
         }
         candidates.dedup();
         for candidate in candidates {

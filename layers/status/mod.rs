@@ -45,6 +45,7 @@ mod decodable;
 mod error_conditions;
 mod fallback;
 mod in_place;
+mod kstatus;
 mod old_versions;
 mod ownership;
 mod pass;
@@ -66,6 +67,7 @@ use lapstrake::{
 };
 use tower::{Layer, Service};
 
+pub use kstatus::stalled;
 pub use stage::StatusExt;
 pub(super) use stage::answer_for_ready;
 
@@ -87,6 +89,7 @@ type ErrorHook<K> = dyn Fn(&K, &BoxError, &Context) -> Result<(), Error> + Send 
 /// examples.
 pub struct StatusLayer<K> {
     ready_condition: bool,
+    kstatus_conditions: bool,
     observed_generation: bool,
     on_error: Option<Arc<ErrorHook<K>>>,
     has_warned_of_dropped_fields: Arc<AtomicBool>,
@@ -101,6 +104,7 @@ impl<K: Object> StatusLayer<K> {
         let patch_status = Right::of::<K>(&["patch"]).subresource("status");
         Self {
             ready_condition: false,
+            kstatus_conditions: false,
             observed_generation: !Kind::of::<K>().is_built_in(),
             on_error: None,
             has_warned_of_dropped_fields: Arc::default(),
@@ -118,6 +122,27 @@ impl<K: Object> StatusLayer<K> {
         Self {
             ready_condition: true,
             ..self
+        }
+    }
+
+    /// Maintains kstatus's `Reconciling` and `Stalled` conditions, as well as
+    /// [`Ready`](Self::ready_condition). With them, Flux and `kubectl wait` tell failure from progress.
+    ///
+    /// While `Ready` is true, both are absent. Otherwise exactly one is present and true:
+    ///
+    /// - `Stalled`, if a person must step in. That is so after an error that is
+    ///   [permanent](super::retry::permanent) or [`stalled`], or whose recourse is
+    ///   [`Report`](lapstrake::Recourse::Report), and while a schedule is invalid.
+    /// - `Reconciling`, while the primary is waiting, and after any other error.
+    ///
+    /// The handler or the [error hook](Self::on_error) can set either condition to true. That makes
+    /// `Ready` false, and lasts until a reconcile does not set it.
+    #[must_use]
+    #[doc(alias = "Flux", alias = "Stalled", alias = "Reconciling")]
+    pub fn kstatus_conditions(self) -> Self {
+        Self {
+            kstatus_conditions: true,
+            ..self.ready_condition()
         }
     }
 

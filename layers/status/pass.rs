@@ -21,6 +21,7 @@ use super::{
     decodable::decode_as,
     error_conditions::{self, STALLED},
     fallback,
+    kstatus::{self, is_kstatus},
     ownership::StoredConditions,
     refusal,
     stage::Stage,
@@ -145,10 +146,16 @@ impl<'a, K: Object> StatusPass<'a, K> {
         }
         let mut remaining_error_conditions = None;
         match &result {
-            Ok(Action::Skipped | Action::Deferred(_)) => self.stage_generation(false),
+            Ok(Action::Skipped | Action::Deferred(_)) => {
+                self.stage_generation(false);
+                if self.stage.staged.lock().says_how_it_stands() {
+                    self.stage_kstatus(None)?;
+                }
+            }
             Ok(_) => {
                 self.stage_success()?;
                 remaining_error_conditions = self.stage_removal_of_error_conditions()?;
+                self.stage_kstatus(None)?;
             }
             Err(failure) => Box::pin(self.stage_failure(failure)).await?,
         }
@@ -189,11 +196,7 @@ impl<'a, K: Object> StatusPass<'a, K> {
             let message = match &result {
                 Ok(_) => {
                     // What the reconcile said about `Ready` assumed that it would succeed.
-                    self.stage
-                        .staged
-                        .lock()
-                        .conditions
-                        .retain(|(name, _)| name != READY);
+                    self.stage.staged.lock().forget_how_it_stands();
                     self.stage_failure(&refused).await?;
                     refusal_text.clone()
                 }
@@ -259,6 +262,7 @@ impl<'a, K: Object> StatusPass<'a, K> {
                 .set_condition(READY, false, reason, &error_chain(&**failure))?;
         }
         self.run_error_hook(failure).await;
+        self.stage_kstatus(Some(failure))?;
 
         let shows_failure = {
             let mut staged = self.stage.staged.lock();
@@ -268,6 +272,14 @@ impl<'a, K: Object> StatusPass<'a, K> {
         };
         self.stage_generation(shows_failure);
         Ok(())
+    }
+
+    fn stage_kstatus(&self, failure: Option<&BoxError>) -> Result<(), Error> {
+        if !self.layer.kstatus_conditions {
+            return Ok(());
+        }
+        self.stage.staged.lock().has_kstatus = true;
+        kstatus::stage(&self.cx, &self.stage, failure)
     }
 
     /// Stages `observedGeneration` if the status `shows_result` of the reconcile. Clients take a
@@ -332,8 +344,10 @@ impl<'a, K: Object> StatusPass<'a, K> {
         {
             let mut staged = self.stage.staged.lock();
             for (name, condition) in mem::replace(&mut staged.conditions, earlier) {
-                // With `ready_condition`, the next success sets `Ready` anyway.
-                if condition.is_some() && !(name == READY && self.layer.ready_condition) {
+                // The next success sets the conditions that the layer maintains anyway.
+                let is_reset = (name == READY && self.layer.ready_condition)
+                    || (is_kstatus(&name) && self.layer.kstatus_conditions);
+                if condition.is_some() && !is_reset {
                     types.insert(name.clone());
                 }
                 staged.hook_conditions.push(name.clone());
