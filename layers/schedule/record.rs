@@ -101,7 +101,8 @@ impl<'a> Record<'a> {
             has_lost_marks = stored.controller_uid() != cx.primary().uid()
                 || object.labels().get(MANAGED_BY).map(String::as_str) != Some(cx.field_manager())
                 || uid.is_none()
-                || !object.annotations().contains_key(PRIMARY_ANNOTATION);
+                || object.annotations().get(PRIMARY_ANNOTATION)
+                    != Some(&cx.primary().key().to_string());
             let text = object.data.as_ref().and_then(|data| data.get(FIELD));
             tasks = text.and_then(|text| serde_json::from_str(text).ok());
         }
