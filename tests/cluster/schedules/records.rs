@@ -138,3 +138,34 @@ async fn a_cluster_scoped_primary_has_its_record_in_the_operators_namespace() {
     let record = record_of(world, "earth").await;
     assert_eq!(record.owner_references()[0].name, "earth");
 }
+
+#[tokio::test]
+async fn each_task_has_its_own_progress_and_its_own_counts() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (world, bench) = (World::new().await, Bench::new());
+    let fail = async |_, _, _| Err("out of order");
+    let layer = bench
+        .layer()
+        .task("failing", |_| Some(Cron::new("@hourly")), fail)
+        .task("invalid", |_| Some(Cron::new("hourly")), fail);
+    world.create("a").await;
+    world.start(world.controller_of(), full_stack().layer(layer), no_handler);
+    world.says("a", "task \"invalid\" cannot run").await;
+    bench.pass(world, 2).await;
+    world.says("a", "task \"failing\" failed").await;
+    world.until_runs("a", world.runs("a").len() + 3).await;
+    assert_eq!(bench.hours_run(), [2]);
+
+    let served = recorder.handle().render();
+    let count = |task: &str, outcome: &str| -> u32 {
+        let labels = format!("task=\"{task}\",outcome=\"{outcome}\"}} ");
+        let line = served.lines().find_map(|line| line.split_once(&labels));
+        line.expect(&served).1.parse().unwrap()
+    };
+    assert_eq!(
+        [count("backup", "done"), count("backup", "skipped")],
+        [1, 1]
+    );
+    assert!(count("failing", "failed") >= 3 && count("backup", "failed") == 0);
+}
