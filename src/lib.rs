@@ -110,6 +110,8 @@ mod manual {
     mod production {}
     #[doc = include_str!("../docs/sources.md")]
     mod sources {}
+    #[doc = include_str!("../docs/stateful.md")]
+    mod stateful {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
     #[doc = include_str!("../docs/tutorial.md")]

@@ -352,6 +352,16 @@ impl World {
             .await;
     }
 
+    pub(crate) async fn set_count(&self, name: &str, count: usize) {
+        self.patch::<Foo>(name, json!({"spec": {"count": count}}))
+            .await;
+    }
+
+    pub(crate) async fn create_ready(&self, name: &str) {
+        self.create(name).await;
+        self.ready(name).await;
+    }
+
     pub(crate) async fn annotate<K: Object>(&self, name: &str, key: &str, value: impl Into<Value>) {
         self.patch::<K>(
             name,

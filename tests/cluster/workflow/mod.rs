@@ -40,16 +40,6 @@ impl World {
             .unwrap()
     }
 
-    async fn set_count(&self, name: &str, count: usize) {
-        self.patch::<Foo>(name, json!({"spec": {"count": count}}))
-            .await;
-    }
-
-    async fn create_ready(&self, name: &str) {
-        self.create(name).await;
-        self.ready(name).await;
-    }
-
     async fn delete_for_good(&self, name: &str) {
         self.delete::<Foo>(name).await;
         self.wait_gone::<Foo>(name).await.unwrap();
