@@ -59,7 +59,7 @@ pub(crate) fn build(client: Client) -> Result<Operator, Error> {
         .layer(ReadAfterWriteLayer::new())
         .layer(OwnEventsLayer::new())
         .layer(RetryLayer::new())
-        .layer(StatusLayer::new())
+        .layer(StatusLayer::new().kstatus_conditions())
         .layer(FinalizerLayer::new("example.com/store"))
         .layer(schedules)
         .layer(workflow());
