@@ -108,6 +108,8 @@ mod manual {
     mod observing {}
     #[doc = include_str!("../docs/production.md")]
     mod production {}
+    #[doc = include_str!("../docs/schedules.md")]
+    mod schedules {}
     #[doc = include_str!("../docs/sources.md")]
     mod sources {}
     #[doc = include_str!("../docs/stateful.md")]
