@@ -306,6 +306,8 @@ pub(super) async fn release_records(cx: &Context, is_orphaning: bool) -> Result<
         }
         if listed.is_in_place && is_record(record) && !is_orphaning {
             report_leftover(cx, &listed);
+        } else if listed.is_ours() && is_inventory(record) && !is_orphaning {
+            report_abandoned_bundle(cx, record);
         }
         remove_finalizer(cx, record).await?;
     }
@@ -335,7 +337,26 @@ fn report_leftover(cx: &Context, listed: &Listed) {
 /// Returns `true` if a node's state object stands for an external resource, and is neither a ledger
 /// nor an inventory.
 pub(super) fn is_record(object: &ConfigMap) -> bool {
-    field(object, "runs").is_none() && !object.labels().contains_key(bundle::ID_LABEL)
+    field(object, "runs").is_none() && !is_inventory(object)
+}
+
+fn is_inventory(object: &ConfigMap) -> bool {
+    object.labels().contains_key(bundle::ID_LABEL)
+}
+
+/// Says that a bundle which is inactive or no longer exists may leave objects behind.
+fn report_abandoned_bundle(cx: &Context, inventory: &ConfigMap) {
+    let node = inventory.annotations().get(STATE_NODE_ANNOTATION);
+    let node = node.map_or("", String::as_str);
+    let id = inventory.labels().get(bundle::ID_LABEL);
+    let id = id.map_or("", String::as_str);
+    let note = format!(
+        "kept any objects of bundle {node:?} that have no ownerReference, since no active node \
+         deletes them; they have the label {}={id}",
+        bundle::PART_OF_LABEL
+    );
+    tracing::warn!(object = %cx.primary(), "{note}");
+    cx.unlimited_event(EventType::Warning, "Kept", note);
 }
 
 /// Returns the external resource's id as a record stores it, without checking the record's format.

@@ -4,7 +4,8 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use kube::{ResourceExt, api::DynamicObject};
 use lapstrake::{Key, Object, Result, Snapshot};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
     manifest::{Manifest, Member},
     memory::{Installed, Memory},
     plan::{Batch, Served, plan},
-    stage::is_claim,
+    stage::{Stage, is_claim},
     tally::Tally,
     views::{Catalog, View},
 };
@@ -114,6 +115,14 @@ fn look_again_for_unserved_kinds<K>(job: Job<'_, K>, batches: &[Batch<'_, K>]) {
     job.cx().wake_within(wait.max(MIN_RECHECK));
 }
 
+/// What the readiness of a CRD or a Namespace depends on. A CRD's spec can take a megabyte.
+#[derive(Deserialize, Serialize)]
+struct WithoutSpec {
+    metadata: Value,
+    #[serde(default)]
+    status: Value,
+}
+
 /// What one run has found out about the objects that it has reached so far.
 struct Progress<'a, K> {
     job: Job<'a, K>,
@@ -199,9 +208,7 @@ impl<'a, K: Object> Progress<'a, K> {
             if job.cx().is_dry_run() && is_namespace && job.fetch(key).await?.is_none() {
                 self.imaginary_namespaces.insert(key.name().into());
             }
-            // Decoding thousands of objects must not hold the thread.
-            tokio::task::coop::consume_budget().await;
-            let mut object = member.decode()?;
+            let mut object = member.decode_in_turn().await?;
             object.metadata.namespace = namespace.map(Into::into);
             object
                 .labels_mut()
@@ -238,7 +245,10 @@ impl<'a, K: Object> Progress<'a, K> {
             return Ok(());
         }
         let target = object.target();
-        let json: Value = object.decode()?;
+        let json = match member.step.stage {
+            Stage::Definitions => json!(object.decode::<WithoutSpec>()?),
+            _ => object.decode()?,
+        };
         let check = || settled_json(target.kind(), &json);
         match self.job.check_readiness(check).await? {
             Readiness::Ready => {}

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use lapstrake::{Error, Key, Kind, Object};
+use lapstrake::{Error, Key, Kind, Object, Phase};
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -29,7 +29,7 @@ use super::{
 pub(in super::super) const ID_LABEL: &str = "applyset.kubernetes.io/id";
 
 /// The label that holds the id of an ApplySet on each of its members.
-pub(super) const PART_OF_LABEL: &str = "applyset.kubernetes.io/part-of";
+pub(in super::super) const PART_OF_LABEL: &str = "applyset.kubernetes.io/part-of";
 
 const TOOLING_ANNOTATION: &str = "applyset.kubernetes.io/tooling";
 const KINDS_ANNOTATION: &str = "applyset.kubernetes.io/contains-group-kinds";
@@ -93,7 +93,7 @@ impl<'a, K: Object> Inventory<'a, K> {
     /// request. If the cache is behind, the inventory's watch event triggers another reconcile.
     pub(super) async fn read_to_remove(job: Job<'a, K>) -> Result<Self, Error> {
         let stored = match job.cx().phase() {
-            lapstrake::Phase::Live => Stored::read_cached(job.cx(), key_of(job)).await?,
+            Phase::Live => Stored::read_cached(job.cx(), key_of(job)).await?,
             _ => Stored::read(job.cx(), key_of(job)).await?,
         };
         if stored.provenance() == Some(Provenance::Ours) {

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{
     super::{group_kind::GroupKind, marks::RETAIN_ANNOTATION, ready::StatusSchemas},
+    MAX_INLINE_BYTES,
     stage::{Stage, Step, WAVE_ANNOTATION},
     yaml::{self, Document, Place},
 };
@@ -214,6 +215,16 @@ impl Member {
     pub(super) fn is_of(&self, kind: &Kind) -> bool {
         let stated = &self.stated_kind;
         stated.name() == kind.name() && stated.api_version() == kind.api_version()
+    }
+
+    /// Decodes the object, and first lets other tasks run if many or large objects would hold them up.
+    pub(super) async fn decode_in_turn(&self) -> serde_json::Result<DynamicObject> {
+        if self.json.len() > MAX_INLINE_BYTES {
+            tokio::task::yield_now().await;
+        } else {
+            tokio::task::coop::consume_budget().await;
+        }
+        self.decode()
     }
 
     pub(super) fn decode(&self) -> serde_json::Result<DynamicObject> {

@@ -24,7 +24,10 @@ use lapstrake::{BoxError, Context, Declaration, Error, ErrorKind, Object, Result
 use manifest::Manifest;
 use memory::Memory;
 use views::Catalog;
-pub(super) use {inventory::ID_LABEL, sample::Sample};
+pub(super) use {
+    inventory::{ID_LABEL, PART_OF_LABEL},
+    sample::Sample,
+};
 
 use super::{
     After, NodeBuilder, WorkflowLayer,
@@ -34,7 +37,7 @@ use super::{
     work::{Job, Work, WorkOutput},
 };
 
-/// A longer text is parsed on a thread where it holds up no other reconcile.
+/// The length of the longest text that is parsed without making way for other reconciles.
 const MAX_INLINE_BYTES: usize = 64 << 10;
 
 /// A type that the function of a [`bundle`](WorkflowLayer::bundle) node may return: a `String`, a

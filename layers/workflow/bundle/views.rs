@@ -143,7 +143,13 @@ impl<'a, K: Object> Finder<'a, K> {
     async fn refresh(&mut self, group: &str) -> Result<(), Error> {
         if self.refreshed.insert(group.into()) {
             let kinds = discovery(self.job).kinds(group).await?;
-            self.catalog.0.lock().insert(group.into(), kinds.into());
+            let mut catalog = self.catalog.0.lock();
+            // A text can name any number of groups that do not exist, and those must not pile up.
+            if kinds.is_empty() {
+                catalog.remove(group);
+            } else {
+                catalog.insert(group.into(), kinds.into());
+            }
         }
         Ok(())
     }

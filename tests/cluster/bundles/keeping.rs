@@ -227,3 +227,27 @@ async fn a_dry_run_shows_objects_whose_crd_or_namespace_does_not_exist_yet() {
     assert_eq!(world.names::<Secret>().await, ["old"]);
     assert_eq!(world.listed_kinds().await, "Secret");
 }
+
+#[tokio::test]
+async fn an_inactive_bundle_stops_watching_and_reports_what_it_leaves() {
+    let world = World::new().await;
+    let mut flow = Flow::new();
+    add_bundle(&mut flow)
+        .in_all_namespaces()
+        .active_if(|primary| primary.spec.value != "inactive");
+    world.flow(flow);
+    world.install_bundle(&[plain("Secret", "left")]).await;
+    world.render_text("inactive").await;
+    let cx = world.mark_primaries().await;
+    until("the watch to stop", || {
+        cx.watches(&Kind::of::<Secret>(), None).is_empty()
+    })
+    .await;
+
+    world.delete_primary().await;
+    world
+        .until_event("Kept: kept any objects of bundle \"all\"")
+        .await;
+    assert_eq!(world.names::<Secret>().await, ["left"]);
+    assert!(world.inventory().await.unwrap().finalizers().is_empty());
+}

@@ -157,3 +157,20 @@ async fn an_object_survives_a_change_of_its_version_and_a_wrong_version() {
     world.ready("a").await;
     assert_eq!(world.sent("delete"), ["widgets first"]);
 }
+
+#[tokio::test]
+async fn a_deleted_crd_comes_back_with_its_objects() {
+    let world = World::new().await;
+    world.flow(bundle_flow());
+    let group = world.group();
+    let widget = object(&format!("{group}/v1"), "Widget", "first");
+    world
+        .install_bundle(&[open_crd(&group, "Widget", &["v1"]), widget])
+        .await;
+
+    world.delete::<Crd>(&format!("widgets.{group}")).await;
+    let creations = || world.requests(|it| it.is("apply", "widgets") && it.code == Some(201));
+    until("a second Widget", || creations().len() == 2).await;
+    world.delete_primary().await;
+    assert_eq!(world.sent("delete")[0], "widgets first");
+}
