@@ -155,7 +155,8 @@ impl<K, V: Send + Sync + 'static> NodeBuilder<'_, K, V> {
     /// this one. Every primary is reconciled when the kind appears or disappears, as
     /// [`Source::optional`](lapstrake::Source::optional) describes.
     ///
-    /// A bundle stays active, and leaves out only its objects of the kinds that are not served.
+    /// A bundle stays active, and leaves out only its objects of those kinds in its sample that are
+    /// not served.
     pub fn if_installed(self) -> Self {
         self.only_for(&[Role::Write, Role::Read], "if_installed", |spec| {
             spec.if_installed = true;

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use kube::{ResourceExt, api::DynamicObject};
-use lapstrake::{Key, Object, Result, Snapshot};
+use lapstrake::{Key, Kind, Object, Result, Snapshot};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -168,7 +168,7 @@ impl<'a, K: Object> Progress<'a, K> {
                         self.pretend(member, key, "its CRD is installed");
                     }
                 }
-                Served::No if self.job.node.if_installed => {}
+                Served::No if self.may_leave_out(kind) => {}
                 Served::Soon | Served::No => {
                     let remark = format!("the API server does not serve {kind:?}");
                     self.waiting.push(remark);
@@ -187,6 +187,15 @@ impl<'a, K: Object> Progress<'a, K> {
             }
         }
         first_error.map_or(Ok(has_written_all && !self.is_held()), Err)
+    }
+
+    /// Returns `true` if the bundle is complete without its objects of `kind`, which is not served.
+    ///
+    /// A kind that the sample lacks may be a misspelling. Leaving its objects out would prune those
+    /// that were written while it was spelled correctly.
+    fn may_leave_out(&self, kind: &Kind) -> bool {
+        let sample = self.job.node.bundle.as_ref();
+        self.job.node.if_installed && sample.is_some_and(|sample| sample.has(kind))
     }
 
     /// Returns `true` if a change to some object waits for the node's maintenance window.

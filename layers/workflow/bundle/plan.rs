@@ -89,10 +89,10 @@ async fn plan_batch<'a, K: Object>(
         }
         keys = reserve(view.job(job), members)?;
         Served::Soon
-    } else if let Some(other) = finder.find(&wanted, None).await? {
-        // The objects may exist at the other version, where they must not be taken for unwanted.
-        let (place, served) = (first.place, other.api_version());
-        let cause = format!("{place}: the API server has {wanted} at {served}, not {api_version}");
+    } else if let Some(other) = finder.lookalike(&wanted) {
+        // The objects may exist as that kind, and must not be taken for unwanted.
+        let place = first.place;
+        let cause = format!("{place}: the API server has {other:?}, not {stated_kind:?}");
         return Err(refusal(cause));
     } else {
         Served::No

@@ -110,6 +110,11 @@ impl Sample {
         self.0.kinds.is_empty()
     }
 
+    /// Returns `true` if the sample has some version of `kind`.
+    pub(super) fn has(&self, kind: &Kind) -> bool {
+        self.0.kinds.contains_key(&GroupKind::of(kind))
+    }
+
     /// Returns `true` if the derived permissions are for the plural and the scope of `served`.
     pub(super) fn covers(&self, served: &Kind) -> bool {
         self.0.kind(&GroupKind::of(served)).is_some_and(|kind| {

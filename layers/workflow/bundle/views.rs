@@ -131,6 +131,15 @@ impl<'a, K: Object> Finder<'a, K> {
         Ok(self.known(wanted, api_version))
     }
 
+    /// Returns the kind in the catalog whose name differs from that of `wanted` at most in case.
+    pub(super) fn lookalike(&self, wanted: &GroupKind) -> Option<Kind> {
+        let catalog = self.catalog.0.lock();
+        let mut kinds = catalog.get(wanted.group())?.iter();
+        kinds
+            .find(|kind| kind.name().eq_ignore_ascii_case(wanted.name()))
+            .cloned()
+    }
+
     fn known(&self, wanted: &GroupKind, api_version: Option<&str>) -> Option<Kind> {
         let catalog = self.catalog.0.lock();
         let mut kinds = catalog.get(wanted.group())?.iter();

@@ -99,7 +99,8 @@ async fn a_kind_that_is_not_served_is_awaited_or_with_if_installed_left_out() {
     for is_optional in [false, true] {
         let world = World::new().await;
         let mut flow = Flow::new();
-        let bundle = add_bundle(&mut flow);
+        let kind = Kind::new(format!("{}/v1", world.group()), "Widget", "widgets");
+        let bundle = add_bundle(&mut flow).of_kind(&kind);
         if is_optional {
             bundle.recheck(|_| 100 * MS);
         }
@@ -147,7 +148,7 @@ async fn an_object_survives_a_change_of_its_version_and_a_wrong_version() {
     world.install_bundle(&widget("v2")).await;
     world.render(&widget("v3")).await;
     world
-        .says("a", &format!("at {group}/v2, not {group}/v3"))
+        .says("a", &format!("({group}/v2), not Widget ({group}/v3)"))
         .await;
     assert!(world.sent("delete").is_empty());
 
@@ -173,4 +174,21 @@ async fn a_deleted_crd_comes_back_with_its_objects() {
     until("a second Widget", || creations().len() == 2).await;
     world.delete_primary().await;
     assert_eq!(world.sent("delete")[0], "widgets first");
+}
+
+#[tokio::test]
+async fn a_misspelled_kind_prunes_nothing_even_with_if_installed() {
+    let world = World::new().await;
+    let mut flow = Flow::new();
+    add_bundle(&mut flow).if_installed();
+    world.flow(flow);
+    world.install_bundle(&[plain("ConfigMap", "kept")]).await;
+    for (kind, expected) in [
+        ("configmap", "has ConfigMap (v1), not configmap (v1)"),
+        ("ConfigMaps", "does not serve ConfigMaps"),
+    ] {
+        world.render(&[plain(kind, "kept")]).await;
+        world.says("a", expected).await;
+        assert_eq!(world.maps().await, ["kept"]);
+    }
 }
