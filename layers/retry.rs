@@ -151,6 +151,18 @@ pub(super) fn is_permanent(error: &(dyn StdError + 'static)) -> bool {
     iter::successors(Some(error), |&error| error.source()).any(|error| error.is::<Mark>())
 }
 
+/// A context extension that lets the layers below ask whether a failure will be retried. It is
+/// there only if the layer has a limit or a policy of the user's.
+struct Retries(RetryLayer);
+
+/// Returns `true` if the [`RetryLayer`] above has no retry left for a reconcile that fails with
+/// `error`.
+pub(super) fn is_exhausted(cx: &Context, error: &BoxError) -> bool {
+    let retry = cx.attempt().saturating_add(1);
+    cx.extension::<Retries>()
+        .is_some_and(|retries| retries.0.delay(retry, error).is_none())
+}
+
 /// Retries failed reconciles with exponential back-off, or by a [`Policy`] of your own.
 ///
 /// See the [module documentation](self) for details.
@@ -158,6 +170,8 @@ pub(super) fn is_permanent(error: &(dyn StdError + 'static)) -> bool {
 pub struct RetryLayer {
     policy: Arc<dyn Policy>,
     max_retries: Option<u32>,
+    /// Whether the retries of an error that is not permanent can come to an end.
+    may_give_up: bool,
     declaration: Declaration,
 }
 
@@ -174,6 +188,7 @@ impl RetryLayer {
         Self {
             policy: Arc::new(default_policy),
             max_retries: None,
+            may_give_up: false,
             declaration: Declaration::new(NAME),
         }
     }
@@ -185,6 +200,7 @@ impl RetryLayer {
     pub fn policy(self, policy: impl Policy) -> Self {
         Self {
             policy: Arc::new(policy),
+            may_give_up: true,
             ..self
         }
     }
@@ -195,6 +211,7 @@ impl RetryLayer {
     pub fn max_retries(self, max_retries: u32) -> Self {
         Self {
             max_retries: Some(max_retries),
+            may_give_up: true,
             ..self
         }
     }
@@ -271,6 +288,9 @@ impl<K, S: Stack<K>> Service<Request<K>> for Retry<S> {
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         self.layer.declaration.enter(req, |req| {
+            if self.layer.may_give_up {
+                req.context().insert_extension(Retries(self.layer.clone()));
+            }
             let guard = RetryOnDrop {
                 layer: self.layer.clone(),
                 cx: req.context().clone(),

@@ -98,6 +98,8 @@ pub use {clap, json_patch, k8s_openapi, kube, serde_json, tower};
 /// Includes the manual and the README as doc comments, so that their examples run as doctests.
 #[cfg(all(doctest, feature = "testkit"))]
 mod manual {
+    #[doc = include_str!("../docs/bundles.md")]
+    mod bundles {}
     #[doc = include_str!("../docs/deploying.md")]
     mod deploying {}
     #[doc = include_str!("../docs/from-kube-runtime.md")]

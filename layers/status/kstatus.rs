@@ -8,7 +8,7 @@ use lapstrake::{BoxError, Context, Error, Recourse};
 
 use super::{
     super::{
-        retry::{is_permanent, recourse},
+        retry::{is_exhausted, is_permanent, recourse},
         workflow::{NodeOutcome, WorkflowExt},
     },
     READY, StatusExt,
@@ -83,7 +83,7 @@ pub(super) fn stage(cx: &Context, stage: &Stage, failure: Option<&BoxError>) -> 
     let said_reconciling = staged_words(stage, RECONCILING, |status| status == "True");
     let unready = staged_words(stage, READY, |status| status != "True");
     let is_hopeless = stage.fault().is_some()
-        || failure.is_some_and(|failure| needs_a_person(&**failure))
+        || failure.is_some_and(|failure| needs_a_person(&**failure) || is_exhausted(cx, failure))
         || has_stalled_node(cx);
 
     let shown = match (said_stalled, said_reconciling, unready.clone()) {

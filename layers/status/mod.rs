@@ -132,7 +132,8 @@ impl<K: Object> StatusLayer<K> {
     ///
     /// - `Stalled`, if a person must step in. That is so after an error that is
     ///   [permanent](super::retry::permanent) or [`stalled`], or whose recourse is
-    ///   [`Report`](lapstrake::Recourse::Report), and while a schedule is invalid.
+    ///   [`Report`](lapstrake::Recourse::Report), when the retries are used up, when a workflow
+    ///   node has failed for good, and while a schedule is invalid.
     /// - `Reconciling`, while the primary is waiting, and after any other error.
     ///
     /// The handler or the [error hook](Self::on_error) can set either condition to true. That makes

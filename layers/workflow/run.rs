@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, field::Empty};
 
+use super::super::status::stalled;
 use super::{
     NodeOutcome, Readiness, Report,
     graph::Graph,
@@ -270,7 +271,7 @@ async fn apply<K: Object>(job: Job<'_, K>) -> Result<NodeOutcome> {
 
     match readiness {
         Readiness::Ready => Ok(NodeOutcome::Ready),
-        Readiness::Failed(reason) => Err(reason.into()),
+        Readiness::Failed(reason) => Err(stalled(reason)),
         Readiness::Waiting(reason) => {
             enforce_time_limit(job, &reason)?;
             poll_while_waiting(job, output.needs_polling);
@@ -288,7 +289,7 @@ fn enforce_time_limit<K: Object>(job: Job<'_, K>, reason: &str) -> Result<()> {
     let clocks = job.cx().object_state::<WaitClocks>();
     let waited = clocks.time_waited(job.index(), job.primary().meta().generation);
     let Some(time_left) = limit.checked_sub(waited) else {
-        return Err(format!("not ready within {limit:?}: {reason}").into());
+        return Err(stalled(format!("not ready within {limit:?}: {reason}")));
     };
     job.cx().wake_within(time_left);
     Ok(())
@@ -315,7 +316,7 @@ async fn remove<K: Object>(job: Job<'_, K>, task: Task) -> Result<NodeOutcome> {
     };
     match readiness {
         Readiness::Ready => Ok(NodeOutcome::Deleted),
-        Readiness::Failed(reason) => Err(reason.into()),
+        Readiness::Failed(reason) => Err(stalled(reason)),
         Readiness::Waiting(reason) => {
             poll_while_waiting(job, remaining.needs_polling);
             Ok(NodeOutcome::Deleting(reason))

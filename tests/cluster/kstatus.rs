@@ -5,6 +5,7 @@ use lapstrake::layers::{
     retry::{Backoff, permanent},
     schedule::Cron,
     status::stalled,
+    workflow::Readiness,
 };
 
 use crate::support::*;
@@ -95,6 +96,36 @@ async fn each_result_has_its_condition_in_one_write_and_retries_write_nothing() 
     world.settle().await;
     let writes = world.requests(|request| request.is("apply", "foos/status"));
     assert_eq!(writes.len(), 1 + steps.len(), "{writes:?}");
+}
+
+#[tokio::test]
+async fn the_last_retry_stalls() {
+    let world = World::new().await;
+    world.create("a").await;
+    world.edit("a", "fail").await;
+    start(world, retries().max_retries(2), kstatus());
+    until_conditions::<Foo>(world, STALLED).await;
+    assert_eq!(world.attempts("a"), [0, 1, 2]);
+}
+
+#[tokio::test]
+async fn a_node_that_waits_is_progress_and_one_that_has_failed_is_a_stall() {
+    let world = World::new().await;
+    let mut flow = WorkflowLayer::<Foo>::new().tolerate_failures();
+    flow.apply("copy", (), |object, ()| {
+        config_map("copy", &object.spec.value)
+    })
+    .ready_when(|_, copy| match value_of(copy) {
+        "first" => Readiness::Waiting("for the disk".into()),
+        _ => Readiness::Failed("the disk is lost".into()),
+    });
+    world.create("a").await;
+    let stack = filtered().layer(kstatus()).layer(flow);
+    world.start(world.controller_of(), stack, no_handler);
+    until_conditions::<Foo>(world, WAITING).await;
+    world.edit("a", "lost").await;
+    until_conditions::<Foo>(world, STALLED).await;
+    world.says("a", "copy: failed (the disk is lost)").await;
 }
 
 #[tokio::test]

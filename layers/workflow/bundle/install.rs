@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::super::super::status::stalled;
 use super::{
     super::{
         Readiness, prune,
@@ -58,7 +59,7 @@ pub(super) async fn install<K: Object>(
     let mut progress = Progress::new(job);
     let has_written_all = progress.write_steps(&batches).await?;
     if let Some(failures) = progress.failed.message() {
-        return Err(failures.into());
+        return Err(stalled(failures));
     }
     if has_written_all && job.node.retain {
         // A node with `retain` is never pruned, so this is its last chance to tidy up.

@@ -10,7 +10,10 @@ use k8s_openapi::api::batch::v1::Job as BatchJob;
 use kube::ResourceExt;
 use lapstrake::{Context, Error, ErrorKind, Object, Phase, Result, Snapshot};
 
-use super::super::super::own_events::{Mode, OwnEventsExt};
+use super::super::super::{
+    own_events::{Mode, OwnEventsExt},
+    status::stalled,
+};
 use super::super::{
     Readiness,
     desired::DesiredState,
@@ -90,7 +93,8 @@ impl<K: Object> OnceJob<K> {
         if let Some(failed) = jobs.iter().find(|own| own.key == key) {
             return match &failed.result {
                 Readiness::Failed(reason) if !failed.snapshot.is_terminating() => {
-                    Err(format!("{} failed: {reason}", failed.snapshot.target()).into())
+                    let job = failed.snapshot.target();
+                    Err(stalled(format!("{job} failed: {reason}")))
                 }
                 _ => Ok(wait_until_gone(job.cx(), &failed.snapshot)),
             };
@@ -100,7 +104,8 @@ impl<K: Object> OnceJob<K> {
         }
         if let Some(reason) = ledger.failure(&key) {
             let retry = "it runs again when the spec changes";
-            return Err(format!("its Job failed and has been deleted: {reason}; {retry}").into());
+            let message = format!("its Job failed and has been deleted: {reason}; {retry}");
+            return Err(stalled(message));
         }
         if job.holds_back("its Job")? {
             return Ok(WorkOutput::default());

@@ -15,6 +15,7 @@ use kube::{ResourceExt, core::Selector};
 use lapstrake::{Context, Declaration, EventType, Object, Result, Right, write::Eviction};
 use parking_lot::Mutex;
 
+use super::super::super::status::stalled;
 use super::{
     super::{
         Readiness,
@@ -111,7 +112,7 @@ fn check_strategy(set: &StatefulSet) -> Result<()> {
          `spec.updateStrategy.type` to `OnDelete`",
         set.name_any()
     );
-    Err(message.into())
+    Err(stalled(message))
 }
 
 fn not_observed(set: &StatefulSet) -> String {
@@ -157,7 +158,7 @@ async fn look(cx: &Context, rollout: &Rollout) -> Result<Next> {
     match plan::next_step(&members) {
         Step::Done => Ok(Next::Done),
         Step::Wait(reason) => Ok(Next::Wait(reason)),
-        Step::Fail(reason) => Err(reason.into()),
+        Step::Fail(reason) => Err(stalled(reason)),
         Step::Evict(index) => {
             let member = &members[index];
             let pod = pods.remove(&member.name).ok_or("a member has no pod")?;
@@ -182,7 +183,7 @@ async fn prepare(cx: &Context, rollout: &Rollout, pod: &Arc<Pod>) -> Result<Opti
             return Ok(Some(format!("{name} cannot be evicted yet ({reason})")));
         }
         Readiness::Failed(reason) => {
-            return Err(format!("{name} cannot be evicted ({reason})").into());
+            return Err(stalled(format!("{name} cannot be evicted ({reason})")));
         }
     }
     // The hook may have taken long, and another member may have failed meanwhile.
