@@ -21,6 +21,7 @@
 //! | Declare dependents and their order | [`layers::workflow`] |
 //! | Say when the next reconcile runs | [`Action`] |
 //! | Write a layer | [`from_fn`], [`Request`], [`Declaration`] |
+//! | Validate, default and convert objects | `webhook`, behind the feature of that name |
 //! | Test against a real API server | `testkit`, behind the feature of that name |
 //!
 //! # Terms
@@ -65,6 +66,9 @@ mod stack;
 
 mod controller;
 
+#[cfg(feature = "webhook")]
+pub mod webhook;
+
 mod operator;
 
 mod deploy;
@@ -82,6 +86,8 @@ pub use object::{
     AnyObject, AsObject, Cluster, Key, Kind, LabelSelector, ManagedFields, Object, Shard, Snapshot,
     Target, Version,
 };
+#[cfg(feature = "webhook")]
+pub use operator::WebhookSettings;
 pub use operator::{
     Health, Operator, Settings, SourceHealth, SourceState, TaskContext, TaskHealth,
 };

@@ -11,7 +11,7 @@ use std::{
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A folder may import only from the folders before it in this list.
-const FOLDERS: [&str; 14] = [
+const FOLDERS: [&str; 15] = [
     "util",
     "error",
     "object",
@@ -23,6 +23,7 @@ const FOLDERS: [&str; 14] = [
     "pass",
     "stack",
     "controller",
+    "webhook",
     "operator",
     "deploy",
     "testkit",

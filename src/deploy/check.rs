@@ -52,7 +52,7 @@ impl Operator {
     pub async fn check(&self) -> Result<Check, Error> {
         self.settings.check()?;
         let cluster = Cluster::new("", self.client.clone());
-        let needs = Needs::of(self, &self.settings, None)?;
+        let needs = Needs::of(self, &self.settings, None, self.client.default_namespace())?;
 
         let mut missing_kinds = Vec::new();
         let mut missing_optional_kinds = Vec::new();

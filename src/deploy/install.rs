@@ -52,6 +52,11 @@ pub struct Install {
     /// instead of the other manifests.
     #[arg(long, value_name = "VERSION")]
     pub olm: Option<String>,
+
+    /// Have cert-manager make the webhooks' certificate, instead of the operator itself.
+    #[cfg(feature = "webhook")]
+    #[arg(long)]
+    pub cert_manager: bool,
 }
 
 impl Install {
@@ -65,6 +70,8 @@ impl Install {
             shards: None,
             env: Vec::new(),
             olm: None,
+            #[cfg(feature = "webhook")]
+            cert_manager: false,
         }
     }
 

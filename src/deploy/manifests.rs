@@ -51,7 +51,8 @@ impl Operator {
     ///
     /// The YAML has the CRDs, a ServiceAccount, roles with only the RBAC permissions that the
     /// operator needs, and a Deployment or StatefulSet that meets the `restricted` Pod Security
-    /// Standard. With [`Install::olm`] it has a ClusterServiceVersion instead.
+    /// Standard. An operator with webhooks also gets a Service and the webhook configurations, and
+    /// always elects a leader. With [`Install::olm`] it has a ClusterServiceVersion instead.
     ///
     /// The container's arguments are those that [`Cli`](crate::Cli) expects: `run`, followed by the
     /// flags of [`Settings`].
@@ -69,8 +70,10 @@ impl Operator {
         if install.replicas > 1 || install.shards.is_some() {
             settings.leader_elect = true;
         }
+        #[cfg(feature = "webhook")]
+        super::webhooks::adapt_settings(self, install, name, &mut settings)?;
         install.check(name, &settings)?;
-        let needs = Needs::of(self, &settings, install.shards)?;
+        let needs = Needs::of(self, &settings, install.shards, &install.own_namespace)?;
         let inputs = ManifestInputs {
             operator: self,
             install,
@@ -81,14 +84,14 @@ impl Operator {
         };
         match &install.olm {
             Some(version) => to_yaml(&[inputs.cluster_service_version(version)?]),
-            None => to_yaml(&inputs.objects()),
+            None => to_yaml(&inputs.objects()?),
         }
     }
 }
 
 impl ManifestInputs<'_> {
     /// Returns the objects of an installation without OLM, in the order in which to apply them.
-    fn objects(&self) -> Vec<Value> {
+    fn objects(&self) -> Result<Vec<Value>, Error> {
         let own_namespace = &self.install.own_namespace;
         let mut objects = Vec::new();
         for crd in &self.crds {
@@ -102,8 +105,10 @@ impl ManifestInputs<'_> {
         for (namespace, rules) in self.needs.rules(own_namespace) {
             objects.extend(self.role_and_binding(namespace.as_deref(), &rules));
         }
-        objects.push(self.workload());
-        objects
+        objects.push(self.workload()?);
+        #[cfg(feature = "webhook")]
+        objects.extend(self.webhook_objects()?);
+        Ok(objects)
     }
 
     /// Returns a Role and a RoleBinding that grant `rules` to the operator's ServiceAccount in

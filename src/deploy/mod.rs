@@ -11,6 +11,8 @@ mod manifests;
 mod needs;
 mod olm;
 mod rules;
+#[cfg(feature = "webhook")]
+mod webhooks;
 mod workload;
 
 pub use check::Check;

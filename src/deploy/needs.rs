@@ -38,7 +38,7 @@ pub(super) struct NeededKind<'a> {
 }
 
 impl Needs {
-    /// Collects what `operator` needs in order to run with `settings`.
+    /// Collects what `operator` needs in order to run with `settings` in `own_namespace`.
     ///
     /// If a number of `shards` is given, the result covers the Leases of all those shards, because
     /// the pods of a StatefulSet share one ServiceAccount.
@@ -49,21 +49,31 @@ impl Needs {
         operator: &Operator,
         settings: &Settings,
         shards: Option<u16>,
+        own_namespace: &str,
     ) -> Result<Self, Error> {
         let mut needs = Vec::new();
         for pipeline in operator.controllers() {
             needs.extend(controller_needs(operator, pipeline, settings)?);
         }
+        let mut own_rights = Vec::new();
+        if operator.controllers().is_empty() {
+            own_rights.extend_from_slice(&operator.rights);
+        }
         if settings.leader_elect {
-            for right in lease_rights(&operator.name, settings, shards)? {
-                needs.push(Need {
-                    right,
-                    watched: None,
-                });
-            }
+            own_rights.extend(lease_rights(&operator.name, settings, shards)?);
+        }
+        #[cfg(feature = "webhook")]
+        if operator.has_webhooks() {
+            own_rights.extend(operator.certificate_plan(settings, own_namespace)?.rights());
+        }
+        for right in own_rights {
+            needs.push(Need {
+                right,
+                watched: None,
+            });
         }
         for need in &needs {
-            need.check_namespaces()?;
+            need.check_namespaces(own_namespace)?;
         }
         Ok(Self { needs })
     }
@@ -127,9 +137,8 @@ impl Need {
     }
 
     /// Fails if the permission is for a namespace whose name Kubernetes would refuse.
-    fn check_namespaces(&self) -> Result<(), Error> {
-        // The operator's own namespace is not checked here, so any valid name can stand in for it.
-        for name in self.namespaces("default").unwrap_or_default() {
+    fn check_namespaces(&self, own_namespace: &str) -> Result<(), Error> {
+        for name in self.namespaces(own_namespace).unwrap_or_default() {
             if !is_dns_label(&name) {
                 return Err(Error::cannot(
                     ErrorKind::Config,

@@ -46,7 +46,7 @@ impl ManifestInputs<'_> {
         }
 
         let dependencies = self.dependencies();
-        Ok(json!({
+        let csv = json!({
             "apiVersion": "operators.coreos.com/v1alpha1",
             "kind": "ClusterServiceVersion",
             "metadata": {
@@ -62,13 +62,16 @@ impl ManifestInputs<'_> {
                     "required": dependencies.required,
                 },
                 "nativeAPIs": dependencies.native,
-                "install": {"strategy": "deployment", "spec": self.install_spec()},
+                "install": {"strategy": "deployment", "spec": self.install_spec()?},
             },
-        }))
+        });
+        #[cfg(feature = "webhook")]
+        let csv = self.with_webhook_definitions(csv)?;
+        Ok(csv)
     }
 
     /// Returns the RBAC permissions and the Deployment that OLM creates for the operator.
-    fn install_spec(&self) -> Value {
+    fn install_spec(&self) -> Result<Value, Error> {
         let mut namespaced_rules = Rules::default();
         let mut cluster_rules = Rules::default();
         for right in self.needs.rights() {
@@ -78,11 +81,11 @@ impl ManifestInputs<'_> {
                 namespaced_rules.add(right);
             }
         }
-        json!({
+        Ok(json!({
             "permissions": self.permissions(&namespaced_rules),
             "clusterPermissions": self.permissions(&cluster_rules),
-            "deployments": [{"name": self.name, "spec": self.workload_spec()}],
-        })
+            "deployments": [{"name": self.name, "spec": self.workload_spec()?}],
+        }))
     }
 
     /// Returns a list of permissions that grants `rules` to the operator's ServiceAccount.

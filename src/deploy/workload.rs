@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use serde_json::{Value, json};
 
 use super::manifests::ManifestInputs;
-use crate::operator::Settings;
+use crate::{error::Error, operator::Settings};
 
 /// The address on which a pod serves its probes and metrics, unless the settings give another.
 const DEFAULT_ADMIN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8081);
@@ -16,21 +16,21 @@ const EXIT_SECONDS: u64 = 10;
 
 impl ManifestInputs<'_> {
     /// Returns a StatefulSet if the operator is sharded, and a Deployment otherwise.
-    pub(super) fn workload(&self) -> Value {
+    pub(super) fn workload(&self) -> Result<Value, Error> {
         let kind = match self.install.shards {
             Some(_) => "StatefulSet",
             None => "Deployment",
         };
-        json!({
+        Ok(json!({
             "apiVersion": "apps/v1",
             "kind": kind,
             "metadata": self.metadata(self.name, Some(&self.install.own_namespace)),
-            "spec": self.workload_spec(),
-        })
+            "spec": self.workload_spec()?,
+        }))
     }
 
     /// Returns the `spec` of the operator's Deployment or StatefulSet.
-    pub(super) fn workload_spec(&self) -> Value {
+    pub(super) fn workload_spec(&self) -> Result<Value, Error> {
         let mut spec = json!({
             "replicas": self.install.shards.unwrap_or(self.install.replicas),
             "selector": {"matchLabels": self.labels()},
@@ -47,7 +47,9 @@ impl ManifestInputs<'_> {
             // reconcile at once.
             spec["strategy"] = json!({"type": "Recreate"});
         }
-        spec
+        #[cfg(feature = "webhook")]
+        self.serve_webhooks(&mut spec)?;
+        Ok(spec)
     }
 
     fn pod_spec(&self) -> Value {

@@ -95,6 +95,7 @@ fn admin_routes(operator: Operator) -> Router {
     Router::new()
         .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
+        .route("/readyz/webhooks", get(webhook_readiness))
         .route("/metrics", get(metrics))
         .with_state(operator)
 }
@@ -114,7 +115,19 @@ async fn liveness(State(operator): State<Operator>) -> Response {
 #[cfg(feature = "admin")]
 async fn readiness(State(operator): State<Operator>) -> Response {
     let health = operator.health();
-    let status = if health.is_ready() {
+    probe_response(health.is_ready(), &health)
+}
+
+/// Answers `/readyz/webhooks` with 200 while the replica should get reviews, and otherwise with 503.
+#[cfg(feature = "admin")]
+async fn webhook_readiness(State(operator): State<Operator>) -> Response {
+    let health = operator.health();
+    probe_response(health.serves_webhooks, &health)
+}
+
+#[cfg(feature = "admin")]
+fn probe_response(passes: bool, health: &super::Health) -> Response {
+    let status = if passes {
         StatusCode::OK
     } else {
         StatusCode::SERVICE_UNAVAILABLE

@@ -23,7 +23,11 @@ pub struct Health {
     pub running: bool,
     /// Whether this replica may reconcile, because it holds the Lease or leader election is off.
     pub leading: bool,
-    /// An entry for each watch and poller of each controller, for the Lease, for any client
+    /// Whether the webhooks' Service should send reviews to this replica, as `/readyz/webhooks`
+    /// reports. That takes a trusted certificate, and it ends when shutdown begins.
+    pub serves_webhooks: bool,
+    /// An entry for each watch and poller of each controller, for the Lease, for the webhooks'
+    /// certificate, for any client
     /// whose credentials the API server has recently refused, and for a runtime that is frozen.
     pub sources: Vec<SourceHealth>,
     /// An entry for each [leader task](crate::Operator::leader_task) that this replica runs when it

@@ -68,6 +68,9 @@ impl Run {
         permit: LeaderPermit,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
+        if self.controllers.is_empty() {
+            stop.cancelled().await;
+        }
         let mut running = FuturesUnordered::new();
         for (pipeline, controller) in operator.pipelines.iter().zip(&self.controllers) {
             let future = pipeline.lead(

@@ -18,6 +18,8 @@ mod signal;
 mod startup;
 mod tasks;
 mod watchdog;
+#[cfg(feature = "webhook")]
+mod webhooks;
 
 use std::{
     collections::HashSet,
@@ -31,6 +33,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::Client;
 use parking_lot::Mutex;
 
+#[cfg(feature = "webhook")]
+use crate::webhook::{WebhookService, Webhooks};
 use crate::{
     controller::Pipeline,
     error::{Error, ErrorKind},
@@ -41,8 +45,12 @@ use crate::{
 pub use health::{Health, SourceHealth, SourceState, TaskHealth};
 pub(crate) use run::Run;
 pub use settings::Settings;
+#[cfg(feature = "webhook")]
+pub use settings::WebhookSettings;
 use tasks::Task;
 pub use tasks::TaskContext;
+#[cfg(feature = "webhook")]
+pub(crate) use webhooks::Replicas;
 
 /// A set of controllers that run together in one process.
 ///
@@ -78,6 +86,12 @@ pub struct Operator {
     /// The RBAC permissions from `Operator::uses`.
     pub(crate) rights: Vec<Right>,
     pub(crate) crds: Vec<CustomResourceDefinition>,
+    #[cfg(feature = "webhook")]
+    pub(crate) webhooks: Webhooks,
+    /// The replicas and the name of the stand-in Service that `Sandbox::install` has put the
+    /// operator behind.
+    #[cfg(feature = "webhook")]
+    pub(crate) test_service: Option<(Arc<Replicas>, WebhookService)>,
     /// The namespace to which `Sandbox::install` has confined the operator's primaries.
     pub(crate) sandbox: Option<String>,
     /// What the client that `Cli` provides in a dry run would have done.
@@ -102,6 +116,10 @@ impl Operator {
             tasks: Vec::new(),
             rights: Vec::new(),
             crds: Vec::new(),
+            #[cfg(feature = "webhook")]
+            webhooks: Webhooks::default(),
+            #[cfg(feature = "webhook")]
+            test_service: None,
             sandbox: None,
             client_dry_run: None,
             current: Arc::default(),
@@ -174,7 +192,7 @@ impl Operator {
     ///
     /// # Errors
     ///
-    /// - [`ErrorKind::Config`] if a setting is invalid, the operator has no controller, two
+    /// - [`ErrorKind::Config`] if a setting is invalid, the operator has no controller and no webhook, two
     ///   controllers or two tasks have the same name, it cannot listen for signals or on an
     ///   address, or it cannot print the report of a dry run.
     /// - [`ErrorKind::Usage`] if the operator is running already, or if a dry run is stopped before
@@ -248,13 +266,23 @@ impl Operator {
         Ok(report.unwrap_or_default())
     }
 
-    /// Checks that the operator has controllers, that their names differ and those of its tasks too,
+    /// Returns `true` if the operator has a webhook to serve.
+    pub(crate) fn has_webhooks(&self) -> bool {
+        cfg_select! {
+            feature = "webhook" => !self.webhooks.is_empty(),
+            _ => false,
+        }
+    }
+
+    /// Checks that the operator has controllers or webhooks, that their names differ and those of its tasks too,
     /// and that its settings are valid.
     fn validate(&self) -> Result<(), Error> {
         let refuse = |cause: &str, remedy| {
             Err(Error::cannot(ErrorKind::Config, "run operator", &self.name, cause).remedy(remedy))
         };
-        if self.pipelines.is_empty() {
+        #[cfg(feature = "webhook")]
+        self.webhooks.check()?;
+        if self.pipelines.is_empty() && !self.has_webhooks() {
             return refuse(
                 "it has no controller",
                 "add one with `Operator::controller`",

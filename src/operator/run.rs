@@ -3,7 +3,10 @@
 use std::{
     convert::Infallible,
     net::SocketAddr,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -14,6 +17,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+#[cfg(feature = "webhook")]
+use super::webhooks::Serving;
 use super::{
     Health, Operator, SourceHealth, SourceState,
     admin::{self, Role},
@@ -51,6 +56,11 @@ pub(crate) struct Run {
     pub(super) watchdog: Arc<Watchdog>,
     /// The Lease for leader election, or `None` if leader election is off.
     lease: Option<LeaseHandle>,
+    /// Whether start-up is over.
+    has_started: AtomicBool,
+    /// The webhook server, or `None` if the operator has no webhook or makes a dry run.
+    #[cfg(feature = "webhook")]
+    pub(crate) webhooks: Option<Serving>,
 }
 
 /// A read-only view of leader election, for health reports and metrics.
@@ -123,12 +133,20 @@ pub(super) async fn run(
         stop.cancel();
         std::future::pending::<Infallible>().await
     };
+    let work = run.work(&operator, election.zip(side.as_ref()), &stop);
+    #[cfg(feature = "webhook")]
+    let work = async {
+        match &run.webhooks {
+            Some(serving) => serving.outlast(work, &stop).await,
+            None => work.await,
+        }
+    };
     tokio::select! {
         biased;
-        result = run.work(&operator, election.zip(side.as_ref()), &stop) => result?,
+        result = work => result?,
         never = stop_on_shutdown => match never {},
         never = run.maintain_metrics(), if !settings.dry_run => match never {},
-        () = run.maintain_watches() => {}
+        never = run.maintain_watches() => match never {},
     }
 
     if !settings.dry_run {
@@ -162,6 +180,8 @@ impl Run {
                 "it is running already",
             ));
         }
+        #[cfg(feature = "webhook")]
+        let webhooks = Serving::start(operator, &cluster)?;
         let registry = Arc::new(Registry::new(cluster));
         let overrides = Overrides {
             sandbox: operator.sandbox.clone(),
@@ -193,7 +213,14 @@ impl Run {
             lease,
             inspector: OnceLock::new(),
             gauges: Gauges::default(),
+            has_started: AtomicBool::new(false),
+            #[cfg(feature = "webhook")]
+            webhooks,
         });
+        #[cfg(feature = "webhook")]
+        if let Some((replicas, _)) = &operator.test_service {
+            replicas.0.lock().push(Arc::downgrade(&run));
+        }
         *current = Arc::downgrade(&run);
         Ok(run)
     }
@@ -216,6 +243,7 @@ impl Run {
             }
             None => return Ok(()),
         }
+        self.has_started.store(true, Relaxed);
         if settings.dry_run {
             return self.lead_dry_run(operator, stop).await;
         }
@@ -268,11 +296,38 @@ impl Run {
                 SourceState::Healthy,
             ));
         }
+        #[cfg(feature = "webhook")]
+        if let Some(serving) = &self.webhooks {
+            sources.push(serving.certificate_health(&self.name));
+        }
         Health {
             running: true,
             leading: self.is_leading(),
+            serves_webhooks: self.serves_webhooks(&sources),
             sources,
             tasks: self.tasks.iter().map(Supervisor::health).collect(),
+        }
+    }
+
+    /// Returns `true` if the Service should send reviews to this replica.
+    #[cfg(feature = "webhook")]
+    fn serves_webhooks(&self, sources: &[SourceHealth]) -> bool {
+        let has_started = self.has_started.load(Relaxed);
+        let is_failing = sources.iter().any(|source| source.error.is_some());
+        let serving = self.webhooks.as_ref();
+        serving.is_some_and(|serving| serving.is_ready(has_started, is_failing))
+    }
+
+    #[cfg(not(feature = "webhook"))]
+    fn serves_webhooks(&self, _: &[SourceHealth]) -> bool {
+        false
+    }
+
+    /// Returns `true` if the API server calls this operator to convert objects.
+    pub(super) fn converts(&self) -> bool {
+        cfg_select! {
+            feature = "webhook" => self.webhooks.as_ref().is_some_and(|serving| serving.converts),
+            _ => false,
         }
     }
 
@@ -300,13 +355,14 @@ impl Run {
         }
     }
 
-    /// Starts and stops each controller's watches as its namespaces and sources change. The future
-    /// never completes, because an operator has at least one controller.
-    async fn maintain_watches(&self) {
+    /// Starts and stops each controller's watches as its namespaces and sources change.
+    async fn maintain_watches(&self) -> Infallible {
         let mut tasks = Vec::new();
         for controller in &self.controllers {
             tasks.push(controller.state.sources.clone().maintain());
         }
         join_all(tasks).await;
+        // An operator that only serves webhooks has no watch to maintain.
+        std::future::pending().await
     }
 }

@@ -20,6 +20,9 @@ const POLL_INTERVAL_PER_WATCH: Duration = Duration::from_micros(25);
 /// How often start-up logs which watch it is still waiting for.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Part of the API server's message when it cannot convert the objects of a list.
+const CONVERSION_FAILED: &str = "conversion webhook for";
+
 impl Run {
     /// Checks the RBAC permissions on the Lease, and then waits until every cache has synced. With
     /// [`Settings::tolerant`] it does not wait for the caches.
@@ -67,7 +70,10 @@ impl Run {
                 is_any_failing = true;
                 let previous = last_errors.insert(watch.clone(), error.clone());
                 let is_new = previous.is_none_or(|previous| !Arc::ptr_eq(&previous, &error));
-                if is_new {
+                // The API server reaches our own conversion webhook only once the Service has a ready
+                // pod. A restart would start that wait again.
+                let awaits_us = self.converts() && error.to_string().contains(CONVERSION_FAILED);
+                if is_new && !awaits_us {
                     budget.allow_retry(&error)?;
                 }
             }

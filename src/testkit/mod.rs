@@ -52,6 +52,8 @@ mod settle;
 mod stand_in;
 mod traffic;
 mod trial;
+#[cfg(feature = "webhook")]
+mod webhooks;
 mod workloads;
 
 use std::{fmt, time::Duration};

@@ -45,6 +45,9 @@ pub struct Sandbox {
     traffic: Traffic,
     /// An administrator's configuration, with the sandbox's namespace as the default namespace.
     config: kube::Config,
+    /// The stand-in for the Service of the operator's webhooks, once one has been installed.
+    #[cfg(feature = "webhook")]
+    pub(super) relay: tokio::sync::OnceCell<super::webhooks::Relay>,
     /// The state of the kubelet that was started last, if any.
     pub(super) kubelet: Mutex<Option<Arc<kubelet::Shared>>>,
 }
@@ -79,6 +82,8 @@ impl Sandbox {
             traffic,
             config,
             kubelet: Mutex::default(),
+            #[cfg(feature = "webhook")]
+            relay: Default::default(),
         })
     }
 
@@ -132,6 +137,10 @@ impl Sandbox {
     /// that was given namespaces, is not confined. For primaries in every namespace, use
     /// [`install_cluster_wide`](Self::install_cluster_wide).
     ///
+    /// If the operator has webhooks, its Service is swapped for one that leads to this process, and
+    /// they see only the sandbox's namespace. Each further call gives one more replica behind that
+    /// Service. A conversion, or a webhook for a cluster-scoped kind, affects the whole control plane.
+    ///
     /// # Errors
     ///
     /// Fails with [`ErrorKind::Testkit`] if `build` fails, or if a permission or a kind is still
@@ -141,9 +150,7 @@ impl Sandbox {
         &self,
         build: impl FnOnce(Client) -> crate::error::Result<Operator>,
     ) -> Result<Operator, Error> {
-        let mut operator = self.install_cluster_wide(build).await?;
-        operator.sandbox = Some(self.namespace.clone());
-        Ok(operator)
+        self.install_in(Some(self.namespace.clone()), build).await
     }
 
     /// Does what [`install`](Self::install) does, but lets the operator reconcile primaries in every
@@ -157,14 +164,29 @@ impl Sandbox {
         &self,
         build: impl FnOnce(Client) -> crate::error::Result<Operator>,
     ) -> Result<Operator, Error> {
+        self.install_in(None, build).await
+    }
+
+    /// Installs an operator that is confined to `namespace`, if that is given.
+    async fn install_in(
+        &self,
+        namespace: Option<String>,
+        build: impl FnOnce(Client) -> crate::error::Result<Operator>,
+    ) -> Result<Operator, Error> {
         let client = self.client_as(OPERATOR_ACCOUNT)?;
-        let operator = build(client).map_err(failed("build the operator"))?;
+        let mut operator = build(client).map_err(failed("build the operator"))?;
+        operator.sandbox = namespace;
         let install = Install {
             name: Some(OPERATOR_ACCOUNT.into()),
             own_namespace: self.namespace.clone(),
             ..Install::new("unused")
         };
-        self.apply_yaml(&operator.manifests(&install)?).await?;
+        let manifests = match operator.has_webhooks() {
+            #[cfg(feature = "webhook")]
+            true => self.wire_webhooks(&mut operator, &install).await?,
+            _ => operator.manifests(&install)?,
+        };
+        self.apply_yaml(&manifests).await?;
         eventually("its rights", || async {
             operator.check().await?.into_result()
         })

@@ -59,5 +59,6 @@ mod subresources;
 mod testkit;
 mod throttling;
 mod trials;
+mod webhooks;
 mod workflow;
 mod writes;

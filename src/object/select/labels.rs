@@ -41,6 +41,22 @@ impl LabelSelector {
         self
     }
 
+    /// Returns the terms as the `matchExpressions` of a selector in a Kubernetes object.
+    #[cfg(feature = "webhook")]
+    pub(crate) fn to_expressions(&self) -> Vec<serde_json::Value> {
+        let as_json = |term: Expression| {
+            let operator = match term {
+                Expression::In(..) | Expression::Equal(..) => "In",
+                Expression::NotIn(..) | Expression::NotEqual(..) => "NotIn",
+                Expression::Exists(_) => "Exists",
+                Expression::DoesNotExist(_) => "DoesNotExist",
+            };
+            let (key, values) = key_and_values(&term);
+            serde_json::json!({"key": key, "operator": operator, "values": values})
+        };
+        self.0.clone().into_iter().map(as_json).collect()
+    }
+
     pub(crate) fn selects_all(&self) -> bool {
         self.0.selects_all()
     }

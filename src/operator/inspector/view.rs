@@ -61,8 +61,14 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
         .iter()
         .map(|controller| controller_summary(controller, &health, search))
         .collect();
+    let webhooks = cfg_select! {
+        feature = "webhook" => run.webhooks.as_ref().map(|serving| serving.summary(&health)),
+        _ => None::<Value>,
+    };
     json!({
         "operator": run.name,
+        "webhooks": webhooks,
+
         "ready": health.is_ready(),
         "leading": health.leading,
         "controllers": controllers,

@@ -96,18 +96,26 @@ impl Edit {
             keep_only_status(&mut edited.before);
             keep_only_status(&mut edited.after);
         }
-        let mut stored: Value = live.decode()?;
-        narrow(&mut stored, &edited.before, &edited.after);
-        let mut wanted = stored.clone();
-        graft(&mut wanted, &edited.before, edited.after);
-
-        let changes = Arc::new(json_patch::diff(&stored, &wanted));
+        let changes = Arc::new(changes_between(
+            live.decode()?,
+            &edited.before,
+            edited.after,
+        ));
         *self.last.lock() = Some(LastPatch {
             from: live.clone(),
             changes: changes.clone(),
         });
         Ok(changes)
     }
+}
+
+/// Returns the patch that makes in `stored` the changes from `before` to `after`, which are the
+/// object as its Rust type serialises it before and after an edit.
+pub(crate) fn changes_between(mut stored: Value, before: &Value, after: Value) -> Patch {
+    narrow(&mut stored, before, &after);
+    let mut wanted = stored.clone();
+    graft(&mut wanted, before, after);
+    json_patch::diff(&stored, &wanted)
 }
 
 fn keep_only_status(object: &mut Value) {

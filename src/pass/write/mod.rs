@@ -70,6 +70,8 @@ use crate::{
 pub use body::Body;
 pub use call::WriteCall;
 pub use edit::Edit;
+#[cfg(feature = "webhook")]
+pub(crate) use edit::changes_between;
 pub(crate) use log::WriteLog;
 pub(crate) use manager::check_manager;
 use observe::Known;

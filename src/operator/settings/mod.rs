@@ -1,5 +1,8 @@
 //! Defines an operator's settings, with their flags, environment variables and limits.
 
+#[cfg(feature = "webhook")]
+mod webhooks;
+
 use std::{fmt, net::SocketAddr, time::Duration};
 
 use clap::{Parser, builder::BoolishValueParser};
@@ -11,6 +14,8 @@ use crate::{
     object::{LabelSelector, Shard},
     source::Namespaces,
 };
+#[cfg(feature = "webhook")]
+pub use webhooks::WebhookSettings;
 
 /// The options that are chosen when an operator is deployed or started.
 ///
@@ -147,6 +152,11 @@ pub struct Settings {
         default_value = "2s"
     )]
     pub retry_period: Duration,
+
+    /// The settings of the webhook server.
+    #[cfg(feature = "webhook")]
+    #[command(flatten)]
+    pub webhooks: WebhookSettings,
 }
 
 impl Default for Settings {
@@ -168,6 +178,8 @@ impl Default for Settings {
             lease_duration: Duration::from_secs(15),
             renew_deadline: Duration::from_secs(10),
             retry_period: Duration::from_secs(2),
+            #[cfg(feature = "webhook")]
+            webhooks: WebhookSettings::default(),
         }
     }
 }
@@ -187,19 +199,21 @@ impl Settings {
     }
 
     /// Returns the namespaces that these settings name, or `None` if they name none.
-    ///
-    /// Blank names are ignored, so an empty `LAPSTRAKE_NAMESPACE` means the same as an unset one.
     pub(crate) fn named_namespaces(&self) -> Option<Namespaces> {
-        let names: Vec<&str> = self
-            .namespaces
-            .iter()
-            .map(|name| name.trim())
-            .filter(|name| !name.is_empty())
-            .collect();
+        let names = self.namespace_names();
         if names.is_empty() {
             return None;
         }
         Some(names.into())
+    }
+
+    /// Blank names are ignored, so an empty `LAPSTRAKE_NAMESPACE` means the same as an unset one.
+    pub(crate) fn namespace_names(&self) -> Vec<&str> {
+        self.namespaces
+            .iter()
+            .map(|name| name.trim())
+            .filter(|name| !name.is_empty())
+            .collect()
     }
 
     /// Returns the name of the Lease that `shard` of the operator called `operator` uses. With no
@@ -228,8 +242,9 @@ impl Settings {
     }
 
     /// Returns the flag for each field, or `None` for a field that is unset or switched off.
-    fn flag_of_each_field(&self) -> [Option<String>; 16] {
-        [
+    fn flag_of_each_field(&self) -> Vec<Option<String>> {
+        let mut flags = Vec::new();
+        flags.extend([
             value_flag("namespace", Some(self.namespaces.join(","))),
             value_flag("selector", self.selector.as_ref()),
             value_flag("shard", self.shard),
@@ -246,7 +261,10 @@ impl Settings {
             duration_flag("lease-duration", self.lease_duration),
             duration_flag("renew-deadline", self.renew_deadline),
             duration_flag("retry-period", self.retry_period),
-        ]
+        ]);
+        #[cfg(feature = "webhook")]
+        flags.extend(self.webhooks.flag_of_each_field());
+        flags
     }
 
     /// Fails with [`ErrorKind::Config`] if an operator could not run safely with these settings.
@@ -263,6 +281,8 @@ impl Settings {
         if self.leader_elect {
             self.check_election_timings()?;
         }
+        #[cfg(feature = "webhook")]
+        self.webhooks.check()?;
         Ok(())
     }
 
@@ -361,7 +381,9 @@ mod tests {
         let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --concurrency 3 \
             --admin-address :1 --inspector :2 --dry-run --tolerant --startup-limit 1.5s \
             --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
-            --lease-duration 1m --renew-deadline 9s --retry-period 5ms";
+            --lease-duration 1m --renew-deadline 9s --retry-period 5ms --webhook-address :3 \
+            --webhook-service s --webhook-certificates /tls --webhook-certificate-lifetime 1h \
+            --webhook-linger 1s";
         let settings = Settings::parse_from(line.split_whitespace());
         let flags = settings.flags();
         assert_eq!(flags.len(), Settings::command().get_arguments().count());

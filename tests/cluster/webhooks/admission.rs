@@ -1,0 +1,1 @@
+//! Validators and mutators, as the API server calls them.

@@ -1,0 +1,1 @@
+//! The migration of stored objects.

@@ -1,0 +1,1 @@
+//! The webhook server under bad input, slow clients and shutdown.

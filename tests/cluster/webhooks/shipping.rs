@@ -1,0 +1,1 @@
+//! The manifests of an operator with webhooks.
