@@ -16,6 +16,8 @@ mod warnings;
 pub(crate) use access::Access;
 pub(crate) use call::{Call, alters_path};
 pub(crate) use client::ConfigRequest;
+#[cfg(feature = "webhook")]
+pub(crate) use client::certificate::validity;
 pub use client::{client, client_for};
 pub(crate) use cluster::Reply;
 pub use discovery::Discovery;

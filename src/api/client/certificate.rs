@@ -1,6 +1,6 @@
 //! Finds the client certificate in a TLS configuration, and reads when it expires.
 
-use std::time::SystemTime;
+use std::{ops::Range, time::SystemTime};
 
 use k8s_openapi::jiff::{civil::DateTime, tz::TimeZone};
 use rustls::{ClientConfig, pki_types::CertificateDer};
@@ -18,22 +18,32 @@ pub(super) fn client_certificate(tls: &ClientConfig) -> Option<CertificateDer<'s
     key.cert.first().cloned()
 }
 
-/// Returns the `notAfter` time of a DER certificate, whose fields RFC 5280 lists in section 4.1.
+/// Returns the `notAfter` time of a DER certificate.
 pub(super) fn expiry(der: &[u8]) -> Option<SystemTime> {
+    Some(validity(der)?.end)
+}
+
+/// Returns the `notBefore` and `notAfter` times of a DER certificate, whose fields RFC 5280 lists
+/// in section 4.1.
+pub(crate) fn validity(der: &[u8]) -> Option<Range<SystemTime>> {
     let (_, certificate) = elements(der).next()?;
     let (_, signed_part) = elements(certificate).next()?;
     // The serial number, the signature algorithm and the issuer come before the validity.
     let (_, validity) = elements(signed_part)
         .skip_while(|(tag, _)| *tag == VERSION)
         .nth(3)?;
-    let (tag, not_after) = elements(validity).nth(1)?;
-    let not_after = str::from_utf8(not_after).ok()?;
+    let mut times = elements(validity).map(|(tag, text)| time(tag, text));
+    Some(times.next()??..times.next()??)
+}
+
+fn time(tag: u8, text: &[u8]) -> Option<SystemTime> {
+    let text = str::from_utf8(text).ok()?;
     let century = match tag {
-        UTC_TIME if not_after < "50" => "20",
+        UTC_TIME if text < "50" => "20",
         UTC_TIME => "19",
         _ => "",
     };
-    let time = DateTime::strptime("%Y%m%d%H%M%SZ", format!("{century}{not_after}")).ok()?;
+    let time = DateTime::strptime("%Y%m%d%H%M%SZ", format!("{century}{text}")).ok()?;
     Some(TimeZone::UTC.to_timestamp(time).ok()?.into())
 }
 

@@ -11,7 +11,7 @@
 //! | `body`, `timeouts` | End a response that is late, or whose connection is given up |
 
 mod body;
-mod certificate;
+pub(super) mod certificate;
 mod connector;
 mod credentials;
 mod gzip;

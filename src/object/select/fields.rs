@@ -27,6 +27,16 @@ struct Term {
 }
 
 impl FieldSelector {
+    /// Returns the selector for the object called `name`.
+    #[cfg(feature = "webhook")]
+    pub(crate) fn of_name(name: &str) -> Self {
+        Self(vec![Term {
+            path: "metadata.name".into(),
+            wants_equal: true,
+            value: escape(name).to_string(),
+        }])
+    }
+
     /// Returns `true` if the selector has no terms.
     pub(crate) fn selects_all(&self) -> bool {
         self.0.is_empty()

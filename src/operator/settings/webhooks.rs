@@ -13,6 +13,7 @@ use crate::error::Error;
 
 /// A certificate must last long enough for the steps of a rotation to fit in its last third.
 const MIN_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(10);
+const MAX_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(87_600 * 3600);
 
 /// The part of [`Settings`](crate::Settings) that applies to an operator with
 /// [webhooks](crate::webhook).
@@ -106,6 +107,10 @@ impl WebhookSettings {
                 self.certificate_lifetime
             );
             return Err(invalid(&cause, "give at least 10s"));
+        }
+        if self.certificate_lifetime > MAX_CERTIFICATE_LIFETIME {
+            let cause = "a certificate may last for ten years at most";
+            return Err(invalid(cause, "give at most 87600h"));
         }
         Ok(())
     }
