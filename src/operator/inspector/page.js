@@ -10,9 +10,14 @@ const REFRESH_MS = 2000;
 
 // The words that get each colour. Each key is a class in `page.css`.
 const TONES = {
-  good: ["ready", "settled", "done", "healthy", "leading", "created", "changed"],
-  warn: ["waiting", "deleting", "deferred", "requeue", "unsynced", "conflicted", "terminating"],
-  bad: ["failed", "failing", "undecodable", "forbidden", "out of contact", "not ready"],
+  good: ["ready", "settled", "done", "healthy", "leading", "created", "changed", "serving"],
+  warn: [
+    "waiting", "deleting", "deferred", "requeue", "unsynced", "conflicted", "terminating", "denied",
+  ],
+  bad: [
+    "failed", "failing", "undecodable", "forbidden", "out of contact", "not ready", "not serving",
+    "malformed", "abandoned",
+  ],
   busy: ["running", "queued"],
 };
 
@@ -163,6 +168,29 @@ function tasksCard(tasks) {
   return html("section", {}, html("h1", {}, "Leader tasks"), table([], tasks.map(sourceRow)));
 }
 
+// Returns the cells of the row for one call that a webhook has denied or could not answer.
+function refusalRow({ outcome, ago, operation, object, user, reason }) {
+  const request = line(`${operation} ${object} `, user && dim(`by ${user}`));
+  const age = dim(`${formatDuration(ago)} ago`);
+  return [tightCell(pill(outcome)), tightCell(age), cell(request, errorLine(reason))];
+}
+
+function webhookPart({ path, counts, refusals }) {
+  const countBoxes = Object.entries(counts).map(([outcome, count]) => countBox(outcome, count));
+  return [
+    html("h3", { class: "path" }, path),
+    html("div", { class: "row" }, countBoxes),
+    countBoxes.length === 0 && dim("This replica has had no call."),
+    table([], refusals.map(refusalRow)),
+  ];
+}
+
+// Returns the card of the webhooks. `error` says what is wrong with their certificate.
+function webhooksCard({ serving, error, each }) {
+  const heading = html("h1", {}, "Webhooks", pill(serving ? "serving" : "not serving"));
+  return html("section", {}, heading, error && errorLine(error), each.map(webhookPart));
+}
+
 function showOverview(overview) {
   const readiness = pill(overview.ready ? "ready" : "not ready");
   const leadership = pill(overview.leading ? "leading" : "standing by");
@@ -170,6 +198,7 @@ function showOverview(overview) {
   fill(crumbs, {}, [overview.operator, readiness, leadership]);
   const cards = overview.controllers.map(controllerCard);
   if (overview.tasks.length > 0) cards.push(tasksCard(overview.tasks));
+  if (overview.webhooks) cards.push(webhooksCard(overview.webhooks));
   fill(main, {}, cards);
 }
 

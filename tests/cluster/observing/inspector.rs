@@ -224,25 +224,6 @@ async fn the_inspector_is_off_unless_asked_for_and_lists_a_page_of_many_objects(
     }
 }
 
-/// The document after its scripts have run.
-async fn browse(url: &str) -> String {
-    let profile = tempfile::tempdir().unwrap();
-    let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-        --disable-component-update --disable-sync --no-proxy-server --virtual-time-budget=1500 --dump-dom";
-    let mut browser = tokio::process::Command::new("chromium");
-    browser
-        .args(flags.split_whitespace())
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .arg(url);
-    let output = tokio::time::timeout(
-        Duration::from_secs(120),
-        browser.kill_on_drop(true).output(),
-    )
-    .await
-    .unwrap();
-    String::from_utf8(output.expect("install Chromium").stdout).unwrap()
-}
-
 #[tokio::test]
 #[ignore = "needs Chromium"]
 async fn a_browser_finds_why_a_stuck_object_waits_and_markup_stays_text() {

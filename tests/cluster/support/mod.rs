@@ -34,7 +34,7 @@ pub(crate) use shop::Shop;
 use tower::layer::util::{Identity, Stack};
 pub(crate) use {
     account::Account,
-    running::{Flags, Running, admin_get, flags, http_client, http_get, launch},
+    running::{Flags, Running, admin_get, browse, flags, http_client, http_get, launch},
     world::World,
 };
 

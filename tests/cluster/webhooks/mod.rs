@@ -1,6 +1,7 @@
 //! Admission and conversion webhooks, their certificates, and upgrades of a CRD.
 
 mod admission;
+mod caller;
 mod certificates;
 mod conversion;
 mod migration;
