@@ -189,8 +189,8 @@ fn graft_fields(
 
 /// Grafts the changes to a list, whose `stored` items correspond one to one to those of `before`.
 ///
-/// An item keeps the fields that the Rust type does not know if the closure only moved it, or if
-/// the closure edited it in place without changing its `name`.
+/// An item keeps the fields that the Rust type does not know if the closure only moved it, or edited
+/// it without changing its `name`. An edited item that has no name of its own must stay in place.
 fn graft_items(stored: &mut Vec<Value>, before: &[Value], after: Vec<Value>) {
     let mut unused: Vec<Option<Value>> = stored.drain(..).map(Some).collect();
     let mut take_stored = |place: usize| unused.get_mut(place).and_then(Option::take);
@@ -206,7 +206,20 @@ fn graft_items(stored: &mut Vec<Value>, before: &[Value], after: Vec<Value>) {
         unchanged.push(old_place.and_then(&mut take_stored));
     }
 
+    // A name that several items share identifies none of them.
+    let mut named = HashMap::<&Value, Option<usize>>::new();
+    for (place, item) in before.iter().enumerate() {
+        if let Some(name) = item.get("name").filter(|name| !name.is_null()) {
+            named
+                .entry(name)
+                .and_modify(|first| *first = None)
+                .or_insert(Some(place));
+        }
+    }
+
     for (place, (unchanged, after)) in unchanged.into_iter().zip(after).enumerate() {
+        let namesake = after.get("name").and_then(|name| *named.get(name)?);
+        let place = namesake.unwrap_or(place);
         if let Some(item) = unchanged {
             stored.push(item);
         } else if let Some(before) = before.get(place)
@@ -279,6 +292,15 @@ mod tests {
         let after = json!([{"name": "b"}, {"name": "d"}, {"name": "c", "on": true}]);
         let expected =
             json!([{"name": "b", "x": 2}, {"name": "d"}, {"name": "c", "x": 3, "on": true}]);
+        assert_eq!(grafted(stored, before, after), expected);
+    }
+
+    #[test]
+    fn unknown_fields_follow_an_item_that_is_both_moved_and_edited() {
+        let stored = json!([{"name": "a", "x": 1}, {"name": "b", "x": 2}]);
+        let before = json!([{"name": "a"}, {"name": "b"}]);
+        let after = json!([{"name": "b", "on": true}]);
+        let expected = json!([{"name": "b", "x": 2, "on": true}]);
         assert_eq!(grafted(stored, before, after), expected);
     }
 }

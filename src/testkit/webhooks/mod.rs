@@ -56,7 +56,7 @@ impl Sandbox {
                 && let Some(Value::Array(webhooks)) = object.get_mut("webhooks")
             {
                 for webhook in webhooks {
-                    confine(webhook, self.namespace());
+                    confine(webhook, self.namespace(), name);
                 }
             }
         }
@@ -159,13 +159,30 @@ impl Sandbox {
     }
 }
 
-/// Limits a webhook to `namespace`, in place of any choice of namespaces by name. That includes the
-/// exemption of the operator's own namespace, which is where the test's objects are.
-fn confine(webhook: &mut Value, namespace: &str) {
+/// Limits a webhook to `namespace`, in place of any choice of namespaces by name.
+///
+/// The test's objects share that namespace with the operator, so an exemption of the operator's
+/// namespace is narrowed to Leases and to the objects that are named after its `workload`.
+fn confine(webhook: &mut Value, namespace: &str, workload: &str) {
     const NAME: &str = "kubernetes.io/metadata.name";
     let terms = &mut webhook["namespaceSelector"]["matchExpressions"];
     let mut kept = terms.as_array().cloned().unwrap_or_default();
+    let is_exemption = |term: &Value| term["key"] == NAME && term["operator"] == "NotIn";
+    let has_exemption = kept.iter().any(is_exemption);
     kept.retain(|term| term["key"] != NAME);
     kept.push(json!({"key": NAME, "operator": "In", "values": [namespace]}));
     *terms = kept.into();
+
+    if has_exemption {
+        let expression = format!(
+            "request.resource.resource != 'leases' \
+             && !(has(request.name) && request.name.contains('{workload}'))"
+        );
+        let conditions = &mut webhook["matchConditions"];
+        let mut all = conditions.as_array().cloned().unwrap_or_default();
+        all.push(
+            json!({"name": "testkit.lapstrake.dev/not-the-operator", "expression": expression}),
+        );
+        *conditions = all.into();
+    }
 }
