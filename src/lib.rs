@@ -79,7 +79,7 @@ pub mod testkit;
 pub use api::{client, client_for, read_kubeconfig};
 pub use cache::Watch;
 pub use controller::{Controller, Pipeline};
-pub use deploy::{Check, Cli, Install};
+pub use deploy::{Check, Cli, Install, UpgradeCheck};
 pub use error::{Error, ErrorKind, Recourse, Result, error_chain};
 pub use kube::runtime::events::EventType;
 pub use object::{

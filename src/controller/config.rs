@@ -1,6 +1,12 @@
 //! The settings of one controller, and the checks on them.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use futures::stream::BoxStream;
 use kube::Client;
@@ -8,7 +14,10 @@ use kube::Client;
 use crate::{
     error::{Error, ErrorKind},
     object::{Key, Kind},
-    pass::{Warnings, read::Readers},
+    pass::{
+        Warnings,
+        read::{CacheReader, Readers},
+    },
     queue::QueueConfig,
     source::{Namespaces, Notifier, Poll, Route},
     stack::{Declaration, Right, report_mistakes},
@@ -46,9 +55,16 @@ pub(super) struct ControllerConfig {
     pub(super) layers: Option<Vec<Declaration>>,
     pub(super) warnings: Arc<Warnings>,
     pub(super) readers: Readers,
+    /// Whether the program has asked for a reader of the controller's caches.
+    pub(super) has_lent_reader: AtomicBool,
 }
 
 impl ControllerConfig {
+    pub(super) fn reader(&self) -> CacheReader {
+        self.has_lent_reader.store(true, Ordering::Relaxed);
+        self.readers.reader(&self.name)
+    }
+
     /// Returns the field manager of the controller's writes.
     pub(super) fn manager(&self) -> &str {
         self.manager.as_deref().unwrap_or(&self.name)

@@ -99,6 +99,7 @@ impl<K: Object> Controller<K> {
             rights: Vec::new(),
             layers: None,
             readers: Readers::default(),
+            has_lent_reader: false.into(),
         };
         Self {
             primary: Source::new(),
@@ -220,7 +221,7 @@ impl<K: Object> Controller<K> {
     /// Returns a reader of this controller's caches, for code outside its reconciles. Its reads wait
     /// until the controller has been built and run.
     pub fn reader(&self) -> CacheReader {
-        self.config.readers.reader(&self.config.name)
+        self.config.reader()
     }
 
     /// Sets the field manager of the controller's writes. The default is the controller's name.

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     cache::Registry,
     error::{Error, ErrorKind},
-    object::{Kind, LabelSelector, Object, Shard},
+    object::{Kind, LabelSelector, Object, Shard, Snapshot},
     pass::{
         ControllerState, DryRunState, LeaderPermit, Publisher,
         read::{CacheReader, OpenToReaders},
@@ -42,6 +43,8 @@ pub struct Pipeline {
     config: Arc<ControllerConfig>,
     /// Runs the dispatcher on a clone of the stack. The closure hides the stack's type.
     dispatch: Arc<dyn Fn(LeaderRun) -> BoxFuture<'static, Result<(), Error>> + Send + Sync>,
+    /// Decodes an object as the type of the primaries, and discards the result.
+    decode: fn(&Snapshot) -> Result<(), Error>,
     /// A `Mutex<BoxedStack<K>>` that holds a clone of the stack, so that the test kit can put a
     /// layer on top of it.
     #[cfg(feature = "testkit")]
@@ -107,6 +110,7 @@ impl Pipeline {
         Self {
             config,
             dispatch: Arc::new(dispatch),
+            decode: |object| object.decode::<K>().map(drop),
             #[cfg(feature = "testkit")]
             stack: Arc::new(Mutex::new(boxed)),
         }
@@ -120,7 +124,30 @@ impl Pipeline {
     /// Returns a reader of the controller's caches, for code outside its reconciles. This is the
     /// same reader that [`Controller::reader`](crate::Controller::reader) returns.
     pub fn reader(&self) -> CacheReader {
-        self.config.readers.reader(self.name())
+        self.config.reader()
+    }
+
+    /// Returns `true` if code outside the reconciles may read the controller's caches.
+    #[cfg(feature = "webhook")]
+    pub(crate) fn has_lent_reader(&self) -> bool {
+        let flag = &self.config.has_lent_reader;
+        flag.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Fails if the controller's selectors pick `object` as a primary, and it does not fit the
+    /// controller's Rust type.
+    pub(crate) fn try_decode(&self, object: &Snapshot) -> Result<(), Error> {
+        let Some(Route { scope, .. }) = self.config.routes.first() else {
+            return Ok(());
+        };
+        if !scope.labels.matches(object) || !scope.fields.matches(object) {
+            return Ok(());
+        }
+        let decode = AssertUnwindSafe(|| match &scope.transform {
+            Some(transform) => (self.decode)(&(transform.0)(object)),
+            None => (self.decode)(object),
+        });
+        catch_unwind(decode).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
     }
 
     /// Lets this pipeline's readers read the caches of `running`, until the result is dropped.

@@ -38,6 +38,7 @@ impl Operator {
     /// settings, and whether the operator's client has every RBAC permission that it needs.
     ///
     /// The check uses only discovery and SelfSubjectAccessReviews, which every client may use.
+    /// Before you install a new release over an old one, use [`check_upgrade`](Self::check_upgrade).
     ///
     /// # Errors
     ///
@@ -81,7 +82,7 @@ impl Operator {
 }
 
 /// Asks discovery whether the cluster serves `kind`.
-async fn is_served(cluster: &Cluster, kind: &Kind) -> Result<bool, Error> {
+pub(super) async fn is_served(cluster: &Cluster, kind: &Kind) -> Result<bool, Error> {
     let discovery = cluster.discover_uncached(kind.api_version(), kind.name());
     match discovery.await {
         Ok(_) => Ok(true),

@@ -70,6 +70,10 @@ enum Command {
     /// Ask the cluster which kinds and RBAC permissions the operator lacks to run with these flags,
     /// and fail if it lacks any.
     Check {
+        /// Ask instead whether this release can replace the installed one: compare the CRDs, and try
+        /// the live objects. Fail if anything would break, or could not be checked.
+        #[arg(long)]
+        upgrade: bool,
         #[command(flatten)]
         connection: Connection,
         #[command(flatten)]
@@ -154,14 +158,21 @@ impl Command {
                 print(&operator.crds()?)?;
             }
             Self::Check {
+                upgrade,
                 connection,
                 settings,
             } => {
                 let client = connection.client().await?;
                 let operator = build_with(build, client, settings)?;
-                let report = operator.check().await?;
-                print(&report.to_string())?;
-                if !report.is_ok() {
+                let (report, is_ok) = if upgrade {
+                    let report = operator.check_upgrade().await?;
+                    (report.to_string(), report.is_ok())
+                } else {
+                    let report = operator.check().await?;
+                    (report.to_string(), report.is_ok())
+                };
+                print(&report)?;
+                if !is_ok {
                     return Ok(ExitCode::FAILURE);
                 }
             }

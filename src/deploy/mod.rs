@@ -11,6 +11,7 @@ mod manifests;
 mod needs;
 mod olm;
 mod rules;
+mod upgrade;
 #[cfg(feature = "webhook")]
 mod webhooks;
 mod workload;
@@ -18,3 +19,4 @@ mod workload;
 pub use check::Check;
 pub use cli::Cli;
 pub use install::Install;
+pub use upgrade::UpgradeCheck;

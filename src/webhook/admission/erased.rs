@@ -4,16 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::authentication::v1::UserInfo;
+use serde_json::Value;
 
 use super::{
     Admission, Mutation, Operation, Verdict,
     judge::{Decision, decide},
-    options::Options,
+    options::{Options, parse_all},
     wire::Request,
 };
 use crate::{
     error::{Error, Result},
-    object::{Kind, Object, Snapshot},
+    object::{Kind, LabelSelector, Object, Snapshot},
     webhook::endpoint::{Accepted, Answer, Endpoint},
 };
 
@@ -53,18 +54,63 @@ impl AnyAdmission {
         }
     }
 
-    /// Returns the verdict on a dry run of an update that writes `object` back unchanged.
-    pub(crate) async fn judge_stored(&self, object: &Snapshot) -> Result<Verdict> {
+    /// Judges a dry run of an update from `stored` to `object`. Returns the verdict and, if the
+    /// webhook has changed it, the object.
+    pub(crate) async fn judge_stored(
+        &self,
+        stored: Snapshot,
+        object: Snapshot,
+    ) -> Result<(Verdict, Option<Snapshot>)> {
         let request = Request {
             uid: String::new(),
             operation: Operation::Update,
             object: object.clone(),
-            old: Some(object.clone()),
+            old: Some(stored),
             user: UserInfo::default(),
             is_status: false,
             is_dry_run: true,
         };
-        Ok((self.decide)(Arc::new(request)).await?.verdict)
+        let decision = (self.decide)(Arc::new(request)).await?;
+        let Some(patch) = &decision.patch else {
+            return Ok((decision.verdict, None));
+        };
+        let mut mutated: Value = object.decode()?;
+        json_patch::patch(&mut mutated, patch)?;
+        let mutated = Snapshot::parse(&self.kind, &mutated.to_string())?;
+        Ok((decision.verdict, Some(mutated)))
+    }
+
+    pub(crate) fn sees_updates(&self) -> bool {
+        self.options.operations.contains(&Operation::Update)
+    }
+
+    pub(crate) fn has_match_conditions(&self) -> bool {
+        !self.options.match_conditions.is_empty()
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.options.timeout
+    }
+
+    /// Returns the user's selectors of namespaces and of objects.
+    pub(crate) fn selectors(&self) -> Result<(LabelSelector, LabelSelector), Error> {
+        let namespaces = parse_all(&self.options.namespace_selectors)?;
+        Ok((namespaces, parse_all(&self.options.object_selectors)?))
+    }
+
+    /// Returns the namespaces that the webhook does not see if its operator runs in `own_namespace`.
+    pub(crate) fn exempt_namespaces(&self, own_namespace: &str) -> Vec<String> {
+        if self.needs_exemptions() {
+            vec!["kube-system".into(), own_namespace.into()]
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// Returns the paths of the fields that `verdict` denies, without the messages about them.
+    pub(crate) fn denied_fields(verdict: &Verdict) -> Vec<&str> {
+        let fields = verdict.denials.iter().map(|(field, _)| field.as_str());
+        fields.filter(|field| !field.is_empty()).collect()
     }
 }
 

@@ -89,7 +89,7 @@ impl AnyAdmission {
 
     /// Returns `true` if the webhook could keep its own operator from starting, unless it is kept
     /// from seeing what that takes.
-    fn needs_exemptions(&self) -> bool {
+    pub(super) fn needs_exemptions(&self) -> bool {
         self.kind.is_built_in() && !self.options.sees_system
     }
 
@@ -172,7 +172,7 @@ impl AnyAdmission {
     }
 }
 
-fn parse_all(selectors: &[String]) -> Result<LabelSelector, Error> {
+pub(super) fn parse_all(selectors: &[String]) -> Result<LabelSelector, Error> {
     let mut all = LabelSelector::default();
     for selector in selectors {
         all = all.and(&selector.parse()?);

@@ -1,0 +1,1 @@
+//! Tests of the comparison and the application of schemas.
