@@ -66,7 +66,10 @@ enum Command {
         settings: Settings,
     },
     /// Print only the operator's CRDs.
-    Crds,
+    Crds {
+        #[command(flatten)]
+        service: ServiceFlags,
+    },
     /// Ask the cluster which kinds and RBAC permissions the operator lacks to run with these flags,
     /// and fail if it lacks any.
     Check {
@@ -92,6 +95,45 @@ struct Connection {
     /// permission to impersonate it.
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_account)]
     account: Option<Key>,
+}
+
+// These flags of `manifests` decide which Service a CRD's conversion refers to.
+#[derive(Args, Debug)]
+struct ServiceFlags {
+    /// The namespace that the operator runs in. A CRD with a conversion webhook refers to it.
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    own_namespace: String,
+
+    /// The name of the workload. The default is the operator's name.
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Have cert-manager inject the caBundle of each conversion webhook.
+    #[cfg(feature = "webhook")]
+    #[arg(long)]
+    cert_manager: bool,
+
+    #[cfg(feature = "webhook")]
+    #[command(flatten)]
+    webhooks: crate::operator::WebhookSettings,
+}
+
+impl ServiceFlags {
+    /// Gives `operator` the flags that are settings, and returns the others.
+    #[cfg_attr(not(feature = "webhook"), expect(unused_variables))]
+    fn apply_to(self, operator: &mut Operator) -> Install {
+        #[cfg(feature = "webhook")]
+        {
+            operator.settings.webhooks = self.webhooks;
+        }
+        Install {
+            own_namespace: self.own_namespace,
+            name: self.name,
+            #[cfg(feature = "webhook")]
+            cert_manager: self.cert_manager,
+            ..Install::new("")
+        }
+    }
 }
 
 impl Cli {
@@ -153,9 +195,10 @@ impl Command {
                     )?;
                 }
             }
-            Self::Crds => {
-                let operator = build(offline_client("default"))?;
-                print(&operator.crds()?)?;
+            Self::Crds { service } => {
+                let mut operator = build(offline_client(&service.own_namespace))?;
+                let install = service.apply_to(&mut operator);
+                print(&operator.crds_for(&install)?)?;
             }
             Self::Check {
                 upgrade,

@@ -10,13 +10,33 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::{ResourceExt, core::Version};
 
-use crate::error::{Error, ErrorKind};
+use crate::{
+    error::{Error, ErrorKind},
+    operator::{Operator, Settings},
+};
+
+impl Operator {
+    /// Returns the CRDs as the manifests have them, if the operator runs in `namespace` with
+    /// `settings`. Fails with [`ErrorKind::Config`] if they cannot be merged, or do not match the
+    /// operator's conversions.
+    #[cfg_attr(not(feature = "webhook"), expect(unused_variables))]
+    pub(crate) fn shipped_crds(
+        &self,
+        settings: &Settings,
+        namespace: &str,
+    ) -> Result<Vec<Crd>, Error> {
+        cfg_select! {
+            feature = "webhook" => merged(&self.crds_with_conversions(settings, namespace)?),
+            _ => merged(&self.crds),
+        }
+    }
+}
 
 /// Returns one CRD for each name in `crds`, in the order in which the names first appear.
 ///
 /// Fails with [`ErrorKind::Config`] if CRDs of one name contradict each other, or if they leave
 /// open which version is stored.
-pub(super) fn merged(crds: &[Crd]) -> Result<Vec<Crd>, Error> {
+fn merged(crds: &[Crd]) -> Result<Vec<Crd>, Error> {
     let mut merged: Vec<Crd> = Vec::new();
     for crd in crds {
         match merged.iter_mut().find(|kept| is_same_resource(kept, crd)) {

@@ -4,7 +4,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Install, crds::merged, needs::Needs, rules::Rules};
+use super::{Install, needs::Needs, rules::Rules};
 use crate::{
     error::{Error, ErrorKind},
     operator::{Operator, Settings},
@@ -29,11 +29,22 @@ pub(super) struct ManifestInputs<'a> {
 impl Operator {
     /// Returns the YAML of the CRDs that were given to [`crd`](Self::crd).
     ///
+    /// A CRD with a conversion webhook refers to the operator's Service, in the default namespace of
+    /// the operator's client.
+    ///
     /// # Errors
     ///
     /// Fails with [`ErrorKind::Config`] if the operator has no CRDs, or has several of one name
     /// that cannot be merged.
     pub fn crds(&self) -> Result<String, Error> {
+        self.crds_for(&Install {
+            own_namespace: self.client.default_namespace().into(),
+            ..Install::new("")
+        })
+    }
+
+    /// Returns the YAML of the CRDs that the manifests for `install` have.
+    pub(super) fn crds_for(&self, install: &Install) -> Result<String, Error> {
         if self.crds.is_empty() {
             return Err(Error::cannot(
                 ErrorKind::Config,
@@ -43,7 +54,33 @@ impl Operator {
             )
             .remedy("give each to `Operator::crd`"));
         }
-        to_yaml(&merged(&self.crds)?)
+        let settings = self.installed_settings(install)?;
+        to_yaml(&self.installed_crds(install, &settings)?)
+    }
+
+    /// Returns the settings with which the pods of `install` run.
+    fn installed_settings(&self, install: &Install) -> Result<Settings, Error> {
+        let mut settings = self.settings.clone();
+        if install.replicas > 1 || install.shards.is_some() {
+            settings.leader_elect = true;
+        }
+        #[cfg(feature = "webhook")]
+        {
+            let name = install.name.as_deref().unwrap_or(&self.name);
+            super::webhooks::adapt_settings(self, install, name, &mut settings)?;
+        }
+        Ok(settings)
+    }
+
+    fn installed_crds(
+        &self,
+        install: &Install,
+        settings: &Settings,
+    ) -> Result<Vec<CustomResourceDefinition>, Error> {
+        let crds = self.shipped_crds(settings, &install.own_namespace)?;
+        #[cfg(feature = "webhook")]
+        let crds = super::conversions::with_injection(self, install, settings, crds)?;
+        Ok(crds)
     }
 
     /// Returns the YAML that installs the operator with its present settings, without contacting a
@@ -66,21 +103,16 @@ impl Operator {
     #[doc(alias = "RBAC")]
     pub fn manifests(&self, install: &Install) -> Result<String, Error> {
         let name = install.name.as_deref().unwrap_or(&self.name);
-        let mut settings = self.settings.clone();
-        if install.replicas > 1 || install.shards.is_some() {
-            settings.leader_elect = true;
-        }
-        #[cfg(feature = "webhook")]
-        super::webhooks::adapt_settings(self, install, name, &mut settings)?;
+        let settings = self.installed_settings(install)?;
         install.check(name, &settings)?;
         let needs = Needs::of(self, &settings, install.shards, &install.own_namespace)?;
         let inputs = ManifestInputs {
             operator: self,
             install,
             name,
+            crds: self.installed_crds(install, &settings)?,
             settings,
             needs,
-            crds: merged(&self.crds)?,
         };
         match &install.olm {
             Some(version) => to_yaml(&[inputs.cluster_service_version(version)?]),

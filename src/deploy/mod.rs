@@ -5,6 +5,8 @@
 
 mod check;
 mod cli;
+#[cfg(feature = "webhook")]
+mod conversions;
 mod crds;
 mod install;
 mod manifests;

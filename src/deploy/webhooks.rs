@@ -8,14 +8,14 @@ use super::{Install, install::invalid, manifests::ManifestInputs};
 use crate::{
     error::Error,
     operator::{Operator, Settings},
-    webhook::{Sort, WebhookService},
+    webhook::{Endpoint, Sort, WebhookService},
 };
 
 /// Where OLM mounts the certificate that it makes. The Secret of cert-manager is mounted there too.
 const MOUNTED_CERTIFICATES: &str = "/tmp/k8s-webhook-server/serving-certs";
 
 /// The annotation that has cert-manager inject the CA of a Certificate.
-const INJECT_CA_FROM: &str = "cert-manager.io/inject-ca-from";
+pub(super) const INJECT_CA_FROM: &str = "cert-manager.io/inject-ca-from";
 
 /// Changes `settings` to those that the pods of the workload `name` need in order to serve webhooks.
 /// Fails if the API server could not reach those pods.
@@ -197,6 +197,25 @@ impl ManifestInputs<'_> {
             };
             definition["generateName"] = format!("{initial}.{}", admission.qualified_name()).into();
             definitions.push(self.served_by_our_deployment(definition, &service, path));
+        }
+        for conversion in self.operator.webhooks.served_conversions() {
+            let definition = json!({
+                "type": "ConversionWebhook",
+                "generateName": format!("c.{}", conversion.crd_name()),
+                "admissionReviewVersions": ["v1"],
+                "sideEffects": "None",
+                "conversionCRDs": [conversion.crd_name()],
+            });
+            let path = conversion.path().into();
+            definitions.push(self.served_by_our_deployment(definition, &service, path));
+        }
+        // A CRD has one conversion for the whole cluster, so OLM refuses any other install mode.
+        if self.operator.webhooks.converts()
+            && let Value::Array(modes) = &mut csv["spec"]["installModes"]
+        {
+            for mode in modes {
+                mode["supported"] = (mode["type"] == "AllNamespaces").into();
+            }
         }
         csv["spec"]["webhookdefinitions"] = definitions.into();
         Ok(csv)

@@ -118,6 +118,12 @@ impl Kind {
         group_of(self.api_version())
     }
 
+    /// Returns the version without the group, such as `v1`.
+    #[cfg(feature = "webhook")]
+    pub(crate) fn version(&self) -> &str {
+        self.api_version().rsplit('/').next().unwrap_or_default()
+    }
+
     /// Returns the name that appears in an object's `kind` field, such as `Deployment`.
     pub fn name(&self) -> &str {
         &self.0.name

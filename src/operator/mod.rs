@@ -149,8 +149,13 @@ impl Operator {
     /// CRDs of one name, such as those that kube derives for two versions of a kind, are merged
     /// into one. If several versions have `storage: true` and their schemas are equal, the version
     /// that Kubernetes prefers is stored, such as `v1` rather than `v1alpha1`. If their schemas
-    /// differ, or the CRDs contradict each other, [`crds`](Self::crds) and the manifests fail.
+    /// differ, or the CRDs contradict each other, [`crds`](Self::crds) and the manifests fail. For a
+    /// kind that has a `Conversion`, that decides which version is stored.
     pub fn crd(mut self, crd: CustomResourceDefinition) -> Self {
+        #[cfg(feature = "webhook")]
+        for conversion in &mut self.webhooks.conversions {
+            conversion.learn(&crd);
+        }
         self.crds.push(crd);
         self
     }

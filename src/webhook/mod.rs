@@ -25,6 +25,7 @@
 
 mod admission;
 mod certificates;
+mod conversion;
 mod endpoint;
 mod registry;
 mod server;
@@ -33,6 +34,9 @@ mod service;
 pub use admission::{Admission, Mutation, Mutator, Operation, Review, Validator, Verdict};
 pub(crate) use admission::{AnyAdmission, Sort};
 pub(crate) use certificates::{CertificatePlan, CertificateSource, Certificates};
+pub use conversion::Conversion;
+pub(crate) use conversion::{AnyConversion, schema};
+pub(crate) use endpoint::Endpoint;
 pub(crate) use registry::Webhooks;
 pub(crate) use server::Server;
 pub(crate) use service::WebhookService;

@@ -9,7 +9,7 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Object, is_dns_label},
     webhook::{
-        AnyAdmission, CertificatePlan, CertificateSource, Mutator, Sort, Validator, WebhookService,
+        AnyAdmission, CertificatePlan, CertificateSource, Conversion, Mutator, Sort, Validator, WebhookService,
     },
 };
 pub(crate) use serving::{Replicas, Serving};
@@ -28,6 +28,23 @@ impl Operator {
     pub fn mutator<K: Object>(mut self, mutator: Mutator<K>) -> Self {
         let admission = AnyAdmission::new(&mutator, Sort::Mutator);
         self.webhooks.admissions.push(Arc::new(admission));
+        self
+    }
+
+    /// Declares the versions of a kind whose CRDs are given to [`crd`](Self::crd).
+    ///
+    /// Every replica serves the conversion webhook, and the CRD in the manifests refers to it. The
+    /// leader migrates objects to the stored version, in a [task](Self::leader_task) that is called
+    /// `migrate <name of the CRD>`.
+    ///
+    /// If the CRDs and `conversion` do not have the same versions, [`run`](Self::run) and the
+    /// manifests fail with [`ErrorKind::Config`].
+    pub fn conversion<Hub: Object>(mut self, conversion: Conversion<Hub>) -> Self {
+        let mut conversion = conversion.erased;
+        for crd in &self.crds {
+            conversion.learn(crd);
+        }
+        self.webhooks.conversions.push(conversion);
         self
     }
 

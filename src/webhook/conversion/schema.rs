@@ -1,0 +1,37 @@
+//! Reads a CRD's OpenAPI schema as JSON. `null` stands for a schema that is not known.
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinitionVersion;
+use serde_json::{Value, json};
+
+/// Returns the schema of `version`, without the description and the title at its top, in which kube's
+/// derive names the Rust type.
+pub(crate) fn of(version: &CustomResourceDefinitionVersion) -> Value {
+    let validation = version.schema.as_ref();
+    let mut schema = json!(validation.and_then(|schema| schema.open_api_v3_schema.as_ref()));
+    if let Value::Object(fields) = &mut schema {
+        fields.remove("description");
+        fields.remove("title");
+    }
+    schema
+}
+
+/// Returns the schema of the field or the map entry `name`.
+pub(crate) fn field<'a>(schema: &'a Value, name: &str) -> &'a Value {
+    let named = schema["properties"].get(name);
+    named.unwrap_or(&schema["additionalProperties"])
+}
+
+/// Returns the fields that identify an item of the list. There are none unless it is of the type `map`.
+pub(crate) fn list_keys(schema: &Value) -> Vec<&str> {
+    let keys = schema["x-kubernetes-list-map-keys"].as_array();
+    keys.into_iter().flatten().filter_map(Value::as_str).collect()
+}
+
+pub(crate) fn preserves_unknown_fields(schema: &Value) -> bool {
+    schema["x-kubernetes-preserve-unknown-fields"] == true
+}
+
+/// Appends a field's name or an item's index to a JSON pointer.
+pub(crate) fn pointer_to(parent: &str, name: &str) -> String {
+    format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
+}
