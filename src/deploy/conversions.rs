@@ -25,7 +25,8 @@ impl Operator {
         let mut crds = self.crds.clone();
         for crd in &mut crds {
             let spec = &mut crd.spec;
-            let Some(conversion) = self.webhooks.conversion_of(&spec.group, &spec.names.kind) else {
+            let Some(conversion) = self.webhooks.conversion_of(&spec.group, &spec.names.kind)
+            else {
                 continue;
             };
             for version in &mut spec.versions {
@@ -36,9 +37,14 @@ impl Operator {
             if !conversion.needs_webhook() {
                 continue;
             }
-            if spec.conversion.as_ref().is_some_and(|own| own.webhook.is_some()) {
+            if spec
+                .conversion
+                .as_ref()
+                .is_some_and(|own| own.webhook.is_some())
+            {
                 let cause = "its CRD names a conversion webhook already";
-                let error = Error::cannot(ErrorKind::Config, "convert", conversion.crd_name(), cause);
+                let error =
+                    Error::cannot(ErrorKind::Config, "convert", conversion.crd_name(), cause);
                 return Err(error.remedy("leave `spec.conversion` out"));
             }
             let service = match &self.test_service {
@@ -85,7 +91,8 @@ pub(super) fn with_injection(
         if install.cert_manager && conversions.any(|it| it.crd_name() == crd.name_any()) {
             let service = operator.webhook_service(settings, &install.own_namespace)?;
             let certificate = format!("{}/{}", service.namespace, service.name);
-            crd.annotations_mut().insert(INJECT_CA_FROM.into(), certificate);
+            crd.annotations_mut()
+                .insert(INJECT_CA_FROM.into(), certificate);
         }
     }
     Ok(crds)

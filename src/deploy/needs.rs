@@ -66,6 +66,8 @@ impl Needs {
         if operator.has_webhooks() {
             own_rights.extend(operator.certificate_plan(settings, own_namespace)?.rights());
         }
+        #[cfg(feature = "webhook")]
+        own_rights.extend(operator.migration_rights(settings));
         for right in own_rights {
             needs.push(Need {
                 right,

@@ -48,6 +48,8 @@ pub struct TaskHealth {
     pub failures: u32,
     /// The message of the last failure, or `None` if `failures` is 0.
     pub error: Option<String>,
+    /// What the task last [reported](crate::TaskContext::report) in this term of leadership.
+    pub progress: Option<String>,
 }
 
 /// The health of one thing that an operator depends on: a watch, a poller, a client or the Lease.

@@ -287,7 +287,11 @@ impl Operator {
         };
         #[cfg(feature = "webhook")]
         self.webhooks.check()?;
-        if self.pipelines.is_empty() && !self.has_webhooks() {
+        let has_conversions = cfg_select! {
+            feature = "webhook" => !self.webhooks.conversions.is_empty(),
+            _ => false,
+        };
+        if self.pipelines.is_empty() && !self.has_webhooks() && !has_conversions {
             return refuse(
                 "it has no controller",
                 "add one with `Operator::controller`",

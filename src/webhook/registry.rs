@@ -2,7 +2,9 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{AnyAdmission, AnyConversion, Sort, WebhookService, certificates::Truster, endpoint::Endpoint};
+use super::{
+    AnyAdmission, AnyConversion, Sort, WebhookService, certificates::Truster, endpoint::Endpoint,
+};
 use crate::error::{Error, ErrorKind};
 
 /// An operator's webhooks, in the order in which they were added.

@@ -83,7 +83,11 @@ fn task_summary(task: &TaskHealth) -> Value {
         (None, true) => "running",
         (None, false) => "not running",
     };
-    json!({"source": task.name, "state": state, "error": task.error})
+    let source = match &task.progress {
+        Some(progress) => format!("{}: {progress}", task.name),
+        None => task.name.clone(),
+    };
+    json!({"source": source, "state": state, "error": task.error})
 }
 
 /// Returns one controller's part of the overview page.

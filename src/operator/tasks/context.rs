@@ -9,11 +9,13 @@ use std::{
 };
 
 use kube::{Client, client::Body};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tower::BoxError;
 
 use crate::{
     error::{Error, ErrorKind},
+    operator::TaskHealth,
     pass::{DryRunState, LeaderPermit},
 };
 
@@ -27,6 +29,7 @@ pub struct TaskContext {
     /// Whether the task has asked for time to finish on shutdown.
     is_graceful: Arc<AtomicBool>,
     dry_run: Option<Arc<DryRunState>>,
+    health: Arc<Mutex<TaskHealth>>,
 }
 
 /// Decides whether one call of a task may still act.
@@ -79,6 +82,7 @@ impl TaskContext {
         fence: Fence,
         stop: CancellationToken,
         dry_run: Option<Arc<DryRunState>>,
+        health: Arc<Mutex<TaskHealth>>,
     ) -> Self {
         let client = match &dry_run {
             Some(dry_run) => dry_run.guard(client, fence.heading()),
@@ -90,6 +94,7 @@ impl TaskContext {
             stop,
             is_graceful: Arc::default(),
             dry_run,
+            health,
         }
     }
 
@@ -140,6 +145,13 @@ impl TaskContext {
     pub fn stopping(&self) -> impl Future<Output = ()> + Send + use<> {
         self.is_graceful.store(true, Ordering::Release);
         self.stop.clone().cancelled_owned()
+    }
+
+    /// Shows how far the task has got, in [`TaskHealth::progress`] and in the inspector.
+    pub fn report(&self, progress: impl Into<String>) {
+        if self.is_leading() {
+            self.health.lock().progress = Some(progress.into());
+        }
     }
 
     pub(super) fn is_graceful(&self) -> bool {

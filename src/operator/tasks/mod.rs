@@ -16,7 +16,8 @@ use crate::{object::Shard, stack::Right};
 pub use context::TaskContext;
 pub(super) use supervise::Supervisor;
 
-type TaskFn = dyn Fn(TaskContext) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync;
+type TaskFn =
+    dyn Fn(TaskContext, &Operator) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync;
 
 /// A task as the user has declared it.
 #[derive(Clone)]
@@ -27,9 +28,9 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    fn new<F>(
+    pub(super) fn new<F>(
         name: String,
-        function: impl Fn(TaskContext) -> F + Send + Sync + 'static,
+        function: impl Fn(TaskContext, &Operator) -> F + Send + Sync + 'static,
         is_per_shard: bool,
     ) -> Self
     where
@@ -37,7 +38,7 @@ impl Task {
     {
         Self {
             name,
-            function: Arc::new(move |cx| function(cx).boxed()),
+            function: Arc::new(move |cx, operator| function(cx, operator).boxed()),
             is_per_shard,
         }
     }
@@ -103,6 +104,7 @@ impl Operator {
     where
         F: Future<Output = Result<(), BoxError>> + Send + 'static,
     {
+        let task = move |cx, _: &Self| task(cx);
         self.tasks.push(Task::new(name.into(), task, false));
         self
     }
@@ -117,6 +119,7 @@ impl Operator {
     where
         F: Future<Output = Result<(), BoxError>> + Send + 'static,
     {
+        let task = move |cx, _: &Self| task(cx);
         self.tasks.push(Task::new(name.into(), task, true));
         self
     }

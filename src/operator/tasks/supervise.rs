@@ -33,7 +33,7 @@ const DRY_RUN_LIMIT: Duration = Duration::from_secs(5);
 /// One task of a running operator. It lasts across terms of leadership.
 pub(in crate::operator) struct Supervisor {
     task: Task,
-    health: Mutex<TaskHealth>,
+    health: Arc<Mutex<TaskHealth>>,
     failures_total: metrics::Counter,
     /// Each call holds this lock. A call that blocks its thread outlives its cancellation, and the
     /// call of the next term must not run beside it.
@@ -50,6 +50,7 @@ struct ResetOnDrop<'a>(&'a Supervisor);
 impl Drop for ResetOnDrop<'_> {
     fn drop(&mut self) {
         self.0.health.lock().running = false;
+        self.0.health.lock().progress = None;
         self.0.forget_failures();
     }
 }
@@ -69,12 +70,13 @@ impl Supervisor {
         failures_total.increment(0);
         Self {
             task: task.clone(),
-            health: Mutex::new(TaskHealth {
+            health: Arc::new(Mutex::new(TaskHealth {
                 name: task.name.clone(),
                 running: false,
                 failures: 0,
                 error: None,
-            }),
+                progress: None,
+            })),
             failures_total,
             turn: Arc::default(),
             dry_run: operator.settings.dry_run.then(Arc::default),
@@ -134,8 +136,14 @@ impl Supervisor {
     ) -> Result<(), BoxError> {
         let _end = fence.ended.clone().drop_guard();
         let client = operator.client.clone();
-        let cx = TaskContext::new(client, fence.clone(), stop.clone(), self.dry_run.clone());
-        let mut call = self.spawn(cx.clone(), fence.permit.clone());
+        let cx = TaskContext::new(
+            client,
+            fence.clone(),
+            stop.clone(),
+            self.dry_run.clone(),
+            self.health.clone(),
+        );
+        let mut call = self.spawn(operator.clone(), cx.clone(), fence.permit.clone());
 
         let forget_when_recovered = async {
             sleep(RECOVERY_TIME).await;
@@ -167,6 +175,7 @@ impl Supervisor {
 
     fn spawn(
         &self,
+        operator: Operator,
         cx: TaskContext,
         permit: LeaderPermit,
     ) -> AbortOnDropHandle<Result<(), BoxError>> {
@@ -174,7 +183,7 @@ impl Supervisor {
         let turn = self.turn.clone();
         let mut call = Box::pin(async move {
             let _turn = turn.lock().await;
-            function(cx).await
+            function(cx, &operator).await
         });
         // When a frozen process resumes, the task may be polled before the operator has noticed
         // that the term is over. It must not take another step then.

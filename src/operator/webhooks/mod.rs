@@ -1,15 +1,17 @@
 //! Adds webhooks to an operator. [`serving`] runs them.
 
+mod migration;
 mod serving;
 
 use std::sync::Arc;
 
-use super::{Operator, Settings};
+use super::{Operator, Settings, Task};
 use crate::{
     error::{Error, ErrorKind},
     object::{Object, is_dns_label},
     webhook::{
-        AnyAdmission, CertificatePlan, CertificateSource, Conversion, Mutator, Sort, Validator, WebhookService,
+        AnyAdmission, CertificatePlan, CertificateSource, Conversion, Mutator, Sort, Validator,
+        WebhookService,
     },
 };
 pub(crate) use serving::{Replicas, Serving};
@@ -43,6 +45,13 @@ impl Operator {
         let mut conversion = conversion.erased;
         for crd in &self.crds {
             conversion.learn(crd);
+        }
+        if conversion.migration_rate > 0 {
+            let index = self.webhooks.conversions.len();
+            let name = format!("migrate {}", conversion.crd_name());
+            let migrate =
+                move |cx, operator: &Self| migration::migrate(index, cx, operator.clone());
+            self.tasks.push(Task::new(name, migrate, false));
         }
         self.webhooks.conversions.push(conversion);
         self

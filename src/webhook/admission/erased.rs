@@ -69,6 +69,7 @@ impl AnyAdmission {
             user: UserInfo::default(),
             is_status: false,
             is_dry_run: true,
+            field_manager: None,
         };
         let decision = (self.decide)(Arc::new(request)).await?;
         let Some(patch) = &decision.patch else {

@@ -1,8 +1,12 @@
-//! Recognises the updates that an object's deletion depends on.
+//! Recognises the updates that an object's deletion or migration depends on.
 
 use serde_json::{Value, json};
 
-use crate::object::{Object, Snapshot};
+use super::wire::Request;
+use crate::{
+    object::{Object, Snapshot},
+    webhook::migration::MANAGER,
+};
 
 /// Returns `true` if the update from `old` to `new` changes finalizers or removes ownerReferences,
 /// and does nothing else. Controllers and the garbage collector make such updates to let an object go.
@@ -46,4 +50,26 @@ fn take_holds(object: &mut Value) -> Vec<Value> {
         Value::Array(owners) => owners,
         other => vec![other],
     }
+}
+
+/// Returns `true` if `request` is a migration's, and changes at most `managedFields` and the versions
+/// in ownerReferences. Anybody can use the migration's name, so the name alone exempts nothing.
+pub(super) fn only_migrates(request: &Request) -> bool {
+    if request.field_manager.as_deref() != Some(MANAGER) {
+        return false;
+    }
+    let essence = |object: &Snapshot| {
+        let mut object: Value = object.decode().ok()?;
+        let metadata = object.get_mut("metadata")?.as_object_mut()?;
+        metadata.remove("managedFields");
+        let owners = metadata.get_mut("ownerReferences");
+        for owner in owners.and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Some(Value::String(api_version)) = owner.get_mut("apiVersion") {
+                api_version.truncate(api_version.find('/').unwrap_or(api_version.len()));
+            }
+        }
+        Some(object)
+    };
+    let old = request.old.as_ref().and_then(essence);
+    old.is_some() && old == essence(&request.object)
 }

@@ -52,6 +52,9 @@ pub(super) async fn decide<K: Object, A: Into<Mutation<K>>>(
     {
         return Ok(Decision::unseen(Verdict::allow()));
     }
+    if exempt::only_migrates(&request) {
+        return Ok(Decision::unseen(Verdict::allow()));
+    }
     let object: Arc<K> = match request.object.decode() {
         Ok(object) => object,
         Err(error) if sort == Sort::Validator && request.operation != Operation::Delete => {

@@ -40,6 +40,13 @@ struct WireRequest<'a> {
     object: Option<&'a RawValue>,
     #[serde(borrow)]
     old_object: Option<&'a RawValue>,
+    options: Option<WireOptions>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WireOptions {
+    field_manager: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +68,7 @@ pub(super) struct Request {
     pub(super) user: UserInfo,
     pub(super) is_status: bool,
     pub(super) is_dry_run: bool,
+    pub(super) field_manager: Option<String>,
 }
 
 impl Request {
@@ -106,6 +114,7 @@ impl Request {
             user: request.user_info,
             is_status: request.sub_resource == "status",
             is_dry_run: request.dry_run,
+            field_manager: request.options.and_then(|options| options.field_manager),
         })
     }
 

@@ -199,7 +199,8 @@ impl AnyConversion {
         let is_alike = |(name, _): &(String, _)| {
             !self.needs_webhook() && api_version == format!("{}/{name}", self.hub.kind.group())
         };
-        let is_hub = api_version == self.hub.kind.api_version() || self.shipped.iter().any(is_alike);
+        let is_hub =
+            api_version == self.hub.kind.api_version() || self.shipped.iter().any(is_alike);
         if spoke.is_none() && !is_hub {
             return Err(format!("the operator knows no version {api_version:?}"));
         }
@@ -228,7 +229,11 @@ impl AnyConversion {
             ));
         }
         for annotation in &found.damaged {
-            tracing::warn!(object = parts.name, annotation, "dropping a damaged annotation");
+            tracing::warn!(
+                object = parts.name,
+                annotation,
+                "dropping a damaged annotation"
+            );
         }
         // An object at a version holds that version's fields itself, so annotations for them are
         // copies. The exception is one that has only stood in for an object of the target version.

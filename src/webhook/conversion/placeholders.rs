@@ -182,7 +182,9 @@ pub(crate) fn vary(version: &Version, content: Value, pointers: &[String]) -> Va
         for pointer in pointers {
             let other = match content.pointer(pointer) {
                 Some(Value::Bool(flag)) => json!(!flag),
-                Some(Value::Number(number)) => json!(if number.as_i64() == Some(1) { 2 } else { 1 }),
+                Some(Value::Number(number)) => {
+                    json!(if number.as_i64() == Some(1) { 2 } else { 1 })
+                }
                 Some(Value::String(text)) if with_strings => json!(format!("1{text}")),
                 _ => continue,
             };

@@ -133,7 +133,9 @@ fn encode<K: Object>(object: &K) -> serde_json::Result<Value> {
 /// The API server writes 1.0 as 1, and the two must compare as equal.
 fn write_whole_numbers_as_integers(value: &mut Value) {
     match value {
-        Value::Object(fields) => fields.values_mut().for_each(write_whole_numbers_as_integers),
+        Value::Object(fields) => fields
+            .values_mut()
+            .for_each(write_whole_numbers_as_integers),
         Value::Array(items) => items.iter_mut().for_each(write_whole_numbers_as_integers),
         Value::Number(number) if number.is_f64() => {
             let float = number.as_f64().unwrap_or(f64::NAN);

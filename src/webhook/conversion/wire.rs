@@ -46,7 +46,10 @@ impl Endpoint for AnyConversion {
     fn accept(&self, body: &[u8]) -> Result<Accepted, Error> {
         let review: Review = decode_review(KIND, body)?;
         if review.api_version != API_VERSION || review.kind != KIND {
-            return Err(malformed(KIND, format!("it is not a {KIND} of {API_VERSION}")));
+            return Err(malformed(
+                KIND,
+                format!("it is not a {KIND} of {API_VERSION}"),
+            ));
         }
         let subject = match review.request.objects.as_slice() {
             [object] => describe(object),

@@ -128,11 +128,18 @@ impl Walk {
         }
     }
 
-    fn compare_placed(&mut self, items: &[Value], returned: &[Value], schema: &Value, anchor: usize) {
+    fn compare_placed(
+        &mut self,
+        items: &[Value],
+        returned: &[Value],
+        schema: &Value,
+        anchor: usize,
+    ) {
         let digests: Vec<u32> = returned.iter().map(digest).collect();
         let sum = digests.iter().fold(0u32, |sum, it| sum.wrapping_add(*it));
         let mut counts: HashMap<u32, usize> = HashMap::new();
-        for (index, ((item, other), digest)) in items.iter().zip(returned).zip(digests).enumerate() {
+        for (index, ((item, other), digest)) in items.iter().zip(returned).zip(digests).enumerate()
+        {
             let count = counts.entry(digest).or_default();
             let step = Step::Placed {
                 digest,

@@ -81,7 +81,9 @@ impl How {
 enum Step {
     Field(String),
     /// The item of a list that has these fields.
-    Keyed { key: Map<String, Value> },
+    Keyed {
+        key: Map<String, Value>,
+    },
     /// An item of a list that has no keys. It is the `nth` item with this `digest`. Failing that, it
     /// is the one at `index`, if the digests of all the others still add up to `rest`.
     Placed {
@@ -109,7 +111,7 @@ fn present<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Value>, D::Error
 }
 
 /// Writes `value` with sorted keys, which serde_json does not do under its `preserve_order` feature.
-fn canonical(value: &Value) -> String {
+pub(crate) fn canonical(value: &Value) -> String {
     let mut sorted = value.clone();
     sorted.sort_all_objects();
     sorted.to_string()
@@ -192,7 +194,10 @@ pub(super) fn put(annotations: &mut Annotations, version: &str, kept: &[Kept]) -
         for one in kept {
             let path: Vec<String> = one.path.iter().map(Step::identity).collect();
             let name = hash(&format!("{}{}", path.join("/"), json!(one.how)));
-            separate.insert(format!("{prefix}{name:016x}"), canonical(&json!(one)).into());
+            separate.insert(
+                format!("{prefix}{name:016x}"),
+                canonical(&json!(one)).into(),
+            );
         }
         let room = MAX_ANNOTATION_BYTES.saturating_sub(size(annotations));
         if size(&separate) <= room.min(MAX_SEPARATE_BYTES) {
@@ -204,7 +209,11 @@ pub(super) fn put(annotations: &mut Annotations, version: &str, kept: &[Kept]) -
 }
 
 /// Adds the annotation that keeps all the `content` of `version`. Returns `false` if there is no room.
-pub(super) fn put_unconverted(annotations: &mut Annotations, version: &str, content: &Value) -> bool {
+pub(super) fn put_unconverted(
+    annotations: &mut Annotations,
+    version: &str,
+    content: &Value,
+) -> bool {
     put_packed(annotations, version, UNCONVERTED, content)
 }
 
