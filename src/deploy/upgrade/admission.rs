@@ -7,12 +7,9 @@ use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 
 use super::{Severity, UpgradeCheck, listing::namespaces_with, versions::Versions};
 use crate::{
-    cache::Registry,
-    controller::{Overrides, RunningController},
     error::{Error, ErrorKind, Result, error_chain},
     object::{Cluster, Kind, LabelSelector, Snapshot},
     operator::Operator,
-    pass::read::OpenToReaders,
     webhook::{AnyAdmission, Sort, Verdict},
 };
 
@@ -25,36 +22,6 @@ pub(super) fn validated_kinds(operator: &Operator) -> impl Iterator<Item = &Kind
     validators
         .filter(|validator| validator.sees_updates())
         .map(|validator| &validator.kind)
-}
-
-/// Fills the caches that a webhook may read, until the result is dropped. Nothing is reconciled.
-pub(super) fn start_caches(
-    operator: &Operator,
-    cluster: &Cluster,
-) -> Vec<(OpenToReaders, RunningController)> {
-    let mut caches = Vec::new();
-    if operator.webhooks.admissions.is_empty() {
-        return caches;
-    }
-    let registry = Arc::new(Registry::new(cluster.clone()));
-    let overrides = Overrides {
-        concurrency: None,
-        namespaces: operator.settings.named_namespaces(),
-        selector: operator.settings.selector.clone(),
-        shard: operator.settings.shard,
-        sandbox: operator.sandbox.clone(),
-        // Readers prefer a real run, if the operator has one in progress.
-        dry_run: true,
-        is_inspected: false,
-    };
-    for pipeline in operator.controllers() {
-        if pipeline.has_lent_reader() {
-            let running = pipeline.start(&registry, &overrides);
-            caches.push((pipeline.open_to_readers(&running), running));
-        }
-    }
-    registry.begin_lists();
-    caches
 }
 
 /// The webhooks that an update of one kind goes through, in the API server's order.

@@ -5,6 +5,8 @@
 
 #[cfg(feature = "webhook")]
 mod admission;
+#[cfg(feature = "webhook")]
+mod caches;
 mod crd;
 mod listing;
 mod objects;

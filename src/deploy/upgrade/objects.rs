@@ -39,7 +39,7 @@ pub(super) async fn try_all(
     }
 
     #[cfg(feature = "webhook")]
-    let _caches = admission::start_caches(operator, cluster);
+    let _caches = super::caches::fill(operator, cluster, report).await;
     for versions in &lists {
         match try_kind(operator, cluster, versions, report).await {
             Ok(()) => {}
