@@ -15,11 +15,18 @@ mod report;
 mod schema;
 mod versions;
 
-use super::{check::is_served, crds::merged, needs::Needs};
-use crate::{error::Error, object::Cluster, operator::Operator};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
+
+use super::{check::is_served, needs::Needs};
+use crate::{
+    error::Error,
+    object::{Cluster, Kind},
+    operator::Operator,
+};
 use crd::CrdChange;
 use report::Severity;
 pub use report::UpgradeCheck;
+use versions::version_of;
 
 impl Operator {
     /// Asks whether a cluster in which an earlier release is installed can be upgraded to this
@@ -47,17 +54,18 @@ impl Operator {
     /// check incomplete. [`UpgradeCheck::into_result`] makes an error of both.
     ///
     /// Fails with [`ErrorKind::Config`](crate::ErrorKind::Config) if a setting or a webhook is
-    /// invalid, or if the operator's CRDs contradict each other.
+    /// invalid, or if the operator's CRDs contradict each other or its conversions.
     #[doc(alias = "crdify")]
     pub async fn check_upgrade(&self) -> Result<UpgradeCheck, Error> {
         self.settings.check()?;
         #[cfg(feature = "webhook")]
         self.webhooks.check()?;
-        let shipped = merged(&self.crds)?;
+        let shipped = self.shipped_crds(&self.settings, self.client.default_namespace())?;
         let cluster = Cluster::new("", self.client.clone());
         let mut report = UpgradeCheck::new();
 
-        self.find_missing_kinds(&cluster, &mut report).await;
+        self.find_missing_kinds(&cluster, &shipped, &mut report)
+            .await;
         let mut changes = Vec::new();
         for new in shipped {
             changes.extend(CrdChange::examine(&cluster, new, &mut report).await);
@@ -69,7 +77,22 @@ impl Operator {
 
     /// Reports the kinds that the operator requires, and that would be missing even after its own
     /// CRDs have been applied.
-    async fn find_missing_kinds(&self, cluster: &Cluster, report: &mut UpgradeCheck) {
+    async fn find_missing_kinds(
+        &self,
+        cluster: &Cluster,
+        shipped: &[Crd],
+        report: &mut UpgradeCheck,
+    ) {
+        for kind in admitted_kinds(self) {
+            let crd = shipped.iter().find(|crd| defines(crd, kind));
+            if crd.is_some_and(|crd| crd::version(crd, version_of(kind.api_version())).is_none()) {
+                let cause = format!(
+                    "a webhook for {kind:?} would never be called, because the new CRD lacks that \
+                     version; give it the type of a version that stays"
+                );
+                report.add(Severity::Failure, cause);
+            }
+        }
         let needs = match Needs::of(self, &self.settings, None, self.client.default_namespace()) {
             Ok(needs) => needs,
             Err(error) => {
@@ -79,13 +102,9 @@ impl Operator {
         };
         for needed in needs.kinds().iter().filter(|needed| !needed.is_optional) {
             let kind = needed.kind;
-            let mut versions = self
-                .crds_of(kind)
-                .flat_map(|crd| &crd.spec.versions)
-                .peekable();
-            if versions.peek().is_some() {
-                let wanted = versions::version_of(kind.api_version());
-                if !versions.any(|version| version.served && version.name == wanted) {
+            if let Some(crd) = shipped.iter().find(|crd| defines(crd, kind)) {
+                let version = crd::version(crd, version_of(kind.api_version()));
+                if !version.is_some_and(|version| version.served) {
                     let cause = format!(
                         "the operator uses {kind:?}, which its new CRD does not serve; serve that \
                          version, or use another"
@@ -106,5 +125,18 @@ impl Operator {
                 Err(error) => report.could_not(format!("look for {kind:?}"), &error),
             }
         }
+    }
+}
+
+fn defines(crd: &Crd, kind: &Kind) -> bool {
+    crd.spec.group == kind.group() && crd.spec.names.kind == kind.name()
+}
+
+/// Returns the kind of each of the operator's mutators and validators.
+#[cfg_attr(not(feature = "webhook"), expect(unused_variables))]
+fn admitted_kinds(operator: &Operator) -> Vec<&Kind> {
+    cfg_select! {
+        feature = "webhook" => Vec::from_iter(operator.webhooks.admissions.iter().map(|one| &one.kind)),
+        _ => Vec::new(),
     }
 }

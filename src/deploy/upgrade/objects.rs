@@ -91,7 +91,7 @@ async fn try_kind(
         while let Some(page) = pages.next(cluster).await? {
             for object in page {
                 report.tried += 1;
-                let views = versions.try_object(&object, report);
+                let views = versions.try_object(cluster, &object, report).await;
                 for controller in &controllers {
                     controller.try_views(operator, &views, report);
                 }

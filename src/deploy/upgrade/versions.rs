@@ -8,13 +8,13 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    CrdChange, Severity, UpgradeCheck,
+    CrdChange, Severity, UpgradeCheck, admitted_kinds,
     crd::{schema_of, version},
     schema::{Fault, Schema},
 };
 use crate::{
     error::{Error, ErrorKind, error_chain},
-    object::{Kind, Snapshot},
+    object::{Cluster, Kind, Snapshot, Target},
     operator::Operator,
 };
 
@@ -39,6 +39,7 @@ struct Version {
     /// The installed schema of this version or, for a new version, that of the source.
     old: Schema,
     is_installed: bool,
+    is_served_now: bool,
 }
 
 /// Returns the version in an `apiVersion`.
@@ -68,8 +69,13 @@ impl<'a> Versions<'a> {
             report.add(Severity::Incomplete, cause);
             return Vec::new();
         };
+        let judged = admitted_kinds(operator);
         let versions = change.new.spec.versions.iter();
-        let used = versions.filter(|new| new.served || new.storage || new.name == source);
+        let used = versions.filter(|new| {
+            // The API server converts to a webhook's version even if that is not served.
+            let is_judged = judged.contains(&&change.kind_at(&new.name));
+            new.served || new.storage || new.name == source || is_judged
+        });
         let mut used: Vec<&str> = used.map(|new| new.name.as_str()).collect();
         used.sort_by_key(|name| *name != source);
         if let Some(convert) = conversion(operator, change) {
@@ -104,6 +110,7 @@ impl<'a> Versions<'a> {
                 new: Schema::new(new.map(schema_of).unwrap_or_default()),
                 old: Schema::new(old.map(schema_of).unwrap_or_default()),
                 is_installed: installed.is_some(),
+                is_served_now: installed.is_some_and(|old| old.served),
             });
         }
         Self {
@@ -129,7 +136,12 @@ impl<'a> Versions<'a> {
 
     /// Reports what the new conversion and schemas find wrong with `object`, and the installed
     /// schemas do not. Returns the object as it would be read at each version that it converts to.
-    pub(super) fn try_object(&self, object: &Snapshot, report: &mut UpgradeCheck) -> Vec<Snapshot> {
+    pub(super) async fn try_object(
+        &self,
+        cluster: &Cluster,
+        object: &Snapshot,
+        report: &mut UpgradeCheck,
+    ) -> Vec<Snapshot> {
         let target = object.target();
         let Some(first) = self.versions.first() else {
             return vec![object.clone()];
@@ -159,17 +171,14 @@ impl<'a> Versions<'a> {
                 }
             };
             let before = if version.is_installed {
-                &converted
+                converted.clone()
             } else {
-                &live
+                live.clone()
             };
-            let known = version.old.admit(&mut before.clone(), &version.old);
-            let known: HashSet<Fault> = known.into_iter().collect();
-            for fault in version.new.admit(&mut converted, &version.old) {
-                if !known.contains(&fault) {
-                    let cause = format!("{}: {}", version.title, fault.cause);
-                    report.add_object(fault.severity, cause, target, &fault.field);
-                }
+            let faults = version.new.admit(&mut converted, &version.old);
+            for fault in version.new_among(faults, before, cluster, target).await {
+                let cause = format!("{}: {}", version.title, fault.cause);
+                report.add_object(fault.severity, cause, target, &fault.field);
             }
             match to_snapshot(&version.kind, &converted) {
                 Ok(view) => views.push(view),
@@ -206,15 +215,57 @@ impl<'a> Versions<'a> {
     }
 }
 
+impl Version {
+    /// Returns those `faults` that the installed schema does not find in `before`, which is the object
+    /// at `target` as the new conversion gives it.
+    async fn new_among(
+        &self,
+        mut faults: Vec<Fault>,
+        mut before: Value,
+        cluster: &Cluster,
+        target: &Target,
+    ) -> Vec<Fault> {
+        if faults.is_empty() {
+            return faults;
+        }
+        // A fault that the new conversion brings in is new, even if the schema has not changed. Only
+        // the installed conversion can tell, and if it cannot be asked, no fault is excused.
+        let has_failure = faults
+            .iter()
+            .any(|fault| fault.severity == Severity::Failure);
+        if has_failure && self.is_served_now && self.kind != *target.kind() {
+            let installed = cluster.get(&self.kind, target.key()).await.ok().flatten();
+            match installed.and_then(|object| object.decode().ok()) {
+                Some(installed) => before = installed,
+                None => return faults,
+            }
+        }
+        let known = self.old.admit(&mut before, &self.old);
+        let known: HashSet<Fault> = known.into_iter().collect();
+        faults.retain(|fault| !known.contains(fault));
+        faults
+    }
+}
+
 fn to_snapshot(kind: &Kind, object: &Value) -> Result<Snapshot, Error> {
     Snapshot::parse(kind, &object.to_string())
         .map_err(|error| Error::cannot(ErrorKind::Decode, "decode", kind, error))
 }
 
 /// Returns the conversion of the new CRD, or `None` if another program carries it out.
+#[cfg_attr(not(feature = "webhook"), expect(unused_variables))]
 fn conversion<'a>(operator: &'a Operator, change: &CrdChange) -> Option<Box<Convert<'a>>> {
     let spec = &change.new.spec;
-    _ = operator;
+    #[cfg(feature = "webhook")]
+    if let Some(own) = operator
+        .webhooks
+        .conversion_of(&spec.group, &spec.names.kind)
+        && own.needs_webhook()
+    {
+        return Some(Box::new(|object, api_version| {
+            own.convert(&object, api_version)
+        }));
+    }
     match &spec.conversion {
         Some(conversion) if conversion.strategy == "Webhook" => None,
         _ => Some(Box::new(relabel)),

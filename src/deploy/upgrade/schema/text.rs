@@ -25,7 +25,12 @@ pub(super) fn has_format(format: &str, text: &str) -> Option<bool> {
     let is_valid = match format {
         "byte" => BASE64_STANDARD.decode(text).is_ok(),
         "date" => text.len() == 10 && text.parse::<Date>().is_ok(),
-        "date-time" => text.parse::<Timestamp>().is_ok(),
+        "date-time" => {
+            // jiff also takes the forms of ISO 8601 that RFC 3339 leaves out.
+            let has_separators =
+                matches!(text.get(10..11), Some("T" | "t")) && text.get(16..17) == Some(":");
+            has_separators && !text.ends_with(']') && text.parse::<Timestamp>().is_ok()
+        }
         "ipv4" => text.parse::<Ipv4Addr>().is_ok(),
         "ipv6" => text.parse::<Ipv6Addr>().is_ok(),
         _ if is_validated_format(format) => return None,

@@ -1,5 +1,6 @@
 //! The check that a new release makes of a cluster in which an old one is installed.
 
+mod conversions;
 mod dropping;
 mod schemas;
 mod validators;

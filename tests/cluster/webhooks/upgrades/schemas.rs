@@ -1,6 +1,7 @@
 //! Changes to a CRD, and the live objects that they break.
 
 use futures::future::try_join_all;
+use kube::api::{Api, ApiResource, GroupVersionKind};
 
 use super::*;
 
@@ -180,10 +181,10 @@ async fn the_check_names_exactly_the_objects_that_the_server_would_refuse_or_pru
     world.apply(&site_crd(oracle, &fields)).await.unwrap();
 
     let create = async |group: &str, name: &str, spec: &Value| {
-        let kind = Kind::new(format!("{group}/v1"), "Site", "sites");
-        let object = typed(site(kind.api_version(), name, spec.clone()));
-        let strict = kube::api::PostParams::default();
-        world.api(&kind).create(&strict, &object).await
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", "Site"));
+        let sites = Api::<DynamicObject>::default_namespaced_with(world.admin(), &resource);
+        let object = typed(site(&resource.api_version, name, spec.clone()));
+        sites.create(&Default::default(), &object).await
     };
     let mut expected = Vec::new();
     for (n, line) in lines.iter().enumerate() {
