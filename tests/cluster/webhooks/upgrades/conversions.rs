@@ -9,14 +9,14 @@ use super::*;
 macro_rules! versions {
     ($group:literal) => {
         #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
-        #[kube(group = $group, version = "v1", kind = "Site", root = "Old", namespaced)]
-        struct OldSpec {
+        #[kube(group = $group, version = "v1", kind = "Site", root = "V1", namespaced)]
+        struct V1Spec {
             host: String,
         }
 
         #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
-        #[kube(group = $group, version = "v2", kind = "Site", root = "New", namespaced)]
-        struct NewSpec {
+        #[kube(group = $group, version = "v2", kind = "Site", root = "V2", namespaced)]
+        struct V2Spec {
             #[schemars(length(max = 8))]
             hostname: String,
         }
@@ -27,42 +27,42 @@ macro_rules! versions {
 async fn objects_go_through_the_new_conversion_to_a_version_that_is_not_installed() {
     versions!("convert.upgrades.example.com");
     let world = World::new().await;
-    world.install_crd(&Old::crd()).await.unwrap();
+    world.install_crd(&V1::crd()).await.unwrap();
     let create = async |name: &str| {
         world
-            .post(Old::new(name, OldSpec { host: name.into() }))
+            .post(V1::new(name, V1Spec { host: name.into() }))
             .await
     };
     create("fine").await;
 
-    let to_hub = |old: Old| {
+    let to_hub = |old: V1| {
         assert_ne!(old.spec.host, "panics", "no such host");
-        New::new(
+        V2::new(
             "",
-            NewSpec {
+            V2Spec {
                 hostname: old.spec.host,
             },
         )
     };
-    let from_hub = |new: New| {
-        Old::new(
+    let from_hub = |new: V2| {
+        V1::new(
             "",
-            OldSpec {
+            V1Spec {
                 host: new.spec.hostname,
             },
         )
     };
-    let validator = Validator::new("host", async |review: Review<New>| {
+    let validator = Validator::new("host", async |review: Review<V2>| {
         let is_local = review.object().spec.hostname == "local";
         Result::<_>::Ok(Verdict::allow().deny_if(is_local, "spec.hostname", "is not public"))
     });
-    let controller = Controller::<New>::new("sites", world.admin());
+    let controller = Controller::<V2>::new("sites", world.admin());
     let pipeline = controller.build(ServiceBuilder::new(), no_handler).unwrap();
     let operator = pipeline
         .into_operator()
-        .crd(Old::crd())
-        .crd(New::crd())
-        .conversion(Conversion::<New>::new().version(to_hub, from_hub))
+        .crd(V1::crd())
+        .crd(V2::crd())
+        .conversion(Conversion::<V2>::new().version(to_hub, from_hub))
         .validator(validator);
     let text = assert_report(operator.check_upgrade().await, true, &[]);
     assert_eq!(text, "Tried 1 object. Nothing was found that would break.");
@@ -81,7 +81,7 @@ async fn objects_go_through_the_new_conversion_to_a_version_that_is_not_installe
     let report = tokio::spawn(async move { operator.check_upgrade().await });
     assert_report(report.await.unwrap(), false, &parts);
     assert_eq!(
-        world.get::<Crd>(Old::crd_name()).await.spec.versions.len(),
+        world.get::<Crd>(V1::crd_name()).await.spec.versions.len(),
         1
     );
 }
@@ -90,16 +90,16 @@ async fn objects_go_through_the_new_conversion_to_a_version_that_is_not_installe
 async fn a_renamed_field_without_a_conversion_would_be_lost() {
     versions!("unconverted.upgrades.example.com");
     let world = World::new().await;
-    world.install_crd(&Old::crd()).await.unwrap();
+    world.install_crd(&V1::crd()).await.unwrap();
     world
-        .post(Old::new(
+        .post(V1::new(
             "shop",
-            OldSpec {
+            V1Spec {
                 host: "shop".into(),
             },
         ))
         .await;
-    let mut crd = json!(merge_crds(vec![Old::crd(), New::crd()], "v2").unwrap());
+    let mut crd = json!(merge_crds(vec![V1::crd(), V2::crd()], "v2").unwrap());
     let parts = ["v2: `spec.host` is not in the new schema, so its data would be lost"];
     assert_report(release(world, &crd).check_upgrade().await, false, &parts);
 
@@ -109,8 +109,8 @@ async fn a_renamed_field_without_a_conversion_would_be_lost() {
     let parts = ["v2: no object could be tried", "The check is incomplete"];
     assert_report(release(world, &crd).check_upgrade().await, false, &parts);
 
-    let allow = async |_: Review<New>| Result::<_>::Ok(Verdict::allow());
-    let stray = release(world, &json!(Old::crd())).validator(Validator::new("all", allow));
+    let allow = async |_: Review<V2>| Result::<_>::Ok(Verdict::allow());
+    let stray = release(world, &json!(V1::crd())).validator(Validator::new("all", allow));
     assert_report(
         stray.check_upgrade().await,
         false,
@@ -123,22 +123,22 @@ async fn a_fault_of_the_new_conversion_is_new_under_an_unchanged_schema() {
     versions!("changed.upgrades.example.com");
     let world = World::new().await;
     let conversion = |suffix: &'static str| {
-        Conversion::<New>::new()
-            .stored_as::<Old>()
+        Conversion::<V2>::new()
+            .stored_as::<V1>()
             .migration_rate(0)
             .version(
-                move |old: Old| {
-                    New::new(
+                move |old: V1| {
+                    V2::new(
                         "",
-                        NewSpec {
+                        V2Spec {
                             hostname: old.spec.host + suffix,
                         },
                     )
                 },
-                |new: New| {
-                    Old::new(
+                |new: V2| {
+                    V1::new(
                         "",
-                        OldSpec {
+                        V1Spec {
                             host: new.spec.hostname,
                         },
                     )
@@ -147,14 +147,14 @@ async fn a_fault_of_the_new_conversion_is_new_under_an_unchanged_schema() {
     };
     let add = |operator: Operator, suffix| {
         operator
-            .crd(Old::crd())
-            .crd(New::crd())
+            .crd(V1::crd())
+            .crd(V2::crd())
             .conversion(conversion(suffix))
     };
     let _installed = world.serve(|operator| add(operator, "")).await;
     for name in ["shop", "already-too-long"] {
         world
-            .post(Old::new(name, OldSpec { host: name.into() }))
+            .post(V1::new(name, V1Spec { host: name.into() }))
             .await;
     }
     let new = |suffix| add(Operator::new("sites", world.admin()), suffix);
