@@ -105,3 +105,49 @@ impl Pacing {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    /// Writes as often as is allowed for a day, with each write undone after `stay`. Returns how
+    /// many writes were made, and whether a fight is reported.
+    fn writes_in_a_day(stay: Duration) -> (u32, bool) {
+        let mut pacing = Pacing::default();
+        let mut now = Instant::now();
+        let end = now + Duration::from_secs(86_400);
+        let mut writes = 0;
+        while now < end {
+            now = now.max(pacing.held_until().unwrap_or(now));
+            assert!(pacing.begin(now));
+            pacing.end(now, Ok(true));
+            writes += 1;
+            now += stay;
+            pacing.changed();
+            pacing.lacks_last_write(now);
+        }
+        (writes, pacing.is_contested(now))
+    }
+
+    #[test]
+    fn a_fight_dies_down_and_a_rare_loss_is_no_fight() {
+        let (writes, is_contested) = writes_in_a_day(Duration::from_millis(10));
+        assert!(is_contested && writes < 170, "{writes}");
+        assert_eq!(writes_in_a_day(PEACE), (1440, false));
+    }
+
+    #[test]
+    fn only_a_lost_race_is_tried_again_as_soon_as_the_object_changes() {
+        let now = Instant::now();
+        let mut pacing = Pacing::default();
+        assert!(pacing.begin(now) && !pacing.begin(now));
+        pacing.end(now, Ok(false));
+        assert!(!pacing.begin(now));
+        pacing.changed();
+        assert!(pacing.begin(now));
+        pacing.end(now, Err(Error::new(ErrorKind::Forbidden, "")));
+        pacing.changed();
+        assert!(!pacing.begin(now) && pacing.begin(now + FIRST_RETRY));
+    }
+}

@@ -156,3 +156,86 @@ pub(super) async fn look_up(
     let version = list.pointer("/items/0/metadata/resourceVersion");
     Ok((version.and_then(Value::as_str).map(Into::into), clock))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use super::*;
+
+    /// The stored format. Secrets like this one are in users' clusters, and must stay readable.
+    const FROZEN: &str = r#"{
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "shop-webhook", "namespace": "shop", "resourceVersion": "7"},
+        "type": "lapstrake.dev/webhook-certificate",
+        "data": {
+            "tls.crt": "<new certificate>",
+            "tls.key": "<new key>",
+            "ca.crt": "<new CA>",
+            "previous-tls.crt": "<old certificate>",
+            "previous-tls.key": "<old key>",
+            "previous-ca.crt": "<old CA>"
+        }
+    }"#;
+
+    fn service(namespace: &str) -> WebhookService {
+        WebhookService {
+            name: "shop-webhook".into(),
+            namespace: namespace.into(),
+            port: 443,
+        }
+    }
+
+    fn issue(time: SystemTime) -> Pems {
+        Pems::issue(&service("shop"), time, Duration::from_secs(600)).unwrap()
+    }
+
+    fn frozen(new: &Pems, old: &Pems) -> Snapshot {
+        let mut json = FROZEN.to_owned();
+        for (age, pems) in [("new", new), ("old", old)] {
+            let parts = [
+                ("certificate", &pems.certificate),
+                ("key", &pems.key),
+                ("CA", &pems.ca),
+            ];
+            for (part, pem) in parts {
+                json = json.replace(&format!("<{age} {part}>"), &BASE64_STANDARD.encode(pem));
+            }
+        }
+        Snapshot::parse(&Kind::of::<Secret>(), &json).unwrap()
+    }
+
+    #[test]
+    fn the_stored_format_is_read_and_written() {
+        let [new, old] = [SystemTime::now(); 2].map(issue);
+        let secret = frozen(&new, &old);
+        let stored = read(&secret, &service("shop")).unwrap();
+        let cas = stored
+            .credentials
+            .iter()
+            .map(|it| it.ca.to_pem().into_bytes());
+        assert!(cas.eq([old.ca.clone(), new.ca.clone()]));
+        assert!(data(&new, Some(&old)) == secret.decode::<Value>().unwrap()["data"]);
+    }
+
+    #[test]
+    fn a_credential_whose_parts_do_not_fit_is_left_out() {
+        let [new, old] = [SystemTime::now(); 2].map(issue);
+        let mut damaged = [new.clone(), new.clone(), new.clone()];
+        damaged[0].key = old.key.clone();
+        damaged[1].ca = old.ca.clone();
+        damaged[2].certificate.truncate(100);
+        for (pems, cause) in damaged
+            .iter()
+            .zip(["not the key", "not the CA", "cut short"])
+        {
+            let stored = read(&frozen(pems, &old), &service("shop")).unwrap();
+            assert!(stored.damage.unwrap().contains(cause));
+            assert_eq!(stored.credentials.len(), 1);
+        }
+        let copy = read(&frozen(&new, &old), &service("elsewhere")).unwrap();
+        assert_eq!(copy.damage, Some("tls.crt is for another Service"));
+        assert!(copy.credentials.is_empty());
+    }
+}

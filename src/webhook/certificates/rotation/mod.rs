@@ -11,6 +11,9 @@
 //! one that another replica still serves: the Secret may have been deleted or restored, or this
 //! replica's watch may be behind. Such a *stray* stays in a bundle for long enough to replace it.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::{HashMap, HashSet},
     time::{Duration, Instant, SystemTime},
@@ -217,6 +220,7 @@ impl Rotation {
 
     /// Returns the certificate that it is safest to serve.
     fn best<'a>(&self, view: &View<'_>, candidates: impl Iterator<Item = &'a Ca>) -> Option<Ca> {
+        let has_no_bundle = view.found_bundles().next().is_none();
         let rank = |ca: &&Ca| {
             let trusters = self.trusters(view, ca, Duration::ZERO);
             let settled = self.trusters(view, ca, self.settling(view));
@@ -227,7 +231,8 @@ impl Rotation {
             let newness = position.map_or(0, |position| position as i64 + 1);
             // Until a bundle has settled, an API server is most likely to know what is being served
             // already, and after that the older certificate.
-            let preference = if settled == trusters {
+            let is_settled = settled == trusters && (trusters > 0 || has_no_bundle);
+            let preference = if is_settled {
                 newness + 1
             } else if self.was_trusted && self.served() == Some(*ca) {
                 0

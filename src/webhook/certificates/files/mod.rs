@@ -3,6 +3,9 @@
 //! The kubelet updates a mounted Secret by swapping a symbolic link, and other writers overwrite
 //! the files in place. Comparing the contents sees both, on every kind of file system.
 
+#[cfg(all(test, feature = "testkit"))]
+mod tests;
+
 use std::{
     convert::Infallible,
     fs::{self, File},
