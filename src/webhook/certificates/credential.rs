@@ -11,7 +11,7 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::{
     RootCertStore,
@@ -111,13 +111,13 @@ impl Pems {
         let mut ca = params(Vec::new(), "webhook CA")?;
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let ca_key = KeyPair::generate()?;
+        let ca_key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
 
         let mut leaf = params(vec![dns_name(service)], "webhook")?;
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let certificate = leaf.signed_by(&key, &Issuer::from_params(&ca, &ca_key))?;
         Ok(Self {
             certificate: certificate.pem().into(),

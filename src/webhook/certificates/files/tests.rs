@@ -24,7 +24,7 @@ fn write(path: &Path, chain: &[u8], key: &[u8]) {
 #[track_caller]
 fn assert_serves(state: &State, pems: &Pems) {
     let expected = Leaf::parse(&pems.certificate, &pems.key).unwrap();
-    assert!(state.is_ready);
+    assert!(state.is_ready, "{:?}", state.failures);
     assert!(state.leaf.as_ref().unwrap().key.cert[0] == expected.key.cert[0]);
 }
 

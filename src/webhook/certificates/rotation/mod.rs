@@ -11,15 +11,20 @@
 //! one that another replica still serves: the Secret may have been deleted or restored, or this
 //! replica's watch may be behind. Such a *stray* stays in a bundle for long enough to replace it.
 
+mod rank;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::{
-    collections::{HashMap, HashSet},
-    time::{Duration, Instant, SystemTime},
+    cmp::Reverse,
+    collections::HashMap,
+    time::{Duration, Instant},
 };
 
 use super::credential::{BACKDATING, Ca};
+use rank::{Preference, Rank};
+pub(super) use view::{Bundle, Seen, View};
 
 /// The most time that API servers are given to read a bundle, before its new CA is relied on.
 const MAX_SETTLING: Duration = Duration::from_secs(60);
@@ -31,58 +36,6 @@ const MAX_MARGIN: Duration = Duration::from_secs(300);
 const MAX_DRAINING: Duration = Duration::from_secs(3600);
 /// How many strays a bundle keeps, which bounds its size.
 const MAX_STRAYS: usize = 16;
-
-/// The CAs of one webhook configuration or CRD, which has a `caBundle` for each of its webhooks.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Bundle {
-    /// The CAs that some webhook has, in order.
-    pub(super) listed: Vec<Ca>,
-    /// The CAs that every webhook has.
-    pub(super) trusted: HashSet<Ca>,
-}
-
-/// What a watch last showed of an object.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Seen<T> {
-    /// The object has not been read yet.
-    Unknown,
-    /// There is nothing that this replica may write to.
-    Unusable,
-    Found(T),
-}
-
-/// What a replica knows at one moment.
-pub(super) struct View<'a> {
-    /// The time by the API server's clock.
-    pub(super) time: SystemTime,
-    /// The time by a clock that never jumps.
-    pub(super) instant: Instant,
-    /// The certificates in the Secret, with the newest last. An absent Secret has none.
-    pub(super) stored: Seen<&'a [Ca]>,
-    /// The bundles, always in the same order.
-    pub(super) bundles: Vec<Seen<&'a Bundle>>,
-}
-
-impl View<'_> {
-    fn is_valid(&self, ca: &Ca) -> bool {
-        ca.validity.contains(&self.time)
-    }
-
-    fn stored(&self) -> &[Ca] {
-        match self.stored {
-            Seen::Found(stored) => stored,
-            Seen::Unknown | Seen::Unusable => &[],
-        }
-    }
-
-    fn found_bundles(&self) -> impl Iterator<Item = (usize, &Bundle)> {
-        let bundles = self.bundles.iter().enumerate();
-        bundles.filter_map(|(index, bundle)| match bundle {
-            Seen::Found(bundle) => Some((index, *bundle)),
-            Seen::Unknown | Seen::Unusable => None,
-        })
-    }
-}
 
 /// A write, which must fail if its object has changed since the [`View`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,12 +106,8 @@ impl Rotation {
         self.observe(view);
         let candidates = self.served.iter().chain(view.stored());
         self.served = self.best(view, candidates);
-        let knows_all = !view
-            .bundles
-            .iter()
-            .any(|seen| matches!(seen, Seen::Unknown));
         if let Some(served) = &self.served
-            && knows_all
+            && view.knows_every_bundle()
             && view.is_valid(served)
             && self.is_trusted_by_all(view, served, FIRST_SETTLING)
         {
@@ -218,50 +167,46 @@ impl Rotation {
         self.trusters(view, ca, time) == view.found_bundles().count()
     }
 
+    /// Returns `true` if `ca` is valid and is not yet due to be replaced.
+    fn is_fresh(&self, view: &View<'_>, ca: &Ca) -> bool {
+        let renewal = ca.validity.start + BACKDATING + self.pace(view) * 2 / 3;
+        view.is_valid(ca) && view.time < renewal
+    }
+
     /// Returns the certificate that it is safest to serve.
     fn best<'a>(&self, view: &View<'_>, candidates: impl Iterator<Item = &'a Ca>) -> Option<Ca> {
+        candidates.max_by_key(|ca| self.rank(view, ca)).cloned()
+    }
+
+    fn rank(&self, view: &View<'_>, ca: &Ca) -> Rank {
+        let trusters = self.trusters(view, ca, Duration::ZERO);
+        let settled_trusters = self.trusters(view, ca, self.settling(view));
         let has_no_bundle = view.found_bundles().next().is_none();
-        let rank = |ca: &&Ca| {
-            let trusters = self.trusters(view, ca, Duration::ZERO);
-            let settled = self.trusters(view, ca, self.settling(view));
-            // A bundle that cannot be written must not hold the others back until the very end.
-            let margin = (lifetime_of(ca) / 10).min(MAX_MARGIN);
-            let has_time_left = view.time + margin < ca.validity.end;
-            let position = view.stored().iter().position(|stored| stored == *ca);
-            let newness = position.map_or(0, |position| position as i64 + 1);
-            // Until a bundle has settled, an API server is most likely to know what is being served
-            // already, and after that the older certificate.
-            let is_settled = settled == trusters && (trusters > 0 || has_no_bundle);
-            let preference = if is_settled {
-                newness + 1
-            } else if self.was_trusted && self.served() == Some(*ca) {
-                0
-            } else {
-                -newness - 1
-            };
-            let is_valid = view.is_valid(ca);
-            let is_trusted = trusters > 0;
-            (
-                is_valid,
-                is_trusted,
-                has_time_left,
-                trusters,
-                settled,
-                preference,
-            )
+        let is_settled = settled_trusters == trusters && (trusters > 0 || has_no_bundle);
+        let position = view.stored().iter().position(|stored| stored == ca);
+        let issued = ca.validity.start;
+        let preference = match position {
+            Some(position) if is_settled && self.is_fresh(view, ca) => Preference::Fresh(position),
+            _ if is_settled => Preference::Settled(issued),
+            _ if self.was_trusted && self.served() == Some(ca) => Preference::Served,
+            _ => Preference::Unsettled(Reverse(issued)),
         };
-        candidates.max_by_key(rank).cloned()
+        let margin = (lifetime_of(ca) / 10).min(MAX_MARGIN);
+        Rank {
+            is_valid: view.is_valid(ca),
+            is_trusted: trusters > 0,
+            has_time_left: view.time + margin < ca.validity.end,
+            trusters,
+            settled_trusters,
+            preference,
+        }
     }
 
     fn issue(&self, view: &View<'_>) -> Option<Write> {
         let Seen::Found(stored) = view.stored else {
             return None;
         };
-        let is_fresh = |ca: &Ca| {
-            let renewal = ca.validity.start + BACKDATING + self.pace(view) * 2 / 3;
-            view.is_valid(ca) && view.time < renewal
-        };
-        if stored.last().is_some_and(is_fresh) {
+        if stored.last().is_some_and(|ca| self.is_fresh(view, ca)) {
             return None;
         }
         let keep = self.best(view, stored.iter().filter(|ca| view.is_valid(ca)));
@@ -288,10 +233,10 @@ impl Rotation {
             return Some(Write::Inject { bundle: index, cas });
         }
 
-        // A replica leaves a stray only for a stored certificate that every bundle trusts.
+        // A replica leaves a stray only for a fresh, stored certificate that every bundle trusts.
         let draining = (self.pace(view) / 3).min(MAX_DRAINING);
-        let is_way_out = |ca| view.is_valid(ca) && self.is_trusted_by_all(view, ca, draining);
-        let has_way_out = view.stored().iter().any(is_way_out);
+        let is_way_out = |ca| self.is_fresh(view, ca) && self.is_trusted_by_all(view, ca, draining);
+        let has_way_out = view.knows_every_bundle() && view.stored().iter().any(is_way_out);
         let has_drained = |since: &Instant| view.instant.duration_since(*since) >= draining;
         let count = others.len();
         others.retain(|ca| {

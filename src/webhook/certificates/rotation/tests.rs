@@ -1,5 +1,7 @@
 //! Plays replicas against a model of a cluster, in which every reader is behind.
 
+use std::time::SystemTime;
+
 use fastrand::Rng;
 
 use super::*;
@@ -139,7 +141,7 @@ impl Model {
                 Write::Issue { keep } => {
                     self.issued += 1;
                     let new = Ca {
-                        der: self.issued.to_be_bytes().into(),
+                        der: (self.issued as u64).to_be_bytes().into(),
                         validity: time - BACKDATING..time + lifetime,
                     };
                     self.set_secret(keep.into_iter().chain([new]).collect());
@@ -168,6 +170,25 @@ impl Model {
         };
         let mut in_service = self.replicas.iter().filter(is_in_service).peekable();
         in_service.peek().is_some() && in_service.all(is_trusted)
+    }
+
+    /// Describes each change of the objects and what each replica serves, for a failed assertion.
+    fn story(&self) -> String {
+        let names = |cas: &[Ca]| Vec::from_iter(cas.iter().map(|ca| ca.der[7]));
+        let mut lines = Vec::new();
+        for (tick, objects) in self.history.iter().enumerate() {
+            let bundles = objects.bundles.each_ref().map(|it| names(&it.1.listed));
+            lines.push((tick, format!("{:?} {bundles:?}", names(&objects.secret.1))));
+        }
+        lines.dedup_by(|next, last| next.1 == last.1);
+        for replica in &self.replicas {
+            let served = names(replica.rotation.served.as_slice());
+            lines.push((
+                self.now(),
+                format!("{served:?} since {:?}", replica.ready_since),
+            ));
+        }
+        format!("{lines:?}")
     }
 
     #[track_caller]
@@ -214,7 +235,7 @@ fn no_call_fails_unless_a_bundle_has_just_been_cleared() {
             model.run(1);
             for (bundle, excused_until) in excused_until.into_iter().enumerate() {
                 let is_fine = now < excused_until || model.works(bundle);
-                assert!(is_fine, "seed {seed}, tick {now}, bundle {bundle}");
+                assert!(is_fine, "seed {seed}, bundle {bundle}:\n{}", model.story());
             }
         }
         assert!(model.issued >= 4, "seed {seed}");

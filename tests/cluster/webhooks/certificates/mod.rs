@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use crate::support::*;
 
 /// The name of the Service and of the Secret.
-const NAME: &str = "operator-webhook";
+const NAME: &str = "operator-under-test-webhook";
 const VALIDATING: &str = "validatingwebhookconfigurations";
 const MUTATING: &str = "mutatingwebhookconfigurations";
 
@@ -161,6 +161,7 @@ impl World {
         roots
             .add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap())
             .unwrap();
+        #[allow(deprecated, reason = "the provider that the library installs")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config =
             ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();

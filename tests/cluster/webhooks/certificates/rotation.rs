@@ -91,3 +91,43 @@ async fn a_shorter_lifetime_takes_effect_and_an_expired_certificate_is_replaced_
         .until_ca_bundle(|bundle| !bundle.contains(&short))
         .await;
 }
+
+#[tokio::test]
+async fn a_certificate_is_dated_by_the_api_servers_clock_and_its_expiry_is_a_metric() {
+    use k8s_openapi::jiff::{Timestamp, fmt::rfc2822};
+
+    const AHEAD: Duration = Duration::from_secs(1800);
+    const LINE: &str =
+        "--webhook-service dated --webhook-certificate-lifetime 1h --admin-address 127.0.0.1:0";
+    let world = World::new().await;
+    let build = |client: Client| {
+        let shift_date = tower::service_fn(move |request| {
+            let client = client.clone();
+            async move {
+                let mut response = client.send(request).await?;
+                let date = response.headers_mut().get_mut("date").unwrap();
+                let time = rfc2822::DateTimeParser::new()
+                    .parse_timestamp(&date)
+                    .unwrap();
+                let printer = rfc2822::DateTimePrinter::new();
+                let shifted = printer.timestamp_to_rfc9110_string(&(time + AHEAD));
+                *date = shifted.unwrap().parse().unwrap();
+                Ok::<_, kube::Error>(response)
+            }
+        });
+        let client = Client::new(shift_date, world.namespace());
+        Ok(with_webhooks(Operator::new("operator", client), LINE))
+    };
+    let earliest = (Timestamp::now() + AHEAD + HOUR).as_second() - 60;
+    let replica = Running::new(world.install(build).await.unwrap());
+    replica.until_ready().await;
+    world.until_validated().await;
+
+    let (_, metrics) = admin_get("/metrics").await;
+    let gauge = r#"lapstrake_webhook_certificate_expiration_timestamp_seconds{service="dated"} "#;
+    let expiry = metrics.lines().find_map(|line| line.strip_prefix(gauge));
+    let expiry: i64 = expiry.expect(&metrics).parse().unwrap();
+    let latest = (Timestamp::now() + AHEAD + HOUR).as_second() + 2;
+    assert!((earliest..=latest).contains(&expiry), "{expiry}");
+    assert!(metrics.contains(r#"lapstrake_webhook_ca_injections_total{service="dated","#));
+}

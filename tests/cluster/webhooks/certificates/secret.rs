@@ -127,6 +127,7 @@ async fn a_key_reaches_no_log_error_or_page() {
     for request in world.traffic().requests() {
         keys.extend(serde_json::from_value(request.body["data"]["tls.key"].clone()).ok());
     }
+    keys.retain(|key| !key.0.is_empty());
     assert!(keys.len() >= 3);
     for key in keys {
         let pem = String::from_utf8(key.0.clone()).unwrap();
