@@ -30,7 +30,7 @@ pub(super) use view::{Bundle, Seen, View};
 const MAX_SETTLING: Duration = Duration::from_secs(60);
 /// The same for a replica that is not ready yet, and may be the only one.
 const FIRST_SETTLING: Duration = Duration::from_millis(250);
-/// The most time before its expiry at which a certificate gives way to one that fewer bundles trust.
+/// The longest [`margin`].
 const MAX_MARGIN: Duration = Duration::from_secs(300);
 /// The most time that replicas are given to stop serving a stray.
 const MAX_DRAINING: Duration = Duration::from_secs(3600);
@@ -63,9 +63,12 @@ impl Write {
 pub(super) struct Rotation {
     lifetime: Duration,
     served: Option<Ca>,
+    /// The certificates whose keys this replica has. One that the Secret has lost may be the only
+    /// settled successor of the served one, so it is remembered for as long as a bundle lists it.
+    held: Vec<Ca>,
     /// Whether every bundle has trusted what this replica served, at some time.
     was_trusted: bool,
-    /// Since when each bundle has held each certificate that could be served, without a break.
+    /// Since when each bundle has trusted each of those certificates, without a break.
     trusted_since: HashMap<(usize, Ca), Instant>,
     stray_since: HashMap<Ca, Instant>,
 }
@@ -76,6 +79,7 @@ impl Rotation {
         Self {
             lifetime,
             served: None,
+            held: Vec::new(),
             was_trusted: false,
             trusted_since: HashMap::new(),
             stray_since: HashMap::new(),
@@ -84,6 +88,11 @@ impl Rotation {
 
     pub(super) fn served(&self) -> Option<&Ca> {
         self.served.as_ref()
+    }
+
+    /// Returns the certificates that may be served now or later.
+    pub(super) fn held(&self) -> &[Ca] {
+        &self.held
     }
 
     /// Returns `true` if the replica should take reviews. A cleared bundle does not change that,
@@ -104,11 +113,11 @@ impl Rotation {
     /// Takes in `view`, chooses what to serve, and returns the writes that are due.
     pub(super) fn step(&mut self, view: &View<'_>) -> Vec<Write> {
         self.observe(view);
-        let candidates = self.served.iter().chain(view.stored());
-        self.served = self.best(view, candidates);
+        self.served = self.best(view, self.held.iter());
         if let Some(served) = &self.served
             && view.knows_every_bundle()
             && view.is_valid(served)
+            && view.time + margin(served) < served.validity.end
             && self.is_trusted_by_all(view, served, FIRST_SETTLING)
         {
             self.was_trusted = true;
@@ -122,10 +131,16 @@ impl Rotation {
     }
 
     fn observe(&mut self, view: &View<'_>) {
+        self.held.retain(|ca| {
+            let is_listed = view.found_bundles().any(|(_, it)| it.listed.contains(ca));
+            (is_listed || self.served.as_ref() == Some(ca)) && !view.stored().contains(ca)
+        });
+        self.held.extend_from_slice(view.stored());
+
         let mut trusted_since = HashMap::new();
         let mut stray_since = HashMap::new();
         for (index, bundle) in view.found_bundles() {
-            for ca in self.served.iter().chain(view.stored()) {
+            for ca in &self.held {
                 if bundle.trusted.contains(ca) {
                     let key = (index, ca.clone());
                     let since = *self.trusted_since.get(&key).unwrap_or(&view.instant);
@@ -191,11 +206,12 @@ impl Rotation {
             _ if self.was_trusted && self.served() == Some(ca) => Preference::Served,
             _ => Preference::Unsettled(Reverse(issued)),
         };
-        let margin = (lifetime_of(ca) / 10).min(MAX_MARGIN);
         Rank {
             is_valid: view.is_valid(ca),
             is_trusted: trusters > 0,
-            has_time_left: view.time + margin < ca.validity.end,
+            is_clear_of_expiry: view.time + margin(ca) / 4 < ca.validity.end,
+            has_settled_somewhere: settled_trusters > 0,
+            has_time_left: view.time + margin(ca) < ca.validity.end,
             trusters,
             settled_trusters,
             preference,
@@ -249,6 +265,11 @@ impl Rotation {
         let cas = [others, needed].concat();
         Some(Write::Prune { bundle: index, cas })
     }
+}
+
+/// Returns how long before its expiry a certificate gives way to one that fewer bundles trust.
+fn margin(ca: &Ca) -> Duration {
+    (lifetime_of(ca) / 10).min(MAX_MARGIN)
 }
 
 /// Returns the lifetime with which the certificate of `ca` was issued.

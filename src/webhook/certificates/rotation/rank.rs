@@ -8,6 +8,9 @@ pub(super) struct Rank {
     pub(super) is_valid: bool,
     /// Whether any bundle trusts it.
     pub(super) is_trusted: bool,
+    /// Whether it is not in its last moments, in which even an unsettled certificate is safer.
+    pub(super) is_clear_of_expiry: bool,
+    pub(super) has_settled_somewhere: bool,
     /// This comes before the counts, so that a bundle which cannot be written does not keep the
     /// others on a certificate until it has expired.
     pub(super) has_time_left: bool,

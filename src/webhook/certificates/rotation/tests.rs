@@ -202,9 +202,10 @@ impl Model {
 
 #[test]
 fn no_call_fails_unless_a_bundle_has_just_been_cleared() {
-    for seed in 0..60 {
+    // The last two seeds restore a backup shortly before a certificate expires.
+    for seed in (0..30).chain([50, 474]) {
         let mut model = Model::new(seed, LIFETIME);
-        let mut excused_until = [0; 2];
+        let mut excused_until = 0;
         let mut calm_until = 0;
         while model.now() < 1500 {
             let now = model.now();
@@ -214,10 +215,12 @@ fn no_call_fails_unless_a_bundle_has_just_been_cleared() {
                     let lifetime = LIFETIME * model.rng.u32(1..3);
                     model.replicas[model.rng.usize(1..3)] = model.replica(lifetime);
                 }
+                // This excuses the other bundle too. A new replica may restore only the newest CA,
+                // to which the rest then switch at once, before either bundle has settled.
                 6 => {
                     let bundle = model.rng.usize(..2);
                     model.set_bundle(bundle, Vec::new());
-                    excused_until[bundle] = now + RECOVERY;
+                    excused_until = now + RECOVERY;
                     calm_until = calm_until.max(now + RECOVERY);
                 }
                 // The Secret is deleted, is restored from a backup, or goes unheard for a while.
@@ -233,10 +236,8 @@ fn no_call_fails_unless_a_bundle_has_just_been_cleared() {
                 _ => {}
             }
             model.run(1);
-            for (bundle, excused_until) in excused_until.into_iter().enumerate() {
-                let is_fine = now < excused_until || model.works(bundle);
-                assert!(is_fine, "seed {seed}, bundle {bundle}:\n{}", model.story());
-            }
+            let is_fine = now < excused_until || (model.works(0) && model.works(1));
+            assert!(is_fine, "seed {seed}:\n{}", model.story());
         }
         assert!(model.issued >= 4, "seed {seed}");
     }

@@ -1,6 +1,7 @@
 //! The webhooks' certificate: how it is made, rotated and trusted, and what it survives.
 
 mod bundles;
+mod crds;
 mod files;
 mod rotation;
 mod secret;
