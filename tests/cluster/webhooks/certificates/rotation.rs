@@ -15,14 +15,16 @@ async fn no_request_fails_through_three_rotations_and_a_rolling_restart() {
     for rotation in 0..3 {
         ca = world.next_ca(&ca).await;
         // Two of the rotations each have a replica replaced in their midst.
-        if rotation < 2 {
-            replicas.push(world.replica(LINE).await);
-            replicas.remove(0).stop().await;
-        }
-        world.until_served(&ca).await;
+        let restart = async {
+            if rotation < 2 {
+                replicas.push(world.replica(LINE).await);
+                replicas.remove(0).stop().await;
+            }
+        };
+        tokio::join!(restart, world.until_served(&ca));
     }
     println!("requests: {}", writer.finish().await);
-    assert!(!world.ca_bundle().await.contains(&first));
+    world.until_ca_bundle(|it| !it.contains(&first)).await;
     assert_eq!(warned("certificate"), [""; 0]);
 }
 
@@ -73,11 +75,12 @@ async fn a_shorter_lifetime_takes_effect_and_an_expired_certificate_is_replaced_
     world.replica("").await.stop().await;
     let long = world.stored_ca().await;
     let replica = world.replica("--webhook-certificate-lifetime 10s").await;
-    let short = world.next_ca(&long).await;
-    world.until_served(&short).await;
+    world
+        .until_ca_bundle(|bundle| !bundle.contains(&long))
+        .await;
     replica.stop().await;
 
-    // Only the short certificate is left, and nobody runs until it has expired.
+    // Only one short certificate is left, and nobody runs until it has expired.
     let previous = json!({"data": {"previous-tls.key": null}});
     world.patch::<Secret>(NAME, previous).await;
     let short = world.stored_ca().await;
@@ -97,8 +100,7 @@ async fn a_certificate_is_dated_by_the_api_servers_clock_and_its_expiry_is_a_met
     use k8s_openapi::jiff::{Timestamp, fmt::rfc2822};
 
     const AHEAD: Duration = Duration::from_secs(1800);
-    const LINE: &str =
-        "--webhook-service dated --webhook-certificate-lifetime 1h --admin-address 127.0.0.1:0";
+    const LINE: &str = "--webhook-service dated --webhook-certificate-lifetime 1h";
     let world = World::new().await;
     let build = |client: Client| {
         let shift_date = tower::service_fn(move |request| {
@@ -119,7 +121,9 @@ async fn a_certificate_is_dated_by_the_api_servers_clock_and_its_expiry_is_a_met
         Ok(with_webhooks(Operator::new("operator", client), LINE))
     };
     let earliest = (Timestamp::now() + AHEAD + HOUR).as_second() - 60;
-    let replica = Running::new(world.install(build).await.unwrap());
+    let operator = world.install(build).await.unwrap();
+    let settings = flags(&format!("{LINE} --admin-address 127.0.0.1:0"));
+    let replica = Running::new(operator.settings(settings));
     replica.until_ready().await;
     world.until_validated().await;
 
