@@ -210,8 +210,8 @@ impl Rotation {
             is_valid: view.is_valid(ca),
             is_trusted: trusters > 0,
             is_clear_of_expiry: view.time + margin(ca) / 4 < ca.validity.end,
-            has_settled_somewhere: settled_trusters > 0,
-            has_time_left: view.time + margin(ca) < ca.validity.end,
+            is_dependable: view.time + margin(ca) < ca.validity.end
+                && (settled_trusters > 0 || !self.was_trusted),
             trusters,
             settled_trusters,
             preference,

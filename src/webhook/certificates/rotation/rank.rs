@@ -10,10 +10,10 @@ pub(super) struct Rank {
     pub(super) is_trusted: bool,
     /// Whether it is not in its last moments, in which even an unsettled certificate is safer.
     pub(super) is_clear_of_expiry: bool,
-    pub(super) has_settled_somewhere: bool,
+    /// Whether it has time left and, if the replica takes reviews, has settled in some bundle.
     /// This comes before the counts, so that a bundle which cannot be written does not keep the
     /// others on a certificate until it has expired.
-    pub(super) has_time_left: bool,
+    pub(super) is_dependable: bool,
     /// How many bundles trust it.
     pub(super) trusters: usize,
     /// How many have done so for long enough that every API server knows.

@@ -202,8 +202,8 @@ impl Model {
 
 #[test]
 fn no_call_fails_unless_a_bundle_has_just_been_cleared() {
-    // The last two seeds restore a backup shortly before a certificate expires.
-    for seed in (0..30).chain([50, 474]) {
+    // The last three seeds restore a backup shortly before a certificate expires.
+    for seed in (0..30).chain([50, 474, 502]) {
         let mut model = Model::new(seed, LIFETIME);
         let mut excused_until = 0;
         let mut calm_until = 0;
