@@ -66,7 +66,8 @@ impl Sandbox {
     }
 
     /// Waits until the API server can call the webhooks of `operator`, which must have come from
-    /// [`install`](Self::install) and must be running or about to run.
+    /// [`install`](Self::install) and must be running or about to run. If it has no webhook,
+    /// there is nothing to wait for.
     ///
     /// ```no_run
     /// # use lapstrake::{prelude::*, testkit::Sandbox};
@@ -84,6 +85,9 @@ impl Sandbox {
     /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit), and the operator's health, if
     /// that takes more than 60 seconds.
     pub async fn wait_for_webhooks(&self, operator: &Operator) -> Result<(), Error> {
+        if !operator.has_webhooks() {
+            return Ok(());
+        }
         let is_serving = || async {
             let health = operator.health();
             if health.serves_webhooks {

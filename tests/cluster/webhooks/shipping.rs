@@ -8,6 +8,7 @@ use lapstrake::{
 };
 
 use super::*;
+use crate::examples::{example, finish};
 
 fn refusing<K: Object>(name: &str) -> Validator<K> {
     let refuse = |_: Review<K>| async { Result::<_>::Ok(Verdict::allow().deny("", "no")) };
@@ -211,4 +212,11 @@ async fn a_webhook_that_could_not_work_is_refused_with_the_cause() {
             .manifests(&Install::new("image"));
         assert_says(&error.unwrap_err(), ErrorKind::Config, &[cause]);
     }
+}
+
+#[tokio::test]
+async fn the_example_upgrades_its_api_under_the_service_account_of_its_manifests() {
+    let (success, output, errors) = finish(example("versions").spawn().unwrap()).await;
+    assert!(success, "{output}\n{errors}");
+    assert!(output.ends_with("All outcomes held.\n"), "{output}");
 }
