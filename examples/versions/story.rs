@@ -208,7 +208,8 @@ async fn apply<K>(sandbox: &Sandbox, name: &str, spec: Value) -> kube::Result<K>
 where
     K: Object<Scope = k8s_openapi::NamespaceResourceScope>,
 {
-    let site = json!({"apiVersion": K::api_version(&()), "kind": "Site", "spec": spec});
+    let site = json!({"apiVersion": K::api_version(&()), "kind": "Site",
+        "metadata": {"name": name}, "spec": spec});
     let api = Api::<K>::default_namespaced(sandbox.admin());
     api.patch(name, &PatchParams::apply(TEAM), &Patch::Apply(site))
         .await
