@@ -1,5 +1,7 @@
 //! What releases leave in a cluster. Each file in `tests/formats` is kept for good, and every later release must run on it.
 
+mod stateful;
+
 use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -124,8 +126,13 @@ fn steady(name: &str, value: &mut Value) {
 }
 
 fn formats() -> Vec<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
-    (1..)
+    formats_in("tests/formats", 1)
+}
+
+/// Returns the file of each format in `folder`, from the format `first` on.
+fn formats_in(folder: &str, first: u32) -> Vec<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
+    (first..)
         .map(|version| folder.join(format!("{version}.json")))
         .take_while(|file| file.exists())
         .collect()
@@ -151,13 +158,17 @@ async fn what_is_left_today_is_the_latest_format() {
         .as_object_mut()
         .unwrap()
         .remove("managedFields");
-    if let Some(file) = std::env::var_os("NEW_FORMAT") {
-        std::fs::write(file, format!("{objects:#}\n")).unwrap();
+    assert_is_latest(&objects, "NEW_FORMAT", formats);
+}
+
+/// Compares `objects` with the last of `files`, after saving them at the path in `variable`, if set.
+fn assert_is_latest(objects: &Value, variable: &str, files: fn() -> Vec<PathBuf>) {
+    let text = format!("{objects:#}\n");
+    if let Some(file) = std::env::var_os(variable) {
+        std::fs::write(file, &text).unwrap();
     }
-    assert_eq!(
-        format!("{objects:#}\n"),
-        std::fs::read_to_string(formats().last().unwrap()).unwrap()
-    );
+    let latest = std::fs::read_to_string(files().last().unwrap()).unwrap();
+    assert_eq!(text, latest);
 }
 
 /// Creates an object, and then puts back the `managedFields` that creating it has changed.
