@@ -11,7 +11,9 @@ use tokio::time::Instant;
 use super::super::super::status::stalled;
 use super::{
     super::{
-        Readiness, prune,
+        Readiness,
+        group_kind::GroupKind,
+        prune,
         ready::settled_json,
         work::{Job, WorkOutput},
         write::{WriteMethod, write_all},
@@ -88,6 +90,7 @@ fn summarise<K>(batches: &[Batch<'_, K>]) -> Installed {
     let mut installed = Installed::default();
     for batch in batches {
         let Served::Yes(view) = &batch.served else {
+            installed.left_out.insert(GroupKind::of(batch.stated_kind));
             continue;
         };
         installed.kinds.push(view.kind.clone());

@@ -9,7 +9,12 @@ use lapstrake::{Context, Kind};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{super::work::Job, containers::Finding, inventory::Contents, manifest::Manifest};
+use super::{
+    super::{group_kind::GroupKind, work::Job},
+    containers::Finding,
+    inventory::Contents,
+    manifest::Manifest,
+};
 
 /// The memory of one bundle node for one primary. Nothing is lost if a restart forgets it.
 #[derive(Default)]
@@ -36,6 +41,8 @@ pub(super) struct Installed {
     pub(super) kinds: Vec<Kind>,
     /// The names of the sources that watch them.
     pub(super) sources: BTreeSet<String>,
+    /// The kinds whose objects were wanted but left out, because discovery did not list them.
+    pub(super) left_out: BTreeSet<GroupKind>,
 }
 
 /// The memories of all the bundle nodes of one primary, by node index.

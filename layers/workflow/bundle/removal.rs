@@ -64,23 +64,27 @@ async fn delete_unwanted<'a, K: Object>(
     let memory = Memory::of(job);
     let recorded = memory.lock().recorded.clone();
     let mut finder = Finder::new(job, catalog);
+    let mut removal = Removal::new(job, installed.contents);
     let mut views = Vec::new();
     for kind in &recorded.kinds {
+        // Discovery may list the kind again by now. The run has reserved none of its objects, so all
+        // of them would look unwanted.
+        if installed.left_out.contains(kind) {
+            removal.leave_kind(kind.clone(), &recorded);
+            continue;
+        }
         let in_use = installed.kinds.iter().find(|other| kind.matches(other));
         let api_version = in_use.map(|kind| kind.api_version());
         // A kind that is no longer served has no objects.
         views.extend(finder.watch(kind, api_version, false).await?);
     }
 
-    let mut removal = Removal::new(job, installed.contents);
     let mut steps = BTreeMap::<Step, Vec<_>>::new();
     for view in &views {
         if view.is_watch_behind {
             let remark = format!("the watch of {} has yet to start", view.kind);
             removal.waiting.push(remark);
-            removal.remaining.kinds.insert(GroupKind::of(&view.kind));
-            let namespaces = recorded.namespaces.iter().cloned();
-            removal.remaining.namespaces.extend(namespaces);
+            removal.leave_kind(GroupKind::of(&view.kind), &recorded);
         }
         for unwanted in prune::find_unwanted(view.job(job)).await? {
             let step = Step::of_live(&view.kind, &unwanted.object.decode()?);
@@ -201,6 +205,13 @@ impl<'a, K: Object> Removal<'a, K> {
     fn leave(&mut self, object: &Snapshot) {
         self.remaining.add(object.target().kind(), object.key());
         self.staying.insert(object.uid().into());
+    }
+
+    /// Keeps a kind whose objects are not known in the inventory, with all `recorded` namespaces.
+    fn leave_kind(&mut self, kind: GroupKind, recorded: &Contents) {
+        self.remaining.kinds.insert(kind);
+        let namespaces = recorded.namespaces.iter().cloned();
+        self.remaining.namespaces.extend(namespaces);
     }
 
     fn into_output(self) -> Result<WorkOutput> {

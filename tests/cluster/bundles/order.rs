@@ -192,3 +192,40 @@ async fn a_misspelled_kind_prunes_nothing_even_with_if_installed() {
         assert_eq!(world.maps().await, ["kept"]);
     }
 }
+
+#[tokio::test]
+async fn a_kind_that_discovery_misses_for_a_moment_is_not_pruned() {
+    let world = World::new().await;
+    let group = world.group();
+    let crd = typed(open_crd(&group, "Widget", &["v1"]));
+    world.install_crd(&crd).await.unwrap();
+    let objects = [object(&format!("{group}/v1"), "Widget", "data")];
+    let renders = leak(AtomicUsize::new(0));
+    let start = || {
+        let mut flow = Flow::new();
+        let render = |primary: &Foo, ()| {
+            renders.fetch_add(1, SeqCst);
+            primary.spec.value.clone()
+        };
+        flow.bundle("all", (), render)
+            .sample(yaml(&objects))
+            .if_installed();
+        world.flow(flow)
+    };
+    let running = start();
+    world.install_bundle(&objects).await;
+    running.stop().await;
+
+    // An API server that has just started does not list the groups of CRDs yet.
+    renders.store(0, SeqCst);
+    let has_missed = leak(AtomicBool::new(false));
+    let _miss = world.traffic().fail(404, |request| {
+        let is_discovery = request.resource.is_empty();
+        is_discovery && renders.load(SeqCst) > 0 && !has_missed.swap(true, SeqCst)
+    });
+    start();
+    until("the bundle to look again", || renders.load(SeqCst) > 1).await;
+    assert!(has_missed.load(SeqCst));
+    assert_eq!(world.sent("delete"), [""; 0]);
+    assert_eq!(world.listed_kinds().await, format!("Widget.{group}"));
+}
