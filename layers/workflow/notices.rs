@@ -45,6 +45,14 @@ impl<K> Job<'_, K> {
         };
         announce_deletion(self.cx(), thing, &self.node.name, &reason);
     }
+
+    /// Reports why the node's old objects are not pruned yet. The outcome of pruning is not part of
+    /// the report, so this is the only sign of a pruning that waits.
+    pub(super) fn note_pruning_waits(self, reason: impl fmt::Display) {
+        let node = &self.node.name;
+        let note = format!("kept old objects of node {node:?} for now, because {reason}");
+        self.run.kept.lock().insert(note);
+    }
 }
 
 /// Logs and publishes that `thing`, which the node named `node` had made, has been deleted.

@@ -72,16 +72,14 @@ impl NodeObjects {
 /// An object counts as the node's only if it has the node's marks and is not a copy, or if it has
 /// the uid of an object that the node wrote earlier. Each deletion then checks the owner once more.
 pub(super) async fn delete_unwanted<K: Object>(job: Job<'_, K>) -> Result<Vec<Snapshot>, Error> {
-    let deletions = find_unwanted(job)
-        .await?
-        .into_iter()
-        .map(
-            |Unwanted {
-                 object,
-                 dropped_node,
-             }| Box::pin(delete(job, object, dropped_node)),
-        )
-        .collect();
+    let mut deletions = Vec::new();
+    for unwanted in find_unwanted(job).await? {
+        // The window of a `run_once` node is only for the start of its Jobs.
+        if job.node.runs_once || !job.holds_back_deletion(&unwanted.object)? {
+            let deletion = delete(job, unwanted.object, unwanted.dropped_node);
+            deletions.push(Box::pin(deletion));
+        }
+    }
     let terminating = run_all(deletions).await?;
     Ok(terminating.into_iter().flatten().collect())
 }

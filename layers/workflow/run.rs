@@ -305,6 +305,12 @@ async fn remove<K: Object>(job: Job<'_, K>, task: Task) -> Result<NodeOutcome> {
         return Ok(NodeOutcome::Inactive);
     }
     let remaining = job.node.work.remove(job).await?;
+    if let Some(reason) = job.run.held.lock().remove(&job.index()) {
+        if let Task::Prune(_) = task {
+            job.note_pruning_waits(&reason);
+        }
+        return Ok(NodeOutcome::Deleting(reason));
+    }
     let readiness = if let Task::Remove(_) = task
         && let Some(check) = &job.node.deleted_when
     {

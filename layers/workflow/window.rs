@@ -3,7 +3,7 @@
 use std::fmt;
 
 use lapstrake::{
-    AnyObject, Error, Key, Object, Snapshot,
+    AnyObject, Error, Key, Object, Phase, Snapshot,
     write::{Outcome, WriteCall},
 };
 
@@ -16,14 +16,15 @@ impl<K, V> NodeBuilder<'_, K, V> {
     ///
     /// | Node | What waits for the window |
     /// |---|---|
-    /// | `apply`, `bundle` | A change to an existing object, or its replacement |
+    /// | `apply`, `bundle` | A change to an existing object, its replacement or its deletion |
     /// | `rollout` | The eviction of the next member, unless that member is down |
     /// | `run_once`, `step_once` | The start of work that has not been done |
     /// | `step` | The step |
     ///
     /// A node with nothing to do is ready at any time. A missing object is created at once, and the
-    /// deletion of an unwanted object is not held back. A node that is held back is waiting, so the
-    /// nodes after it wait too, but [`ready_within`](Self::ready_within) does not fail it.
+    /// primary's own deletion waits for no window. A node that is held back is waiting, so the nodes
+    /// after it wait too, but [`ready_within`](Self::ready_within) does not fail it. A node that has
+    /// only old objects to prune is ready, and reports that it has kept them.
     #[doc(alias = "maintenance")]
     pub fn during(self, name: impl Into<String>) -> Self {
         self.only_for(&[Role::Write, Role::Step], "during", |spec| {
@@ -51,6 +52,14 @@ impl<K> Job<'_, K> {
         held.entry(self.index())
             .or_insert_with(|| format!("{deed} is held back: {window}"));
         Ok(true)
+    }
+
+    /// Returns `true` if the deletion of the unwanted `object` must wait for the node's window.
+    pub(super) fn holds_back_deletion(self, object: &Snapshot) -> Result<bool, Error> {
+        if self.cx().phase() != Phase::Live || object.is_terminating() {
+            return Ok(false);
+        }
+        self.holds_back(format_args!("the deletion of {}", object.target()))
     }
 }
 

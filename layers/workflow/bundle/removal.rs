@@ -32,13 +32,8 @@ pub(super) async fn remove<K: Object>(job: Job<'_, K>, catalog: &Catalog) -> Res
             return Ok(WorkOutput::default());
         };
         let removal = delete_unwanted(job, catalog, installed).await?;
-        // The outcome of pruning is not reported, so this is the only sign of a pruning that is stuck.
         if removal.has_held_back {
-            let note = format!(
-                "kept old objects of node {:?} for now, because {}",
-                job.node.name, removal.waiting
-            );
-            job.run.kept.lock().insert(note);
+            job.note_pruning_waits(&removal.waiting);
         }
         Inventory::narrow(job, removal.remaining.clone()).await?;
         return removal.into_output();
@@ -125,6 +120,8 @@ struct Removal<'a, K> {
     /// Whether the steps that are still to come must wait, and whether there were any.
     is_blocked: bool,
     has_held_back: bool,
+    /// Whether the node's maintenance window is closed, so that all that is left stays.
+    awaits_window: bool,
     needs_polling: bool,
 }
 
@@ -139,6 +136,7 @@ impl<'a, K: Object> Removal<'a, K> {
             staying: HashSet::new(),
             is_blocked: false,
             has_held_back: false,
+            awaits_window: false,
             needs_polling: false,
         }
     }
@@ -158,7 +156,7 @@ impl<'a, K: Object> Removal<'a, K> {
                 self.leave(object);
                 continue;
             }
-            if step.stage == Stage::Definitions && !self.may_delete(finder, object).await? {
+            if !self.may_delete(finder, step, object).await? {
                 self.leave(object);
                 continue;
             }
@@ -182,8 +180,26 @@ impl<'a, K: Object> Removal<'a, K> {
         Ok(())
     }
 
-    /// Returns `true` if deleting a CRD or a Namespace destroys nothing else, and otherwise says why.
+    /// Returns `true` if `object` may be deleted now, and otherwise says why not.
     async fn may_delete(
+        &mut self,
+        finder: &mut Finder<'_, K>,
+        step: Step,
+        object: &Snapshot,
+    ) -> Result<bool, Error> {
+        // A container is not judged while it holds objects that wait for the window. One that is kept
+        // in any case does not wait for the window.
+        if self.awaits_window
+            || (step.stage == Stage::Definitions && !self.is_empty(finder, object).await?)
+        {
+            return Ok(false);
+        }
+        self.awaits_window = self.job.holds_back_deletion(object)?;
+        Ok(!self.awaits_window)
+    }
+
+    /// Returns `true` if deleting a CRD or a Namespace destroys nothing else, and otherwise says why.
+    async fn is_empty(
         &mut self,
         finder: &mut Finder<'_, K>,
         container: &Snapshot,

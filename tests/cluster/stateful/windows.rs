@@ -67,6 +67,90 @@ async fn a_closed_window_holds_back_changes_of_the_named_nodes_and_nothing_else(
 }
 
 #[tokio::test]
+async fn a_closed_window_holds_back_each_deletion_but_that_of_the_primary() {
+    let world = World::new().await;
+    let mut flow = Flow::new();
+    flow.apply("renamed", (), |object, ()| {
+        config_map(&object.spec.value, "")
+    })
+    .delete_in_order()
+    .during("night");
+    flow.apply("extra", (), |_, ()| config_map("extra", ""))
+        .only_if(|object| object.spec.count.is_none())
+        .during("night");
+    let (running, clock) = start(world, flow);
+    *clock.lock() = at("02:00");
+    world.create_ready("a").await;
+
+    world.edit("a", "second").await;
+    let message = world.says("a", "True Reconciled").await;
+    assert!(message.contains("/first is held back"), "{message}");
+    world.set_count("a", 1).await;
+    world.says("a", "/extra is held back").await;
+    world.assert_settled(&running.operator).await.unwrap();
+    assert!(world.removed().is_empty());
+
+    *clock.lock() = at("03:00");
+    world.set_count("a", 2).await;
+    assert_eq!(world.says("a", "True").await, "True Reconciled: ");
+    assert_eq!(world.names::<ConfigMap>().await, ["second"]);
+
+    *clock.lock() = at("04:00");
+    world.delete::<Foo>("a").await;
+    world.wait_gone::<ConfigMap>("second").await.unwrap();
+}
+
+/// A bundle with a sealed ConfigMap that holds the primary's value, and `count` other ConfigMaps.
+fn sealed_bundle() -> Flow {
+    let render = |object: &Foo, ()| {
+        let mut sealed = config_map("sealed", &object.spec.value);
+        sealed.immutable = Some(true);
+        let names = (0..object.spec.count.unwrap_or(2)).map(|index| format!("item-{index}"));
+        let mut items = Vec::from_iter(names.map(|name| config_map(&name, "")));
+        items.push(sealed);
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()
+    };
+    let mut flow = Flow::new();
+    flow.bundle("all", (), render)
+        .sample(json!(config_map("sample", "")).to_string())
+        .only_if(|object| object.spec.value != "off")
+        .replace_if_immutable()
+        .during("night");
+    flow
+}
+
+#[tokio::test]
+async fn a_bundle_is_pruned_replaced_and_removed_only_in_its_window() {
+    let world = World::new().await;
+    let (running, clock) = start(world, sealed_bundle());
+    *clock.lock() = at("02:00");
+    world.create_ready("a").await;
+
+    world.set_count("a", 1).await;
+    let message = world.says("a", "True Reconciled").await;
+    assert!(message.contains("/item-1 is held back"), "{message}");
+    world.assert_settled(&running.operator).await.unwrap();
+    world.edit("a", "second").await;
+    world.says("a", "/sealed is held back").await;
+    assert!(world.removed().is_empty());
+
+    *clock.lock() = at("03:00");
+    world.label::<Foo>("a", "open").await;
+    world.ready("a").await;
+    assert_eq!(world.removed(), ["sealed", "item-1"]);
+    assert_eq!(value_of(&world.get("sealed").await), "second");
+
+    *clock.lock() = at("04:00");
+    world.edit("a", "off").await;
+    world.says("a", "/item-0 is held back").await;
+    assert_eq!(world.removed().len(), 2);
+    *clock.lock() = at("03:00");
+    world.label::<Foo>("a", "open-again").await;
+    world.ready("a").await;
+    assert_eq!(world.names::<ConfigMap>().await, [""; 0]);
+}
+
+#[tokio::test]
 async fn work_that_has_not_begun_waits_for_the_window() {
     let world = World::new().await;
     let steps = leak(AtomicUsize::new(0));
