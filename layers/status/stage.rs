@@ -12,7 +12,8 @@ use serde_json::{Map, Value, json};
 
 use super::{
     super::sealed::Sealed,
-    compose::{OBSERVED_GENERATION, Staged},
+    READY,
+    compose::{OBSERVED_GENERATION, Staged, stored_condition},
     decodable::Decoder,
 };
 
@@ -184,6 +185,12 @@ impl Stage {
     pub(super) fn fault(&self) -> Option<&'static str> {
         let verdict = (*self.verdict.lock())?;
         verdict.is_at_fault.then_some(verdict.reason)
+    }
+
+    /// Returns `true` if the stored `Ready` is false with `reason`.
+    pub(super) fn is_unready_for(&self, reason: &str) -> bool {
+        let primary: Value = self.latest().decode().unwrap_or_default();
+        stored_condition(&primary, READY).is_some_and(|ready| ready["reason"] == reason)
     }
 
     pub(super) fn is_gone(&self) -> bool {

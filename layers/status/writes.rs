@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     super::own_events::{Mode, OwnEventsExt},
-    READY,
+    FAILED, READY,
     compose::Staged,
     decodable, old_versions, refusal,
     schema::Schema,
@@ -105,10 +105,14 @@ fn take_staged(cx: &Context, stage: &Stage, write: &Write) -> Result<Option<Arc<
     let fields = sent["status"].as_object().cloned().unwrap_or_default();
     stage.warn_of_dropped_fields(cx, &fields);
     let mut pending = stage.staged.lock();
+    let was_staged_true = pending.status_of(READY) == Some("True");
     pending.set_status(fields, &stage.primary)?;
     let mut staged = pending.clone();
-    // The reconcile is bound to end with `Ready` false, so a true one would only make it flap.
-    if stage.fault().is_some() {
+    // A true `Ready` would only flap if the reconcile is bound to fail. One that a workflow has staged
+    // before the rest of a retry has run would flap too, so it waits for the reconcile's final apply.
+    let is_premature =
+        was_staged_true && staged.status_of(READY) == Some("True") && stage.is_unready_for(FAILED);
+    if stage.fault().is_some() || is_premature {
         staged.conditions.retain(|(name, _)| name != READY);
     }
     // These fields are being sent now, so the reconcile's final apply finds them on the object.

@@ -232,6 +232,29 @@ async fn an_invalid_schedule_shows_in_ready_and_the_workflow_goes_on() {
 }
 
 #[tokio::test]
+async fn ready_stays_false_through_the_retries_of_a_task_although_the_handler_writes_the_status() {
+    let (world, bench) = (World::new().await, Bench::new());
+    let mut flow = WorkflowLayer::<Foo>::new();
+    flow.apply("copy", (), |_, ()| config_map("copy", ""));
+    let stack = full_stack().layer(bench.layer()).layer(flow);
+    let handler = async |object: Arc<Foo>, cx: Context| show(&object, &cx, "shown").await;
+    world.start(world.controller_of(), stack, handler);
+    world.create_ready("a").await;
+
+    bench.is_failing.store(true, SeqCst);
+    bench.pass(world, 1).await;
+    world.says("a", "the disk is full").await;
+    let version = async || world.get::<Foo>("a").await.resource_version();
+    let before = version().await;
+    let calls = bench.hours_run().len();
+    until("retries", || bench.hours_run().len() > calls + 2).await;
+    assert_eq!(version().await, before);
+
+    bench.is_failing.store(false, SeqCst);
+    world.ready("a").await;
+}
+
+#[tokio::test]
 async fn ready_shows_a_mistake_and_its_repair_although_nothing_else_maintains_it() {
     let (world, bench) = (World::new().await, Bench::new());
     let start = || {

@@ -1,27 +1,19 @@
 //! The layer's work in one reconcile: it runs the layers below, and makes the status show the result.
 
-use std::{
-    collections::BTreeSet,
-    mem,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-    time::Duration,
-};
+mod error_hook;
+
+use std::{mem, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use kube::ResourceExt;
 use lapstrake::{
     Action, BoxError, Context, Error, Next, Object, Phase, Request, Result, error_chain,
 };
-use serde_json::Value;
 
 use super::{
     FAILED, READY, RECONCILED, StatusExt, StatusLayer,
-    compose::{OBSERVED_GENERATION, stored_condition},
+    compose::OBSERVED_GENERATION,
     decodable::decode_as,
-    error_conditions::{self, STALLED},
-    fallback,
-    kstatus::{self, is_kstatus},
+    error_conditions, fallback, kstatus,
     ownership::StoredConditions,
     refusal,
     stage::Stage,
@@ -307,11 +299,8 @@ impl<'a, K: Object> StatusPass<'a, K> {
 
     /// Returns `true` if the stored `Ready` shows a fault that a layer below answers for.
     fn shows_fault(&self) -> bool {
-        let Some(verdict) = *self.stage.verdict.lock() else {
-            return false;
-        };
-        let primary: Value = self.stage.latest().decode().unwrap_or_default();
-        stored_condition(&primary, READY).is_some_and(|ready| ready["reason"] == verdict.reason)
+        let verdict = *self.stage.verdict.lock();
+        verdict.is_some_and(|verdict| self.stage.is_unready_for(verdict.reason))
     }
 
     fn stored_ready_is_true(&self) -> bool {
@@ -321,72 +310,5 @@ impl<'a, K: Object> StatusPass<'a, K> {
 
     fn stored_conditions(&self) -> Result<StoredConditions, Error> {
         StoredConditions::of(&self.stage.latest(), self.cx.field_manager())
-    }
-
-    /// Calls the error hook, and records which conditions it sets.
-    async fn run_error_hook(&self, failure: &BoxError) {
-        let Some(hook) = &self.layer.on_error else {
-            return;
-        };
-        let earlier = mem::take(&mut self.stage.staged.lock().conditions);
-        let caught = catch_unwind(AssertUnwindSafe(|| hook(&self.object, failure, &self.cx)));
-        if let Err(error) = caught.unwrap_or_else(|payload| Err(Error::from_panic(&*payload))) {
-            tracing::warn!(error = error_chain(&error), "the error hook failed");
-        }
-
-        let recorded = error_conditions::load(&self.cx, self.object.annotations());
-        let mut types = recorded.clone();
-        types.retain(|name| {
-            !earlier
-                .iter()
-                .any(|(other, set)| other == name && set.is_some())
-        });
-        {
-            let mut staged = self.stage.staged.lock();
-            for (name, condition) in mem::replace(&mut staged.conditions, earlier) {
-                // The next success sets the conditions that the layer maintains anyway.
-                let is_reset = (name == READY && self.layer.ready_condition)
-                    || (is_kstatus(&name) && self.layer.kstatus_conditions);
-                if condition.is_some() && !is_reset {
-                    types.insert(name.clone());
-                }
-                staged.hook_conditions.push(name.clone());
-                staged.set_condition(name, condition);
-            }
-        }
-        // The types are stored before the conditions, so that a crash in between loses nothing.
-        if types != recorded {
-            error_conditions::store(&self.cx, &types).await;
-        }
-    }
-
-    /// Stages the removal of the error hook's conditions that this reconcile has not set. Returns
-    /// the types to record once the status is written, if they differ from the recorded ones.
-    fn stage_removal_of_error_conditions(&self) -> Result<Option<BTreeSet<String>>, Error> {
-        if self.layer.on_error.is_none() {
-            return Ok(None);
-        }
-        let recorded = error_conditions::load(&self.cx, self.object.annotations());
-        let stored = self.stored_conditions()?;
-        let last_failed = Trail::of(&self.cx).lock().last_failed;
-        let mut staged = self.stage.staged.lock();
-        let mut remaining = BTreeSet::new();
-        for name in &recorded {
-            // `Stalled` is in the list by default, so the hook may never have set it.
-            let is_foreign = name == STALLED
-                && !last_failed
-                && stored.contains(name)
-                && stored.seems_foreign(name);
-            if is_foreign || staged.status_of(name).is_some() {
-                continue;
-            }
-            if stored.contains(name) {
-                staged.set_condition(name.clone(), None);
-            }
-            if name == STALLED {
-                remaining.insert(name.clone());
-            }
-        }
-        Ok((remaining != recorded).then_some(remaining))
     }
 }
