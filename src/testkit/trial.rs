@@ -103,9 +103,9 @@ impl Trial {
         self
     }
 
-    /// Makes `kind` count as installed in the cluster, for an operator that has an optional or
-    /// untyped source. Without this call, a kind counts as installed only if one of the trial's
-    /// objects has that kind.
+    /// Makes `kind` count as installed in the cluster, for an operator that has a bundle or an
+    /// optional or untyped source. Without this call, a kind counts as installed only if one of the
+    /// trial's objects has that kind.
     pub fn installed(mut self, kind: &Kind) -> Self {
         self.installed.push(kind.clone());
         self

@@ -1,7 +1,15 @@
 //! The two ways for users to test a stack: one pass with no server, and the assertion that it has settled.
 
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
 use kube::Api;
-use lapstrake::{testkit::Trial, write::Body};
+use lapstrake::{
+    layers::{
+        schedule::{Cron, Window},
+        workflow::Rollout,
+    },
+    testkit::Trial,
+    write::Body,
+};
 
 use crate::support::*;
 
@@ -203,4 +211,84 @@ async fn an_operator_has_settled_only_if_another_pass_sends_nothing() {
             ),
         }
     }
+}
+
+fn operator_of(flow: WorkflowLayer<Foo>) -> impl FnOnce(Client) -> Result<Operator> {
+    // The window is open from 03:00 to 04:00, and the clock stands at midnight.
+    let schedules = ScheduleLayer::<Foo>::new()
+        .window("night", |_| Some(Window::new(Cron::new("0 3 * * *"), HOUR)))
+        .clock(Default::default);
+    |client| {
+        let stack = full_stack().layer(schedules).layer(flow);
+        let controller = Controller::<Foo>::new("operator", client);
+        Ok(controller.build(stack, no_handler)?.into_operator())
+    }
+}
+
+/// A bundle with a Globe, and with a ConfigMap that has this name and value.
+fn bundle_of(name: &str, value: &str, is_held: bool) -> WorkflowLayer<Foo> {
+    let globe = Globe::new("globe", GlobeSpec::default());
+    let text = format!("{}\n---\n{}", json!(config_map(name, value)), json!(globe));
+    let mut flow = WorkflowLayer::<Foo>::new();
+    let sample = text.clone();
+    let node = flow.bundle("all", (), move |_, ()| text.clone());
+    let node = node.sample(sample).of_kind(&Kind::of::<Globe>());
+    if is_held {
+        node.during("night");
+    }
+    flow
+}
+
+#[tokio::test]
+async fn a_bundle_is_installed_held_back_and_pruned_in_a_trial() {
+    let trial = Trial::new()
+        .installed(&Kind::of::<ConfigMap>())
+        .installed(&Kind::of::<Globe>());
+    let primary = Foo::new("a", FooSpec::default());
+    let first = operator_of(bundle_of("old", "first", false));
+    let first = trial.clone().pass(first, &primary).await.unwrap();
+    assert!(first.result.is_ok(), "{first:?}");
+    first.get::<Globe>("globe").unwrap();
+
+    let mut primary = first.get::<Foo>("a").unwrap();
+    primary.status = None;
+    let trial = trial.with(&first.get::<ConfigMap>("old").unwrap());
+    let held = operator_of(bundle_of("old", "second", true));
+    let held = trial.clone().pass(held, &primary).await.unwrap();
+    assert!(held.result.is_ok(), "{held:?}");
+    assert_eq!(value_of(&held.get("old").unwrap()), "first");
+
+    let renamed = operator_of(bundle_of("new", "second", false));
+    let renamed = trial.pass(renamed, &primary).await.unwrap();
+    assert_eq!(value_of(&renamed.get("new").unwrap()), "second");
+    assert!(renamed.get::<ConfigMap>("old").is_err(), "{renamed:?}");
+}
+
+#[tokio::test]
+async fn a_rollout_evicts_one_member_in_a_trial() {
+    let mut set = workload("StatefulSet", "db");
+    set["metadata"] = json!({"name": "db", "namespace": "default", "uid": "set"});
+    set["spec"]["replicas"] = json!(2);
+    set["spec"]["updateStrategy"] = json!({"type": "OnDelete"});
+    set["status"] = json!({"replicas": 2, "updateRevision": "new"});
+    let set: Arc<StatefulSet> = typed(set);
+    let member = |name: &str| -> Pod {
+        let owner = json!({
+            "apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "set", "controller": true,
+        });
+        typed(json!({
+            "metadata": {"name": name, "labels": {"app": "db"}, "ownerReferences": [owner]},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        }))
+    };
+    let trial = Trial::new().with(&*set);
+    let trial = trial.with(&member("db-0")).with(&member("db-1"));
+    let mut flow = WorkflowLayer::<Foo>::new();
+    flow.rollout("upgrade", (), move |_, ()| Rollout::of(set.clone()));
+
+    let primary = Foo::new("a", FooSpec::default());
+    let tried = trial.pass(operator_of(flow), &primary).await.unwrap();
+    let mut evictions = tried.writes();
+    evictions.retain(|write| write.contains("pods"));
+    assert_eq!(evictions, ["create pods/eviction db-1"], "{tried:?}");
 }

@@ -2,13 +2,15 @@
 //! [`Trial`](super::Trial). It does not validate objects or fill in defaults, and its watches
 //! never send an event.
 
+mod discovery;
+
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Parts};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use k8s_openapi::{api::core::v1::Namespace, jiff::Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Client, client::Body};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -96,7 +98,14 @@ async fn respond(
         let no_events = futures::stream::pending::<Result<Frame<Bytes>, Infallible>>();
         return Ok(Response::new(StreamBody::new(no_events).boxed_unsync()));
     }
-    let reply = stand_in.lock().answer(&head, request)?;
+    // A delete has its options in its body.
+    let is_dry_run =
+        query_parameter(&request.query, "dryRun").is_some() || request.body["dryRun"].is_array();
+    let reply = if is_dry_run {
+        stand_in.lock().clone().answer(&head, request)?
+    } else {
+        stand_in.lock().answer(&head, request)?
+    };
     let body = Full::from(reply.body.to_string()).boxed_unsync();
     Ok(Response::builder().status(reply.code).body(body)?)
 }
@@ -167,7 +176,7 @@ impl StandIn {
             .split_once('/')
             .unwrap_or((&request.resource, ""));
         if plural.is_empty() {
-            return Ok(Reply::ok(self.discovery(&api_version)));
+            return Ok(discovery::answer(&self.kinds, head.uri.path()));
         }
         let collection = Collection {
             api_version,
@@ -245,24 +254,6 @@ impl StandIn {
             _ => json_patch::merge(&mut object, &sent),
         }
         Ok(Reply::ok(self.store(id, object)))
-    }
-
-    /// Returns the discovery document, an `APIResourceList`, for `api_version`.
-    fn discovery(&self, api_version: &str) -> Value {
-        let namespace_kind = Kind::of::<Namespace>();
-        let mut resources = Vec::new();
-        for kind in self.kinds.iter().chain([&namespace_kind]) {
-            if kind.api_version() == api_version {
-                resources.push(json!({
-                    "name": kind.plural(),
-                    "singularName": "",
-                    "kind": kind.name(),
-                    "namespaced": kind.is_namespaced(),
-                    "verbs": [],
-                }));
-            }
-        }
-        json!({"groupVersion": api_version, "resources": resources})
     }
 
     /// Returns the list of the objects in `collection` that are in `namespace`, if one is given,
