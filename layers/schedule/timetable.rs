@@ -107,6 +107,11 @@ fn find_zone(prefix: Option<&str>, option: &str) -> Result<TimeZone, String> {
 /// Rewrites the fields so that croner reads them as Kubernetes does.
 fn normalize(mut fields: Vec<String>) -> Result<String, String> {
     if let Some(name) = fields.first().filter(|first| first.starts_with('@')) {
+        if name == "@EVERY" {
+            let cause = "@every is not supported; name the times instead, such as \"0 * * * *\" for \
+                         every hour or \"*/15 * * * *\" for every 15 minutes";
+            return Err(cause.into());
+        }
         if fields.len() > 1 || !MACROS.contains(&name.as_str()) {
             let macros = MACROS.join(", ").to_ascii_lowercase();
             return Err(format!("the macros are {macros}, and they stand alone"));

@@ -71,7 +71,7 @@ fn a_mistake_is_named() {
         ("0 0 * * ü", "", "illegal character"),
         ("0 0 30 2 *", "", "never comes"),
         ("* * 2 * 3 0L", "", "L, W, # or +"),
-        ("@every 1h", "", "the macros are @yearly"),
+        ("@every 1h", "", "\"0 * * * *\" for every hour"),
         ("@reboot", "", "the macros are @yearly"),
         ("@daily", "Europe/Atlantis", "not an IANA time zone"),
         ("@daily", "Etc/Unknown", "not an IANA time zone"),
