@@ -95,8 +95,8 @@ impl<K: Object> WorkflowLayer<K> {
     /// ---
     /// apiVersion: monitoring.coreos.com/v1
     /// kind: ServiceMonitor
-    /// metadata: {name: APP}
-    /// spec: {selector: {matchLabels: {app: APP}}, endpoints: [{port: metrics}]}
+    /// metadata: {name: 'APP'}
+    /// spec: {selector: {matchLabels: {app: 'APP'}}, endpoints: [{port: metrics}]}
     /// ";
     ///
     /// let mut flow = WorkflowLayer::<App>::new();

@@ -150,3 +150,39 @@ async fn the_policy_that_the_primary_is_deleted_with_is_respected() {
         assert_eq!(finalizers, is_orphaning.then_some(0));
     }
 }
+
+#[tokio::test]
+async fn a_bundle_in_another_cluster_is_repaired_replaced_pruned_and_deleted_there() {
+    let (home, away) = (World::new().await, World::in_other_cluster().await);
+    let mut flow = Flow::new();
+    add_bundle(&mut flow)
+        .in_cluster(&lapstrake::Cluster::new("edge", away.client()))
+        .in_namespaces([away.namespace()])
+        .replace_if_immutable();
+    home.flow(flow);
+    let far = |object| placed(object, away.namespace());
+    let sealed = |value| {
+        far(with(
+            json!(config_map("sealed", value)),
+            json!({"immutable": true}),
+        ))
+    };
+    // The kind of the Widget exists only in the other cluster.
+    let group = home.group();
+    let widget = far(object(&format!("{group}/v1"), "Widget", "widget"));
+    let crd = open_crd(&group, "Widget", &["v1"]);
+    home.install_bundle(&[sealed("first"), crd, widget]).await;
+    assert_eq!(home.maps().await, [""; 0]);
+    assert!(home.inventory().await.is_some() && away.inventory().await.is_none());
+
+    away.delete::<ConfigMap>("sealed").await;
+    assert_eq!(value_of(&away.get("sealed").await), "first");
+    home.install_bundle(&[sealed("second")]).await;
+    assert_eq!(value_of(&away.get("sealed").await), "second");
+    let crd_name = format!("widgets.{group}");
+    away.wait_gone::<Crd>(crd_name.as_str()).await.unwrap();
+
+    home.delete_primary().await;
+    assert_eq!(away.maps().await, [""; 0]);
+    assert_eq!(home.sent("delete"), [""; 0]);
+}
