@@ -6,6 +6,7 @@
 
 mod feed;
 mod filter;
+mod indexes;
 mod mapping;
 mod namespaces;
 mod notifier;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
-use super::Route;
+use super::{Route, indexes::AddedIndex};
 use crate::{cache::Watch, object::Kind};
 
 /// A controller's watches at one moment. A new view replaces this one when the watches change.
@@ -17,6 +17,8 @@ pub(crate) struct View {
     pub(super) primaries: Vec<Watch>,
     /// All the controller's routes, including those that reconciles have added.
     pub(crate) routes: Vec<Arc<Route>>,
+    /// Keeps the indexes of the watches for as long as a read uses this view.
+    pub(super) indexes: Vec<Arc<AddedIndex>>,
 }
 
 impl View {

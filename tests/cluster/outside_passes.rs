@@ -223,6 +223,39 @@ async fn a_reader_follows_the_namespaces() {
 }
 
 #[tokio::test]
+async fn a_read_by_index_finds_its_objects_although_its_source_moves_on_meanwhile() {
+    let (world, other, pause) = (World::new().await, World::new().await, Pause::new());
+    world.post(config_map("wanted", "x")).await;
+    let namespaces = Namespaces::from([world.namespace()]);
+    let source = Source::<ConfigMap>::new().index("value", |map| [value_of(map).to_owned()]);
+    // This source keeps the watch running after the indexed one has left the namespace.
+    let fixed = Source::<ConfigMap>::new().in_namespaces([world.namespace()]);
+    let controller = world.controller_of().namespaces(namespaces.clone());
+    let controller = controller.watches(fixed);
+    let stack =
+        ServiceBuilder::new().layer(from_fn(move |mut req: Request<Foo>, next: Next<Foo>| {
+            req.wrap_reads(move |read, inner| async move {
+                pause.here().await;
+                inner.send(read).await
+            });
+            next.run(req)
+        }));
+    let read = world.in_pass(controller.watches(source), stack, |_, cx| async move {
+        Ok(cx.list::<ConfigMap>().index("value", "x").await?)
+    });
+    let move_on = async {
+        pause.reached().await;
+        let lists = world.traffic().hold_requests(|it| it.verb == "list");
+        namespaces.set([other.namespace()]).unwrap();
+        lists.reached().await.unwrap();
+        lists.release();
+        pause.release();
+    };
+    let (found, ()) = tokio::join!(read, move_on);
+    assert_eq!(found.len(), 1);
+}
+
+#[tokio::test]
 async fn a_task_ends_with_the_term_and_starts_again_in_the_next() {
     let world = World::new().await;
     let running_calls = leak(AtomicUsize::new(0));
@@ -318,6 +351,9 @@ async fn a_task_that_ignores_the_shutdown_is_cancelled_at_the_drain_limit() {
 
 #[tokio::test]
 async fn a_failing_task_is_shown_and_retried_while_reconciles_go_on() {
+    // The test's tasks all run on its thread.
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
     let (world, pause) = (World::new().await, Pause::new());
     let contexts = leak(Mutex::new(Vec::new()));
     let task = move |cx: TaskContext| {
@@ -344,6 +380,9 @@ async fn a_failing_task_is_shown_and_retried_while_reconciles_go_on() {
         "ready\ntask flaky is failing: out of order"
     );
     assert_eq!(health.tasks[0].failures, 2);
+    let counted = r#"lapstrake_task_failures_total{operator="operator",task="flaky"} 2"#;
+    let metrics = recorder.handle().render();
+    assert!(metrics.lines().any(|line| line == counted), "{metrics}");
     assert!(warned("a task failed")[0].contains("panicked: out of range"));
     let first = contexts.lock()[0].clone();
     assert_eq!(refusal(&first).await, ErrorKind::PassEnded);

@@ -13,7 +13,7 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Notify, time::sleep};
 
-use super::{Link, Namespaces, Route, feed::Feed, view::View};
+use super::{Link, Namespaces, Route, feed::Feed, indexes::AddedIndex, view::View};
 use crate::{
     cache::{Index, Registry, Running, Scope, WatchStatus},
     error::Error,
@@ -69,7 +69,7 @@ struct Binding {
     running: Arc<Running>,
     feed: Arc<Feed>,
     /// The indexes that this controller has added to the watch's cache.
-    indexes: Vec<Index>,
+    indexes: Vec<Arc<AddedIndex>>,
 }
 
 /// The routes that each watch should serve, by the scope of the watch.
@@ -212,7 +212,6 @@ impl Sources {
             .collect();
         for binding in &retired {
             binding.running.watch.leave(&*binding.feed);
-            binding.running.watch.reindex(&binding.indexes, &[]);
             binding.feed.update_hold(self, None);
         }
         self.remove_primaries_outside(namespaces);
@@ -274,8 +273,9 @@ impl Sources {
             if holds_primaries {
                 indexes.extend(reference_indexes(&view.routes));
             }
-            watch.reindex(&binding.indexes, &indexes);
-            binding.indexes = indexes;
+            let keep = |index| AddedIndex::find_or_add(&binding.indexes, watch, index);
+            binding.indexes = indexes.into_iter().map(keep).collect();
+            view.indexes.extend_from_slice(&binding.indexes);
 
             let is_new = binding.feed.routes.read().is_empty();
             if is_new {
