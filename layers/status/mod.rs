@@ -26,7 +26,8 @@
 //! Two server-side applies under one field manager erase each other's fields. The handler and the
 //! layers below this one therefore stage their parts of the status through [`StatusExt`], and this
 //! layer sends all the parts in one apply. A call of `Context::apply_status` below this layer is
-//! still sent at once, and the layer adds our conditions to it so that they are kept.
+//! still sent at once, and the layer adds our conditions to it so that they are kept. After a failed
+//! reconcile, a true `Ready` that was staged before that call waits until the retry has succeeded.
 //!
 //! On a custom resource the layer also sets `status.observedGeneration`. A condition keeps its
 //! `lastTransitionTime` until its status changes, and the conditions of other writers are left as
