@@ -32,13 +32,8 @@ pub(super) async fn remove<K: Object>(job: Job<'_, K>, catalog: &Catalog) -> Res
             return Ok(WorkOutput::default());
         };
         let removal = delete_unwanted(job, catalog, installed).await?;
-        // The outcome of pruning is not reported, so this is the only sign of a pruning that is stuck.
         if removal.has_held_back {
-            let note = format!(
-                "kept old objects of node {:?} for now, because {}",
-                job.node.name, removal.waiting
-            );
-            job.run.kept.lock().insert(note);
+            job.note_pruning_waits(&removal.waiting);
         }
         Inventory::narrow(job, removal.remaining.clone()).await?;
         return removal.into_output();
@@ -64,23 +59,27 @@ async fn delete_unwanted<'a, K: Object>(
     let memory = Memory::of(job);
     let recorded = memory.lock().recorded.clone();
     let mut finder = Finder::new(job, catalog);
+    let mut removal = Removal::new(job, installed.contents);
     let mut views = Vec::new();
     for kind in &recorded.kinds {
+        // Discovery may list the kind again by now. The run has reserved none of its objects, so all
+        // of them would look unwanted.
+        if installed.left_out.contains(kind) {
+            removal.leave_kind(kind.clone(), &recorded);
+            continue;
+        }
         let in_use = installed.kinds.iter().find(|other| kind.matches(other));
         let api_version = in_use.map(|kind| kind.api_version());
         // A kind that is no longer served has no objects.
         views.extend(finder.watch(kind, api_version, false).await?);
     }
 
-    let mut removal = Removal::new(job, installed.contents);
     let mut steps = BTreeMap::<Step, Vec<_>>::new();
     for view in &views {
         if view.is_watch_behind {
             let remark = format!("the watch of {} has yet to start", view.kind);
             removal.waiting.push(remark);
-            removal.remaining.kinds.insert(GroupKind::of(&view.kind));
-            let namespaces = recorded.namespaces.iter().cloned();
-            removal.remaining.namespaces.extend(namespaces);
+            removal.leave_kind(GroupKind::of(&view.kind), &recorded);
         }
         for unwanted in prune::find_unwanted(view.job(job)).await? {
             let step = Step::of_live(&view.kind, &unwanted.object.decode()?);
@@ -121,6 +120,8 @@ struct Removal<'a, K> {
     /// Whether the steps that are still to come must wait, and whether there were any.
     is_blocked: bool,
     has_held_back: bool,
+    /// Whether the node's maintenance window is closed, so that all that is left stays.
+    awaits_window: bool,
     needs_polling: bool,
 }
 
@@ -135,6 +136,7 @@ impl<'a, K: Object> Removal<'a, K> {
             staying: HashSet::new(),
             is_blocked: false,
             has_held_back: false,
+            awaits_window: false,
             needs_polling: false,
         }
     }
@@ -154,7 +156,7 @@ impl<'a, K: Object> Removal<'a, K> {
                 self.leave(object);
                 continue;
             }
-            if step.stage == Stage::Definitions && !self.may_delete(finder, object).await? {
+            if !self.may_delete(finder, step, object).await? {
                 self.leave(object);
                 continue;
             }
@@ -178,8 +180,26 @@ impl<'a, K: Object> Removal<'a, K> {
         Ok(())
     }
 
-    /// Returns `true` if deleting a CRD or a Namespace destroys nothing else, and otherwise says why.
+    /// Returns `true` if `object` may be deleted now, and otherwise says why not.
     async fn may_delete(
+        &mut self,
+        finder: &mut Finder<'_, K>,
+        step: Step,
+        object: &Snapshot,
+    ) -> Result<bool, Error> {
+        // A container is not judged while it holds objects that wait for the window. One that is kept
+        // in any case does not wait for the window.
+        if self.awaits_window
+            || (step.stage == Stage::Definitions && !self.is_empty(finder, object).await?)
+        {
+            return Ok(false);
+        }
+        self.awaits_window = self.job.holds_back_deletion(object)?;
+        Ok(!self.awaits_window)
+    }
+
+    /// Returns `true` if deleting a CRD or a Namespace destroys nothing else, and otherwise says why.
+    async fn is_empty(
         &mut self,
         finder: &mut Finder<'_, K>,
         container: &Snapshot,
@@ -201,6 +221,13 @@ impl<'a, K: Object> Removal<'a, K> {
     fn leave(&mut self, object: &Snapshot) {
         self.remaining.add(object.target().kind(), object.key());
         self.staying.insert(object.uid().into());
+    }
+
+    /// Keeps a kind whose objects are not known in the inventory, with all `recorded` namespaces.
+    fn leave_kind(&mut self, kind: GroupKind, recorded: &Contents) {
+        self.remaining.kinds.insert(kind);
+        let namespaces = recorded.namespaces.iter().cloned();
+        self.remaining.namespaces.extend(namespaces);
     }
 
     fn into_output(self) -> Result<WorkOutput> {
