@@ -169,6 +169,12 @@ impl Watch {
         self.0.churn.lock().is_churning(uid, Instant::now())
     }
 
+    /// Waits until the subscribers have been told of every change that the cache already shows.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn finish_announcing(&self) {
+        drop(self.0.subscribers.lock());
+    }
+
     /// Returns the number of cached objects.
     pub(crate) fn size(&self) -> usize {
         self.0.store.read().size()

@@ -94,6 +94,8 @@ pub struct Operator {
     pub(crate) test_service: Option<(Arc<Replicas>, WebhookService)>,
     /// The namespace to which `Sandbox::install` has confined the operator's primaries.
     pub(crate) sandbox: Option<String>,
+    /// Whether reconciles are recorded although there is no inspector, as the fault explorer needs.
+    pub(crate) records_passes: bool,
     /// What the client that `Cli` provides in a dry run would have done.
     pub(crate) client_dry_run: Option<Arc<DryRunState>>,
     /// The run that is in progress, which all clones of the operator share. The reference is weak
@@ -121,6 +123,7 @@ impl Operator {
             #[cfg(feature = "webhook")]
             test_service: None,
             sandbox: None,
+            records_passes: false,
             client_dry_run: None,
             current: Arc::default(),
         }
@@ -269,6 +272,16 @@ impl Operator {
         };
         let report = run::run(copy, std::future::pending()).await?;
         Ok(report.unwrap_or_default())
+    }
+
+    /// Returns this operator without its admission webhooks and conversions.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn without_webhooks(self) -> Self {
+        Self {
+            #[cfg(feature = "webhook")]
+            webhooks: Webhooks::default(),
+            ..self
+        }
     }
 
     /// Returns `true` if the operator has a webhook to serve.

@@ -183,10 +183,11 @@ impl Run {
         #[cfg(feature = "webhook")]
         let webhooks = Serving::start(operator, &cluster)?;
         let registry = Arc::new(Registry::new(cluster));
-        let overrides = Overrides {
+        let mut overrides = Overrides {
             sandbox: operator.sandbox.clone(),
             ..operator.settings.overrides()
         };
+        overrides.is_inspected |= operator.records_passes;
         let mut controllers = Vec::new();
         for pipeline in &operator.pipelines {
             controllers.push(pipeline.start(&registry, &overrides));
@@ -309,13 +310,18 @@ impl Run {
         }
     }
 
+    /// Returns `true` if start-up is over.
+    #[cfg_attr(not(any(feature = "testkit", feature = "webhook")), expect(dead_code))]
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started.load(Relaxed)
+    }
+
     /// Returns `true` if the Service should send reviews to this replica.
     #[cfg(feature = "webhook")]
     fn serves_webhooks(&self, sources: &[SourceHealth]) -> bool {
-        let has_started = self.has_started.load(Relaxed);
         let is_failing = sources.iter().any(|source| source.error.is_some());
         let serving = self.webhooks.as_ref();
-        serving.is_some_and(|serving| serving.is_ready(has_started, is_failing))
+        serving.is_some_and(|serving| serving.is_ready(self.has_started(), is_failing))
     }
 
     #[cfg(not(feature = "webhook"))]

@@ -15,7 +15,7 @@ use super::{
     write::{Outcome, Write, Written, ending},
 };
 use crate::{
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     queue::{Action, Started},
     telemetry::{truncate, truncated_error},
 };
@@ -59,6 +59,13 @@ pub(crate) struct PassRecord {
     /// The word for the `Action` that the reconcile returned, or `failed`.
     pub(crate) outcome: &'static str,
     pub(crate) error: Option<String>,
+    /// The kind of the first lapstrake error in the chain of `error`.
+    #[serde(skip)]
+    #[cfg_attr(
+        not(feature = "testkit"),
+        expect(dead_code, reason = "only the explorer reads it")
+    )]
+    pub(crate) error_kind: Option<ErrorKind>,
     writes: Vec<WriteRecord>,
     /// How many writes did not fit in `writes`.
     more_writes: usize,
@@ -179,6 +186,7 @@ impl Recording {
             Ok(action) => record.outcome = action.word(),
             Err(error) => {
                 record.outcome = "failed";
+                record.error_kind = Error::find(&**error).map(Error::kind);
                 record.error = Some(truncated_error(&**error));
             }
         }

@@ -32,7 +32,7 @@ pub(super) struct Entry {
     /// Whether the last reconcile was skipped because the primary could not be decoded.
     pub(super) is_undecodable: bool,
     /// The values that layers keep for this primary from one reconcile to the next.
-    state: Arc<Slots>,
+    pub(super) state: Arc<Slots>,
     timer: Option<Timer>,
     /// The timer that fired last, until a reconcile does the work that the timer was set for. If
     /// the reconcile is skipped instead, the timer is set again.
@@ -190,6 +190,23 @@ impl Entry {
             self.triggers.insert(Trigger::Timer);
             self.lane = self.lane.min(Lane::Timer);
         }
+    }
+
+    /// Makes the timer due now, if it is due within `horizon`. Returns `true` if it was.
+    #[cfg(feature = "testkit")]
+    pub(super) fn hasten_timer(&mut self, horizon: Duration, now: Instant) -> bool {
+        let Some(timer) = self
+            .timer
+            .as_mut()
+            .filter(|timer| timer.at <= now + horizon)
+        else {
+            return false;
+        };
+        if self.retry_at == Some(timer.at) {
+            self.retry_at = Some(now);
+        }
+        timer.at = now;
+        true
     }
 
     /// Returns the line in which the primary waits once it is due.

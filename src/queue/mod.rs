@@ -318,6 +318,21 @@ impl Queue {
         }
     }
 
+    /// Makes every timer that is due within `horizon` due now. Returns `false` if there is none.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn hasten_timers(&mut self, horizon: Duration, now: Instant) -> bool {
+        let mut hastened = Vec::new();
+        for (uid, entry) in &mut self.entries {
+            if entry.hasten_timer(horizon, now) {
+                hastened.push(uid.clone());
+            }
+        }
+        for uid in &hastened {
+            self.schedule(uid, now);
+        }
+        !hastened.is_empty()
+    }
+
     /// Returns the triggers that have arrived for `uid` since its last reconcile started.
     pub(crate) fn pending(&self, uid: &str) -> &[Trigger] {
         self.entries.get(uid).map_or(&[], |entry| &entry.triggers)

@@ -66,6 +66,18 @@ impl Queue {
             .any(|entry| !entry.triggers.is_empty())
     }
 
+    /// Returns each primary that is failing or undecodable, with the values that layers keep for it.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn failing(
+        &self,
+    ) -> Vec<(crate::object::Snapshot, std::sync::Arc<crate::util::Slots>)> {
+        let entries = self.entries.values();
+        entries
+            .filter(|entry| entry.is_failing() || entry.is_undecodable)
+            .map(|entry| (entry.object.clone(), entry.state.clone()))
+            .collect()
+    }
+
     /// Returns how many reconciles are running.
     pub(crate) fn running(&self) -> usize {
         self.running.len()

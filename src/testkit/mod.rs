@@ -33,6 +33,7 @@
 //! | [`Traffic`] | Records the operator's requests, and can hold them back or make them fail |
 //! | [`ControlPlane`] | Runs the servers, which all the tests in a test binary can share |
 //! | [`Kubelet`] | Runs and finishes pods as the test says, and binds their claims |
+//! | [`Explorer`] | Plays a scenario under crashes, stale caches and other faults; [`explore`] makes one |
 //! | [`Trial`] | Runs one reconcile over objects that the test makes up, with no server |
 //!
 //! The test kit runs on Linux and macOS. It never reads your kubeconfig. The servers stop when the
@@ -41,6 +42,7 @@
 mod binaries;
 mod control_plane;
 mod exchange;
+mod explore;
 mod interception;
 mod kubelet;
 mod process;
@@ -66,6 +68,7 @@ use crate::{
 };
 pub use control_plane::ControlPlane;
 pub use exchange::Exchange;
+pub use explore::{ClusterState, Exploration, Explorer, Fault, Scenario, explore};
 pub use interception::Interception;
 pub use kubelet::{Kubelet, PodFate};
 pub use sandbox::Sandbox;

@@ -237,16 +237,10 @@ impl Sandbox {
     /// valid YAML. Otherwise it stops at the first error from [`apply`](Self::apply), and the
     /// objects before that error stay applied.
     pub async fn apply_yaml(&self, yaml: &str) -> Result<Vec<Target>, Error> {
-        // Parse errors must not quote the text, because the text may hold a Secret.
-        let options = serde_saphyr::options! { with_snippet: false };
-        let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(yaml, options)
-            .map_err(failed("read the YAML"))?;
         let mut targets = Vec::new();
-        for document in &documents {
-            for object in objects_in(document) {
-                let applied = self.apply(object).await?;
-                targets.push(applied.target().clone());
-            }
+        for object in objects_in_yaml(yaml)? {
+            let applied = self.apply(&object).await?;
+            targets.push(applied.target().clone());
         }
         Ok(targets)
     }
@@ -403,7 +397,7 @@ impl Sandbox {
 }
 
 /// Creates a namespace with a generated name, and returns that name.
-async fn create_namespace(client: Client) -> Result<String, Error> {
+pub(super) async fn create_namespace(client: Client) -> Result<String, Error> {
     let namespace = Namespace {
         metadata: ObjectMeta {
             generate_name: Some("test-".into()),
@@ -416,6 +410,15 @@ async fn create_namespace(client: Client) -> Result<String, Error> {
         .await
         .map_err(failed("create a namespace"))?;
     Ok(created.name_any())
+}
+
+/// Returns the objects in all the documents of `yaml`.
+pub(super) fn objects_in_yaml(yaml: &str) -> Result<Vec<Value>, Error> {
+    // Parse errors must not quote the text, because the text may hold a Secret.
+    let options = serde_saphyr::options! { with_snippet: false };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(yaml, options).map_err(failed("read the YAML"))?;
+    Ok(documents.iter().flat_map(objects_in).cloned().collect())
 }
 
 /// Returns the objects in one YAML document: none for an empty document, the items of a `List`, or
@@ -431,7 +434,7 @@ fn objects_in(document: &Value) -> &[Value] {
 }
 
 /// Returns the string at the JSON pointer `path` in an object that is about to be applied.
-fn text_at<'a>(object: &'a Value, path: &str) -> Result<&'a str, Error> {
+pub(super) fn text_at<'a>(object: &'a Value, path: &str) -> Result<&'a str, Error> {
     object.pointer(path).and_then(Value::as_str).ok_or_else(|| {
         let message = format!("cannot apply a document that has no text at `{path}`");
         Error::new(ErrorKind::Testkit, message)

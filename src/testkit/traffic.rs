@@ -281,7 +281,7 @@ fn failure_response(code: u16) -> Result<Response<ResponseBody>> {
 }
 
 /// Returns the Kubernetes `Status` object for an injected failure with the HTTP status `code`.
-fn failure_status(code: u16) -> serde_json::Value {
+pub(super) fn failure_status(code: u16) -> serde_json::Value {
     json!({
         "kind": "Status",
         "apiVersion": "v1",

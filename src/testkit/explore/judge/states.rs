@@ -1,0 +1,232 @@
+//! The oracles that look at a state in which the operator has come to rest.
+
+use std::collections::BTreeSet;
+
+use super::{
+    super::{
+        fault::Plan,
+        recording::{Actor, Rest},
+        state::{ClusterState, json_of},
+    },
+    Finding, Judge, Oracle, is_secret,
+    normal::{Fields, Normalizer, OUTSIDE, State, is_retained},
+};
+use crate::{error::ErrorKind, telemetry::truncate};
+
+/// A value is shown with at most this many bytes.
+const MAX_VALUE_BYTES: usize = 100;
+
+/// One way in which a state differs from a clean run's.
+struct Difference {
+    alias: String,
+    /// The path of the field, or nothing if the whole object is missing or surplus.
+    path: String,
+    line: String,
+}
+
+impl Judge<'_> {
+    pub(super) fn judge_rest(&self, rest: &Rest) -> Option<Finding> {
+        let is_mistake = self.scenario.steps[rest.step].may_fail;
+        let mut failing = rest.failing.iter();
+        if let Some(failing) =
+            failing.find(|failing| !is_mistake || failing.kind == Some(ErrorKind::Panic))
+        {
+            let alias = self
+                .baseline
+                .names
+                .alias(&failing.primary, &self.run.namespace);
+            let summary = format!("the reconcile of {alias} keeps failing");
+            let finding = Finding::new(Oracle::Failing, alias, summary, rest.entries);
+            return Some(finding.with(vec![self.without_run(&failing.error)]));
+        }
+        let normalizer = Normalizer::new(&self.baseline.names, self.run, &rest.objects);
+        let state = normalizer.state(rest);
+        if rest.step + 1 == self.scenario.steps.len()
+            && let Some(finding) = self.left_behind(rest, &normalizer)
+        {
+            return Some(finding);
+        }
+        if let Some(finding) = self.broken_invariant(rest) {
+            return Some(finding);
+        }
+        if is_mistake
+            || self
+                .baseline
+                .states
+                .iter()
+                .any(|run| run.len() <= rest.step)
+        {
+            return None;
+        }
+        self.difference(rest, &state)
+            .or_else(|| self.disagreement(rest, &state))
+    }
+
+    fn broken_invariant(&self, rest: &Rest) -> Option<Finding> {
+        let state = ClusterState {
+            namespace: self.run.namespace.clone(),
+            objects: rest.objects.clone(),
+            outside: rest.outside.clone(),
+        };
+        let (name, _) = self
+            .rules
+            .at_rest
+            .iter()
+            .find(|(_, holds)| !holds(&state))?;
+        let summary = format!("the invariant {name:?} does not hold at rest");
+        Some(Finding::new(Oracle::Invariant, name, summary, rest.entries))
+    }
+
+    /// Looks for what has outlived the primaries, and for a primary that has outlived its deletion.
+    fn left_behind(&self, rest: &Rest, normalizer: &Normalizer<'_>) -> Option<Finding> {
+        let made = self.run.created_by(Actor::Operator);
+        let mut left = Vec::new();
+        for (id, object) in &rest.objects {
+            let alias = self.baseline.names.alias(id, &self.run.namespace);
+            if object.is_terminating() {
+                let finalizers = &json_of(object)["metadata"]["finalizers"];
+                left.insert(
+                    0,
+                    (
+                        alias.clone(),
+                        format!("{alias} is held by the finalizers {finalizers}"),
+                    ),
+                );
+            } else if made.contains(id) && !is_retained(object) {
+                left.push((alias.clone(), format!("{alias} still exists")));
+            }
+        }
+        left.retain(|(alias, _)| !self.is_ignored(alias, ""));
+        let at_start = normalizer.flatten(&self.run.outside_at_start);
+        for difference in self.field_differences(
+            OUTSIDE,
+            OUTSIDE,
+            &normalizer.flatten(&rest.outside),
+            &at_start,
+            "at the start",
+        ) {
+            left.push((difference.alias, difference.line));
+        }
+        let (subject, _) = left.first()?;
+        let summary = match subject.as_str() {
+            OUTSIDE => {
+                "state outside the cluster is left after the primaries have been deleted".into()
+            }
+            alias => format!("{alias} is left after the primaries have been deleted"),
+        };
+        let finding = Finding::new(Oracle::LeftBehind, subject, summary, rest.entries);
+        Some(finding.with(left.into_iter().map(|(_, line)| line).collect()))
+    }
+
+    fn difference(&self, rest: &Rest, state: &State) -> Option<Finding> {
+        let clean = &self.baseline.states[0][rest.step];
+        let mut differences = Vec::new();
+        for key in BTreeSet::from_iter(state.keys().chain(clean.keys())) {
+            let (only, line) = match (state.get(key), clean.get(key)) {
+                (Some(object), Some(clean)) => {
+                    let fields = self.field_differences(
+                        key,
+                        &object.alias,
+                        &object.fields,
+                        &clean.fields,
+                        "in a clean run",
+                    );
+                    differences.extend(
+                        fields.into_iter().filter(|field| {
+                            !self.baseline.presence_varies(&field.alias, &field.path)
+                        }),
+                    );
+                    continue;
+                }
+                (Some(only), None) => (only, format!("{key} exists, and does not in a clean run")),
+                (None, Some(only)) => (only, format!("{key} is missing")),
+                (None, None) => continue,
+            };
+            let is_explained = only.depends_on_history && self.plan.changes_history();
+            if !is_explained && !self.is_ignored(&only.alias, "") {
+                let (alias, path) = (only.alias.clone(), String::new());
+                differences.push(Difference { alias, path, line });
+            }
+        }
+        // A whole object says more than the fields that mention it.
+        differences.sort_by_key(|difference| !difference.path.is_empty());
+        let first = differences.first()?;
+        let step = rest.step + 1;
+        let (oracle, summary) = match self.plan {
+            Plan::Clean => (
+                Oracle::Unrepeatable,
+                format!("two clean runs differ in {} after step {step}", first.alias),
+            ),
+            _ => (
+                Oracle::StateDiffers,
+                format!("{} is not as in a clean run after step {step}", first.alias),
+            ),
+        };
+        let finding = Finding::new(oracle, &first.alias, summary, rest.entries);
+        Some(
+            finding.with(
+                differences
+                    .into_iter()
+                    .map(|difference| difference.line)
+                    .collect(),
+            ),
+        )
+    }
+
+    /// Compares the fields of the object `key` with those that it has `elsewhere`.
+    fn field_differences(
+        &self,
+        key: &str,
+        alias: &str,
+        fields: &Fields,
+        expected: &Fields,
+        elsewhere: &str,
+    ) -> Vec<Difference> {
+        let mut differences = Vec::new();
+        for path in BTreeSet::from_iter(fields.keys().chain(expected.keys())) {
+            let (found, expected) = (fields.get(path), expected.get(path));
+            let is_masked =
+                found.is_some() && expected.is_some() && self.baseline.value_varies(alias, path);
+            if found == expected || is_masked || self.is_ignored(alias, path) {
+                continue;
+            }
+            // A value that is new in each run may be a password, whatever its field is called.
+            let is_hidden = is_secret(alias, path) || self.baseline.value_varies(alias, path);
+            let show = |value: Option<&String>, hidden: &str| match value {
+                None => "missing".into(),
+                Some(_) if is_hidden => hidden.to_owned(),
+                Some(value) => format!("{:?}", truncate(value.clone(), MAX_VALUE_BYTES)),
+            };
+            let (found, expected) = (show(found, "set"), show(expected, "set to something else"));
+            differences.push(Difference {
+                alias: alias.into(),
+                path: path.clone(),
+                line: format!("{key} {path} is {found}, and {expected} {elsewhere}"),
+            });
+        }
+        differences
+    }
+
+    /// Looks for two fields that hold one random value in the clean runs, and two different ones here.
+    fn disagreement(&self, rest: &Rest, state: &State) -> Option<Finding> {
+        let copies = self.baseline.copies(rest.step);
+        let is_ignored = |(key, path): &(String, String)| {
+            state
+                .get(key)
+                .is_some_and(|object| self.is_ignored(&object.alias, path))
+        };
+        let (a, b) = copies
+            .iter()
+            .find(|(a, b)| !self.baseline.agree(state, a, b) && !is_ignored(a) && !is_ignored(b))?;
+        let summary = format!(
+            "{} {} and {} {} no longer hold the same value",
+            a.0, a.1, b.0, b.1
+        );
+        Some(Finding::new(
+            Oracle::CopiesDisagree,
+            &a.0,
+            summary,
+            rest.entries,
+        ))
+    }
+}
