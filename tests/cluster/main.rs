@@ -15,6 +15,7 @@ mod deploying;
 mod dry_run_clients;
 mod election;
 mod examples;
+mod exploring;
 mod faults;
 mod field_reports;
 mod filtered_reads;
