@@ -36,7 +36,7 @@ impl Operator {
 ///
 /// Fails with [`ErrorKind::Config`] if CRDs of one name contradict each other, or if they leave
 /// open which version is stored.
-pub(super) fn merged(crds: &[Crd]) -> Result<Vec<Crd>, Error> {
+fn merged(crds: &[Crd]) -> Result<Vec<Crd>, Error> {
     let mut merged: Vec<Crd> = Vec::new();
     for crd in crds {
         match merged.iter_mut().find(|kept| is_same_resource(kept, crd)) {

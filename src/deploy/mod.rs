@@ -21,4 +21,6 @@ mod workload;
 pub use check::Check;
 pub use cli::Cli;
 pub use install::Install;
+#[cfg(all(feature = "testkit", feature = "webhook"))]
+pub(crate) use upgrade::Schema;
 pub use upgrade::UpgradeCheck;

@@ -48,6 +48,10 @@ mod kubelet;
 mod process;
 mod ready;
 mod release;
+#[cfg(feature = "webhook")]
+mod round_trips;
+#[cfg(feature = "webhook")]
+mod samples;
 mod sandbox;
 mod server_config;
 mod settle;
@@ -71,6 +75,8 @@ pub use exchange::Exchange;
 pub use explore::{ClusterState, Exploration, Explorer, Fault, Scenario, explore};
 pub use interception::Interception;
 pub use kubelet::{Kubelet, PodFate};
+#[cfg(feature = "webhook")]
+pub use round_trips::check_round_trips;
 pub use sandbox::Sandbox;
 pub use traffic::Traffic;
 pub use trial::{Trial, Tried};

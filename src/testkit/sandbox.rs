@@ -277,12 +277,18 @@ impl Sandbox {
     /// Waits until every served version of `crd` appears in discovery and can be listed.
     async fn wait_until_served(&self, crd: &CustomResourceDefinition) -> Result<(), Error> {
         let kind_name = &crd.spec.names.kind;
+        // A list may have to wait for a conversion webhook that has yet to be started.
+        let conversion = crd.spec.conversion.as_ref();
+        let needs_webhook = conversion.is_some_and(|conversion| conversion.webhook.is_some());
         for version in crd.spec.versions.iter().filter(|version| version.served) {
             let api_version = format!("{}/{}", crd.spec.group, version.name);
             let try_list = || async {
                 let kind = self.admin.discover(&api_version, kind_name).await?;
+                if needs_webhook {
+                    return Ok(());
+                }
                 let mut list = Call::collection("list", &kind, None).param("limit", "1");
-                self.admin.send(&mut list).await
+                self.admin.send(&mut list).await.map(drop)
             };
             eventually(&format!("{} to be served", crd.name_any()), try_list).await?;
         }

@@ -37,6 +37,8 @@ pub(crate) use admission::{AnyAdmission, Sort};
 pub(crate) use certificates::{CertificatePlan, CertificateSource, Certificates};
 pub(crate) use conversion::AnyConversion;
 pub use conversion::Conversion;
+#[cfg(feature = "testkit")]
+pub(crate) use conversion::{Version as ConvertedVersion, schema};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use migration::{Collection, Migration};
 pub(crate) use registry::Webhooks;

@@ -26,6 +26,8 @@ use crate::{
 use crd::CrdChange;
 use report::Severity;
 pub use report::UpgradeCheck;
+#[cfg(all(feature = "testkit", feature = "webhook"))]
+pub(crate) use schema::Schema;
 use versions::version_of;
 
 impl Operator {

@@ -138,6 +138,33 @@ impl Truster {
         let mut call = Call::object("patch", &kind, &key)
             .sending(Method::PATCH, "application/json-patch+json", body)
             .param("fieldManager", FIELD_MANAGER);
+        let reply = cluster.send(&mut call).await?;
+        if matches!(self, Self::Crd(_)) {
+            self.disown(cluster, &reply.text).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives up the ownership of the bundle in `crd`. A bundle with an owner would outlast an apply
+    /// that removes the conversion webhook, and the API server would refuse that CRD as invalid.
+    async fn disown(&self, cluster: &Cluster, crd: &str) -> Result<(), Error> {
+        let crd: Value = crd.parse().unwrap_or_default();
+        let entries = crd["metadata"]["managedFields"].as_array();
+        let mut entries = entries.into_iter().flatten();
+        let Some(index) = entries.position(|entry| entry["manager"] == FIELD_MANAGER) else {
+            return Ok(());
+        };
+        let entry = format!("/metadata/managedFields/{index}");
+        let patch = json!([
+            {"op": "test", "path": format!("{entry}/manager"), "value": FIELD_MANAGER},
+            {"op": "remove", "path": entry},
+        ]);
+        let body = patch.to_string().into();
+        let kind = self.kind();
+        let key = Key::new(None, self.name());
+        let mut call = Call::object("patch", &kind, &key)
+            .sending(Method::PATCH, "application/json-patch+json", body)
+            .param("fieldManager", FIELD_MANAGER);
         cluster.send(&mut call).await.map(drop)
     }
 }

@@ -23,7 +23,7 @@ pub(crate) use erased::AnyConversion;
 pub(super) use kept::{annotation_prefix, canonical, is_about_order, unconverted};
 pub(super) use placeholders::vary;
 use typed::Spoke;
-pub(super) use typed::Version;
+pub(crate) use typed::Version;
 
 /// The versions of one custom kind, with the functions that convert each to and from the version
 /// `Hub`. Give it to [`Operator::conversion`](crate::Operator::conversion).

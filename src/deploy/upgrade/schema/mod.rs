@@ -22,7 +22,7 @@ const LIST_TYPE: &str = "x-kubernetes-list-type";
 const LIST_KEYS: &str = "x-kubernetes-list-map-keys";
 
 /// The schema of one version of a CRD.
-pub(super) struct Schema {
+pub(crate) struct Schema {
     root: Value,
     patterns: Patterns,
 }
@@ -38,11 +38,20 @@ pub(super) struct Fault {
 }
 
 impl Schema {
-    pub(super) fn new(root: Value) -> Self {
+    pub(crate) fn new(root: Value) -> Self {
         Self {
             root,
             patterns: Patterns::default(),
         }
+    }
+
+    /// Fills in the defaults of `object`, and says why the API server would refuse or prune it, if it
+    /// would.
+    #[cfg(all(feature = "testkit", feature = "webhook"))]
+    pub(crate) fn objection(&self, object: &mut Value) -> Option<String> {
+        let mut faults = self.admit(object, self).into_iter();
+        let fault = faults.find(|fault| fault.severity == Severity::Failure)?;
+        Some(fault.cause)
     }
 
     /// Prunes `object`, fills in its defaults and validates it. To lose a field is no fault if it
