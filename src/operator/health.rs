@@ -48,7 +48,7 @@ pub struct TaskHealth {
     pub failures: u32,
     /// The message of the last failure, or `None` if `failures` is 0.
     pub error: Option<String>,
-    /// What the task last [reported](crate::TaskContext::report) in this term of leadership.
+    /// What the task last [reported](crate::TaskContext::report) in its latest term of leadership.
     pub progress: Option<String>,
 }
 

@@ -50,7 +50,6 @@ struct ResetOnDrop<'a>(&'a Supervisor);
 impl Drop for ResetOnDrop<'_> {
     fn drop(&mut self) {
         self.0.health.lock().running = false;
-        self.0.health.lock().progress = None;
         self.0.forget_failures();
     }
 }
@@ -102,6 +101,7 @@ impl Supervisor {
         stop: &CancellationToken,
     ) {
         let _reset = ResetOnDrop(self);
+        self.health.lock().progress = None;
         while !stop.is_cancelled() {
             let fence = Fence {
                 task: self.task.name.as_str().into(),
