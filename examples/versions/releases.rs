@@ -69,7 +69,9 @@ async fn fill_in_contact(review: Review<v1::Site>) -> Result<Mutation<v1::Site>>
 /// still both pass, so this catches mistakes and is no guarantee.
 async fn check_unique(review: Review<v1::Site>, sites: CacheReader) -> Result<Verdict> {
     let site = review.object();
-    let is_unchanged = review.old().is_some_and(|old| old.spec.hostname == site.spec.hostname);
+    let is_unchanged = review
+        .old()
+        .is_some_and(|old| old.spec.hostname == site.spec.hostname);
     if site.spec.hostname.is_none() || is_unchanged {
         return Ok(Verdict::allow());
     }

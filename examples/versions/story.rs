@@ -61,7 +61,10 @@ pub(crate) async fn play() -> Result<()> {
     first.stop().await?;
     let shop = get::<v1::Site>(&sandbox, "shop").await?;
     let hostname = shop.spec.hostname.unwrap_or_default();
-    ensure!(hostname == "shop.example.com", "its hostname is {hostname:?}");
+    ensure!(
+        hostname == "shop.example.com",
+        "its hostname is {hostname:?}"
+    );
     println!("  At v1, the site `shop` has the hostname {hostname}.");
 
     fill_in_a_default(&sandbox).await?;
@@ -88,8 +91,13 @@ async fn fill_in_a_default(sandbox: &Sandbox) -> Result<()> {
     let api = Api::<v1alpha1::Site>::default_namespaced(sandbox.admin());
     api.replace("docs", &Default::default(), &old).await?;
     let edited = get::<v1::Site>(sandbox, "docs").await?.spec;
-    ensure!((edited.replicas, edited.contact.as_ref()) == (3, Some(&contact)), "{edited:?}");
-    println!("  The mutator has made {contact:?} its contact, which survives the edit at v1alpha1.");
+    ensure!(
+        (edited.replicas, edited.contact.as_ref()) == (3, Some(&contact)),
+        "{edited:?}"
+    );
+    println!(
+        "  The mutator has made {contact:?} its contact, which survives the edit at v1alpha1."
+    );
     Ok(())
 }
 
@@ -135,7 +143,8 @@ async fn trusted_cas(sandbox: &Sandbox) -> Result<Vec<String>> {
 
 async fn migrate(sandbox: &Sandbox) -> Result<()> {
     println!("\nWait for the migration");
-    let is_migrated = |crd: &CustomResourceDefinition| json!(crd.status)["storedVersions"] == json!(["v1"]);
+    let is_migrated =
+        |crd: &CustomResourceDefinition| json!(crd.status)["storedVersions"] == json!(["v1"]);
     sandbox.wait_for(Key::new(None, CRD), is_migrated).await?;
     let check = || async {
         let sites = Api::<v1::Site>::default_namespaced(sandbox.admin());
@@ -163,7 +172,11 @@ async fn apply_after_the_removal(sandbox: &Sandbox) -> Result<()> {
     };
     eventually("v1alpha1 to be removed", is_gone).await?;
     let blog = apply::<v1::Site>(sandbox, "blog", json!({"replicas": 5})).await?;
-    ensure!((blog.spec.replicas, &blog.spec.hostname) == (5, &None), "{:?}", blog.spec);
+    ensure!(
+        (blog.spec.replicas, &blog.spec.hostname) == (5, &None),
+        "{:?}",
+        blog.spec
+    );
     until_served_as(sandbox, "blog", None).await?;
     println!("  An apply works, and removes the hostname that its manager once set as `host`.");
     Ok(())

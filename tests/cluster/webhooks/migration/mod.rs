@@ -267,8 +267,9 @@ async fn owner_references_move_and_keep_their_managers_whatever_the_validators_s
     let before: ConfigMap = world.get("owned").await;
 
     let build = |client| {
-        let refuse =
-            |_: Review<New<11>>| async { Ok::<_, tower::BoxError>(Verdict::allow().deny("", "no")) };
+        let refuse = |_: Review<New<11>>| async {
+            Ok::<_, tower::BoxError>(Verdict::allow().deny("", "no"))
+        };
         let controller = Controller::<New<11>>::new("sites", client).owns::<ConfigMap>();
         let controller = controller.uses(Right::of::<ConfigMap>(&["patch"]));
         let operator = controller
