@@ -47,7 +47,11 @@ pub(super) fn derive(baseline: &Baseline, scenario: &Scenario) -> Vec<Plan> {
         plans.push(Plan::Restore(step, Owners::Kept));
         plans.push(Plan::Restore(step, Owners::Dropped));
     }
-    plans.sort_by_key(|plan| (last_step(plan), plan.fault()));
+    // If the operator does not recover from a mistake, it is the clean run that ends badly. Any fault
+    // that happens to cure it then differs, but only the plan that skips the mistake explains why.
+    let skips_mistake =
+        |plan: &Plan| matches!(plan, Plan::Merge(first, _) if scenario.steps[*first].may_fail);
+    plans.sort_by_key(|plan| (last_step(plan), !skips_mistake(plan), plan.fault()));
     plans
 }
 

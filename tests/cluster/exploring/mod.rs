@@ -1,6 +1,7 @@
 //! The fault explorer, on operators with known bugs and on the examples.
 
 mod bugs;
+mod field_bugs;
 mod options;
 
 use lapstrake::{

@@ -3,6 +3,7 @@
 mod baseline;
 mod names;
 mod normal;
+mod secrets;
 mod states;
 mod writes;
 
@@ -26,6 +27,7 @@ pub(super) enum Oracle {
     Failing,
     ExtraCreation,
     ExtraDeletion,
+    NotReplaced,
     PasswordChanged,
     CopiesDisagree,
     StateDiffers,
@@ -113,7 +115,7 @@ impl Judge<'_> {
             }
             Some(Halt::Stopped(error)) => {
                 let finding = Finding::new(Oracle::Stopped, "", "the operator stops", entries);
-                Some(finding.with(vec![error.clone()]))
+                Some(finding.with(vec![self.without_run(error)]))
             }
             Some(Halt::Unplayable(_)) | None => None,
         };
@@ -134,9 +136,10 @@ impl Judge<'_> {
         self.run.struck_at.is_some_and(|index| index < entries)
     }
 
-    /// Returns `text` without the names and uids that are particular to this run.
+    /// Returns `text` without the names and uids that are particular to this run, and without secrets.
     fn without_run(&self, text: &str) -> String {
-        normal::Normalizer::new(&self.baseline.names, self.run, &self.run.latest).text(text)
+        let normalizer = normal::Normalizer::new(&self.baseline.names, self.run, &self.run.latest);
+        self.without_secrets(&normalizer.text(text))
     }
 
     /// Returns `true` if the user has made an exception for `path` of the object `alias`. An empty

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use super::{
     super::{
         fault::Plan,
-        recording::{Actor, Rest},
+        recording::{Actor, Effect, Recording, Rest, Write},
         state::{ClusterState, json_of},
     },
     Finding, Judge, Oracle, is_secret,
-    normal::{Fields, Normalizer, OUTSIDE, State, is_retained},
+    normal::{Fields, Normalizer, OUTSIDE, State, is_bookkeeping, is_retained},
 };
-use crate::{error::ErrorKind, telemetry::truncate};
+use crate::{error::ErrorKind, object::Snapshot, telemetry::truncate};
 
 /// A value is shown with at most this many bytes.
 const MAX_VALUE_BYTES: usize = 100;
@@ -60,6 +60,41 @@ impl Judge<'_> {
         }
         self.difference(rest, &state)
             .or_else(|| self.disagreement(rest, &state))
+            .or_else(|| self.not_replaced(rest))
+    }
+
+    /// Looks for an object that outlasts a step in which every clean run replaces it. A pod that has
+    /// missed its restart looks like one that has had it, so no comparison of states shows this.
+    fn not_replaced(&self, rest: &Rest) -> Option<Finding> {
+        if !matches!(self.plan, Plan::AtWrite(..)) {
+            return None;
+        }
+        let before = rest.step.checked_sub(1)?;
+        // These are the aliases of which no object from before the step is left after it.
+        let replaced_in = |run: &Recording| -> Option<BTreeSet<String>> {
+            let (old, new) = (run.rests.get(before)?, run.rests.get(rest.step)?);
+            let alias = |id| self.baseline.names.alias(id, &run.namespace);
+            let mut replaced: BTreeSet<String> = old.objects.keys().map(alias).collect();
+            for (id, object) in &old.objects {
+                let is_kept = new.objects.get(id).map(Snapshot::uid) == Some(object.uid());
+                if is_kept || is_bookkeeping(object) {
+                    replaced.remove(&alias(id));
+                }
+            }
+            Some(replaced)
+        };
+        let clean = self.baseline.runs.iter().map(replaced_in);
+        let usual = clean.reduce(|a, b| Some(&a? & &b?))??;
+        let mut kept = (&usual - &replaced_in(self.run)?).into_iter();
+        let alias = kept.find(|alias| !self.is_ignored(alias, ""))?;
+        let step = rest.step + 1;
+        let summary = format!("{alias} is not replaced in step {step}, as it is in a clean run");
+        Some(Finding::new(
+            Oracle::NotReplaced,
+            alias,
+            summary,
+            rest.entries,
+        ))
     }
 
     fn broken_invariant(&self, rest: &Rest) -> Option<Finding> {
@@ -121,7 +156,16 @@ impl Judge<'_> {
     fn difference(&self, rest: &Rest, state: &State) -> Option<Finding> {
         let clean = &self.baseline.states[0][rest.step];
         let mut differences = Vec::new();
+        // What outlives the primaries cannot show an edit that the operator was never up to see.
+        let has_missed_edit = rest.step + 1 == self.scenario.steps.len()
+            && matches!(self.plan, Plan::Merge(_, last) if *last == rest.step);
         for key in BTreeSet::from_iter(state.keys().chain(clean.keys())) {
+            if has_missed_edit
+                && let Some(kept) = clean.get(key)
+                && (kept.depends_on_history || self.is_claim_of_member(&kept.alias))
+            {
+                continue;
+            }
             let (only, line) = match (state.get(key), clean.get(key)) {
                 (Some(object), Some(clean)) => {
                     let fields = self.field_differences(
@@ -142,7 +186,8 @@ impl Judge<'_> {
                 (None, Some(only)) => (only, format!("{key} is missing")),
                 (None, None) => continue,
             };
-            let is_explained = only.depends_on_history && self.plan.changes_history();
+            let is_explained = (only.depends_on_history || self.is_spare_claim(&only.alias))
+                && self.plan.changes_history();
             if !is_explained && !self.is_ignored(&only.alias, "") {
                 let (alias, path) = (only.alias.clone(), String::new());
                 differences.push(Difference { alias, path, line });
@@ -173,6 +218,30 @@ impl Judge<'_> {
         )
     }
 
+    /// Returns `true` for a StatefulSet's claim that the operator has deleted neither here nor in
+    /// the clean run. Kubernetes keeps it when its member goes, so it shows only what has been.
+    fn is_spare_claim(&self, alias: &str) -> bool {
+        self.is_claim_of_member(alias)
+            && !self.has_write(alias, Actor::Operator, Write::is_deletion)
+    }
+
+    fn is_claim_of_member(&self, alias: &str) -> bool {
+        self.has_write(alias, Actor::Cluster, |write| {
+            write.effect == Effect::Created
+        })
+    }
+
+    /// Returns `true` if `actor` has made such a write to `alias`, in this run or in the clean one.
+    fn has_write(&self, alias: &str, actor: Actor, is_such: fn(&Write) -> bool) -> bool {
+        [self.run, self.baseline.first()].into_iter().any(|run| {
+            run.writes().any(|(entry, write)| {
+                entry.actor == actor
+                    && is_such(write)
+                    && self.baseline.names.alias(&write.id, &run.namespace) == alias
+            })
+        })
+    }
+
     /// Compares the fields of the object `key` with those that it has `elsewhere`.
     fn field_differences(
         &self,
@@ -195,7 +264,10 @@ impl Judge<'_> {
             let show = |value: Option<&String>, hidden: &str| match value {
                 None => "missing".into(),
                 Some(_) if is_hidden => hidden.to_owned(),
-                Some(value) => format!("{:?}", truncate(value.clone(), MAX_VALUE_BYTES)),
+                Some(value) => format!(
+                    "{:?}",
+                    truncate(self.without_secrets(value), MAX_VALUE_BYTES)
+                ),
             };
             let (found, expected) = (show(found, "set"), show(expected, "set to something else"));
             differences.push(Difference {

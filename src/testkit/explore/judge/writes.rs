@@ -108,12 +108,16 @@ impl Judge<'_> {
             Plan::Rewind(step) | Plan::Restore(step, _) => (*step, &holds_data),
             _ => return None,
         };
+        // What was made only for an earlier spec has to go again when the cache catches up.
+        let mut rests = self.run.rests.iter();
+        let before = rests.rfind(|rest| !self.has_struck_by(rest.entries))?;
         let mut writes = self.operator_writes(self.run).into_iter();
         let (_, entries, alias, _) = writes.find(|(step, entries, _, write)| {
             *step == at_step
                 && self.has_struck_by(*entries)
                 && write.is_deletion()
                 && is_lost(&write.id)
+                && before.objects.contains_key(&write.id)
         })?;
         let summary = format!("the operator deletes {alias}, which is still wanted");
         Some(Finding::new(Oracle::ExtraDeletion, alias, summary, entries))

@@ -27,6 +27,10 @@ pub(super) fn usual_cause(plan: &Plan, oracle: Oracle) -> &'static str {
             "a random value is used before it is stored, or is copied only once. Store it first, and \
              keep each copy equal to what is stored."
         }
+        (NotReplaced, _) => {
+            "only the reconcile that makes a change knows that a restart is due. Note on the object \
+             what it was made from, and compare that with the spec in every reconcile."
+        }
         (LeftBehind, None) => {
             "the object has no ownerReference and no cleanup deletes it, or the cleanup never ends. If \
              it is meant to stay, `retain` or `ignore` it."
@@ -72,7 +76,7 @@ pub(super) fn usual_cause(plan: &Plan, oracle: Oracle) -> &'static str {
         (_, Some(MergedSteps)) => {
             "the result depends on the way to it. The operator acts on changes instead of on the \
              present state, never removes or updates what an earlier spec asked for, or waits for a \
-             bad spec to work before it reads the next."
+             bad spec to work before it reads the next. The clean run may be the one that is wrong."
         }
         (_, Some(Recreation)) => {
             "something is remembered or recognised by the primary's name. A new object of that name \

@@ -2,7 +2,10 @@
 //!
 //! The real controllers would race with the operator, and no two runs would be alike.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    hash::{DefaultHasher, Hash, Hasher},
+};
 
 use http::Method;
 use serde_json::{Value, json};
@@ -11,7 +14,7 @@ use super::{
     super::{
         Predicate,
         recording::Actor,
-        state::{Objects, json_of},
+        state::{Id, Objects, json_of},
     },
     stage::{JSON, Stage},
 };
@@ -57,7 +60,7 @@ impl Janitor {
             let json = json_of(object);
             let is_suspended = json["spec"]["suspend"] == true;
             let is_complete = !json["status"]["completionTime"].is_null();
-            if let Some(status) = ready::status(&json)
+            if let Some(status) = ready_status(&json)
                 && !is_suspended
                 && !is_complete
                 && becomes_ready(&json)
@@ -71,6 +74,20 @@ impl Janitor {
         }
         Ok(has_written)
     }
+}
+
+/// Returns the status of a ready workload. As in Kubernetes, a StatefulSet's revision depends only on
+/// its pod template, so it is the same whichever edits have led to that.
+fn ready_status(workload: &Value) -> Option<Value> {
+    let mut status = ready::status(workload)?;
+    if workload["kind"] == "StatefulSet" {
+        let mut hasher = DefaultHasher::new();
+        workload["spec"]["template"].hash(&mut hasher);
+        let revision = json!(format!("revision-{:x}", hasher.finish()));
+        status["currentRevision"] = revision.clone();
+        status["updateRevision"] = revision;
+    }
+    Some(status)
 }
 
 /// Deletes the objects whose owners are gone, and ends the deletions that wait for Kubernetes. Returns
@@ -88,9 +105,11 @@ pub(super) async fn collect_garbage(stage: &Stage, objects: &Objects) -> Result<
         let owners = object.owners();
         let is_garbage =
             !owners.is_empty() && owners.iter().all(|owner| dead.contains(&*owner.uid));
-        let result = if object.is_terminating() {
+        let result = if !stage.is_ours(id) {
+            Ok(())
+        } else if object.is_terminating() {
             finish_deletion(stage, objects, object).await
-        } else if is_garbage && stage.is_ours(id) {
+        } else if is_garbage {
             stage
                 .delete(Actor::Cluster, object.target().kind(), object.key())
                 .await
@@ -125,7 +144,8 @@ async fn finish_deletion(stage: &Stage, objects: &Objects, object: &Snapshot) ->
                 .iter()
                 .any(|owner| *owner.uid == *object.uid())
     };
-    let dependents: Vec<&Snapshot> = objects.values().filter(is_dependent).collect();
+    let mut dependents: Vec<&Snapshot> = objects.values().filter(is_dependent).collect();
+    dependents.retain(|dependent| stage.is_ours(&Id::of(dependent)));
 
     if has("orphan") {
         for dependent in &dependents {

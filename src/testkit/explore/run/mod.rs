@@ -1,5 +1,6 @@
 //! Plays a scenario once, in a namespace of its own and under one plan.
 
+mod claims;
 mod janitor;
 mod replica;
 mod rest;
@@ -148,7 +149,10 @@ impl Run<'_> {
         let objects = self.stage.recording.lock().latest.clone();
         match plan {
             Plan::DeleteChild(after, label) if *after == step => {
-                let has_label = |id| self.wire.names.alias(id, &self.stage.namespace) == *label;
+                let has_label = |id| {
+                    self.wire.names.alias(id, &self.stage.namespace) == *label
+                        && self.stage.is_ours(id)
+                };
                 let Some((_, child)) = objects.iter().find(|(id, _)| has_label(id)) else {
                     return Err(Halt::Unplayable(format!("{label} does not exist")));
                 };

@@ -142,6 +142,13 @@ impl Replica {
         None
     }
 
+    pub(super) fn is_reconciling(&self) -> bool {
+        self.controllers().iter().any(|controller| {
+            let stats = controller.queue.with(|queue, now| queue.stats(now));
+            stats.running > 0
+        })
+    }
+
     /// Returns `true` if every cache that is not held back shows `objects`, and nothing else for which
     /// `is_of_run` is true.
     pub(super) fn has_seen_all(

@@ -11,7 +11,7 @@ use super::{
         recording::{Actor, Halt, Rest},
         state::{Id, Objects},
     },
-    Run, janitor,
+    Run, claims, janitor,
 };
 use crate::testkit::DEADLINE;
 
@@ -50,6 +50,9 @@ impl Run<'_> {
             let objects = self.until_idle(first_entry).await?;
             let is_collecting = garbage == Garbage::Collected;
             if is_collecting && janitor::collect_garbage(&self.stage, &objects).await? {
+                continue;
+            }
+            if claims::create_missing(&self.stage, &objects).await? {
                 continue;
             }
             let becomes_ready = &self.subject.becomes_ready;
@@ -94,6 +97,7 @@ impl Run<'_> {
     async fn until_idle(&mut self, first_entry: usize) -> Result<Objects, Halt> {
         let began = Instant::now();
         let mut listed_at = began;
+        let mut reconciling_since = None;
         loop {
             if self.replica.has_crashed() {
                 self.restart(None).await?;
@@ -125,8 +129,15 @@ impl Run<'_> {
                 }
             };
             let is_held = !self.wire.held.lock().is_empty();
-            let deadline = if is_held { HELD_DEADLINE } else { DEADLINE };
-            if began.elapsed() > deadline {
+            // A slow start must not use up the shorter time, or the watch would catch up unseen.
+            if reconciling_since.is_none() && self.replica.is_reconciling() {
+                reconciling_since = Some(Instant::now());
+            }
+            let (since, deadline) = match reconciling_since {
+                Some(since) if is_held => (since, HELD_DEADLINE),
+                _ => (began, DEADLINE),
+            };
+            if since.elapsed() > deadline {
                 return Err(Halt::Restless(format!("after {deadline:?}, {business}")));
             }
             sleep(POLL).await;
