@@ -126,6 +126,12 @@ mod manual {
     mod testing {}
     #[doc = include_str!("../docs/tutorial.md")]
     mod tutorial {}
+    #[cfg(feature = "webhook")]
+    #[doc = include_str!("../docs/versions.md")]
+    mod versions {}
+    #[cfg(feature = "webhook")]
+    #[doc = include_str!("../docs/webhooks.md")]
+    mod webhooks {}
     #[doc = include_str!("../docs/workflows.md")]
     mod workflows {}
     #[doc = include_str!("../docs/writes.md")]

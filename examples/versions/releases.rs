@@ -19,9 +19,12 @@ pub(crate) fn first(client: Client) -> Result<Operator> {
 
 /// The second release serves both versions, and migrates the stored objects to `v1`.
 pub(crate) fn second(client: Client) -> Result<Operator> {
-    let versions = Conversion::<v1::Site>::new().version(to_v1, from_v1);
     let operator = third(client)?.crd(v1alpha1::Site::crd());
-    Ok(operator.conversion(versions))
+    Ok(operator.conversion(versions()))
+}
+
+fn versions() -> Conversion<v1::Site> {
+    Conversion::new().version(to_v1, from_v1)
 }
 
 /// The third release has dropped `v1alpha1`.
@@ -86,8 +89,12 @@ async fn check_unique(review: Review<v1::Site>, sites: CacheReader) -> Result<Ve
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn no_field_is_lost_between_the_versions() {
-        // ROUNDTRIP
+        let crds = [v1alpha1::Site::crd(), v1::Site::crd()];
+        let annotated = lapstrake::testkit::check_round_trips(&versions(), crds).unwrap();
+        assert_eq!(annotated, ["v1 spec.contact"]);
     }
 }

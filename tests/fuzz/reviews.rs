@@ -23,7 +23,9 @@ static CONVERSION: LazyLock<Conversion<Site>> =
 
 async fn validate(review: Review<Site>) -> Result<Verdict> {
     let name = review.object().spec.hostname.clone().unwrap_or_default();
-    Ok(Verdict::allow().deny_if(review.old().is_some(), "spec", &name).warn(name))
+    Ok(Verdict::allow()
+        .deny_if(review.old().is_some(), "spec", &name)
+        .warn(name))
 }
 
 async fn mutate(review: Review<Site>) -> Result<Mutation<Site>> {
@@ -65,7 +67,10 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
         assert_eq!(response["uid"], sent.request.uid);
 
         // A patch fits the object that was sent, and has the mutator's effect.
-        let object = sent.request.object.map(|object| object.get().parse::<Value>());
+        let object = sent
+            .request
+            .object
+            .map(|object| object.get().parse::<Value>());
         if let (Some(patch), Some(Ok(mut object))) = (response["patch"].as_str(), object) {
             let patch: json_patch::Patch =
                 serde_json::from_slice(&BASE64_STANDARD.decode(patch).unwrap()).unwrap();
