@@ -108,6 +108,8 @@ mod manual {
     mod bundles {}
     #[doc = include_str!("../docs/deploying.md")]
     mod deploying {}
+    #[doc = include_str!("../docs/exploring.md")]
+    mod exploring {}
     #[doc = include_str!("../docs/from-kube-runtime.md")]
     mod from_kube_runtime {}
     #[doc = include_str!("../docs/layers.md")]

@@ -197,6 +197,13 @@ impl Replica {
         let stop = CancellationToken::new();
         let task = tokio::spawn(operator.run_until(stop.clone().cancelled_owned()));
         sandbox.wait_for_webhooks(&operator).await?;
+        // The validator reads a cache, which can be listed only once the conversion is served.
+        let has_synced = || async {
+            let health = operator.health();
+            ensure!(health.is_ready(), "{health}");
+            Ok(())
+        };
+        eventually("the caches to sync", has_synced).await?;
         Ok(Self { stop, task })
     }
 

@@ -3,6 +3,8 @@
 mod cluster;
 mod kind;
 mod managed_fields;
+#[cfg(any(feature = "testkit", feature = "webhook"))]
+pub(crate) mod schema;
 mod select;
 mod snapshot;
 mod target;

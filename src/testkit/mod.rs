@@ -50,7 +50,6 @@ mod ready;
 mod release;
 #[cfg(feature = "webhook")]
 mod round_trips;
-#[cfg(feature = "webhook")]
 mod samples;
 mod sandbox;
 mod server_config;

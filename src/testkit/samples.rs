@@ -5,7 +5,7 @@ use fastrand::Rng;
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use crate::webhook::schema;
+use crate::object::schema;
 
 /// Strings of the sorts that CRDs hold, with the odd ones that careless parsing trips over.
 const WORDS: [&str; 24] = [

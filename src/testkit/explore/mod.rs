@@ -3,6 +3,7 @@
 //! [`search`] makes the clean runs, has [`plans`] derive faults from them, and has [`run`] play the
 //! scenario once for each. [`judge`] compares the recordings, and [`report`] words the result.
 
+mod edits;
 mod fault;
 mod judge;
 mod plans;
@@ -82,6 +83,7 @@ pub fn explore(
         rules: Rules::default(),
         plane: None,
         skipped: Vec::new(),
+        generated: None,
         concurrency: 4,
         time_limit: Duration::from_secs(600),
         replay: std::env::var(REPLAY).ok(),
@@ -98,6 +100,8 @@ pub struct Explorer<'a> {
     rules: Rules,
     plane: Option<&'a ControlPlane>,
     skipped: Vec<Fault>,
+    /// The seed and the number of the edits that are drawn from the schema.
+    generated: Option<(u64, usize)>,
     concurrency: usize,
     time_limit: Duration,
     replay: Option<String>,
@@ -188,6 +192,18 @@ impl Explorer<'_> {
     /// it is created, and whether it is left behind.
     pub fn ignore(mut self, object: impl Into<String>, field: impl Into<String>) -> Self {
         self.rules.ignored.push((object.into(), field.into()));
+        self
+    }
+
+    /// Also tries `count` edits that are drawn from the schema of the primary's CRD. The same `seed`
+    /// always gives the same edits.
+    ///
+    /// Each edit changes one field of the spec after the scenario's last step, and is then undone. The
+    /// operator may fail on an edit, but it may not panic, and it must recover. If it does not fail, it
+    /// must end as it would for a new primary with that spec. A field of the spec that you
+    /// [`ignore`](Self::ignore) is not edited.
+    pub fn generated_specs(mut self, seed: u64, count: usize) -> Self {
+        self.generated = Some((seed, count));
         self
     }
 

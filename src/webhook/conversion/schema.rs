@@ -3,6 +3,8 @@
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinitionVersion;
 use serde_json::{Value, json};
 
+pub(crate) use crate::object::schema::{list_keys, preserves_unknown_fields};
+
 /// Returns the schema of `version`, without the description and the title at its top, in which kube's
 /// derive names the Rust type.
 pub(crate) fn of(version: &CustomResourceDefinitionVersion) -> Value {
@@ -19,19 +21,6 @@ pub(crate) fn of(version: &CustomResourceDefinitionVersion) -> Value {
 pub(crate) fn field<'a>(schema: &'a Value, name: &str) -> &'a Value {
     let named = schema["properties"].get(name);
     named.unwrap_or(&schema["additionalProperties"])
-}
-
-/// Returns the fields that identify an item of the list. There are none unless it is of the type `map`.
-pub(crate) fn list_keys(schema: &Value) -> Vec<&str> {
-    let keys = schema["x-kubernetes-list-map-keys"].as_array();
-    keys.into_iter()
-        .flatten()
-        .filter_map(Value::as_str)
-        .collect()
-}
-
-pub(crate) fn preserves_unknown_fields(schema: &Value) -> bool {
-    schema["x-kubernetes-preserve-unknown-fields"] == true
 }
 
 /// Appends a field's name or an item's index to a JSON pointer.

@@ -3,6 +3,7 @@
 use lapstrake::testkit::Fault;
 
 use super::*;
+use crate::examples::{example, finish};
 
 /// Leaves only the crashes, which is enough for tests that are not about a particular fault.
 fn crashes_only(mut explorer: Explorer<'static>) -> Explorer<'static> {
@@ -199,4 +200,50 @@ async fn cluster_scoped_objects_are_explored_one_run_at_a_time_and_are_cleaned_u
         "{apiVersion: test.example.com/v1, kind: Globe, metadata: {name: a}, spec: {value: x}}";
     let report = explore(build, Scenario::new().apply(globe)).await.unwrap();
     assert!(report.plans() > 8, "{report}");
+}
+
+#[tokio::test]
+async fn generated_specs_find_a_panic_and_a_field_whose_removal_is_ignored() {
+    async fn reconcile(object: Arc<Foo>, cx: Context, is_mended: bool) -> Result<Action> {
+        let value = &object.spec.value;
+        assert!(is_mended || !value.is_empty(), "the value is empty");
+        cx.apply_owned(config_map("a", value)).await?;
+        if let Some(count) = object.spec.count {
+            let count = count.to_string();
+            cx.apply_owned(config_map("count", &count)).await?;
+        } else if is_mended {
+            cx.delete(&config_map("count", "")).owned().await?;
+        }
+        Ok(Action::Done)
+    }
+    let explorer = async |is_mended| {
+        let build = move |client| operator(client, move |a, cx| reconcile(a, cx, is_mended));
+        let explorer = crashes_only(explorer(build, created()).await).skip(Fault::Crash);
+        explorer.generated_specs(1, 6)
+    };
+    let report = explorer(false).await.report().await.unwrap();
+    for words in [
+        "the value is empty",
+        "foos/a is patched with {\"spec\":{\"count\":null}}",
+        "configmaps/count",
+        "Generated edits: 6.",
+    ] {
+        assert!(report.to_string().contains(words), "{report}");
+    }
+    let plan = report.failed_plans().remove(0);
+    let replay = explorer(false).await.replay(&plan).report().await.unwrap();
+    assert_eq!(replay.failed_plans(), [plan]);
+
+    let fixed = explorer(false).await.ignore("foos/a", "spec");
+    assert!(failure_of(fixed).await.contains("gives no edit of foos/a"));
+    explorer(true).await.await.unwrap();
+}
+
+#[tokio::test]
+async fn the_example_prints_the_report_of_a_bug_and_passes_once_that_is_mended() {
+    let (success, output, errors) = finish(example("explore").spawn().unwrap()).await;
+    assert!(success, "{output}\n{errors}");
+    for words in ["Timeline:", "Usual cause:", "Replay:", ": no failure."] {
+        assert!(output.contains(words), "{output}");
+    }
 }

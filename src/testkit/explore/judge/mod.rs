@@ -38,7 +38,7 @@ pub(super) enum Oracle {
 #[derive(Clone, Debug)]
 pub(super) struct Finding {
     pub(super) oracle: Oracle,
-    /// The object or the invariant. Findings with one oracle and one subject count as one failure.
+    /// The object, field or invariant. Findings with one oracle and one subject count as one failure.
     pub(super) subject: String,
     /// One sentence, with no full stop, that says what is wrong.
     pub(super) summary: String,
@@ -141,11 +141,13 @@ impl Judge<'_> {
         let normalizer = normal::Normalizer::new(&self.baseline.names, self.run, &self.run.latest);
         self.without_secrets(&normalizer.text(text))
     }
+}
 
+impl Rules {
     /// Returns `true` if the user has made an exception for `path` of the object `alias`. An empty
     /// path stands for the object itself.
-    fn is_ignored(&self, alias: &str, path: &str) -> bool {
-        self.rules.ignored.iter().any(|(pattern, field)| {
+    pub(super) fn ignores(&self, alias: &str, path: &str) -> bool {
+        self.ignored.iter().any(|(pattern, field)| {
             let is_match = match pattern.strip_suffix('*') {
                 Some(prefix) => alias.starts_with(prefix),
                 None => alias == pattern,

@@ -86,7 +86,7 @@ impl Judge<'_> {
         let clean = self.baseline.runs.iter().map(replaced_in);
         let usual = clean.reduce(|a, b| Some(&a? & &b?))??;
         let mut kept = (&usual - &replaced_in(self.run)?).into_iter();
-        let alias = kept.find(|alias| !self.is_ignored(alias, ""))?;
+        let alias = kept.find(|alias| !self.rules.ignores(alias, ""))?;
         let step = rest.step + 1;
         let summary = format!("{alias} is not replaced in step {step}, as it is in a clean run");
         Some(Finding::new(
@@ -131,7 +131,7 @@ impl Judge<'_> {
                 left.push((alias.clone(), format!("{alias} still exists")));
             }
         }
-        left.retain(|(alias, _)| !self.is_ignored(alias, ""));
+        left.retain(|(alias, _)| !self.rules.ignores(alias, ""));
         let at_start = normalizer.flatten(&self.run.outside_at_start);
         for difference in self.field_differences(
             OUTSIDE,
@@ -188,7 +188,7 @@ impl Judge<'_> {
             };
             let is_explained = (only.depends_on_history || self.is_spare_claim(&only.alias))
                 && self.plan.changes_history();
-            if !is_explained && !self.is_ignored(&only.alias, "") {
+            if !is_explained && !self.rules.ignores(&only.alias, "") {
                 let (alias, path) = (only.alias.clone(), String::new());
                 differences.push(Difference { alias, path, line });
             }
@@ -207,7 +207,9 @@ impl Judge<'_> {
                 format!("{} is not as in a clean run after step {step}", first.alias),
             ),
         };
-        let finding = Finding::new(oracle, &first.alias, summary, rest.entries);
+        // Two bugs can show in one object, so the field is part of the subject.
+        let subject = format!("{} {}", first.alias, first.path);
+        let finding = Finding::new(oracle, subject, summary, rest.entries);
         Some(
             finding.with(
                 differences
@@ -256,7 +258,7 @@ impl Judge<'_> {
             let (found, expected) = (fields.get(path), expected.get(path));
             let is_masked =
                 found.is_some() && expected.is_some() && self.baseline.value_varies(alias, path);
-            if found == expected || is_masked || self.is_ignored(alias, path) {
+            if found == expected || is_masked || self.rules.ignores(alias, path) {
                 continue;
             }
             // A value that is new in each run may be a password, whatever its field is called.
@@ -285,7 +287,7 @@ impl Judge<'_> {
         let is_ignored = |(key, path): &(String, String)| {
             state
                 .get(key)
-                .is_some_and(|object| self.is_ignored(&object.alias, path))
+                .is_some_and(|object| self.rules.ignores(&object.alias, path))
         };
         let (a, b) = copies
             .iter()

@@ -42,7 +42,7 @@ impl Judge<'_> {
         for (index, entry) in run.entries.iter().enumerate() {
             if let (Actor::Operator, Deed::Write(write)) = (entry.actor, &entry.deed) {
                 let alias = self.baseline.names.alias(&write.id, &run.namespace);
-                if !bookkeeping.contains(&write.id) && !self.is_ignored(&alias, "") {
+                if !bookkeeping.contains(&write.id) && !self.rules.ignores(&alias, "") {
                     writes.push((entry.step, index + 1, alias, write));
                 }
             }
@@ -135,7 +135,7 @@ impl Judge<'_> {
                 continue;
             };
             for (path, value) in normalizer.fields_of(object) {
-                if !is_secret(&alias, &path) || self.is_ignored(&alias, &path) {
+                if !is_secret(&alias, &path) || self.rules.ignores(&alias, &path) {
                     continue;
                 }
                 let random = self.baseline.random_words(&alias, &path, &value);

@@ -5,6 +5,11 @@ use super::super::{
     judge::Oracle,
 };
 
+/// The cause of a failure that a generated edit brings about with no fault.
+pub(super) const UNEXPECTED_VALUE: &str = "the schema allows a value that the operator cannot handle, \
+    or cannot come back from. Handle the value or narrow the schema. If the field is not meant to be \
+    edited, `ignore` it.";
+
 pub(super) fn usual_cause(plan: &Plan, oracle: Oracle) -> &'static str {
     use {Fault::*, Oracle::*};
     match (oracle, plan.fault()) {

@@ -21,6 +21,8 @@ pub struct Exploration {
     pub(super) took: Duration,
     /// How many plans of each kind have been run.
     pub(super) tried: BTreeMap<Fault, usize>,
+    /// How many generated edits have been tried.
+    pub(super) edits: usize,
     pub(super) failures: Vec<Failure>,
     /// The reasons why the exploration cannot pass, although it may have found nothing.
     pub(super) gaps: Vec<String>,
@@ -35,10 +37,21 @@ pub(super) struct Failure {
     pub(super) plan: Plan,
     pub(super) finding: Finding,
     pub(super) run: Recording,
+    /// The edit that was added to the scenario, if there was one.
+    pub(super) generated: Option<Generated>,
     /// How many other plans have led to the same failure.
     pub(super) others: usize,
     /// Whether some further run of the plan has passed.
     pub(super) is_intermittent: bool,
+}
+
+/// An edit that has been drawn from the schema, as the report names it.
+#[derive(Clone)]
+pub(super) struct Generated {
+    pub(super) number: usize,
+    /// The path of the field that is edited.
+    pub(super) path: String,
+    pub(super) text: String,
 }
 
 impl Exploration {
@@ -57,7 +70,7 @@ impl Exploration {
     pub fn failed_plans(&self) -> Vec<String> {
         self.failures
             .iter()
-            .map(|failure| self.name_of(&failure.plan))
+            .map(|failure| self.name_of_failure(failure))
             .collect()
     }
 
@@ -80,17 +93,60 @@ impl Exploration {
         format!("{}{}", self.plan_prefix(), plan.name())
     }
 
+    pub(super) fn name_of_generated(&self, edit: &Generated) -> String {
+        format!("{}edit-{}", self.plan_prefix(), edit.number)
+    }
+
+    fn name_of_failure(&self, failure: &Failure) -> String {
+        match &failure.generated {
+            Some(edit) => self.name_of_generated(edit),
+            None => self.name_of(&failure.plan),
+        }
+    }
+
+    /// Returns `true` if nothing has been tried, although there was time.
+    pub(super) fn is_empty(&self) -> bool {
+        self.tried.is_empty() && self.edits == 0 && self.gaps.is_empty()
+    }
+
+    /// Adds `part`, which is the exploration of one generated edit.
+    pub(super) fn add_generated(&mut self, edit: &Generated, part: Self) {
+        self.edits += 1;
+        for (fault, count) in part.tried {
+            *self.tried.entry(fault).or_default() += count;
+        }
+        let with_edit = |line| format!("Generated edit {}, of {}. {line}", edit.number, edit.path);
+        self.gaps.extend(part.gaps.into_iter().map(with_edit));
+        let not_covered = part.not_covered.into_iter();
+        self.not_covered.extend(not_covered.map(with_edit));
+        for mut failure in part.failures {
+            let same = self.failures.iter_mut().find(|other| {
+                let is_of_field = other
+                    .generated
+                    .as_ref()
+                    .is_none_or(|it| it.path == edit.path);
+                is_of_field && other.finding.is_same_failure(&failure.finding)
+            });
+            if let Some(same) = same {
+                same.others += 1 + failure.others;
+            } else {
+                failure.generated = Some(edit.clone());
+                self.failures.push(failure);
+            }
+        }
+    }
+
     pub(super) fn plan_prefix(&self) -> String {
         let is_special = |c: char| !c.is_ascii_alphanumeric() && c != '-';
         format!("{}@", self.operator.replace(is_special, "_"))
     }
 
-    fn replay_line(&self, plan: &Plan) -> String {
+    fn replay_line(&self, failure: &Failure) -> String {
         let command = match &self.test {
             Some(test) => format!("cargo test -- --include-ignored --exact {test}"),
             None => std::env::args().collect::<Vec<_>>().join(" "),
         };
-        format!("{REPLAY}={} {command}", self.name_of(plan))
+        format!("{REPLAY}={} {command}", self.name_of_failure(failure))
     }
 
     fn write_failure(
@@ -107,6 +163,9 @@ impl Exploration {
             ..
         } = failure;
         writeln!(f, "\nFailure {number}: {}", finding.summary)?;
+        if let Some(Generated { text, .. }) = &failure.generated {
+            writeln!(f, "  Generated edit: {text}, and that is then undone")?;
+        }
         writeln!(f, "  Fault: {plan}")?;
         if *others > 0 {
             writeln!(f, "  Other plans that end in the same way: {others}")?;
@@ -122,12 +181,12 @@ impl Exploration {
             writeln!(f, "  {line}")?;
         }
         write_list(f, "  What is wrong:", &finding.details)?;
-        writeln!(
-            f,
-            "  Usual cause: {}",
-            causes::usual_cause(plan, finding.oracle)
-        )?;
-        writeln!(f, "  Replay: {}", self.replay_line(plan))
+        let cause = match (&failure.generated, plan) {
+            (Some(_), Plan::Clean) => causes::UNEXPECTED_VALUE,
+            _ => causes::usual_cause(plan, finding.oracle),
+        };
+        writeln!(f, "  Usual cause: {cause}")?;
+        writeln!(f, "  Replay: {}", self.replay_line(failure))
     }
 }
 
@@ -173,6 +232,9 @@ impl fmt::Display for Exploration {
                 .iter()
                 .map(|(fault, count)| format!("{fault:?} {count}"));
             write!(f, "\nPlans: {}.", Vec::from_iter(counts).join(", "))?;
+        }
+        if self.edits > 0 {
+            write!(f, "\nGenerated edits: {}.", self.edits)?;
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Runs an exploration from start to end: the clean runs, the plans, and the confirmation of failures.
 
+mod generated;
+
 use std::{io::Write, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
@@ -93,17 +95,34 @@ async fn prepare(
 
 impl Search<'_> {
     async fn run(&self, report: &mut Exploration) -> Result<(), Error> {
-        let next_start = Instant::now() + CLEAN_RUNS_APART;
-        let first = self.clean_run().await?;
-        sleep_until(next_start).await;
-        let mut baseline = Baseline::learn(vec![first, self.clean_run().await?]);
+        let first = spaced(self.clean_run()).await?;
+        let baseline = Baseline::learn(vec![first, self.clean_run().await?]);
         if self.report_clean_failure(&baseline, report) {
             report
                 .gaps
                 .push("No fault was tried, because the scenario goes wrong without any.".into());
             return Ok(());
         }
-        let plans = self.choose_plans(&baseline, report)?;
+        let plans = self.choose_plans(&baseline, report);
+        let baseline = self.try_and_confirm(baseline, plans, report).await?;
+        self.try_generated(&baseline, report).await?;
+        match self.replayed(report) {
+            Some(name) if report.is_empty() && name != report.name_of(&Plan::Clean) => {
+                let cause = "the operator no longer makes that write, or the scenario has changed";
+                let error = Error::cannot(ErrorKind::Testkit, "replay", name, cause);
+                Err(error.remedy("explore again without a replay"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds the results of `plans` to `report`, and returns the baseline with any further clean run.
+    async fn try_and_confirm(
+        &self,
+        mut baseline: Baseline,
+        plans: Vec<Plan>,
+        report: &mut Exploration,
+    ) -> Result<Baseline, Error> {
         let mut failed = self.try_all(&baseline, plans, report).await?;
 
         // A field that takes few values may have been alike in two clean runs by chance.
@@ -116,7 +135,14 @@ impl Search<'_> {
             }
         }
         report.masked = baseline.masked();
-        self.confirm_all(&baseline, failed, report).await
+        self.confirm_all(&baseline, failed, report).await?;
+        Ok(baseline)
+    }
+
+    /// Returns the name of the plan to replay, if that is a plan for this operator.
+    fn replayed(&self, report: &Exploration) -> Option<&str> {
+        let name = self.explorer.replay.as_deref()?.trim();
+        name.starts_with(&report.plan_prefix()).then_some(name)
     }
 
     async fn play(&self, plan: &Plan, baseline: Option<&Baseline>) -> Result<Recording, Error> {
@@ -178,20 +204,10 @@ impl Search<'_> {
         false
     }
 
-    fn choose_plans(
-        &self,
-        baseline: &Baseline,
-        report: &mut Exploration,
-    ) -> Result<Vec<Plan>, Error> {
+    fn choose_plans(&self, baseline: &Baseline, report: &mut Exploration) -> Vec<Plan> {
         let mut plans = plans::derive(baseline, &self.scenario);
-        let replay = self.explorer.replay.as_deref().map(str::trim);
-        if let Some(name) = replay.filter(|name| name.starts_with(&report.plan_prefix())) {
+        if let Some(name) = self.replayed(report) {
             plans.retain(|plan| report.name_of(plan) == name);
-            if plans.is_empty() && name != report.name_of(&Plan::Clean) {
-                let cause = "the operator no longer makes that write, or the scenario has changed";
-                let error = Error::cannot(ErrorKind::Testkit, "replay", name, cause);
-                return Err(error.remedy("explore again without a replay"));
-            }
             report
                 .not_covered
                 .push(format!("Every plan but {name}, which is being replayed."));
@@ -202,7 +218,7 @@ impl Search<'_> {
                 .not_covered
                 .push(format!("The fault {fault:?}, which the test skips."));
         }
-        Ok(plans)
+        plans
     }
 
     /// Returns how many runs can overlap, and says in `report` why if that is only one.
@@ -371,10 +387,19 @@ impl Failure {
             plan,
             finding,
             run,
+            generated: None,
             others: 0,
             is_intermittent: false,
         }
     }
+}
+
+/// Makes a clean run, and returns when the next one may start.
+async fn spaced<T>(run: impl Future<Output = T>) -> T {
+    let next_start = Instant::now() + CLEAN_RUNS_APART;
+    let recording = run.await;
+    sleep_until(next_start).await;
+    recording
 }
 
 /// Writes to standard error directly, because the test harness holds back what `eprintln!` prints.
