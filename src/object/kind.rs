@@ -119,7 +119,7 @@ impl Kind {
     }
 
     /// Returns the version without the group, such as `v1`.
-    #[cfg(feature = "webhook")]
+    #[cfg(any(feature = "testkit", feature = "webhook"))]
     pub(crate) fn version(&self) -> &str {
         self.api_version().rsplit('/').next().unwrap_or_default()
     }

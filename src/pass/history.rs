@@ -61,10 +61,6 @@ pub(crate) struct PassRecord {
     pub(crate) error: Option<String>,
     /// The kind of the first lapstrake error in the chain of `error`.
     #[serde(skip)]
-    #[cfg_attr(
-        not(feature = "testkit"),
-        expect(dead_code, reason = "only the explorer reads it")
-    )]
     pub(crate) error_kind: Option<ErrorKind>,
     writes: Vec<WriteRecord>,
     /// How many writes did not fit in `writes`.

@@ -46,6 +46,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A running server. Dropping it closes every connection at once, as a crash would.
 pub(crate) struct Server {
     /// The address that the server is bound to. If port 0 was asked for, this has the real port.
+    #[cfg_attr(
+        not(feature = "testkit"),
+        expect(dead_code, reason = "only the test kit reads it")
+    )]
     pub(crate) address: SocketAddr,
     router: Arc<Router>,
     closing: CancellationToken,
