@@ -127,6 +127,12 @@ impl Write {
 }
 
 impl Recording {
+    /// Returns `true` if a primary was being deleted when the objects were last listed.
+    pub(super) fn has_terminating_primary(&self) -> bool {
+        let mut objects = self.latest.iter();
+        objects.any(|(id, object)| self.is_primary(id) && object.is_terminating())
+    }
+
     pub(super) fn note(&mut self, actor: Actor, text: impl Into<String>) {
         self.push(actor, Deed::Note(text.into()));
     }

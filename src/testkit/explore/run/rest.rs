@@ -78,7 +78,8 @@ impl Run<'_> {
                 ));
             }
             let failing = self.replica.failing();
-            if idle_rounds >= IDLE_TIMER_ROUNDS || !self.replica.fire_timers() {
+            let has_timers = || self.replica.fire_timers() || self.has_stirred();
+            if idle_rounds >= IDLE_TIMER_ROUNDS || !has_timers() {
                 let recording = self.stage.recording.lock();
                 return Ok(Rest {
                     step: recording.step,
@@ -142,6 +143,13 @@ impl Run<'_> {
             }
             sleep(POLL).await;
         }
+    }
+
+    /// Returns `true` if the operator has started to work since it was last found idle. A timer may
+    /// come due by itself, for example while the state outside the cluster is being read.
+    fn has_stirred(&self) -> bool {
+        self.business().is_some()
+            || self.listed_after != Some(self.stage.recording.lock().entries.len())
     }
 
     fn business(&self) -> Option<String> {

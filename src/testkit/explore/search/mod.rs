@@ -285,8 +285,10 @@ impl Search<'_> {
                     ));
                 }
                 // A step may need what the operator makes, and so cannot be played while that is down.
+                // An operator may also hold up the deletion of a primary on purpose, as in a freeze.
                 (Verdict::Passed, Some(Halt::Unplayable(error)))
-                    if matches!(plan, Plan::Merge(..)) =>
+                    if matches!(plan, Plan::Merge(..))
+                        || matches!(plan, Plan::Recreate(..)) && run.has_terminating_primary() =>
                 {
                     report
                         .not_covered
