@@ -76,7 +76,7 @@ async fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use lapstrake::testkit::{Sandbox, Trial};
+    use lapstrake::testkit::{Sandbox, Scenario, Trial, explore};
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -152,6 +152,18 @@ mod tests {
             assert_eq!(pass.writes().len(), writes, "{name}: {:?}", pass.result);
             pass.result?;
         }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn no_fault_leaves_a_wrong_copy() -> Result<()> {
+        let scenario = Scenario::new()
+            .apply(original("one").to_string())
+            .apply(namespace("$NAMESPACE-team", true).to_string())
+            .apply(original("two").to_string())
+            .apply(namespace("$NAMESPACE-team", false).to_string());
+        // The operator acts on every namespace, so the exploration starts a control plane of its own.
+        explore(operator, scenario).await?;
         Ok(())
     }
 }

@@ -124,7 +124,7 @@ async fn main() -> ExitCode {
 #[cfg(test)]
 mod tests {
     use kube::Api;
-    use lapstrake::testkit::{Sandbox, Trial};
+    use lapstrake::testkit::{ControlPlane, Sandbox, Scenario, Trial, explore};
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -211,6 +211,20 @@ mod tests {
         let pass = Trial::new().with(&marker).pass(shredder, &book).await?;
         assert!(pass.writes().is_empty());
         assert!(pass.result.is_err());
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn no_fault_harms_a_book() -> Result<()> {
+        // A Book that loses a page in a freeze fails until the freeze ends.
+        let scenario = Scenario::new()
+            .apply(book(json!({"a": "one"})).to_string())
+            .apply(marker().to_string())
+            .apply(book(json!({"b": "two"})).to_string())
+            .which_is_a_mistake()
+            .delete::<ConfigMap>(FREEZE);
+        let plane = ControlPlane::shared().await?;
+        explore(operator, scenario).on(plane).await?;
         Ok(())
     }
 }

@@ -36,7 +36,7 @@ async fn reconcile(hello: Arc<Hello>, cx: Context) -> Result<Action> {
     Ok(Action::Done)
 }
 
-fn operator(client: Client) -> Result<Operator> {
+pub(crate) fn operator(client: Client) -> Result<Operator> {
     // Each reconcile goes through these layers from the top down, and then reaches `reconcile`.
     let stack = ServiceBuilder::new()
         .layer(TraceLayer::new())

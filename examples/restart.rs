@@ -17,9 +17,10 @@ use serde_json::json;
 /// the operator last saw them.
 const SEEN: &str = "example.com/config-digests";
 
-/// The annotation of the pod template that the operator changes in order to restart the pods. Its
-/// value is the generation that the Deployment had before the restart, and so is new each time.
-const RESTARTED: &str = "example.com/restarted-generation";
+/// The annotation of the pod template that the operator changes in order to restart the pods. It
+/// counts the restarts. The Deployment's generation would not do as a value, because that starts
+/// again at 1 after a restore from a backup, and writing the same value again restarts nothing.
+const RESTARTS: &str = "example.com/restarts";
 
 /// Returns the names of the ConfigMaps that the Deployment's pods mount or take variables from.
 fn config_maps(app: &Deployment) -> BTreeSet<String> {
@@ -98,6 +99,15 @@ fn stored_digests(app: &Deployment) -> BTreeMap<String, u64> {
     }
 }
 
+/// Returns how often the operator has restarted the pods of `app`.
+fn restarts(app: &Deployment) -> u64 {
+    let read = || {
+        let metadata = app.spec.as_ref()?.template.metadata.as_ref()?;
+        metadata.annotations.as_ref()?.get(RESTARTS)?.parse().ok()
+    };
+    read().unwrap_or(0)
+}
+
 async fn reconcile(app: Arc<Deployment>, cx: Context) -> Result<Action> {
     let stored = stored_digests(&app);
     let mut digests = BTreeMap::new();
@@ -119,8 +129,8 @@ async fn reconcile(app: Arc<Deployment>, cx: Context) -> Result<Action> {
     let digests = serde_json::to_string(&digests)?;
     let mut patch = json!({"metadata": {"annotations": {SEEN: digests}}});
     if needs_restart {
-        let generation = app.metadata.generation.unwrap_or_default().to_string();
-        patch["spec"] = json!({"template": {"metadata": {"annotations": {RESTARTED: generation}}}});
+        let count = restarts(&app).wrapping_add(1).to_string();
+        patch["spec"] = json!({"template": {"metadata": {"annotations": {RESTARTS: count}}}});
     }
     cx.merge_patch(&app, patch).await?;
     Ok(Action::Done)
@@ -158,7 +168,7 @@ async fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use lapstrake::testkit::{Sandbox, Trial};
+    use lapstrake::testkit::{ControlPlane, Sandbox, Scenario, Trial, explore};
     use serde_json::{Value, from_value};
 
     use super::*;
@@ -194,12 +204,6 @@ mod tests {
         })
     }
 
-    /// Returns the annotation that the last restart left on the pod template, if there was one.
-    fn restarted(app: &Deployment) -> Option<&String> {
-        let metadata = app.spec.as_ref()?.template.metadata.as_ref()?;
-        metadata.annotations.as_ref()?.get(RESTARTED)
-    }
-
     #[tokio::test]
     async fn each_change_to_a_used_config_map_restarts() -> Result<()> {
         let sandbox = Sandbox::new().await?;
@@ -216,12 +220,12 @@ mod tests {
                 app.annotations().contains_key(SEEN)
             })
             .await?;
-        assert_eq!(restarted(&app), None);
+        assert_eq!(restarts(&app), 0);
 
         for level in ["debug", "info"] {
             sandbox.apply(&config("env", level)).await?;
             app = sandbox
-                .wait_for("web", |new: &Deployment| restarted(new) != restarted(&app))
+                .wait_for("web", |new: &Deployment| restarts(new) > restarts(&app))
                 .await?;
         }
         sandbox.assert_settled(&operator).await?;
@@ -243,11 +247,44 @@ mod tests {
         let changed: ConfigMap = from_value(config("env", "debug"))?;
 
         let pass = Trial::new().with(&changed).pass(operator, &app).await?;
-        assert!(restarted(&pass.get("web")?).is_some());
+        assert_eq!(restarts(&pass.get("web")?), 1);
 
         let pass = Trial::new().pass(operator, &app).await?;
         assert!(pass.writes().is_empty(), "{:?}", pass.writes());
         assert_eq!(pass.result?, Action::Done);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn a_deployment_that_has_been_restored_is_restarted_again() -> Result<()> {
+        let mut app = web();
+        app["metadata"]["generation"] = json!(1);
+        app["metadata"]["annotations"] = json!({SEEN: r#"{"env": 1}"#});
+        app["spec"]["template"]["metadata"]["annotations"] = json!({RESTARTS: "1"});
+        let app: Deployment = from_value(app)?;
+        let changed: ConfigMap = from_value(config("env", "debug"))?;
+
+        let pass = Trial::new().with(&changed).pass(operator, &app).await?;
+        assert_eq!(restarts(&pass.get("web")?), 2);
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn no_fault_repeats_a_restart() -> Result<()> {
+        let scenario = Scenario::new()
+            .apply(config("env", "info").to_string())
+            .apply(web().to_string())
+            .apply(config("env", "debug").to_string());
+        let plane = ControlPlane::shared().await?;
+        // A Deployment that is made after the change needs no restart, so the count may differ.
+        let count = format!("spec.template.metadata.annotations.{RESTARTS}");
+        explore(operator, scenario)
+            .on(plane)
+            .ignore("deployments/web", count)
+            .at_rest("one change causes at most one restart", |state| {
+                state.list().iter().all(|app| restarts(app) <= 1)
+            })
+            .await?;
         Ok(())
     }
 }

@@ -21,11 +21,7 @@ async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
     Ok(Action::Done)
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let settings = Settings::parse();
-    let _telemetry = lapstrake::telemetry::init()?;
-
+pub(crate) fn operator(client: Client) -> Result<Operator> {
     let mut flow = WorkflowLayer::<Site>::new();
     flow.apply("html", (), |site, ()| site.config_map());
     flow.apply("server", (), |site, ()| site.deployment());
@@ -40,10 +36,17 @@ async fn main() -> Result<()> {
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(reconcile))
         .layer(flow);
 
-    let client = lapstrake::client().await?;
     let controller = Controller::<Site>::new("site-operator", client)
         .strict()
         .build(stack, reconcile)?;
-    controller.into_operator().settings(settings).run().await?;
+    Ok(controller.into_operator())
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let settings = Settings::parse();
+    let _telemetry = lapstrake::telemetry::init()?;
+    let client = lapstrake::client().await?;
+    operator(client)?.settings(settings).run().await?;
     Ok(())
 }

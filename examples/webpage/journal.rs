@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use lapstrake::{error_chain, prelude::*};
 use tokio::{sync::watch, time::timeout};
 
-use crate::page::WebPage;
+use super::page::WebPage;
 
 /// How long no reconcile must have started or ended before the journal is printed.
 const QUIET_PERIOD: Duration = Duration::from_millis(250);

@@ -7,7 +7,7 @@ use lapstrake::{
     prelude::*,
 };
 
-use crate::{
+use super::{
     journal::Journal,
     page::{WebPage, WebPageStatus},
 };

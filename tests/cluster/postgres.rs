@@ -13,20 +13,22 @@ use crate::{examples::example, support::*};
 
 #[path = "../../examples/postgres/database.rs"]
 mod database;
+#[path = "../../examples/postgres/operator.rs"]
+pub(crate) mod operator;
 #[path = "../../examples/postgres/server.rs"]
 mod server;
 
 use database::Database;
 
-struct Postgres {
-    port: u16,
-    admin: Client,
+pub(crate) struct Postgres {
+    pub(crate) port: u16,
+    pub(crate) admin: Client,
     _process: Child,
     _folder: tempfile::TempDir,
 }
 
 impl Postgres {
-    async fn start() -> Self {
+    pub(crate) async fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let is_root = std::fs::metadata(&folder).unwrap().uid() == 0;
         let command = |program: &str| {
@@ -145,7 +147,7 @@ async fn log_in(
     Ok(client)
 }
 
-fn url(port: u16) -> String {
+pub(crate) fn url(port: u16) -> String {
     format!("postgres://admin@127.0.0.1:{port}/postgres")
 }
 

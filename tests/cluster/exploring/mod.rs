@@ -1,8 +1,10 @@
 //! The fault explorer, on operators with known bugs and on the examples.
 
 mod bugs;
+mod examples;
 mod field_bugs;
 mod options;
+mod site;
 
 use lapstrake::{
     PassFuture,

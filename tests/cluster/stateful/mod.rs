@@ -2,7 +2,7 @@
 
 mod replacing;
 mod rollouts;
-mod store;
+pub(crate) mod store;
 mod windows;
 
 use k8s_openapi::api::apps::v1::StatefulSet;

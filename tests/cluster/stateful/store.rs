@@ -3,7 +3,7 @@
 #[path = "../../../examples/store/objects.rs"]
 mod objects;
 #[path = "../../../examples/store/operator.rs"]
-mod operator;
+pub(crate) mod operator;
 #[path = "../../../examples/store/stage.rs"]
 pub(super) mod stage;
 #[path = "../../../examples/store/story.rs"]
