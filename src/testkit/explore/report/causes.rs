@@ -71,8 +71,8 @@ pub(super) fn usual_cause(plan: &Plan, oracle: Oracle) -> &'static str {
              succeeded. Return the error, so that the reconcile is retried."
         }
         (_, Some(HeldWatch)) => {
-            "a read misses the operator's own last write. Add `ReadAfterWriteLayer`, and write through \
-             the `Context`."
+            "a read misses the operator's own last write. Add the layer for read-after-write, and \
+             write through the `Context`."
         }
         (_, Some(ChildDeleted)) => {
             "the object's kind is not watched, or the handler skips its work when the status or its \
