@@ -88,7 +88,7 @@ async fn a_count_of_children_is_read_from_a_cache_that_lags() {
                 .into_operator())
         }
     };
-    let words = ["a watch that lags", "ReadAfterWriteLayer"];
+    let words = ["a watch that lags", "the layer for read-after-write"];
     twins(
         async |is_mended| explorer(build(is_mended), created()).await,
         &words,
