@@ -42,17 +42,15 @@ async fn main() -> Result<()> {
     // The two objects are written in turn, so that both series meet the same noise.
     let api = Api::<ConfigMap>::default_namespaced(sandbox.admin());
     let apply = async |is_validated: &str, data: serde_json::Value| {
-        let metadata = json!({"labels": {"validated": is_validated}});
+        let metadata = json!({"name": is_validated, "labels": {"validated": is_validated}});
         let object =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
         let options = PatchParams::apply("bench");
         api.patch(is_validated, &options, &Patch::Apply(object))
             .await
     };
-    assert!(
-        apply("true", json!(null)).await.is_err(),
-        "the validator is not called"
-    );
+    let refusal = apply("true", json!(null)).await.unwrap_err().to_string();
+    assert!(refusal.contains("data: is required"), "{refusal}");
     let mut times = [Vec::new(), Vec::new()];
     for count in 0..WRITES {
         for (is_validated, times) in ["false", "true"].into_iter().zip(&mut times) {

@@ -135,6 +135,21 @@ async fn a_waiting_read_ends_with_the_operator_or_with_a_controller_that_never_r
 }
 
 #[tokio::test]
+async fn a_reader_waits_while_the_api_server_is_too_busy_to_list() {
+    let world = World::new().await;
+    world.create("a").await;
+    let busy = world
+        .traffic()
+        .fail(429, |request| request.is("list", "foos"))
+        .times(2);
+    let controller = world.controller();
+    let reader = controller.reader();
+    let _running = Running::new(operator(controller, ""));
+    let foos = reader.list::<Foo>().await.unwrap();
+    assert_eq!((foos.len(), busy.hits()), (1, 2));
+}
+
+#[tokio::test]
 async fn a_reader_says_what_it_cannot_read() {
     let (world, closed) = (World::new().await, World::new().await);
     world.create("a").await;

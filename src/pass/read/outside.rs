@@ -4,7 +4,11 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use futures::TryFutureExt;
 use k8s_openapi::api::core::v1::Namespace;
-use tokio::{sync::watch, task::yield_now, time::timeout};
+use tokio::{
+    sync::watch,
+    task::yield_now,
+    time::{Instant, sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{GetCall, ListCall, Reader, call::Origin, perform};
@@ -16,6 +20,13 @@ use crate::{
 
 /// How often a read warns that it is still waiting for its controller to be run.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How long a read waits for a watch that is answered with 429. The API server answers so while it
+/// rebuilds its own cache of a kind, as it does after each change of the CRD, such as a new `caBundle`.
+const BUSY_LIMIT: Duration = Duration::from_secs(30);
+
+/// The least time between two tries of such a read.
+const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Reads the caches of one controller from outside its reconciles, for example in an HTTP handler
 /// or a [leader task](crate::Operator::leader_task). It is cheap to clone.
@@ -150,13 +161,14 @@ impl CacheReader {
     }
 
     /// Calls `read` with the running controller, once its watches have been started. It is called
-    /// again if it fails because the watches were replaced meanwhile.
+    /// again if it fails because the watches were replaced meanwhile, or the API server is busy.
     pub(super) async fn read<T, F>(&self, read: impl Fn(Connection) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
         let connection = self.connect().await?;
         let sources = &connection.controller.sources;
+        let began = Instant::now();
         let attempts = async {
             loop {
                 connection.until_namespaces_are_known().await?;
@@ -165,6 +177,9 @@ impl CacheReader {
                     Err(error)
                         if error.kind() == ErrorKind::Usage
                             && !Arc::ptr_eq(&view, &sources.view()) => {}
+                    Err(error) if error.code() == Some(429) && began.elapsed() < BUSY_LIMIT => {
+                        sleep(error.retry_after().max(BUSY_PAUSE)).await;
+                    }
                     result => return result,
                 }
             }
