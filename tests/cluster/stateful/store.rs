@@ -243,12 +243,19 @@ fn signature(sent: &Exchange) -> String {
 async fn the_story_ends_the_same_if_the_operator_is_killed_before_and_after_every_write() {
     let mut seen = HashSet::new();
     let killed_at = leak(Mutex::new(HashSet::new()));
+    // Nodes write concurrently, so a kill also strikes after each other write that is unanswered.
+    let mut unanswered = BTreeMap::new();
     let killer = move |chapter: Chapter, moment, sent: &Exchange| {
         let is_new = seen.insert((chapter.title(), moment, signature(sent)));
         if is_new {
-            killed_at
-                .lock()
-                .insert((moment, sent.verb, sent.resource.clone()));
+            let mut killed_at = killed_at.lock();
+            killed_at.insert((moment, sent.verb, sent.resource.clone()));
+            killed_at.extend(std::mem::take(&mut unanswered).into_values());
+        } else if moment == Moment::Before {
+            let point = (Moment::After, sent.verb, sent.resource.clone());
+            unanswered.insert(signature(sent), point);
+        } else {
+            unanswered.remove(&signature(sent));
         }
         is_new
     };
