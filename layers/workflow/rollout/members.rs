@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::{
     api::{
-        apps::v1::StatefulSet,
+        apps::v1::{StatefulSet, StatefulSetSpec},
         core::v1::{Pod, PodStatus},
     },
     jiff::Timestamp,
@@ -35,7 +35,7 @@ pub(super) fn of(
     pods: Vec<Arc<Pod>>,
     now: Timestamp,
 ) -> (Vec<Member>, BTreeMap<String, Arc<Pod>>) {
-    let spec = set.spec.as_ref();
+    let spec = spec_of(set);
     let first = spec.and_then(|spec| spec.ordinals.as_ref()?.start);
     let first = i64::from(first.unwrap_or(0));
     let wanted = first..first + i64::from(replicas(set));
@@ -64,11 +64,13 @@ pub(super) fn of(
     (members.into_values().collect(), by_name)
 }
 
+/// Returns the set's spec, which is an `Option` only in the types of Kubernetes before 1.37.
+pub(super) fn spec_of(set: &StatefulSet) -> Option<&StatefulSetSpec> {
+    Option::from(&set.spec)
+}
+
 pub(super) fn replicas(set: &StatefulSet) -> i32 {
-    set.spec
-        .as_ref()
-        .and_then(|spec| spec.replicas)
-        .unwrap_or(1)
+    spec_of(set).and_then(|spec| spec.replicas).unwrap_or(1)
 }
 
 /// Returns the revision of the set's template, or `None` if the status is about an earlier spec.
@@ -134,7 +136,7 @@ fn health(rollout: &Rollout, set: &StatefulSet, pod: &Pod, now: Timestamp) -> He
             None => Health::Unhealthy("is not ready".into()),
         };
     }
-    let minimum = set.spec.as_ref().and_then(|spec| spec.min_ready_seconds);
+    let minimum = spec_of(set).and_then(|spec| spec.min_ready_seconds);
     let minimum = i64::from(minimum.unwrap_or(0));
     if minimum > 0 && seconds < Some(minimum) {
         return Health::Unhealthy(format!("has not been ready for {minimum} s yet"));

@@ -102,7 +102,7 @@ impl<K: Object> RolloutWork<K> {
 }
 
 fn check_strategy(set: &StatefulSet) -> Result<()> {
-    let spec = set.spec.as_ref();
+    let spec = members::spec_of(set);
     let strategy = spec.and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
     if strategy == Some("OnDelete") {
         return Ok(());
@@ -150,7 +150,7 @@ async fn look(cx: &Context, rollout: &Rollout) -> Result<Next> {
         return Ok(Next::Wait(not_observed(&set)));
     }
 
-    let selector = set.spec.as_ref().map(|spec| spec.selector.clone());
+    let selector = members::spec_of(&set).map(|spec| spec.selector.clone());
     let selector = Selector::try_from(selector.unwrap_or_default())?;
     let list = cx.list::<Pod>().labels(&selector.to_string());
     let pods = list.in_namespace(namespace).from_server().await?;

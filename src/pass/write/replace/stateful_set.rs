@@ -12,7 +12,9 @@ pub(super) fn check_pods_are_kept(desired: &Value, live: &Snapshot) -> Result<()
     let new = StatefulSetSpec::deserialize(&desired["spec"])
         .map_err(|error| format!("the new spec cannot be read: {error}"))?;
     let live: StatefulSet = live.decode().map_err(|error| error.to_string())?;
-    let old = live.spec.unwrap_or_default();
+    // The spec is an `Option` only in the types of Kubernetes before 1.37.
+    let old: Option<&StatefulSetSpec> = Option::from(&live.spec);
+    let old = old.cloned().unwrap_or_default();
 
     // The count is an autoscaler's or a person's, and would be lost with the old object.
     let count = old.replicas.unwrap_or(1);

@@ -1,6 +1,9 @@
 //! Makes the claims of StatefulSets, which many operators go on to expand or delete.
 
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::PersistentVolumeClaim as Claim};
+use k8s_openapi::api::{
+    apps::v1::{StatefulSet, StatefulSetSpec},
+    core::v1::PersistentVolumeClaim as Claim,
+};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -46,7 +49,9 @@ pub(super) async fn create_missing(stage: &Stage, objects: &Objects) -> Result<b
 /// Returns the claims of the members of `set`, named and labelled as Kubernetes does it.
 fn claims_of(set: StatefulSet) -> Vec<Claim> {
     let name = set.name_any();
-    let spec = set.spec.unwrap_or_default();
+    // The spec is an `Option` only in the types of Kubernetes before 1.37.
+    let spec: Option<&StatefulSetSpec> = Option::from(&set.spec);
+    let spec = spec.cloned().unwrap_or_default();
     let first = spec.ordinals.and_then(|ordinals| ordinals.start);
     let first = first.unwrap_or(0);
     let members = spec.replicas.unwrap_or(1).min(MAX_MEMBERS);
