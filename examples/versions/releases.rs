@@ -23,7 +23,7 @@ pub(crate) fn second(client: Client) -> Result<Operator> {
     Ok(operator.conversion(versions()))
 }
 
-fn versions() -> Conversion<v1::Site> {
+pub(crate) fn versions() -> Conversion<v1::Site> {
     Conversion::new().version(to_v1, from_v1)
 }
 
@@ -85,16 +85,4 @@ async fn check_unique(review: Review<v1::Site>, sites: CacheReader) -> Result<Ve
         }
     }
     Ok(Verdict::allow())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_field_is_lost_between_the_versions() {
-        let crds = [v1alpha1::Site::crd(), v1::Site::crd()];
-        let annotated = lapstrake::testkit::check_round_trips(&versions(), crds).unwrap();
-        assert_eq!(annotated, ["v1 spec.contact"]);
-    }
 }

@@ -8,12 +8,12 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, CustomResourceExt, ResourceExt,
     api::{Patch, PatchParams},
 };
 use lapstrake::{
     Error, Key, Object, Operator, Settings,
-    testkit::{ControlPlane, Sandbox, eventually},
+    testkit::{ControlPlane, Sandbox, check_round_trips, eventually},
 };
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -36,7 +36,9 @@ struct Replica {
 }
 
 pub(crate) async fn play() -> Result<()> {
-    println!("Starting etcd and kube-apiserver");
+    try_the_conversion()?;
+
+    println!("\nStarting etcd and kube-apiserver");
     let plane = ControlPlane::start(&[]).await?;
     let sandbox = Sandbox::on(&plane).await?;
 
@@ -78,6 +80,16 @@ pub(crate) async fn play() -> Result<()> {
     second.stop().await?;
     apply_after_the_removal(&sandbox).await?;
     third.stop().await
+}
+
+/// This needs no server, so an operator would have it among its unit tests.
+fn try_the_conversion() -> Result<()> {
+    println!("Convert generated sites to the other version and back");
+    let crds = [v1alpha1::Site::crd(), v1::Site::crd()];
+    let annotated = check_round_trips(&releases::versions(), crds)?;
+    ensure!(annotated == ["v1 spec.contact"], "{annotated:?}");
+    println!("  No field is lost. An annotation keeps `spec.contact`, which v1alpha1 lacks.");
+    Ok(())
 }
 
 async fn fill_in_a_default(sandbox: &Sandbox) -> Result<()> {
