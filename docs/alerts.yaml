@@ -19,6 +19,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No replica of {{ $labels.operator }} holds its Lease."
+      - alert: OperatorSlotsUnserved
+        expr: sum without (instance, pod) (lapstrake_slots_served) < 256
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The replicas of {{ $labels.operator }} serve only {{ $value }} of 256 slots."
       - alert: OperatorDeaf
         expr: lapstrake_watches_down > 0 or lapstrake_watch_silence_seconds > 600
         for: 5m

@@ -6,6 +6,10 @@ tests:
       - {series: 'lapstrake_leader{instance="leader",operator="o"}', values: 1x30}
       - {series: 'lapstrake_leader{instance="standby",operator="o"}', values: 0x30}
       - {series: 'lapstrake_leader{instance="alone",operator="headless"}', values: 0x30}
+      - {series: 'lapstrake_slots_served{instance="a",operator="moving"}', values: 128x28 128 256}
+      - {series: 'lapstrake_slots_served{instance="b",operator="moving"}', values: 128x28 0 0}
+      - {series: 'lapstrake_slots_served{instance="a",operator="short"}', values: 128x30}
+      - {series: 'lapstrake_slots_served{instance="b",operator="short"}', values: 127x30}
       - {series: 'lapstrake_oldest_pass_age_seconds{instance="leader",controller="hung"}', values: 0+60x30}
       - {series: 'lapstrake_oldest_pass_age_seconds{instance="leader",controller="busy"}', values: 2x30}
       - {series: 'lapstrake_queue_depth{instance="leader",controller="stuck"}', values: 3x30}
@@ -30,6 +34,7 @@ tests:
           - {labels: '{alertname="OperatorStalled",controller="hung"}', value: 1}
           - {labels: '{alertname="OperatorStalled",controller="stuck"}', value: 1}
           - {labels: '{alertname="OperatorHasNoLeader",operator="headless"}', value: 1}
+          - {labels: '{alertname="OperatorSlotsUnserved",operator="short"}', value: 1}
           - {labels: '{alertname="OperatorDeaf",controller="c",kind="Down"}', value: 1}
           - {labels: '{alertname="OperatorDeaf",controller="c",kind="Silent"}', value: 1}
           - {labels: '{alertname="OperatorFailing",controller="failing"}', value: 1}

@@ -6,6 +6,7 @@
 
 mod backoff;
 mod churn;
+mod division;
 mod guard;
 mod index;
 mod parse_cache;
@@ -14,11 +15,11 @@ mod query;
 mod reflect;
 mod registry;
 mod scope;
+mod slots;
 mod status;
 mod store;
 
 use std::{
-    collections::BTreeMap,
     fmt,
     hash::{Hash, Hasher},
     sync::Arc,
@@ -30,9 +31,10 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     error::{Error, ErrorKind},
-    object::{Key, Snapshot, Target, Version},
+    object::{Key, SlotSet, Snapshot, Target, Version},
 };
 use churn::Churn;
+pub(crate) use division::{ANY_SLOT, Division, SLOT_LABEL};
 pub(crate) use guard::guarded;
 pub(crate) use index::{BY_OWNER, Index};
 use parse_cache::ParseCache;
@@ -42,6 +44,7 @@ pub use query::Answer;
 pub(crate) use query::Query;
 pub(crate) use registry::{Registry, Running};
 pub(crate) use scope::{Recheck, Scope};
+use slots::Listing;
 pub(crate) use status::WatchStatus;
 pub(crate) use store::Change;
 use store::Store;
@@ -54,6 +57,9 @@ use store::Store;
 pub(crate) trait Subscriber: Send + Sync {
     /// Receives every cached object, after the first list or on joining a watch that has listed.
     fn listed(&self, objects: &[Snapshot]);
+
+    /// Receives the objects of the slots that a list has added to a watch with a [`Division`].
+    fn gained(&self, _objects: &[Snapshot]) {}
 
     /// Receives a change to one object. `event` is the state in the watch event, which for a
     /// deletion is the object's last state. `event` is `None` if a relist found the change.
@@ -93,10 +99,10 @@ struct Inner {
 }
 
 impl Watch {
-    fn new(scope: Scope) -> Self {
+    fn new(scope: Scope, slots: SlotSet) -> Self {
         Self(Arc::new(Inner {
             scope,
-            store: RwLock::new(Store::new()),
+            store: RwLock::new(Store::new(slots)),
             subscribers: Mutex::default(),
             status: watch::Sender::default(),
             last_contact: Mutex::new(Instant::now()),
@@ -135,10 +141,9 @@ impl Watch {
     /// Returns `object` in the form in which this cache would hold it, for example after the
     /// source's transform.
     ///
-    /// Returns `None` if the object is outside the watch's namespace, selectors or shard.
+    /// Returns `None` if the object is outside the watch's namespace, selectors, shard or slots.
     pub fn as_cached(&self, object: &Snapshot) -> Option<Snapshot> {
-        self.scope()
-            .selects(object)
+        self.selects(object)
             .then(|| self.scope().reduce(object.clone()))
     }
 
@@ -258,7 +263,7 @@ impl Watch {
     /// `lists_before` is the value of [`Watch::lists`] from before the request was sent. If a list
     /// arrived while the request was in flight, `waker` is called at once.
     pub(crate) fn await_event(&self, object: &Snapshot, lists_before: u64, waker: &Waker) {
-        if !self.scope().selects(object) {
+        if !self.selects(object) {
             return;
         }
         let mut store = self.0.store.write();
@@ -302,9 +307,16 @@ impl Watch {
             self.0.store.write().reach(object.version().clone());
             return;
         }
+        let subscribers = self.0.subscribers.lock();
+        let is_in_slots = self.sort_event(&object, deleted);
+        if !is_in_slots && self.get(object.key()).is_none() {
+            self.0.store.write().reach(object.version().clone());
+            return;
+        }
+        // A dependent that has passed to a primary in another slot leaves as if it were deleted.
+        let deleted = deleted || !is_in_slots;
         let object = self.scope().reduce(object);
         let new = if deleted { None } else { Some(object.clone()) };
-        let subscribers = self.0.subscribers.lock();
         let mut store = self.0.store.write();
         let change = store.set(object.key(), new);
         store.reach(object.version().clone());
@@ -323,16 +335,14 @@ impl Watch {
     ///
     /// `version` is the list's resourceVersion, or `None` if the kind is not installed. `history`
     /// must have been taken before the list was requested.
-    fn apply_list(
-        &self,
-        listed: BTreeMap<Key, Snapshot>,
-        version: Option<Version>,
-        history: &KnownHistory,
-    ) {
+    fn apply_list(&self, listing: Listing, version: Option<Version>, history: &KnownHistory) {
         let subscribers = self.0.subscribers.lock();
         let is_first = self.lists() == 0;
         let is_absent = version.is_none();
-        let replaced = self.0.store.write().replace(listed, version, history);
+        let old_slots = self.cached_slots();
+        let listed = self.adopt_slots_of(listing);
+        let mut replaced = self.0.store.write().replace(listed, version, history);
+        let gained = self.take_gained(&mut replaced.changes, old_slots);
         if replaced.ran_backwards && !is_absent {
             tracing::warn!(
                 watch = %self.scope(),
@@ -351,6 +361,9 @@ impl Watch {
             }
             for change in &replaced.changes {
                 subscriber.changed(change, None);
+            }
+            if !gained.is_empty() {
+                subscriber.gained(&gained);
             }
             if replaced.is_incomplete || was_installed_or_removed {
                 subscriber.changes_unknown();

@@ -14,7 +14,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{Scope, Watch};
-use crate::object::{Cluster, Kind};
+use crate::object::{Cluster, Kind, SlotSet};
 
 /// How many watches of one kind may be listing at once. The limit is for each kind, so that a kind
 /// whose lists hang, as when its conversion webhook is down, does not hold back the others.
@@ -30,6 +30,8 @@ pub(crate) struct Registry {
     lists_begun: CancellationToken,
     list_turns: Mutex<HashMap<Kind, Weak<Semaphore>>>,
     running: Mutex<HashMap<Scope, Weak<Running>>>,
+    /// The slots that each watch with a division keeps.
+    slots: Mutex<SlotSet>,
 }
 
 /// What a watch's task shares with the registry and with the other watches.
@@ -58,6 +60,7 @@ impl Registry {
             lists_begun: CancellationToken::new(),
             list_turns: Mutex::default(),
             running: Mutex::default(),
+            slots: Mutex::new(SlotSet::ALL),
         }
     }
 
@@ -72,7 +75,7 @@ impl Registry {
         if let Some(running) = all.get(scope).and_then(Weak::upgrade) {
             return running;
         }
-        let watch = Watch::new(scope.clone());
+        let watch = Watch::new(scope.clone(), *self.slots.lock());
         let shared = Shared {
             cluster: scope.kind.cluster().unwrap_or(&self.cluster).clone(),
             logs_failures: self.logs_failures.clone(),
@@ -116,18 +119,28 @@ impl Registry {
     /// Each watch that began to list by then lists again, and its cache does not count as up to
     /// date until that list has arrived.
     pub(crate) fn catch_up_with(&self, time: Instant) {
-        let all: Vec<Arc<Running>> = self
-            .running
-            .lock()
-            .values()
-            .filter_map(Weak::upgrade)
-            .collect();
-        for running in all {
-            let watch = &running.watch;
+        for watch in self.watches() {
             if watch.status().first_listed_at.is_some_and(|at| at <= time) {
                 watch.update_status(|status| status.catch_ups_requested += 1);
             }
         }
+    }
+
+    /// Makes the watches that have a division keep only the objects in `slots`. The objects of new
+    /// slots arrive after [`Registry::catch_up_with`].
+    pub(crate) fn set_slots(&self, slots: SlotSet) {
+        // A watch that starts meanwhile either reads the new value, or is found below.
+        *self.slots.lock() = slots;
+        for watch in self.watches() {
+            watch.set_slots(slots);
+        }
+    }
+
+    /// Returns the watches that are running.
+    pub(crate) fn watches(&self) -> Vec<Watch> {
+        let all = self.running.lock();
+        let running = all.values().filter_map(Weak::upgrade);
+        running.map(|running| running.watch.clone()).collect()
     }
 }
 

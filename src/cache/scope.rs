@@ -2,9 +2,10 @@
 
 use std::{fmt, time::Duration};
 
+use super::Division;
 use crate::{
     api::Call,
-    object::{FieldSelector, Kind, LabelSelector, Shard, Snapshot},
+    object::{FieldSelector, Kind, LabelSelector, Shard, SlotSet, Snapshot},
     util::Function,
 };
 
@@ -26,6 +27,8 @@ pub(crate) struct Scope {
     pub(crate) fields: FieldSelector,
     /// The share of the objects that this replica handles, or `None` for all of them.
     pub(crate) shard: Option<Shard>,
+    /// This is set if the watch keeps only the objects in the slots that this replica serves.
+    pub(crate) division: Option<Division>,
     /// Whether the server is asked for only the metadata of each object.
     pub(crate) metadata_only: bool,
     pub(crate) transform: Option<Function<Transform>>,
@@ -49,6 +52,7 @@ impl Scope {
             labels: LabelSelector::default(),
             fields: FieldSelector::default(),
             shard: None,
+            division: None,
             metadata_only: false,
             transform: None,
             recheck: None,
@@ -63,6 +67,7 @@ impl Scope {
             labels,
             fields,
             shard,
+            division,
             metadata_only,
             transform,
             recheck,
@@ -71,6 +76,7 @@ impl Scope {
             && *labels == other.labels
             && *fields == other.fields
             && *shard == other.shard
+            && *division == other.division
             && *metadata_only == other.metadata_only
             && *transform == other.transform
             && *recheck == other.recheck
@@ -100,8 +106,14 @@ impl Scope {
         self.shard.is_none_or(|shard| shard.holds(object.uid()))
     }
 
+    /// Returns `true` if `object` belongs to `slots`, or the scope has no division.
+    pub(super) fn is_in_slots(&self, object: &Snapshot, slots: SlotSet) -> bool {
+        let division = self.division.as_ref();
+        division.is_none_or(|division| division.includes(object, slots))
+    }
+
     /// Converts an object from the server to the form in which the cache keeps it.
-    pub(super) fn reduce(&self, object: Snapshot) -> Snapshot {
+    pub(crate) fn reduce(&self, object: Snapshot) -> Snapshot {
         match &self.transform {
             Some(transform) => (transform.0)(&object),
             // Trimming is the server's job, so this only marks the object as incomplete.
@@ -112,10 +124,22 @@ impl Scope {
 
     /// Builds a request for the objects in this scope. `operation` is `"list"` or `"watch"`.
     pub(crate) fn call(&self, operation: &'static str) -> Call<'_> {
+        self.call_in_slots(operation, SlotSet::ALL)
+    }
+
+    /// Builds a request as [`Scope::call`] does, but for no dependents outside `slots`.
+    pub(super) fn call_in_slots(&self, operation: &'static str, slots: SlotSet) -> Call<'_> {
+        let mut labels = self.labels.to_string();
+        if let Some(division) = &self.division
+            && let Some(term) = division.selector(slots)
+        {
+            let separator = if labels.is_empty() { "" } else { "," };
+            labels = format!("{labels}{separator}{term}");
+        }
         let mut call = Call::collection(operation, &self.kind, self.namespace.as_deref());
         let shard = self.shard.map(Shard::selector).unwrap_or_default();
         for (name, value) in [
-            ("labelSelector", self.labels.to_string()),
+            ("labelSelector", labels),
             ("fieldSelector", self.fields.to_string()),
             ("shardSelector", shard),
         ] {

@@ -26,6 +26,8 @@ pub(crate) struct WatchStatus {
     pub(super) catch_ups_requested: u64,
     /// How many of the requests to catch up were made before the last successful list began.
     pub(super) catch_ups_done: u64,
+    /// How many times the watch's selector has become narrower, because slots were lost.
+    pub(super) narrowings: u64,
 }
 
 impl WatchStatus {

@@ -6,8 +6,9 @@ use super::{
     Query,
     index::{BY_OWNER, Index, Postings},
     pending::{KnownHistory, PendingEvents, Waker},
+    slots::WatchedSlots,
 };
-use crate::object::{Key, Snapshot, Version};
+use crate::object::{Key, SlotSet, Snapshot, Version};
 
 /// A change to one object. `old` is `None` for a creation, and `new` is `None` for a deletion.
 pub(crate) struct Change {
@@ -39,10 +40,11 @@ pub(super) struct Store {
     /// restored or the kind was not installed.
     pub(super) epoch: u64,
     pending: PendingEvents,
+    pub(super) slots: WatchedSlots,
 }
 
 impl Store {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(slots: SlotSet) -> Self {
         Self {
             objects: BTreeMap::new(),
             indexes: vec![Postings::new(BY_OWNER.clone())],
@@ -50,6 +52,7 @@ impl Store {
             lists: 0,
             epoch: 0,
             pending: PendingEvents::new(),
+            slots: WatchedSlots::new(slots),
         }
     }
 

@@ -204,6 +204,7 @@ async fn complete(
     // in a drop guard, such as a retry after a time-out, therefore still counts.
     let result = tokio::select! {
         biased;
+        () = pass.permit.until_slot_is_lost(pass.object.key()) => return,
         result = future => result,
         never = warn_while_slow(&pass) => match never {},
     };

@@ -29,7 +29,7 @@ use crate::{
         read::{CacheReader, OpenToReaders},
     },
     queue::{Lane, QueueConfig, SharedQueue, Trigger},
-    source::{Link, NamespaceChoice, Namespaces, Obstacles, PollState, Route, Sources},
+    source::{Link, NamespaceChoice, Namespaces, Obstacles, PollState, Route, Sources, divide_all},
     stack::{OrderCheck, Right, Stack},
 };
 
@@ -66,6 +66,8 @@ pub(crate) struct Overrides {
     pub(crate) selector: Option<LabelSelector>,
     /// Narrows the primaries to those in one shard.
     pub(crate) shard: Option<Shard>,
+    /// Whether the watches keep only the objects in the slots of their registry.
+    pub(crate) balance: bool,
     /// The only namespace whose primaries are reconciled, if the controller would otherwise watch
     /// every namespace. The other sources are not affected.
     pub(crate) sandbox: Option<String>,
@@ -226,14 +228,17 @@ impl Pipeline {
         }
 
         let namespaces = overrides.namespaces.as_ref().unwrap_or(&config.namespaces);
-        let routes = config
+        let mut routes: Vec<Route> = config
             .routes
             .iter()
-            .map(|route| Arc::new(overrides.narrow(route.clone(), namespaces)))
+            .map(|route| overrides.narrow(route.clone(), namespaces))
             .collect();
+        if overrides.balance {
+            routes = divide_all(routes, &config.kind);
+        }
         let sources = Sources::start(
             config.kind.clone(),
-            routes,
+            routes.into_iter().map(Arc::new).collect(),
             namespaces.clone(),
             registry.clone(),
             queue.clone(),

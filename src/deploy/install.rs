@@ -36,7 +36,7 @@ pub struct Install {
     #[arg(long)]
     pub name: Option<String>,
 
-    /// The number of replicas. More than one turns leader election on.
+    /// The number of replicas. More than one turns leader election on, unless --balance is given.
     #[arg(long, value_name = "COUNT", default_value = "1")]
     pub replicas: u16,
 
@@ -114,6 +114,12 @@ impl Install {
             return Err(invalid("with 0 pods nothing would run", "give 1 or more"));
         }
         if self.shards.is_some() {
+            if settings.balance {
+                return Err(invalid(
+                    "--balance and --shards divide the primaries in different ways",
+                    "give --replicas in place of --shards",
+                ));
+            }
             if self.replicas > 1 {
                 return Err(invalid(
                     "each shard has one replica",

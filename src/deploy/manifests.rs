@@ -61,7 +61,7 @@ impl Operator {
     /// Returns the settings with which the pods of `install` run.
     fn installed_settings(&self, install: &Install) -> Result<Settings, Error> {
         let mut settings = self.settings.clone();
-        if install.replicas > 1 || install.shards.is_some() {
+        if (install.replicas > 1 && !settings.balance) || install.shards.is_some() {
             settings.leader_elect = true;
         }
         #[cfg(feature = "webhook")]

@@ -59,7 +59,7 @@ impl Needs {
         if operator.controllers().is_empty() {
             own_rights.extend_from_slice(&operator.rights);
         }
-        if settings.leader_elect {
+        if settings.leader_elect || settings.balance {
             own_rights.extend(lease_rights(&operator.name, settings, shards)?);
         }
         #[cfg(feature = "webhook")]
@@ -243,11 +243,15 @@ fn lease_rights(
     // RBAC cannot limit `create` to a name. A shard also lists Leases, in order to find replicas
     // that run with a different number of shards.
     let is_sharded = shards.iter().all(Option::is_some);
-    let on_any_lease = if is_sharded {
+    let on_any_lease = if settings.balance {
+        // The number of replicas is not known, and so neither are the names of their Leases.
+        Right::of::<Lease>(&["create", "list", "patch"])
+    } else if is_sharded {
         Right::of::<Lease>(&["create", "list"])
     } else {
         Right::of::<Lease>(&["create"])
     };
+    // Balanced replicas do not need these, but the leader that they replace in a rolling update does.
     let on_own_leases = Right::of::<Lease>(&["get", "update"]).named(names);
     let in_lease_namespace = |right: Right| match &settings.lease_namespace {
         Some(namespace) => right.in_namespaces([namespace]),

@@ -50,7 +50,7 @@ pub(super) fn adapt_settings(
     }
     // An update must start the new pod before it stops the old one, or writes would be refused in
     // between. Only one of the two may reconcile.
-    settings.leader_elect = true;
+    settings.leader_elect |= !settings.balance;
     Ok(())
 }
 

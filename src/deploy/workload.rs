@@ -42,7 +42,7 @@ impl ManifestInputs<'_> {
         if self.install.shards.is_some() {
             spec["serviceName"] = self.name.into();
             spec["podManagementPolicy"] = "Parallel".into();
-        } else if !self.settings.leader_elect {
+        } else if !self.settings.leader_elect && !self.settings.balance {
             // Without leader election, the old and the new pod of a rolling update would both
             // reconcile at once.
             spec["strategy"] = json!({"type": "Recreate"});

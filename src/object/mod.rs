@@ -21,7 +21,7 @@ pub use cluster::Cluster;
 pub(crate) use cluster::Unauthorized;
 pub use kind::Kind;
 pub use managed_fields::ManagedFields;
-pub(crate) use select::{FieldSelector, escape};
+pub(crate) use select::{FieldSelector, Slot, SlotSet, escape, scramble};
 pub use select::{LabelSelector, Shard};
 pub use snapshot::Snapshot;
 pub use target::{Key, Target};

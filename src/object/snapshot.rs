@@ -331,6 +331,18 @@ impl Snapshot {
         &self.0.owners
     }
 
+    /// Returns the keys of the object's owners that have this `kind`.
+    ///
+    /// The uid in each owner reference is ignored. A primary that was deleted and created again is
+    /// thus linked to the objects that its predecessor left behind.
+    pub(crate) fn owner_keys(&self, kind: &Kind) -> Vec<Key> {
+        self.owners()
+            .iter()
+            .filter(|owner| kind.is(&owner.api_version, &owner.kind))
+            .map(|owner| Key::new(None, &owner.name).completed(kind, self.key()))
+            .collect()
+    }
+
     /// Returns `true` if a response that contains this snapshot means that the object has been
     /// deleted: it has a deletionTimestamp, and no finalizer or grace period delays the deletion.
     ///

@@ -36,6 +36,26 @@ impl Key {
     pub fn name(&self) -> &str {
         &self.name
     }
+
+    /// Parses an annotation's value that names a primary as `name` or as `namespace/name`.
+    pub(crate) fn parse(text: &str) -> Self {
+        let text = text.trim();
+        match text.split_once('/') {
+            Some((namespace, name)) => Self::new(Some(namespace), name),
+            None => text.into(),
+        }
+    }
+
+    /// Returns this key with a namespace exactly if `kind` needs one. The default is the namespace
+    /// of `referrer`, which is the object that names this key.
+    pub(crate) fn completed(&self, kind: &Kind, referrer: &Self) -> Self {
+        let namespace = if kind.is_namespaced() {
+            self.namespace().or(referrer.namespace())
+        } else {
+            None
+        };
+        Self::new(namespace, self.name())
+    }
 }
 
 /// Creates a key that has a name but no namespace. If a mapping such as

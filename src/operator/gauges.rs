@@ -33,6 +33,10 @@ type Readings = HashMap<Series, f64>;
 pub(super) fn describe() {
     describe_gauge!("lapstrake_leader", "1 while this replica may run passes.");
     describe_gauge!(
+        "lapstrake_slots_served",
+        "The slots, of 256, whose primaries this replica reconciles."
+    );
+    describe_gauge!(
         "lapstrake_primaries",
         "Primaries that the controller knows."
     );
@@ -88,11 +92,13 @@ pub(super) fn describe() {
 }
 
 impl Gauges {
-    /// Sets every gauge from the present state of the operator called `operator`.
+    /// Sets every gauge from the present state of the operator called `operator`. `slots` is the
+    /// number of slots that this replica serves, if the replicas balance slots.
     pub(super) fn update(
         &self,
         operator: &str,
         is_leading: bool,
+        slots: Option<usize>,
         controllers: &[RunningController],
     ) {
         // A scrape and the periodic update can run at the same time. The lock is held throughout,
@@ -100,11 +106,17 @@ impl Gauges {
         let mut last = self.last.lock();
 
         let mut readings = Readings::new();
-        let leader = Series {
-            name: "lapstrake_leader",
+        let series = |name| Series {
+            name,
             labels: vec![Label::new("operator", operator.to_owned())],
         };
+        let leader = series("lapstrake_leader");
         readings.insert(leader, if is_leading { 1.0 } else { 0.0 });
+        if let Some(slots) = slots {
+            // A replica whose term has run out serves nothing, even before it has noticed.
+            let served = if is_leading { slots as f64 } else { 0.0 };
+            readings.insert(series("lapstrake_slots_served"), served);
+        }
         for controller in controllers {
             // Layers can declare an upkeep function, which keeps their own metrics up to date.
             for layer in controller.order.layers().iter() {

@@ -22,6 +22,7 @@ pub struct Health {
     /// Whether the operator is running.
     pub running: bool,
     /// Whether this replica may reconcile, because it holds the Lease or leader election is off.
+    /// Under [`balance`](crate::Settings::balance), that is so for every replica that works.
     pub leading: bool,
     /// Whether the webhooks' Service should send reviews to this replica, as `/readyz/webhooks`
     /// reports. That takes a trusted certificate, and it ends when shutdown begins.

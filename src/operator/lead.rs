@@ -31,23 +31,25 @@ impl Run {
     ) -> Result<(), Error> {
         let (outcome, ()) = tokio::join!(
             self.lead_controllers(operator, permit.clone(), stop),
-            self.lead_tasks(operator, &permit, stop),
+            self.lead_tasks(operator, &permit, stop, |_| true),
         );
         outcome
     }
 
-    async fn lead_tasks(
+    /// Runs the tasks that `is_included` picks.
+    pub(super) async fn lead_tasks(
         &self,
         operator: &Operator,
         permit: &LeaderPermit,
         stop: &CancellationToken,
+        is_included: impl Fn(&Supervisor) -> bool,
     ) {
-        if self.tasks.is_empty() {
+        let tasks: Vec<&Supervisor> = self.tasks.iter().filter(|task| is_included(task)).collect();
+        if tasks.is_empty() {
             return;
         }
         stop.run_until_cancelled(self.until_caught_up()).await;
-        let tasks = self.tasks.iter();
-        join_all(tasks.map(|task| task.lead(operator, permit, stop))).await;
+        join_all(tasks.iter().map(|task| task.lead(operator, permit, stop))).await;
     }
 
     /// Waits until each cache is up to date or its watch has failed. One failing watch must not keep
@@ -62,7 +64,7 @@ impl Run {
         }
     }
 
-    async fn lead_controllers(
+    pub(super) async fn lead_controllers(
         &self,
         operator: &Operator,
         permit: LeaderPermit,
@@ -100,9 +102,6 @@ impl Run {
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         while let Some(permit) = self.stand_by(lease_status.clone(), stop).await {
-            // The previous leader's last writes may not have reached our caches yet, so a cache
-            // that was filled before that leader stopped has to list again.
-            self.registry.catch_up_with(permit.vacant_since());
             tokio::select! {
                 biased;
                 () = permit.lost() => {
@@ -110,10 +109,25 @@ impl Run {
                         "the Lease was not renewed in time; running passes are cancelled"
                     );
                 }
-                result = self.lead(operator, permit.clone(), stop) => return result,
+                result = self.lead_term(operator, permit.clone(), stop) => return result,
             }
         }
         Ok(())
+    }
+
+    async fn lead_term(
+        &self,
+        operator: &Operator,
+        permit: LeaderPermit,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        if let Some(balancer) = &self.balancer {
+            return self.serve_slots(operator, balancer, permit, stop).await;
+        }
+        // The previous leader's last writes may not have reached our caches yet, so a cache that was
+        // filled before that leader stopped has to list again.
+        self.registry.catch_up_with(permit.vacant_since());
+        self.lead(operator, permit, stop).await
     }
 
     /// Waits until this replica wins the Lease. Returns `None` if `stop` is cancelled first.

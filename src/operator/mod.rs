@@ -4,15 +4,18 @@
 //! calls `startup.rs` to wait for the caches and then `lead.rs` to reconcile.
 
 mod admin;
+mod coordination;
 mod election;
 mod gauges;
 mod health;
 mod inspector;
 mod lead;
+mod lease;
 mod pipeline;
 mod prometheus;
 mod run;
 mod settings;
+mod sharding;
 mod side_thread;
 mod signal;
 mod startup;

@@ -22,9 +22,11 @@ use super::webhooks::Serving;
 use super::{
     Health, Operator, SourceHealth, SourceState,
     admin::{self, Role},
-    election::{Election, Sight},
+    coordination::Coordination,
     gauges::{self, Gauges},
+    lease::Sight,
     prometheus,
+    sharding::Balancer,
     side_thread::SideThread,
     tasks::Supervisor,
     watchdog::Watchdog,
@@ -54,8 +56,10 @@ pub(crate) struct Run {
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
     pub(super) watchdog: Arc<Watchdog>,
-    /// The Lease for leader election, or `None` if leader election is off.
+    /// The operator's Lease, or `None` if the replicas neither elect a leader nor balance slots.
     lease: Option<LeaseHandle>,
+    /// This is set if the replicas balance slots.
+    pub(super) balancer: Option<Arc<Balancer>>,
     /// Whether start-up is over.
     has_started: AtomicBool,
     /// The webhook server, or `None` if the operator has no webhook or makes a dry run.
@@ -63,7 +67,7 @@ pub(crate) struct Run {
     pub(crate) webhooks: Option<Serving>,
 }
 
-/// A read-only view of leader election, for health reports and metrics.
+/// A read-only view of the Lease, for health reports and metrics.
 struct LeaseHandle {
     key: Key,
     status: watch::Receiver<LeaseStatus>,
@@ -79,8 +83,7 @@ pub(super) async fn run(
     operator.validate()?;
     if operator.settings.dry_run {
         // A dry run is often given the settings of an operator that is running, so it must not
-        // compete for that operator's Lease or ports.
-        operator.settings.leader_elect = false;
+        // compete for that operator's ports.
         operator.settings.admin_address = None;
         operator.settings.inspector = None;
         // The report must cover every primary, so every cache has to sync.
@@ -93,19 +96,15 @@ pub(super) async fn run(
     gauges::describe();
 
     let cluster = Cluster::of_operator(&operator.name, operator.client.clone());
-    let election = if settings.leader_elect {
-        Some(Election::new(&cluster, &operator.name, settings)?)
-    } else {
-        None
-    };
-    let run = Run::start(&operator, cluster, election.as_ref())?;
+    let coordination = Coordination::new(&cluster, &operator.name, settings)?;
+    let run = Run::start(&operator, cluster, coordination.as_ref())?;
     let pipelines = operator.pipelines.iter().zip(&run.controllers);
     let _readers: Vec<OpenToReaders> = pipelines
         .map(|(pipeline, controller)| pipeline.open_to_readers(controller))
         .collect();
 
     // The thread, the tasks and the servers stop when this function drops them.
-    let side = if election.is_some() || settings.admin_address.is_some() {
+    let side = if coordination.is_some() || settings.admin_address.is_some() {
         Some(SideThread::start()?)
     } else {
         None
@@ -133,7 +132,7 @@ pub(super) async fn run(
         stop.cancel();
         std::future::pending::<Infallible>().await
     };
-    let work = run.work(&operator, election.zip(side.as_ref()), &stop);
+    let work = run.work(&operator, coordination.zip(side.as_ref()), &stop);
     #[cfg(feature = "webhook")]
     let work = async {
         match &run.webhooks {
@@ -167,7 +166,7 @@ impl Run {
     fn start(
         operator: &Operator,
         cluster: Cluster,
-        election: Option<&Election>,
+        coordination: Option<&Coordination>,
     ) -> Result<Arc<Self>, Error> {
         // The lock is held until the new run is stored. Otherwise two clones of the operator could
         // both find that it is not running, and both start.
@@ -192,10 +191,14 @@ impl Run {
         for pipeline in &operator.pipelines {
             controllers.push(pipeline.start(&registry, &overrides));
         }
-        let lease = election.map(|election| LeaseHandle {
-            key: election.key.clone(),
-            status: election.lease_status.subscribe(),
+        let lease = coordination.map(|coordination| LeaseHandle {
+            key: coordination.leases().key.clone(),
+            status: coordination.lease_status(),
         });
+        let balancer = match coordination {
+            Some(Coordination::Balance(balancer)) => Some(balancer.clone()),
+            _ => None,
+        };
         let thread_use = controllers.iter().map(|running| running.thread_use.clone());
         let freeze_limit = operator.settings.lease_duration.saturating_mul(2);
         let watchdog = Arc::new(Watchdog::new(thread_use.collect(), freeze_limit));
@@ -212,12 +215,16 @@ impl Run {
             controllers,
             tasks,
             lease,
+            balancer,
             inspector: OnceLock::new(),
             gauges: Gauges::default(),
             has_started: AtomicBool::new(false),
             #[cfg(feature = "webhook")]
             webhooks,
         });
+        if run.balancer.is_some() {
+            run.drop_all_slots();
+        }
         #[cfg(feature = "webhook")]
         if let Some((replicas, _)) = &operator.test_service {
             replicas.0.lock().push(Arc::downgrade(&run));
@@ -227,15 +234,15 @@ impl Run {
     }
 
     /// Waits for start-up to finish, and then reconciles until `stop` is cancelled and the running
-    /// reconciles have drained. With an `election`, it reconciles only while it holds the Lease.
+    /// reconciles have drained. With `coordination`, it reconciles only while it has a term.
     async fn work(
         &self,
         operator: &Operator,
-        mut election: Option<(Election, &SideThread)>,
+        mut coordination: Option<(Coordination, &SideThread)>,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         let settings = &operator.settings;
-        let start_up = self.start_up(settings, election.as_mut().map(|(election, _)| election));
+        let start_up = self.start_up(settings, coordination.as_mut().map(|(chosen, _)| chosen));
         match stop.run_until_cancelled(start_up).await {
             Some(result) => result?,
             None if settings.dry_run => {
@@ -250,27 +257,27 @@ impl Run {
         }
 
         tracing::info!(operator = operator.name, "running");
-        let Some((election, side)) = election else {
+        let Some((coordination, side)) = coordination else {
             return self.lead(operator, LeaderPermit::default(), stop).await;
         };
-        let lease_status = election.lease_status.subscribe();
+        let lease_status = coordination.lease_status();
         let sources = self
             .controllers
             .iter()
             .map(|running| running.state.sources.clone());
         let sight = Sight::new(sources.collect(), self.watchdog.clone());
-        // The election does not look at `stop`, so it renews the Lease while reconciles drain.
+        // The Leases are renewed while reconciles drain.
         let drained = CancellationToken::new();
-        let mut election = election.spawn(side, sight, drained.clone());
+        let mut keeper = coordination.spawn(side, sight, stop.clone(), drained.clone());
         let result = tokio::select! {
             result = self.lead_each_term(operator, lease_status, stop) => result,
-            // Until reconciles have drained, only a panic ends the election.
-            Err(error) = &mut election => {
+            // Until reconciles have drained, only a panic ends the task that keeps the Leases.
+            Err(error) = &mut keeper => {
                 return Err(Error::cannot(ErrorKind::Panic, "elect", "a leader", error));
             }
         };
         drained.cancel();
-        _ = election.await;
+        _ = keeper.await;
         result
     }
 
@@ -348,8 +355,10 @@ impl Run {
 
     /// Sets the gauges from the present state of the queues, the watches and the Lease.
     pub(super) fn update_gauges(&self) {
+        let slots = self.balancer.as_ref();
+        let slots = slots.map(|balancer| balancer.serving.borrow().len());
         self.gauges
-            .update(&self.name, self.is_leading(), &self.controllers);
+            .update(&self.name, self.is_leading(), slots, &self.controllers);
     }
 
     /// Updates the gauges and drains the Prometheus recorder at a fixed interval, for ever.

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::{Run, Settings, election::Election, health::is_synced};
+use super::{Run, Settings, coordination::Coordination, health::is_synced};
 use crate::{
     cache::Watch,
     controller::RunningController,
@@ -29,15 +29,17 @@ impl Run {
     pub(super) async fn start_up(
         &self,
         settings: &Settings,
-        election: Option<&mut Election>,
+        coordination: Option<&mut Coordination>,
     ) -> Result<(), Error> {
-        if let Some(election) = election {
+        if let Some(coordination) = coordination {
             let mut budget = RetryBudget::new(settings);
-            while let Err(error) = election.check_permissions().await {
+            while let Err(error) = coordination.check_permissions().await {
                 budget.allow_retry(&error)?;
                 sleep(settings.retry_period).await;
             }
-            election.look_ahead().await;
+            if let Coordination::Election(election) = coordination {
+                election.look_ahead().await;
+            }
         }
         self.registry.begin_lists();
         if !settings.tolerant {

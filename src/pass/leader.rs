@@ -7,7 +7,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::error::Error;
+use crate::{
+    error::Error,
+    object::{Key, SlotSet},
+};
 
 /// One unbroken period in which this replica holds the leader-election Lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +48,8 @@ pub(crate) struct LeaseStatus {
 pub(crate) struct LeaderPermit {
     /// This is `None` if the operator runs without leader election.
     held: Option<HeldTerm>,
+    /// The slots whose primaries may be written, or `None` unless the replicas balance them.
+    slots: Option<watch::Receiver<SlotSet>>,
 }
 
 /// The term of leadership that a [`LeaderPermit`] was issued for.
@@ -67,7 +72,36 @@ impl LeaderPermit {
         let number = term.map_or(0, |term| term.number);
         Self {
             held: Some(HeldTerm { number, status }),
+            slots: None,
         }
+    }
+
+    /// Limits the permit to the primaries that are in `slots` at the time of each check.
+    pub(crate) fn within(self, slots: watch::Receiver<SlotSet>) -> Self {
+        Self {
+            slots: Some(slots),
+            ..self
+        }
+    }
+
+    /// Returns the number of the term that the permit was issued for.
+    pub(crate) fn term(&self) -> Option<u64> {
+        self.held.as_ref().map(|held| held.number)
+    }
+
+    /// Returns `true` unless the permit is limited to slots that lack the primary at `key`.
+    pub(crate) fn covers(&self, key: &Key) -> bool {
+        let slots = self.slots.as_ref();
+        slots.is_none_or(|slots| slots.borrow().covers(key))
+    }
+
+    /// Waits until the permit no longer [covers](Self::covers) the primary at `key`.
+    pub(crate) async fn until_slot_is_lost(&self, key: &Key) {
+        let Some(mut slots) = self.slots.clone() else {
+            return std::future::pending().await;
+        };
+        // Boxing keeps the future of every reconcile small.
+        _ = Box::pin(slots.wait_for(|slots| !slots.covers(key))).await;
     }
 
     /// Returns `true` if this replica may write now.

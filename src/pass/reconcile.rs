@@ -26,7 +26,7 @@ pub(crate) struct Pass {
     pub(crate) controller: Arc<ControllerState>,
     /// The primary, in the state that it had when the reconcile began.
     pub(crate) object: Snapshot,
-    permit: LeaderPermit,
+    pub(crate) permit: LeaderPermit,
     /// In a dry run, the client that `Context::client` returns.
     pub(super) dry_run_client: Option<Box<kube::Client>>,
     /// The writes that this reconcile has made so far.
@@ -96,7 +96,8 @@ impl Pass {
     }
 
     /// Fails if `write` must not be sent any more: with `ErrorKind::PassEnded` if the reconcile has
-    /// ended, and with `ErrorKind::NotLeader` if this replica's Lease has expired.
+    /// ended, and with `ErrorKind::NotLeader` if this replica's Lease has expired or the primary's
+    /// slot is lost.
     ///
     /// A context can outlive its reconcile, for example in a spawned task. Without this check it
     /// could write at the same time as the next reconcile of the same primary.
@@ -106,16 +107,21 @@ impl Pass {
             let error = write.error(ErrorKind::PassEnded, cause);
             return Err(error.remedy("await every write before the handler returns"));
         }
-        if !self.is_leading() {
+        if !self.permit.is_valid() {
             let cause = "this replica's hold on the Lease has run out";
+            return Err(write.error(ErrorKind::NotLeader, cause));
+        }
+        if !self.permit.covers(self.object.key()) {
+            let cause = format!("{} has moved to another replica", self.object.target());
             return Err(write.error(ErrorKind::NotLeader, cause));
         }
         Ok(())
     }
 
-    /// Returns `true` unless the term of leadership in which the reconcile began has ended.
+    /// Returns `true` unless the term of leadership in which the reconcile began has ended, or the
+    /// primary's slot is lost.
     pub(crate) fn is_leading(&self) -> bool {
-        self.permit.is_valid()
+        self.permit.is_valid() && self.permit.covers(self.object.key())
     }
 
     /// Queues this primary again if a relist skips events for an object that the reconcile has seen

@@ -11,6 +11,7 @@ mod lanes;
 mod reconcile;
 mod schedule;
 mod shared;
+mod slots;
 mod stats;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
 use crate::{
-    object::{Key, Snapshot},
+    object::{Key, SlotSet, Snapshot},
     util::table,
 };
 pub use action::{Action, Phase};
@@ -81,6 +82,8 @@ pub(crate) enum Departure {
 pub(crate) struct Queue {
     config: QueueConfig,
     gate: Gate,
+    /// The slots whose primaries the queue takes in.
+    slots: SlotSet,
     entries: HashMap<Uid, Entry>,
     /// The uid of the watched primary at each key. Entries that are not listed here have departed,
     /// and are waiting for their last reconcile.
@@ -114,6 +117,7 @@ impl Queue {
         Self {
             config,
             gate: Gate::default(),
+            slots: SlotSet::ALL,
             entries: HashMap::new(),
             current: HashMap::new(),
             running: HashMap::new(),
@@ -133,6 +137,9 @@ impl Queue {
     /// case if the primary is new to the queue, or if its previous state could not be decoded.
     pub(crate) fn observe(&mut self, object: &Snapshot, now: Instant) -> bool {
         let key = object.key();
+        if !self.slots.covers(key) {
+            return false;
+        }
         let uid = object.shared_uid();
         if let Some(old_uid) = self.current.get(key)
             && old_uid != uid

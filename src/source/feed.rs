@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Link, Route, Sources};
 use crate::{
     cache::{Change, Query, Scope, Subscriber, Watch, WatchStatus},
-    object::{Key, Kind, Snapshot},
+    object::{Key, Snapshot},
     queue::{Departure, Hold, Lane, Queue, Trigger},
 };
 
@@ -92,27 +92,9 @@ impl Feed {
         }
     }
 
-    /// Removes from the queue the primaries that are in this watch's namespace but not in `listed`.
-    ///
-    /// The queue can know such primaries if this watch replaces another, as when a watch of every
-    /// namespace replaces the watches of single namespaces.
-    fn remove_unlisted_primaries(&self, queue: &mut Queue, listed: &[Snapshot], now: Instant) {
-        let listed_uids: HashSet<&str> = listed.iter().map(Snapshot::uid).collect();
-        let namespace = self.scope.namespace.as_deref();
-        let missing: Vec<Snapshot> = queue
-            .primaries()
-            .filter(|known| namespace.is_none() || known.key().namespace() == namespace)
-            .filter(|known| !listed_uids.contains(known.uid()))
-            .cloned()
-            .collect();
-        for last in &missing {
-            queue.depart(last, self.departure(), now);
-        }
-    }
-}
-
-impl Subscriber for Feed {
-    fn listed(&self, objects: &[Snapshot]) {
+    /// Triggers, with low priority, the primaries that `objects` are or belong to. If
+    /// `removes_others` is set, the other primaries in this watch's namespace leave the queue.
+    fn trigger_backlog(&self, objects: &[Snapshot], removes_others: bool) {
         let Some(sources) = self.sources.upgrade() else {
             return;
         };
@@ -120,7 +102,7 @@ impl Subscriber for Feed {
         let holds_primaries = routes.iter().any(|route| route.is_primary());
         let has_started = sources.queue.update(|queue, now| {
             if holds_primaries {
-                if self.replaces_primaries {
+                if removes_others {
                     self.remove_unlisted_primaries(queue, objects, now);
                 }
                 for object in objects {
@@ -147,6 +129,34 @@ impl Subscriber for Feed {
                 queue.trigger(key, Trigger::Relisted, Lane::Backlog, now);
             }
         });
+    }
+
+    /// Removes from the queue the primaries that are in this watch's namespace but not in `listed`.
+    ///
+    /// The queue can know such primaries if this watch replaces another, as when a watch of every
+    /// namespace replaces the watches of single namespaces.
+    fn remove_unlisted_primaries(&self, queue: &mut Queue, listed: &[Snapshot], now: Instant) {
+        let listed_uids: HashSet<&str> = listed.iter().map(Snapshot::uid).collect();
+        let namespace = self.scope.namespace.as_deref();
+        let missing: Vec<Snapshot> = queue
+            .primaries()
+            .filter(|known| namespace.is_none() || known.key().namespace() == namespace)
+            .filter(|known| !listed_uids.contains(known.uid()))
+            .cloned()
+            .collect();
+        for last in &missing {
+            queue.depart(last, self.departure(), now);
+        }
+    }
+}
+
+impl Subscriber for Feed {
+    fn listed(&self, objects: &[Snapshot]) {
+        self.trigger_backlog(objects, self.replaces_primaries);
+    }
+
+    fn gained(&self, objects: &[Snapshot]) {
+        self.trigger_backlog(objects, false);
     }
 
     fn changed(&self, change: &Change, event: Option<&Snapshot>) {
@@ -244,7 +254,7 @@ fn trigger_for(change: &Change, event: Option<&Snapshot>) -> Trigger {
 fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key> {
     match &route.link {
         Link::Primary | Link::Namespaces => Vec::new(),
-        Link::Owner => owners_of_kind(object, &sources.primary),
+        Link::Owner => object.owner_keys(&sources.primary),
         Link::Mapped(mapper, _) => mapper(object),
         Link::Referred(_, index) => {
             let query = Query::Index(index.clone(), object.key().to_string().into());
@@ -256,22 +266,4 @@ fn primaries_of(sources: &Sources, route: &Route, object: &Snapshot) -> Vec<Key>
                 .collect()
         }
     }
-}
-
-/// Returns the keys of the owners of `object` that have this `kind`.
-///
-/// The uid in each owner reference is ignored. A primary that was deleted and created again is thus
-/// triggered by the objects that its predecessor left behind.
-fn owners_of_kind(object: &Snapshot, kind: &Kind) -> Vec<Key> {
-    let namespace = if kind.is_namespaced() {
-        object.key().namespace()
-    } else {
-        None
-    };
-    object
-        .owners()
-        .iter()
-        .filter(|owner| kind.is(&owner.api_version, &owner.kind))
-        .map(|owner| Key::new(namespace, &owner.name))
-        .collect()
 }

@@ -40,16 +40,9 @@ pub(super) fn decode_and_collect<K: AnyObject, I: IntoIterator<Item: Into<T>>, T
 /// A key with no namespace gets the namespace of the object that was mapped. A key of a
 /// cluster-scoped kind loses its namespace.
 pub(super) fn with_default_namespace(mapper: Arc<Mapper>, kind: &Kind) -> Arc<Mapper> {
-    let is_namespaced = kind.is_namespaced();
+    let kind = kind.clone();
     Arc::new(move |object| {
-        let complete = |key: Key| {
-            let namespace = if is_namespaced {
-                key.namespace().or(object.key().namespace())
-            } else {
-                None
-            };
-            Key::new(namespace, key.name())
-        };
+        let complete = |key: Key| key.completed(&kind, object.key());
         mapper(object).into_iter().map(complete).collect()
     })
 }
@@ -59,15 +52,6 @@ pub(super) fn with_default_namespace(mapper: Arc<Mapper>, kind: &Kind) -> Arc<Ma
 pub(super) fn index_by_keys(mapper: &Arc<Mapper>) -> Index {
     let mapper = mapper.clone();
     Index::of(move |object| mapper(object).iter().map(Key::to_string).collect())
-}
-
-/// Parses an annotation's value that names a primary as `name` or as `namespace/name`.
-pub(super) fn parse_key(text: &str) -> Key {
-    let text = text.trim();
-    match text.split_once('/') {
-        Some((namespace, name)) => Key::new(Some(namespace), name),
-        None => text.into(),
-    }
 }
 
 /// Applies a user's `transform` to `whole`, and returns the JSON of the result.

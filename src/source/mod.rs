@@ -4,6 +4,7 @@
 //! the watches that a controller's routes need, and a [`feed::Feed`] on each watch turns changes
 //! into triggers. [`Poller`] and [`Notifier`] bring triggers from outside Kubernetes.
 
+mod division;
 mod feed;
 mod filter;
 mod indexes;
@@ -32,6 +33,7 @@ use crate::{
     object::{AnyObject, Cluster, Key, Kind, Object, Snapshot, escape},
     util::Function,
 };
+pub(crate) use division::divide_all;
 pub use filter::Filter;
 use mapping::Mapper;
 pub(crate) use namespaces::NamespaceChoice;
@@ -272,12 +274,15 @@ impl<K: AnyObject> Source<K> {
     /// The annotation's value is either `name` or `namespace/name`.
     pub fn by_annotation(self, key: impl Into<String>) -> Self {
         let key = key.into();
-        self.link_to_primaries(Arc::new(move |object| {
+        let annotation = key.clone();
+        let mut source = self.link_to_primaries(Arc::new(move |object| {
             match object.annotations().get(&key) {
-                Some(value) => vec![mapping::parse_key(value)],
+                Some(value) => vec![Key::parse(value)],
                 None => Vec::new(),
             }
-        }))
+        }));
+        source.route.annotation = Some(annotation);
+        source
     }
 
     /// Makes a change to an object trigger the primary that is named in its label `key`.
@@ -338,6 +343,7 @@ impl<K: AnyObject> Source<K> {
     /// Links the source by a function that takes a secondary and returns the keys of its primaries.
     fn link_to_primaries(mut self, primaries: Arc<Mapper>) -> Self {
         self.route.link = Link::Mapped(primaries, None);
+        self.route.annotation = None;
         self
     }
 }

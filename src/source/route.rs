@@ -22,6 +22,8 @@ pub(crate) struct Route {
     /// watch that the route starts.
     pub(crate) scope: Scope,
     pub(crate) link: Link,
+    /// The annotation that a [`Link::Mapped`] reads, if it maps by nothing else.
+    pub(super) annotation: Option<String>,
     /// The namespaces to watch, or `None` to follow the controller's namespaces. Inside the list,
     /// `None` stands for every namespace.
     pub(crate) namespaces: Option<Vec<Option<String>>>,
@@ -32,7 +34,7 @@ pub(crate) struct Route {
     pub(crate) is_narrowed: bool,
     /// The indexes that the user added, each with its name.
     pub(crate) indexes: Vec<(String, Index)>,
-    filter: Option<Arc<Predicate>>,
+    pub(super) filter: Option<Arc<Predicate>>,
     /// The error message for the first invalid setting. Builder methods cannot fail, so
     /// [`Route::bind`] returns this error later.
     invalid_setting: Option<String>,
@@ -65,6 +67,7 @@ impl Route {
             name: None,
             scope,
             link,
+            annotation: None,
             namespaces: None,
             managed: false,
             is_narrowed: false,

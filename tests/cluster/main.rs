@@ -4,6 +4,7 @@ mod support;
 
 mod all_events;
 mod applying;
+mod balancing;
 mod bundles;
 mod cached_only;
 mod caches;

@@ -6,6 +6,7 @@
 //! | An optional kind is not served | Empty the cache, and list again on the kind's schedule |
 //! | A list fails | Back off and list again, without paging if the continue token expired |
 //! | The server ends the watch | Watch again from the last resourceVersion |
+//! | This replica loses slots | Watch again at once, with a narrower selector |
 //! | Three watches in a row end at once with no event | Back off and list again |
 //! | The watch gets 429, or breaks within moments of an event | Back off and watch again |
 //! | The watch fails in any other way | Back off and list again |
@@ -176,10 +177,14 @@ impl<'a> Reflector<'a> {
     async fn watch(&mut self) -> Step {
         let start_version = self.watch.position();
         let mut opened_at = None;
-        let result = self
-            .watch
-            .follow(&self.shared.cluster, &mut opened_at)
-            .await;
+        let mut status = self.watch.0.status.subscribe();
+        let narrowings = status.borrow().narrowings;
+        let narrowed = status.wait_for(|status| status.narrowings != narrowings);
+        let result = tokio::select! {
+            biased;
+            result = self.watch.follow(&self.shared.cluster, &mut opened_at) => result,
+            () = narrowed.map(drop) => return Step::Watch,
+        };
 
         // A server that cannot encode the next event closes the watch at once, with no error. Every
         // watch from the same resourceVersion ends that way, so only a list gets past the event.

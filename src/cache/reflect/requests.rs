@@ -1,6 +1,6 @@
 //! Makes a single list or watch request, and applies the response to the cache.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{io, time::Duration};
 
 use futures::TryStreamExt;
 use http_body_util::BodyExt;
@@ -13,9 +13,9 @@ use tokio_util::io::StreamReader;
 
 use crate::{
     api::Call,
-    cache::Watch,
+    cache::{Listing, Watch},
     error::{Error, ErrorKind, error_chain},
-    object::{Cluster, Key, Received, Snapshot, Version},
+    object::{Cluster, Received, Snapshot, Version},
 };
 
 /// The most that is read of one watch event, which bounds the memory that an event can take.
@@ -59,7 +59,12 @@ impl Watch {
     pub(super) async fn list(&self, cluster: &Cluster, paged: bool) -> Result<bool, Error> {
         let history = self.0.store.read().history();
         let is_optional = self.scope().recheck.is_some();
-        let mut listed = BTreeMap::new();
+        let slots = self.0.store.read().slots.wanted;
+        let new_listing = || Listing {
+            slots,
+            ..Listing::default()
+        };
+        let mut listed = new_listing();
         match self.fetch_list(cluster, paged, &mut listed).await {
             Ok(version) => self.apply_list(listed, Some(version), &history),
             Err(error) if is_optional && error.kind() == ErrorKind::UnknownKind => {
@@ -68,7 +73,7 @@ impl Watch {
                 if !self.status().absent {
                     cluster.discover_uncached("v1", "Namespace").await?;
                 }
-                self.apply_list(BTreeMap::new(), None, &history);
+                self.apply_list(new_listing(), None, &history);
             }
             Err(error) => return Err(error),
         }
@@ -82,7 +87,7 @@ impl Watch {
         &self,
         cluster: &Cluster,
         paged: bool,
-        listed: &mut BTreeMap<Key, Snapshot>,
+        listed: &mut Listing,
     ) -> Result<Version, Error> {
         let scope = self.scope();
         // Discovery needs no RBAC permission. A list of a missing kind could be refused with 403
@@ -92,8 +97,16 @@ impl Watch {
                 .discover_uncached(scope.kind.api_version(), scope.kind.name())
                 .await?;
         }
+        let slots = listed.slots;
         let collect = |object: Snapshot| {
-            if !scope.is_in_shard(&object) {
+            if let Some(division) = &scope.division
+                && division.is_mislabelled(&object, slots)
+            {
+                listed
+                    .mislabelled
+                    .insert(object.key().clone(), object.clone());
+            }
+            if !scope.is_in_shard(&object) || !scope.is_in_slots(&object, slots) {
                 return;
             }
             let object = scope.reduce(object);
@@ -102,11 +115,10 @@ impl Watch {
                 Some(cached) if cached.is_same_as(&object) => cached,
                 _ => object,
             };
-            listed.insert(object.key().clone(), object);
+            listed.objects.insert(object.key().clone(), object);
         };
-        cluster
-            .list(&scope.kind, || scope.call("list"), paged, collect)
-            .await
+        let request = || scope.call_in_slots("list", slots);
+        cluster.list(&scope.kind, request, paged, collect).await
     }
 
     /// Watches from the last resourceVersion, and applies events until the server ends the request.
@@ -122,7 +134,7 @@ impl Watch {
         let seconds = fastrand::u64(240..290);
         let mut call = self
             .scope()
-            .call("watch")
+            .call_in_slots("watch", self.cached_slots())
             .param("watch", "true")
             .param("allowWatchBookmarks", "true")
             .param("resourceVersion", self.position().as_str())

@@ -31,6 +31,7 @@ pub(super) async fn fill(
         namespaces: operator.settings.named_namespaces(),
         selector: operator.settings.selector.clone(),
         shard: operator.settings.shard,
+        balance: false,
         sandbox: operator.sandbox.clone(),
         // Readers prefer a real run, if the operator has one in progress.
         dry_run: true,

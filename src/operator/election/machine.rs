@@ -12,89 +12,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{object::Version, pass::Term, queue::after};
-
-/// The fields of a Lease that the election depends on.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Record {
-    /// The Lease's resourceVersion, which changes on every renewal.
-    pub(super) version: Version,
-    /// The Lease's `holderIdentity`, which is empty if the Lease has been released.
-    pub(super) holder: String,
-    /// The Lease's `leaseDurationSeconds`.
-    pub(super) duration: Duration,
-}
-
-/// Works out whether a Lease is held from how long it has stayed unchanged, by the local clock.
-#[derive(Default)]
-pub(super) struct Observer {
-    latest: Option<Observation>,
-    /// When the Lease was first read, whether or not it existed.
-    first_read: Option<Instant>,
-}
-
-/// One state of a Lease, and the time at which this replica first saw that state.
-struct Observation {
-    lease: Record,
-    first_seen: Instant,
-}
-
-/// The replica that holds a Lease.
-pub(super) struct Holder<'a> {
-    pub(super) identity: &'a str,
-    /// When the Lease becomes free, unless the holder renews it first.
-    pub(super) expiry: Instant,
-}
-
-impl Observer {
-    /// Records the Lease as it was in a response that arrived at `now`.
-    ///
-    /// `None` means that the Lease does not exist, and is ignored. The holder of a deleted Lease
-    /// may still be leading, so the Lease counts as held until it would have expired.
-    pub(super) fn observe(&mut self, lease: Option<&Record>, now: Instant) {
-        self.first_read.get_or_insert(now);
-        let Some(lease) = lease else {
-            return;
-        };
-        let previous = self.latest.as_ref().map(|latest| &latest.lease);
-        if previous != Some(lease) {
-            self.latest = Some(Observation {
-                lease: lease.clone(),
-                first_seen: now,
-            });
-        }
-    }
-
-    /// Returns the holder of the Lease, or `None` if the Lease has expired, has been released or
-    /// has never been seen.
-    pub(super) fn holder(&self, now: Instant) -> Option<Holder<'_>> {
-        let Observation { lease, first_seen } = self.latest.as_ref()?;
-        let expiry = after(*first_seen, lease.duration);
-        if lease.holder.is_empty() || now >= expiry {
-            return None;
-        }
-        Some(Holder {
-            identity: &lease.holder,
-            expiry,
-        })
-    }
-
-    /// Returns the time since which the Lease is known to have been free, or `now` if it is held.
-    pub(super) fn free_since(&self, now: Instant) -> Instant {
-        let since = match &self.latest {
-            None => self.first_read.unwrap_or(now),
-            Some(seen) if seen.lease.holder.is_empty() => seen.first_seen,
-            Some(seen) => after(seen.first_seen, seen.lease.duration),
-        };
-        since.min(now)
-    }
-}
+use crate::{
+    operator::lease::{Observer, Record},
+    pass::Term,
+    queue::after,
+};
 
 /// Decides when one replica may write the Lease, and until when that replica leads.
-pub(super) struct Machine {
+pub(in crate::operator) struct Machine {
     /// The `holderIdentity` that this replica writes.
-    pub(super) identity: String,
-    pub(super) observer: Observer,
+    pub(in crate::operator) identity: String,
+    pub(in crate::operator) observer: Observer,
     /// How long this replica leads after it has sent a write that succeeds.
     renew_deadline: Duration,
     /// This replica's latest period of unbroken leadership, which may have expired.
@@ -104,7 +32,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(identity: String, renew_deadline: Duration) -> Self {
+    pub(in crate::operator) fn new(identity: String, renew_deadline: Duration) -> Self {
         Self {
             identity,
             observer: Observer::default(),
@@ -115,7 +43,7 @@ impl Machine {
     }
 
     /// Returns this replica's term of leadership, or `None` if it is not the leader at `now`.
-    pub(super) fn term(&self, now: Instant) -> Option<Term> {
+    pub(in crate::operator) fn term(&self, now: Instant) -> Option<Term> {
         self.term.filter(|term| now < term.until)
     }
 
@@ -123,7 +51,7 @@ impl Machine {
     /// holder. That write must have the resourceVersion that was read as its precondition.
     ///
     /// If the Lease does not name this replica, any term of this replica ends at once.
-    pub(super) fn may_write(&mut self, lease: Option<&Record>, now: Instant) -> bool {
+    pub(in crate::operator) fn may_write(&mut self, lease: Option<&Record>, now: Instant) -> bool {
         self.observer.observe(lease, now);
         if lease.is_some_and(|lease| lease.holder != self.identity) {
             self.term = None;
@@ -139,7 +67,12 @@ impl Machine {
     ///
     /// If the previous term expired before the answer came, a new term starts. Another replica may
     /// have led in between, so the reconciles of the old term must not resume.
-    pub(super) fn record_write(&mut self, lease: &Record, sent: Instant, now: Instant) {
+    pub(in crate::operator) fn record_write(
+        &mut self,
+        lease: &Record,
+        sent: Instant,
+        now: Instant,
+    ) {
         let until = after(sent, self.renew_deadline);
         self.term = Some(match self.term(now) {
             Some(term) => Term { until, ..term },
@@ -157,7 +90,7 @@ impl Machine {
     }
 
     /// Ends this replica's term at once.
-    pub(super) fn resign(&mut self) {
+    pub(in crate::operator) fn resign(&mut self) {
         self.term = None;
     }
 }
@@ -170,6 +103,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::object::Version;
 
     /// The lease duration of each simulated candidate, in seconds.
     const LEASE_SECONDS: [u64; 3] = [15, 4, 30];

@@ -1,4 +1,4 @@
-//! The requests that check the election's permissions, and that write and release the Lease.
+//! The requests that write and release the Lease.
 
 use std::time::Duration;
 
@@ -9,58 +9,16 @@ use k8s_openapi::{
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Election, machine::Record};
+use super::Election;
 use crate::{
-    api::{Access, Call},
+    api::Call,
     error::{Error, ErrorKind},
     object::Snapshot,
+    operator::lease::{MIN_RELEASE_TIMEOUT, Record},
     pass::LeaseStatus,
 };
 
-/// The least time that releasing the Lease is given, however short the retry period is.
-const MIN_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
-
 impl Election {
-    /// Asks the API server whether the client has the RBAC permissions that the election needs.
-    ///
-    /// Fails with [`ErrorKind::Forbidden`] if a permission is missing. Any other error means that
-    /// the server could not answer the question.
-    pub(in crate::operator) async fn check_permissions(&self) -> Result<(), Error> {
-        let mut verbs = vec!["get", "create", "update"];
-        if self.settings.shard.is_some() {
-            verbs.push("list");
-        }
-        let mut missing = Vec::new();
-        for verb in verbs {
-            // A Role may limit `get` and `update` to the name of our Lease. The requests for the
-            // other verbs go to the collection, and so carry no name.
-            let name = match verb {
-                "get" | "update" => Some(self.key.name()),
-                _ => None,
-            };
-            let access = Access {
-                verb,
-                group: self.kind.group(),
-                resource: "leases",
-                namespace: self.key.namespace(),
-                name,
-            };
-            if !access.is_allowed(&self.cluster).await? {
-                missing.push(verb);
-            }
-        }
-        if missing.is_empty() {
-            return Ok(());
-        }
-        Err(Error::cannot(
-            ErrorKind::Forbidden,
-            "elect a leader on Lease",
-            &self.key,
-            format!("there is no right to {}", missing.join(", ")),
-        )
-        .remedy("grant that on leases.coordination.k8s.io, in a Role in that namespace"))
-    }
-
     /// Gives up the Lease, so that a standby can take over without waiting for it to expire. Call
     /// this only when no reconcile is running. A failure is logged and otherwise ignored.
     pub(super) async fn release(&mut self) {
@@ -69,7 +27,7 @@ impl Election {
         let result = timeout(limit, self.clear_holder()).await;
         if !matches!(result, Ok(Ok(()))) {
             tracing::warn!(
-                lease = %self.key,
+                lease = %self.leases.key,
                 "cannot release the Lease; if it is ours, a standby must wait for it to run out"
             );
         }
@@ -78,10 +36,15 @@ impl Election {
     /// Empties the `holderIdentity` of the Lease, if it names this replica.
     async fn clear_holder(&self) -> Result<(), Error> {
         loop {
-            let Some(lease) = self.cluster.get(&self.kind, &self.key).await? else {
+            let Some(lease) = self
+                .leases
+                .cluster
+                .get(&self.leases.kind, &self.leases.key)
+                .await?
+            else {
                 return Ok(());
             };
-            if record_of(&lease)?.holder != self.machine.identity {
+            if Record::of(&lease)?.holder != self.machine.identity {
                 return Ok(());
             }
             match self.write(Some(&lease), "", Duration::from_secs(1)).await {
@@ -109,7 +72,7 @@ impl Election {
             Some(old) => old.decode::<Lease>()?,
             None => Lease::default(),
         };
-        lease.metadata.name = Some(self.key.name().into());
+        lease.metadata.name = Some(self.leases.key.name().into());
         let spec = lease.spec.get_or_insert_default();
         let now = MicroTime(Timestamp::now());
         if spec.holder_identity.as_deref() != Some(holder) {
@@ -130,21 +93,9 @@ impl Election {
             None => ("create", Method::POST),
         };
         let body = json!(lease).to_string().into_bytes();
-        let call = Call::object(operation, &self.kind, &self.key);
+        let call = Call::object(operation, &self.leases.kind, &self.leases.key);
         let mut call = call.sending(method, "application/json", body);
-        let reply = self.cluster.send(&mut call).await?;
-        Snapshot::parse(&self.kind, &reply.text).map_err(|error| call.unreachable(error))
+        let reply = self.leases.cluster.send(&mut call).await?;
+        Snapshot::parse(&self.leases.kind, &reply.text).map_err(|error| call.unreachable(error))
     }
-}
-
-/// Extracts the fields of a Lease that the election depends on. A missing or negative
-/// `leaseDurationSeconds` counts as zero, so such a Lease is free to take.
-pub(super) fn record_of(lease: &Snapshot) -> Result<Record, Error> {
-    let spec = lease.decode::<Lease>()?.spec.unwrap_or_default();
-    let seconds = spec.lease_duration_seconds.unwrap_or(0);
-    Ok(Record {
-        version: lease.version().clone(),
-        holder: spec.holder_identity.unwrap_or_default(),
-        duration: Duration::from_secs(seconds.try_into().unwrap_or(0)),
-    })
 }

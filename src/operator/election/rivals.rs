@@ -9,10 +9,10 @@ use std::collections::HashMap;
 
 use tokio::time::Instant;
 
-use super::{machine::Observer, record_of};
 use crate::{
     error::Error,
     object::{Shard, Snapshot},
+    operator::lease::{Observer, Record, parse_shard_suffix},
 };
 
 /// Tracks this operator's Leases that belong to a different number of shards than ours.
@@ -39,7 +39,7 @@ impl Rivals {
         for lease in leases {
             let name = lease.key().name();
             if self.is_rival(name) {
-                let record = record_of(lease)?;
+                let record = Record::of(lease)?;
                 let observer = self.observers.entry(name.into()).or_default();
                 observer.observe(Some(&record), now);
             }
@@ -73,9 +73,4 @@ impl Rivals {
         }
         parse_shard_suffix(suffix).is_some_and(|shard| Some(shard.count) != self.shard_count)
     }
-}
-
-/// Parses the end of a shard's Lease name, such as `-0-of-3`.
-fn parse_shard_suffix(suffix: &str) -> Option<Shard> {
-    suffix.strip_prefix('-')?.replace("-of-", "/").parse().ok()
 }

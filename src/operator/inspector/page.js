@@ -168,6 +168,18 @@ function tasksCard(tasks) {
   return html("section", {}, html("h1", {}, "Leader tasks"), table([], tasks.map(sourceRow)));
 }
 
+// Returns the card of the replicas that share the primaries. `elsewhere` says which of them serves
+// the primary that is being searched for.
+function replicasCard({ replicas, elsewhere }) {
+  const rows = replicas.map(({ name, slots, isOwn }) => [
+    tightCell(`${slots} slots`),
+    cell(name, isOwn && dim(" (this replica)")),
+  ]);
+  const hint = "This page lists this replica's primaries. Search for a full name to find another's.";
+  const note = elsewhere ? html("p", { class: "why plain" }, `${elsewhere}.`) : dim(hint);
+  return html("section", {}, html("h1", {}, "Replicas"), table([], rows), note);
+}
+
 // Returns the cells of the row for one call that a webhook has denied or could not answer.
 function refusalRow({ outcome, ago, operation, object, user, reason }) {
   const request = line(`${operation} ${object} `, user && dim(`by ${user}`));
@@ -193,10 +205,12 @@ function webhooksCard({ serving, error, each }) {
 
 function showOverview(overview) {
   const readiness = pill(overview.ready ? "ready" : "not ready");
-  const leadership = pill(overview.leading ? "leading" : "standing by");
+  const role = overview.balance ? "serving" : "leading";
+  const leadership = pill(overview.leading ? role : "standing by");
   document.title = `${overview.operator} · lapstrake`;
   fill(crumbs, {}, [overview.operator, readiness, leadership]);
   const cards = overview.controllers.map(controllerCard);
+  if (overview.balance) cards.unshift(replicasCard(overview.balance));
   if (overview.tasks.length > 0) cards.push(tasksCard(overview.tasks));
   if (overview.webhooks) cards.push(webhooksCard(overview.webhooks));
   fill(main, {}, cards);
@@ -318,6 +332,7 @@ function summaryCard(primary) {
       fact("Failures in a row", primary.failures || null),
       fact("Generation", primary.generation),
       fact("Uid", primary.uid),
+      fact("Served by", primary.replica),
     ),
   );
 }

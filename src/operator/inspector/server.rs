@@ -76,7 +76,10 @@ async fn object(State(operator): State<Operator>, Query(params): Query<Params>) 
         .current()
         .and_then(|run| view::object(&run, &params.controller, &key));
     let Some(details) = details else {
-        let reason = "the controller knows no such primary";
+        let elsewhere = operator
+            .current()
+            .and_then(|run| view::whereabouts(&run, &key));
+        let reason = elsewhere.unwrap_or("the controller knows no such primary".into());
         return (StatusCode::NOT_FOUND, reason).into_response();
     };
     Json(details).into_response()

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     controller::RunningController,
-    object::Key,
+    object::{Key, Slot},
     operator::{Health, Run, SourceHealth, SourceState, TaskHealth},
     pass::{ControllerState, History, Progress},
     queue::{EntryView, Purpose},
@@ -68,12 +68,47 @@ pub(super) fn overview(run: &Run, search: &str) -> Value {
     json!({
         "operator": run.name,
         "webhooks": webhooks,
-
+        "balance": balance_summary(run, search),
         "ready": health.is_ready(),
         "leading": health.leading,
         "controllers": controllers,
         "tasks": health.tasks.iter().map(task_summary).collect::<Value>(),
     })
+}
+
+/// Lists the replicas and their shares, if they balance slots. `search` is taken for the full name of
+/// a primary, whose replica is named.
+fn balance_summary(run: &Run, search: &str) -> Option<Value> {
+    let balancer = run.balancer.as_ref()?;
+    let own = balancer.identity();
+    let mut replicas = Vec::new();
+    for (name, slots) in balancer.replicas() {
+        replicas.push(json!({"name": name, "slots": slots.len(), "isOwn": name == own}));
+    }
+    let key = Key::parse(search);
+    let has_its_scope = |running: &RunningController| {
+        running.state.sources.primary.is_namespaced() == key.namespace().is_some()
+    };
+    let is_full_name = !key.name().is_empty() && run.controllers.iter().any(has_its_scope);
+    let elsewhere = whereabouts(run, &key).filter(|_| is_full_name);
+    Some(json!({"replicas": replicas, "elsewhere": elsewhere}))
+}
+
+/// Says which replica serves the primary at `key`, unless it is this one.
+pub(super) fn whereabouts(run: &Run, key: &Key) -> Option<String> {
+    let balancer = run.balancer.as_ref()?;
+    let slot = Slot::of(key);
+    if balancer.serving.borrow().contains(slot) {
+        return None;
+    }
+    let mut claimants = balancer.replicas();
+    claimants.retain(|(_, slots)| slots.contains(slot));
+    let place = match claimants.as_slice() {
+        [(name, _)] if *name != balancer.identity() => format!("replica {name} serves"),
+        [] => "no replica serves".into(),
+        _ => "is moving between replicas".into(),
+    };
+    Some(format!("{key} is in slot {slot}, which {place}"))
 }
 
 /// Describes a leader task in the form that the page has for a source.
@@ -171,6 +206,7 @@ pub(super) fn object(run: &Run, controller: &str, key: &Key) -> Option<Value> {
     let details = json!({
         "operator": run.name,
         "controller": controller,
+        "replica": run.balancer.as_ref().map(|balancer| balancer.identity()),
         "kind": object.target().kind().name(),
         "uid": object.uid(),
         "generation": object.generation(),

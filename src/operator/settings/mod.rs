@@ -57,6 +57,11 @@ pub struct Settings {
     #[arg(long, env = "LAPSTRAKE_SHARD", value_name = "i/n")]
     pub shard: Option<Shard>,
 
+    /// Spread the primaries over all running replicas, and move them when replicas come and go. This
+    /// takes the place of leader election, and uses its Lease settings.
+    #[arg(long, env = "LAPSTRAKE_BALANCE", value_parser = BoolishValueParser::new())]
+    pub balance: bool,
+
     /// Run at most this many reconciles at once in each controller.
     #[arg(long, env = "LAPSTRAKE_CONCURRENCY", value_name = "PASSES")]
     pub concurrency: Option<usize>,
@@ -165,6 +170,7 @@ impl Default for Settings {
             namespaces: Vec::new(),
             selector: None,
             shard: None,
+            balance: false,
             concurrency: None,
             admin_address: None,
             inspector: None,
@@ -193,6 +199,7 @@ impl Settings {
             namespaces: self.named_namespaces(),
             selector: self.selector.clone(),
             shard: self.shard,
+            balance: self.balance,
             dry_run: self.dry_run,
             is_inspected: self.inspector.is_some(),
         }
@@ -248,6 +255,7 @@ impl Settings {
             value_flag("namespace", Some(self.namespaces.join(","))),
             value_flag("selector", self.selector.as_ref()),
             value_flag("shard", self.shard),
+            switch_flag("balance", self.balance),
             value_flag("concurrency", self.concurrency),
             value_flag("admin-address", self.admin_address),
             value_flag("inspector", self.inspector),
@@ -278,7 +286,13 @@ impl Settings {
                 "give 1 or more",
             ));
         }
-        if self.leader_elect {
+        if self.balance && self.shard.is_some() {
+            return Err(invalid(
+                "--balance and --shard divide the primaries in different ways",
+                "leave one out",
+            ));
+        }
+        if self.leader_elect || self.balance {
             self.check_election_timings()?;
         }
         #[cfg(feature = "webhook")]
@@ -378,7 +392,7 @@ mod tests {
 
     #[test]
     fn every_setting_comes_back_from_its_flag() {
-        let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --concurrency 3 \
+        let line = "op --namespace a,b --selector a=b,!c --shard 1/2 --balance --concurrency 3 \
             --admin-address :1 --inspector :2 --dry-run --tolerant --startup-limit 1.5s \
             --drain-limit 61m --leader-elect --lease-name l --lease-namespace n \
             --lease-duration 1m --renew-deadline 9s --retry-period 5ms --webhook-address :3 \

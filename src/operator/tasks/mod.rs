@@ -87,6 +87,7 @@ impl Operator {
     /// | The Lease is not renewed in time | Is cancelled, which means that its future is dropped |
     /// | The operator shuts down | Is cancelled before the Lease is released. It can [ask for time](TaskContext::stopping) to finish |
     /// | The operator has [shards](crate::Settings::shard) | Runs only on the leader of shard 0 |
+    /// | The replicas [balance](crate::Settings::balance) the primaries | Runs only on the replica that serves slot 0, and is stopped as on shutdown before that slot moves |
     /// | The operator makes a [dry run](Self::dry_run) | Is called once, and stopped after 5 s unless reconciles take longer |
     ///
     /// Make requests with [`TaskContext::client`], and declare their RBAC permissions with
@@ -110,7 +111,8 @@ impl Operator {
     }
 
     /// Adds a task as [`leader_task`](Self::leader_task) does, but one that runs on the leader of
-    /// every shard. Use this for work on the cached primaries, since a shard caches only its own.
+    /// every shard, and on every balanced replica. Use this for work on the cached primaries, since
+    /// each of those caches only its own.
     pub fn leader_task_per_shard<F>(
         mut self,
         name: impl Into<String>,

@@ -83,6 +83,10 @@ impl Supervisor {
         }
     }
 
+    pub(in crate::operator) fn is_per_shard(&self) -> bool {
+        self.task.is_per_shard
+    }
+
     pub(in crate::operator) fn health(&self) -> TaskHealth {
         self.health.lock().clone()
     }

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::{cache::Watch, object::LabelSelector};
+use super::coverage::is_divided_for;
+use crate::{
+    cache::{Query, Watch},
+    object::LabelSelector,
+};
 
 /// Where to read the objects that a label selector selects.
 #[derive(Debug)]
@@ -23,12 +27,15 @@ impl Plan {
         watches: Vec<Watch>,
         namespace: Option<&str>,
         labels: &LabelSelector,
+        query: &Query,
     ) -> Self {
         let extent = |watch: &Watch| {
             let watched = watch.scope().namespace.as_deref();
             namespace.or(watched).map(String::from)
         };
-        let complete = watches.iter().filter(|watch| holds_all(watch, labels));
+        let complete = watches
+            .iter()
+            .filter(|watch| holds_all(watch, labels, query));
         let covered: BTreeSet<Option<String>> = complete.map(extent).collect();
 
         let mut uncached = BTreeSet::new();
@@ -56,11 +63,12 @@ impl Plan {
     }
 }
 
-/// Returns `true` if `watch` holds every object of its namespaces that has `labels`, and shows
-/// those labels. A transform may have changed the labels in the cache.
-fn holds_all(watch: &Watch, labels: &LabelSelector) -> bool {
+/// Returns `true` if `watch` holds every object of its namespaces that has `labels` and fits
+/// `query`, and shows those labels. A transform may have changed the labels in the cache.
+fn holds_all(watch: &Watch, labels: &LabelSelector, query: &Query) -> bool {
     let scope = watch.scope();
     let would_hold_them = scope.shard.is_none()
+        && !is_divided_for(watch, query)
         && scope.transform.is_none()
         && scope.fields.selects_all()
         && labels.implies(&scope.labels);

@@ -1,7 +1,7 @@
 //! Works out whether the caches that answered a read could have missed an object.
 
 use crate::{
-    cache::Watch,
+    cache::{BY_OWNER, Division, Query, Watch},
     error::Error,
     object::{Key, Kind},
     pass::ControllerState,
@@ -12,10 +12,44 @@ use crate::{
 /// The watch must cover the namespace of `key`.
 pub(super) fn proves_absence(watch: &Watch, key: &Key) -> bool {
     let scope = watch.scope();
-    let would_hold_it =
-        scope.labels.selects_all() && scope.shard.is_none() && scope.fields.always_selects(key);
+    let would_hold_it = scope.labels.selects_all()
+        && scope.shard.is_none()
+        && scope.division.is_none()
+        && scope.fields.always_selects(key);
     // No object of an optional kind exists while the kind is not installed.
     would_hold_it || watch.status().absent
+}
+
+/// Returns `true` if objects that the list `query` asks for may be only in another replica's cache.
+///
+/// The answer does not depend on the slots that this replica has now, since those can change during
+/// a read. A program thus makes the same requests with any number of replicas.
+pub(super) fn is_divided_for(watch: &Watch, query: &Query) -> bool {
+    match (&watch.scope().division, query) {
+        (None, _) => false,
+        // Only a primary's own reconcile asks for the objects that it owns.
+        (Some(Division::Owner(_)), Query::Index(index, _)) if *index == *BY_OWNER => false,
+        _ => true,
+    }
+}
+
+/// Returns `true` if the namespaces and selectors of `wider` admit all that those of `narrower` do.
+pub(super) fn subsumes(wider: &Watch, narrower: &Watch) -> bool {
+    let (wide, narrow) = (wider.scope(), narrower.scope());
+    spans(wider, narrower)
+        && narrow.labels.implies(&wide.labels)
+        && (wide.fields.selects_all() || wide.fields == narrow.fields)
+}
+
+/// Warns once that lists of `kind` go to the API server. A strict controller only warns too, since
+/// the answer is right.
+pub(super) fn report_divided_list(controller: &ControllerState, kind: &Kind) {
+    let warning = format!(
+        "each list of {kind} goes to the API server, because under --balance a replica caches only \
+         its own share; use `.owned()` or `.related()`, or give the source an index, which makes \
+         every replica cache it whole"
+    );
+    controller.warnings.log_once(&warning, &warning);
 }
 
 /// Warns once if a list from `watches` leaves objects out because of a filter that the author of

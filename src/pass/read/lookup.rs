@@ -9,7 +9,8 @@ use super::{
     Read, Reader,
     by_label::Plan,
     coverage::{
-        is_unlistable_namespace, proves_absence, report_implicit_filter, report_unlistable,
+        is_divided_for, is_unlistable_namespace, proves_absence, report_divided_list,
+        report_implicit_filter, report_unlistable, subsumes,
     },
     options::{Options, Selection},
     outside::Connection,
@@ -19,7 +20,7 @@ use crate::{
     api::alters_path,
     cache::{BY_OWNER, Query, Watch},
     error::{Error, ErrorKind},
-    object::{Key, Kind, Snapshot},
+    object::{Key, Kind, LabelSelector, Snapshot},
     pass::{Context, ControllerState},
     source::{Link, Route},
 };
@@ -116,12 +117,23 @@ impl<'a> Lookup<'a> {
         namespace: Option<&str>,
         query: Query,
     ) -> Result<Vec<Snapshot>, Error> {
+        let labels = self.options.labels.clone();
+        self.ask_server_with(labels, kind, namespace, query).await
+    }
+
+    async fn ask_server_with(
+        &self,
+        labels: LabelSelector,
+        kind: &Kind,
+        namespace: Option<&str>,
+        query: Query,
+    ) -> Result<Vec<Snapshot>, Error> {
         let read = Read {
             kind: kind.clone(),
             namespace: namespace.map(Into::into),
             query,
             watch: None,
-            labels: self.options.labels.clone(),
+            labels,
             follows_miss: !self.options.from_server,
         };
         let answer = self.service.send(read).await;
@@ -177,16 +189,64 @@ impl<'a> Lookup<'a> {
         if self.options.labels.selects_all() || self.options.from_server || self.options.cached_only
         {
             self.check_filters(kind, namespace)?;
-            return self.find(namespace, query).await;
+            return self.find_in_every_slot(kind, namespace, query).await;
         }
         let watches = self.suitable_watches(kind, namespace)?;
-        let plan = Plan::new(watches, namespace, &self.options.labels);
+        let plan = Plan::new(watches, namespace, &self.options.labels, &query);
         let mut objects = read_caches(self.service, plan.cached, kind, namespace, &query).await?;
         for namespace in plan.uncached {
             let listed = self.ask_server(kind, namespace.as_deref(), query.clone());
             objects.extend(Box::pin(listed).await?);
         }
         Ok(newest(objects))
+    }
+
+    /// Finds what [`find`](Self::find) would if the replicas did not divide the caches among them.
+    async fn find_in_every_slot(
+        &self,
+        kind: &Kind,
+        namespace: Option<&str>,
+        query: Query,
+    ) -> Result<Vec<Snapshot>, Error> {
+        if self.options.from_server || self.options.cached_only {
+            return self.find(namespace, query).await;
+        }
+        let mut whole = self.suitable_watches(kind, namespace)?;
+        let divided: Vec<Watch> = whole
+            .extract_if(.., |watch| is_divided_for(watch, &query))
+            .collect();
+        let mut cached = whole.clone();
+        let mut objects = Vec::new();
+        for watch in divided {
+            if whole.iter().any(|other| subsumes(other, &watch)) || watch.status().absent {
+                // This watch may be the one that has triggered the reconcile, and be ahead.
+                cached.push(watch);
+            } else {
+                objects.extend(Box::pin(self.list_scope_of(&watch, namespace, &query)).await?);
+                whole.push(watch);
+            }
+        }
+        objects.extend(read_caches(self.service, cached, kind, namespace, &query).await?);
+        Ok(newest(objects))
+    }
+
+    /// Lists from the API server what `watch` would answer to `query` if it had every slot.
+    async fn list_scope_of(
+        &self,
+        watch: &Watch,
+        namespace: Option<&str>,
+        query: &Query,
+    ) -> Result<Vec<Snapshot>, Error> {
+        let scope = watch.scope();
+        report_divided_list(self.controller, &scope.kind);
+        let namespace = namespace.or(scope.namespace.as_deref());
+        let listed = self
+            .ask_server_with(scope.labels.clone(), &scope.kind, namespace, query.clone())
+            .await?;
+        let selected = listed
+            .into_iter()
+            .filter(|object| scope.fields.matches(object));
+        Ok(selected.map(|object| scope.reduce(object)).collect())
     }
 
     /// Reports a list of `kind` in `namespace` that a filter makes incomplete without the caller's
@@ -236,7 +296,7 @@ impl<'a> Lookup<'a> {
             Link::Owner => {
                 let namespace = self.namespace_of_owned(kind)?;
                 let query = Query::Index(BY_OWNER.clone(), primary.uid().into());
-                self.find(namespace, query).await
+                self.find_in_every_slot(kind, namespace, query).await
             }
             Link::Mapped(_, Some(index)) => {
                 let query = Query::Index(index.clone(), primary.key().to_smolstr());

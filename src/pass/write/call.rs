@@ -255,6 +255,7 @@ async fn submit(draft: Box<Draft>) -> Result<Written, Error> {
 pub(super) async fn send(cx: &Context, mut write: Write) -> Result<Written, Error> {
     cx.pass.ensure_running(&write)?;
     observe(cx, &mut write).await?;
+    super::slot_label::add_to(&mut write);
 
     let span = span::open(&write);
     let sending = cx.writer.send(write.clone()).instrument(span.clone());

@@ -51,6 +51,7 @@ mod record;
 mod repair;
 mod replace;
 mod send;
+mod slot_label;
 mod span;
 mod state;
 mod subresource;

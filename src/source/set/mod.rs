@@ -13,7 +13,9 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Notify, time::sleep};
 
-use super::{Link, Namespaces, Route, feed::Feed, indexes::AddedIndex, view::View};
+use super::{
+    Link, Namespaces, Route, division::divide, feed::Feed, indexes::AddedIndex, view::View,
+};
 use crate::{
     cache::{Index, Registry, Running, Scope, WatchStatus},
     error::Error,
@@ -156,7 +158,11 @@ impl Sources {
         {
             return Ok(handle);
         }
-        let route = route.named(name).bind(&self.primary, manager)?;
+        let mut route = route.named(name).bind(&self.primary, manager)?;
+        let is_divided = |route: &Arc<Route>| route.scope.division.is_some();
+        if self.fixed.first().is_some_and(is_divided) {
+            route = divide(route, self.fixed.iter().map(Arc::as_ref), &self.primary);
+        }
         let handle = Arc::new(SourceHandle(Arc::downgrade(self)));
         let added = AddedSource {
             route: Arc::new(route),

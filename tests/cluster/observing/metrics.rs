@@ -271,6 +271,9 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
         .arg(plane.kubeconfig())
         .args([
             "--admin-address=127.0.0.1:0",
+            "--balance",
+            "--lease-namespace",
+            world.namespace(),
             "--namespace",
             world.namespace(),
         ]);

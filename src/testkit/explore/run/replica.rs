@@ -44,6 +44,7 @@ pub(in super::super) fn build(subject: &Subject, client: kube::Client) -> Result
     operator.records_passes = true;
     let settings = &mut operator.settings;
     settings.leader_elect = false;
+    settings.balance = false;
     settings.admin_address = None;
     settings.inspector = None;
     Ok(operator)

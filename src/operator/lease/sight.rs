@@ -1,4 +1,4 @@
-//! Tells the election whether this replica could do a leader's work.
+//! Tells whether this replica could do the work that a Lease gives it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,11 +10,11 @@ use crate::{
     source::Sources,
 };
 
-/// The election's view of the rest of the operator.
+/// What the task that keeps the Leases sees of the rest of the operator.
 pub(in crate::operator) struct Sight {
     /// The sources of each controller.
     controllers: Vec<Arc<Sources>>,
-    pub(super) watchdog: Arc<Watchdog>,
+    pub(in crate::operator) watchdog: Arc<Watchdog>,
     /// The first of the latest calls to [`Sight::blindness`] that all found the replica blind.
     blind_since: Option<Instant>,
 }
@@ -31,14 +31,30 @@ impl Sight {
         }
     }
 
+    /// Returns why this replica should leave the work to others, if it should.
+    ///
+    /// A replica that cannot see starts no term. One that `has_term` keeps it for the time `grace`, so
+    /// that a short outage causes no failover.
+    pub(in crate::operator) fn reason_to_abstain(
+        &mut self,
+        has_term: bool,
+        grace: Duration,
+    ) -> Option<String> {
+        let (reason, lasted) = self.blindness()?;
+        (!has_term || lasted >= grace).then_some(reason)
+    }
+
     /// If no controller can work, returns the reason and for how long that has been so.
     ///
     /// One controller that works is reason enough to lead. What stops the others, such as a broken
     /// conversion webhook, probably stops them in every replica.
-    pub(super) fn blindness(&mut self) -> Option<(String, Duration)> {
+    fn blindness(&mut self) -> Option<(String, Duration)> {
+        // An operator with only webhooks and tasks has no watch to lose.
+        let are_all_blind = !self.controllers.is_empty()
+            && self.controllers.iter().all(|sources| sources.is_blind());
         let reason = if self.watchdog.freeze().is_some() {
             "every thread of the program's runtime is blocked"
-        } else if self.controllers.iter().all(|sources| sources.is_blind()) {
+        } else if are_all_blind {
             "the watches have lost their API server"
         } else {
             self.blind_since = None;
@@ -49,7 +65,7 @@ impl Sight {
     }
 
     /// Adds the likely cause to the `error` of a request that got no response in a stalled runtime.
-    pub(super) fn explain(&self, error: Error) -> Error {
+    pub(in crate::operator) fn explain(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::Unreachable || !self.watchdog.has_stalled() {
             return error;
         }

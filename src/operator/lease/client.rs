@@ -1,8 +1,8 @@
-//! Gets the election's requests to the API server, even while handlers block the program's threads.
+//! Gets the requests about Leases to the API server, even while handlers block the program's threads.
 //!
 //! A kube `Client` and its connections are driven by tasks on the runtime where they were made. If
-//! handlers block that runtime, the program's client stalls with it. The election then uses a spare
-//! client with the same configuration, on its own thread. At other times it uses the program's
+//! handlers block that runtime, the program's client stalls with it. Those requests then use a spare
+//! client with the same configuration, on their own thread. At other times they use the program's
 //! client, so that any middleware which the program has put around that client applies.
 
 use std::{sync::Arc, time::Duration};
