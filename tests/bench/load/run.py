@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "site"))
 
 from harness.table import HEADING, Row, Unmeasured
-from shapes import goaway, hot_objects, large_lists, namespaces, neighbours, sick_server, threads, throttling
+from shapes import balancing, goaway, hot_objects, large_lists, namespaces, neighbours, sick_server, threads, throttling
 
 # A shape is a function that takes a Bench and yields Rows.
 SHAPES = {
@@ -32,6 +32,8 @@ SHAPES = {
     "blocking-handlers": threads.blocking_handlers,
     "many-children": threads.many_children,
     "goaway": goaway.goaway,
+    "moves": balancing.moves,
+    "shares": balancing.shares,
 }
 
 

@@ -3,6 +3,7 @@ import http.client
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -19,12 +20,14 @@ class Operator:
     """Runs an operator for the length of a `with` block, under a service account and with a Lease of its own.
 
     `namespace` is the one that it watches, or None for all. `port` is where it finds the API server, if that is not
-    the plane's own port. lapstrake's settings are given as environment variables, which other operators ignore.
+    the plane's own port. Operators with the same `balance` share the Leases of that name, under `--balance`.
+    lapstrake's settings are given as environment variables, which other operators ignore.
     """
 
-    def __init__(self, plane, command, namespace=None, *, port=None, elect=False, concurrency=None, threads=2):
+    def __init__(self, plane, command, namespace=None, *, port=None, elect=False, balance=None, concurrency=None,
+                 threads=2):
         self.plane, self.command, self.account = plane, command, f"operator-{next(serial_numbers)}"
-        self.admin_port = free_port()
+        self.admin_port, self.was_stopped = free_port(), False
         files = plane.folder / self.account
         kubeconfig, self.stdout, self.stderr = map(files.with_suffix, (".json", ".out", ".err"))
         kubeconfig.write_text(json.dumps({
@@ -36,8 +39,8 @@ class Operator:
                 "cluster": "local", "user": "local", "namespace": namespace or "default"}}]}))
         settings = {"KUBECONFIG": kubeconfig, "TOKIO_WORKER_THREADS": threads, "NO_COLOR": 1,
                     "LAPSTRAKE_ADMIN_ADDRESS": f"127.0.0.1:{self.admin_port}", "LAPSTRAKE_NAMESPACE": namespace,
-                    "LAPSTRAKE_LEADER_ELECT": elect, "LAPSTRAKE_LEASE_NAME": self.account,
-                    "LAPSTRAKE_CONCURRENCY": concurrency}
+                    "LAPSTRAKE_LEADER_ELECT": elect, "LAPSTRAKE_LEASE_NAME": balance or self.account,
+                    "LAPSTRAKE_BALANCE": balance is not None, "LAPSTRAKE_CONCURRENCY": concurrency}
         self.environment = {name: str(value) for name, value in settings.items() if value is not None}
 
     def __enter__(self):
@@ -46,7 +49,7 @@ class Operator:
         return self
 
     def __exit__(self, error, *_):
-        status = self.process.poll()
+        status = None if self.was_stopped else self.process.poll()
         self.process.kill()
         self.process.wait()
         if error or status is not None:
@@ -57,6 +60,14 @@ class Operator:
 
     def output(self):
         return self.stdout.read_text()
+
+    def last_output_time(self):
+        return self.stdout.stat().st_mtime
+
+    def stop(self, gracefully):
+        """Sends SIGTERM or SIGKILL, and does not wait for the process to end."""
+        self.was_stopped = True
+        self.process.send_signal(signal.SIGTERM if gracefully else signal.SIGKILL)
 
     def log(self):
         return self.stderr.read_text(errors="replace")
@@ -100,6 +111,10 @@ class Operator:
 
     def is_ready(self):
         return self.get("/readyz")[0] == 200
+
+    def slots_served(self):
+        gauge = re.search(r"^lapstrake_slots_served{.*} (\d+)$", self.get("/metrics")[1], re.M)
+        return int(gauge[1]) if gauge else 0
 
     def cpu_seconds(self):
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()

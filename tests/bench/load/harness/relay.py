@@ -19,11 +19,13 @@ def hang_up(*sockets):
 class Relay:
     """Passes connections to `self.port` on to the port `target`, and adds `round_trip` seconds to each exchange.
 
-    Setting `target` affects only new connections. While it is None, they are closed at once.
+    Setting `target` affects only new connections. While it is None, they are closed at once. `bytes_returned`
+    counts what the target has sent.
     """
 
     def __init__(self, target, round_trip=0):
         self.target, self.delay, self.connections = target, round_trip / 2, set()
+        self.bytes_returned, self.lock = 0, threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
 
@@ -52,17 +54,20 @@ class Relay:
             if target := self.target:
                 with socket.create_connection(("127.0.0.1", target)) as server:
                     self.connections.add((client, server))
-                    spawn(self.copy, server, client)
+                    spawn(self.copy, server, client, True)
                     self.copy(client, server)
                     self.connections.remove((client, server))
 
-    def copy(self, source, sink):
+    def copy(self, source, sink, is_return=False):
         """Copies one direction of a connection, and closes both directions when that ends."""
         chunks = queue.SimpleQueue()
 
         def receive():
             with suppress(OSError):
                 while chunk := source.recv(1 << 18):
+                    if is_return:
+                        with self.lock:
+                            self.bytes_returned += len(chunk)
                     chunks.put((time.monotonic() + self.delay, chunk))
             chunks.put(None)
 
