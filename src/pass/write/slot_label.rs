@@ -17,7 +17,8 @@ pub(super) fn add_to(write: &mut Write) {
         let division = watch.scope().division.as_ref();
         division.is_some_and(Division::uses_label)
     };
-    if write.is_status() || !write.watches().iter().any(selects_by_label) {
+    // `Write::watches` is empty in a dry run, which must show the label too.
+    if write.is_status() || !write.parts().watches.iter().any(selects_by_label) {
         return;
     }
     let parts = write.parts_mut();

@@ -18,7 +18,7 @@ async fn a_read_of_another_replicas_object_never_says_that_it_is_absent() {
     let world = World::new().await;
     let [own, other] = one_for_each(world);
     let elsewhere = leak(other.clone());
-    let read = async |object: Arc<Foo>, cx: Context| {
+    let read = move |object: Arc<Foo>, cx: Context| async move {
         let mut child = config_map(&object.name_any(), "");
         child.labels_mut().insert("role".into(), "child".into());
         cx.apply_owned(child).await?;

@@ -125,11 +125,11 @@ async fn a_taker_sees_the_last_holders_writes_in_its_first_pass_even_in_caches_o
     world.post(config_map("shared", "old")).await;
     let [first, second] = start_two(world, |name| {
         Replica::start(world, name, LONG, |controller| {
-            let controller = controller.refers_to::<ConfigMap, _>(|_| ["shared"]);
+            let controller = controller.refers_to(Source::<ConfigMap>::new(), |_| ["shared"]);
             world.build(
                 controller,
                 filtered(),
-                async move |object: Arc<Foo>, cx: Context| {
+                move |object: Arc<Foo>, cx: Context| async move {
                     let shared = cx
                         .get::<ConfigMap>("shared")
                         .await?
@@ -168,7 +168,7 @@ async fn a_replica_that_cannot_renew_stops_before_its_slots_are_taken_and_comes_
     let [own, _] = one_for_each(world);
     let [first, _second] = start_two(world, |name| {
         Replica::start(world, name, SHORT, |controller| {
-            world.build(controller, filtered(), async move |object, cx| {
+            world.build(controller, filtered(), move |object, cx| async move {
                 if name == "first" && hangs.load(SeqCst) {
                     std::future::pending::<()>().await;
                 }

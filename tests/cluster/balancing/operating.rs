@@ -59,9 +59,7 @@ async fn the_manifests_roll_and_grant_all_that_balancing_needs() {
     let world = World::new().await;
     let build = |client| {
         let controller = Controller::<Foo>::new("operator", client).owns::<ConfigMap>();
-        let operator = controller
-            .build(full_stack(), mirror_into_parts)?
-            .into_operator();
+        let operator = controller.build(full_stack(), mirror)?.into_operator();
         Ok(operator.settings(flags(LONG)))
     };
     let operator = world.install(build).await.unwrap();
@@ -83,16 +81,11 @@ async fn the_manifests_roll_and_grant_all_that_balancing_needs() {
     assert_says(&error, ErrorKind::Config, &["--balance and --shards"]);
 
     let running = Running::new(operator);
-    world.create_ready("a").await;
+    world.create("a").await;
+    world.served("a").await;
     running.stop().await;
     assert_eq!(world.requests(|request| request.code == Some(403)), [""; 0]);
     assert_eq!(seats(world.admin()).await, []);
-}
-
-async fn mirror_into_parts(object: Arc<Foo>, cx: Context) -> Result<Action> {
-    cx.apply_owned(config_map(&object.name_any(), &object.spec.value))
-        .await?;
-    Ok(Action::Done)
 }
 
 #[tokio::test]

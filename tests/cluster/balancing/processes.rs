@@ -67,9 +67,9 @@ struct Sites {
 impl Sites {
     async fn edit(&self, index: usize) {
         let html = self.edits.fetch_add(1, SeqCst).to_string();
-        let site = json!({"apiVersion": "bench.example.com/v1", "kind": "Site",
-            "spec": {"html": html, "replicas": 1}});
         let (name, params) = (format!("site-{index}"), PatchParams::apply("user"));
+        let site = json!({"apiVersion": "bench.example.com/v1", "kind": "Site",
+            "metadata": {"name": name}, "spec": {"html": html, "replicas": 1}});
         self.api
             .patch(&name, &params, &Patch::Apply(site))
             .await
