@@ -32,6 +32,7 @@ pub mod rate_limit;
 pub mod read_after_write;
 pub mod retry;
 pub mod schedule;
+mod small_map;
 pub mod status;
 pub mod trace;
 pub mod workflow;

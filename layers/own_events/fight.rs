@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use lapstrake::{
-    ManagedFields, Snapshot, Target, Version,
+    ManagedFields, Snapshot, Target,
     write::{Outcome, Write, Written},
 };
 use tokio::time::Instant;
 
-use super::last_writes::Attempt;
+use super::last_writes::{Attempt, hash_version};
 
 /// A write that has been undone this many times in a row is in a fight.
 const THRESHOLD: u32 = 5;
@@ -22,16 +22,18 @@ const FIRST_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_secs(300);
 
 /// A recent write that changed its object, and how often the same write has been undone before.
+#[derive(Clone)]
 pub(super) struct Round {
     request: u64,
-    /// The resourceVersion at which the write left the object.
-    version: Version,
+    /// The hash of the resourceVersion at which the write left the object.
+    version: u64,
     undone: u32,
     /// When the next repair may run. Outside a fight, this is the time of the write.
     resumes: Instant,
     fight: Option<Box<Fight>>,
 }
 
+#[derive(Clone)]
 struct Fight {
     /// The object that is being fought over.
     object: Target,
@@ -59,7 +61,7 @@ impl Round {
         };
         let mut round = Self {
             request: attempt.request,
-            version: written.version().clone(),
+            version: hash_version(written.version()),
             undone,
             resumes: now,
             fight: None,
@@ -110,7 +112,7 @@ impl Round {
     /// Returns `true` if `attempt` repeats this write because someone has changed the object since.
     fn was_undone_before(&self, attempt: &Attempt<'_>, now: Instant) -> bool {
         let live = attempt.write.live();
-        let is_untouched = live.is_some_and(|live| *live.version() == self.version);
+        let is_untouched = live.is_some_and(|live| hash_version(live.version()) == self.version);
         self.request == attempt.request && !self.has_expired(now) && !is_untouched
     }
 }

@@ -2,33 +2,32 @@
 
 use std::{hash::BuildHasher, sync::LazyLock, time::Duration};
 
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::quality::RandomState;
 use lapstrake::{
-    Error, Snapshot, Trigger,
+    Error, Snapshot, Trigger, Version,
     write::{Body, Outcome, Write, Written},
 };
 use tokio::time::Instant;
 
+use super::super::small_map::SmallMap;
 use super::{fight::Round, memory::Remembered};
 
-/// Hashes requests and their destinations. Only the operator and the primary's author choose those,
-/// so a quick hash with a random seed is enough.
+/// Hashes requests, their destinations and resourceVersions. Only the operator, the primary's author
+/// and the API server choose those, so a quick hash with a random seed is enough.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// One primary's last writes, by the hash of their object, subresource and field manager.
 #[derive(Default)]
 pub(super) struct LastWrites {
-    entries: HashMap<u64, LastWrite>,
+    entries: SmallMap<u64, LastWrite>,
 }
 
 /// The two parts of an entry expire separately, and the entry is dropped when both have.
-#[derive(Default)]
 struct LastWrite {
     /// The state that the write left, which proves that repeating the write would change nothing.
     remembered: Option<Remembered>,
-    /// How often the write has been undone lately. This lasts seconds, so it is boxed to keep the
-    /// entry small for the rest of its life.
-    round: Option<Box<Round>>,
+    /// How often the write has been undone lately.
+    round: Option<Round>,
 }
 
 /// A write, with what identifies it among a primary's last writes.
@@ -57,17 +56,20 @@ impl LastWrites {
         now: Instant,
     ) -> bool {
         let write = attempt.write;
-        let entry = self.entries.entry(hash_destination(write)).or_default();
-        entry.remembered = Remembered::new(attempt, written, now);
-
+        let destination = hash_destination(write);
+        let last = self.entries.get(&destination);
+        let mut round = last.and_then(|entry| entry.round.clone());
+        let mut is_fight = false;
         // Each create with a generated name makes another object, so it never repeats a write.
         let is_generated = write.target().key().name().is_empty();
-        if written.outcome() == Outcome::Unchanged || is_generated {
-            return false;
+        if written.outcome() != Outcome::Unchanged && !is_generated {
+            let next = Round::new(round.as_ref(), attempt, written, primary, now);
+            is_fight = next.is_fight();
+            round = Some(next);
         }
-        let round = Round::new(entry.round.as_deref(), attempt, written, primary, now);
-        let is_fight = round.is_fight();
-        entry.round = Some(Box::new(round));
+        let remembered = Remembered::new(attempt, written, now);
+        self.entries
+            .insert(destination, LastWrite { remembered, round });
         is_fight
     }
 
@@ -87,8 +89,8 @@ impl LastWrites {
             };
             let wait = self
                 .entries
-                .values()
-                .filter_map(|entry| entry.round.as_ref())
+                .iter()
+                .filter_map(|(_, entry)| entry.round.as_ref())
                 .find_map(|round| round.backoff_remaining(target, primary, now))?;
             shortest = Some(shortest.map_or(wait, |shortest| shortest.min(wait)));
         }
@@ -97,7 +99,7 @@ impl LastWrites {
 
     /// Forgets whatever has outlived its use.
     pub(super) fn expire(&mut self, now: Instant) {
-        self.entries.retain(|_, entry| {
+        self.entries.retain(|entry| {
             entry.remembered.take_if(|part| part.has_expired(now));
             entry.round.take_if(|part| part.has_expired(now));
             entry.remembered.is_some() || entry.round.is_some()
@@ -114,6 +116,11 @@ fn hash_destination(write: &Write) -> u64 {
         write.is_status(),
         write.manager(),
     ))
+}
+
+/// Hashes a resourceVersion, to keep it in a third of the space.
+pub(super) fn hash_version(version: &Version) -> u64 {
+    HASHER.hash_one(version)
 }
 
 /// Hashes what a write asks for: its verb, whether it is forced, and its content.

@@ -11,16 +11,16 @@ use std::{
 };
 
 use lapstrake::{
-    Snapshot, Version,
+    Snapshot,
     write::{Body, Write, Written},
 };
 use tokio::time::Instant;
 
-use super::last_writes::Attempt;
+use super::last_writes::{Attempt, hash_version};
 
 /// A change to a webhook or to a CRD's defaults can alter the effect of a request without any watch
 /// event. The result of a request is therefore trusted only for this long.
-const LIFETIME: Duration = Duration::from_secs(3600);
+pub(super) const LIFETIME: Duration = Duration::from_secs(3600);
 
 /// Hashes objects, which other people can write. It is SipHash with a random key, so that nobody
 /// can craft a change that leaves the hash as it was.
@@ -29,9 +29,9 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 /// A request, and the state in which it left its object.
 pub(super) struct Remembered {
     request: u64,
-    /// The resourceVersion in the response. It identifies the state only until the next list, which
-    /// may find that etcd has been restored or that a CRD's defaults have changed.
-    version: Version,
+    /// The hash of the resourceVersion in the response. It identifies the state only until the next
+    /// list, which may find that etcd has been restored or that a CRD's defaults have changed.
+    version: u64,
     /// How many lists the watches that cover the object had made before the request.
     lists: u64,
     fingerprint: u64,
@@ -46,7 +46,7 @@ impl Remembered {
         };
         Some(Self {
             request: attempt.request,
-            version: written.version().clone(),
+            version: hash_version(written.version()),
             lists: attempt.lists,
             fingerprint: fingerprint(attempt.write, written.snapshot()?)?,
             expires: now + LIFETIME,
@@ -58,7 +58,8 @@ impl Remembered {
         if self.request != attempt.request {
             return false;
         }
-        let is_untouched = self.version == *live.version() && self.lists == attempt.lists;
+        let is_untouched =
+            self.version == hash_version(live.version()) && self.lists == attempt.lists;
         is_untouched || fingerprint(attempt.write, live) == Some(self.fingerprint)
     }
 

@@ -43,6 +43,7 @@ mod last_writes;
 mod matcher;
 mod memory;
 mod pass;
+mod schemas;
 
 use std::{
     future::ready,
@@ -60,6 +61,7 @@ use super::{rate_limit, read_after_write, sealed::Sealed};
 use matcher::ChosenMatcher;
 pub use matcher::{Matcher, Standard};
 use pass::OwnEventsPass;
+use schemas::Schemas;
 
 /// The name by which the ordering rules of a [`Declaration`] refer to this layer.
 pub const NAME: &str = "OwnEventsLayer";
@@ -119,6 +121,7 @@ impl<K: 'static> OwnEventsExt<K> for WriteCall<K> {
 pub struct OwnEventsLayer {
     mode: Mode,
     declaration: Declaration,
+    schemas: Schemas,
 }
 
 impl OwnEventsLayer {
@@ -134,6 +137,7 @@ impl OwnEventsLayer {
         Self {
             mode: Mode::default(),
             declaration,
+            schemas: Schemas::default(),
         }
     }
 
@@ -182,7 +186,7 @@ impl<K: 'static, S: Stack<K>> Service<Request<K>> for OwnEvents<S> {
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
         self.layer.declaration.enter(req, |mut req| {
-            let pass = OwnEventsPass::new(&req, self.layer.mode);
+            let pass = OwnEventsPass::new(&req, self.layer.mode, self.layer.schemas.clone());
             if !pass.should_reconcile(req.triggers()) {
                 return ready(Ok(Action::Skipped)).left_future();
             }

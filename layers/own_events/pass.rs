@@ -13,7 +13,8 @@ use super::{
     Mode,
     echoes::Echoes,
     last_writes::{Attempt, LastWrites, hash_request},
-    matcher::{self, ChosenMatcher},
+    matcher::{self, ChosenMatcher, Finding},
+    schemas::Schemas,
 };
 
 const ECHOES_DROPPED: &str = "lapstrake_echoes_dropped_total";
@@ -48,16 +49,18 @@ struct State {
 pub(super) struct OwnEventsPass {
     state: Arc<Mutex<State>>,
     default_mode: Mode,
+    schemas: Schemas,
     /// The primary as it was when the reconcile entered this layer.
     primary: Snapshot,
     cx: Context,
 }
 
 impl OwnEventsPass {
-    pub(super) fn new<K>(req: &Request<K>, default_mode: Mode) -> Self {
+    pub(super) fn new<K>(req: &Request<K>, default_mode: Mode, schemas: Schemas) -> Self {
         Self {
             state: req.context().object_state(),
             default_mode,
+            schemas,
             primary: req.snapshot().clone(),
             cx: req.context().clone(),
         }
@@ -110,7 +113,7 @@ impl OwnEventsPass {
             lists: self.lists(write.target()),
             write: &write,
         };
-        if let Some(live) = self.already_matching(&attempt, mode)? {
+        if let Some(live) = self.already_matching(&attempt, mode).await? {
             return Ok(Written::skipped(live.clone()));
         }
         let written = inner.send(write.clone()).await?;
@@ -122,7 +125,7 @@ impl OwnEventsPass {
     }
 
     /// Returns the cached object if `mode` allows skipping, and the write would not change it.
-    fn already_matching<'a>(
+    async fn already_matching<'a>(
         &self,
         attempt: &Attempt<'a>,
         mode: Mode,
@@ -141,7 +144,16 @@ impl OwnEventsPass {
         if self.state.lock().last_writes.prove_needless(attempt, live) {
             return Ok(Some(live));
         }
-        if let Some(field) = matcher::difference(matcher, write, live)? {
+        let difference = match matcher::find_difference(matcher, write, live)? {
+            Finding::Match => None,
+            Finding::Difference(field) => Some(field),
+            Finding::DependsOnSchema => {
+                // This is rare, and boxing it keeps the future of every write small.
+                let hints = Box::pin(self.schemas.hints(&self.cx, write.target().kind())).await;
+                matcher::difference_given(hints.as_deref(), write, live)?
+            }
+        };
+        if let Some(field) = difference {
             tracing::debug!(%write, field, "sending, since a field differs");
             return Ok(None);
         }

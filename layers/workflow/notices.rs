@@ -1,6 +1,6 @@
 //! Tells people what a workflow has deleted and why, and what it has kept for lack of proof.
 
-use std::{collections::HashSet, fmt};
+use std::{collections::BTreeSet, fmt};
 
 use lapstrake::{Context, EventType};
 use parking_lot::Mutex;
@@ -67,7 +67,7 @@ pub(super) fn announce_deletion(cx: &Context, thing: impl fmt::Display, node: &s
 
 /// The things that the previous run kept, so that each is announced only once.
 #[derive(Default)]
-struct Announced(Mutex<HashSet<String>>);
+struct Announced(Mutex<BTreeSet<String>>);
 
 /// Logs and publishes each of `kept` that the previous run had not kept already.
 pub(super) fn announce_kept(cx: &Context, kept: &[String]) {

@@ -1,6 +1,9 @@
 //! Finds the Kubernetes objects that a node has written and no node wants, and deletes them.
 
-use std::collections::BTreeMap;
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+};
 
 use kube::{
     ResourceExt,
@@ -9,6 +12,7 @@ use kube::{
 use lapstrake::{Error, ErrorKind, Key, Kind, Object, Snapshot, write::Outcome};
 use parking_lot::Mutex;
 
+use super::super::small_map::SmallMap;
 use super::{
     group_kind::GroupKind,
     marks::RETAIN_ANNOTATION,
@@ -21,9 +25,15 @@ use super::{
 /// The uids let a node recognise its own object after the object has lost its label or annotations.
 #[derive(Default)]
 pub(super) struct NodeObjects {
-    /// Each object's uid, by the index of its node, its kind, and its name and namespace. The map is
-    /// sorted so that the same events always lead to the same order of requests.
-    uids: Mutex<BTreeMap<Entry, Box<str>>>,
+    /// The hash of each object's uid, by the index of its node, its kind, and its name and namespace.
+    /// The map is sorted so that the same events always lead to the same order of requests.
+    uids: Mutex<SmallMap<Entry, u64>>,
+}
+
+/// Hashes the uid of `object` with a random key, so that nobody can arrange a collision.
+fn hash_uid(object: &Snapshot) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    HASHER.hash_one(object.uid())
 }
 
 type Entry = (usize, GroupKind, Key);
@@ -37,24 +47,20 @@ impl NodeObjects {
     /// Records that the node with the index `node` has written `object`.
     pub(super) fn remember(&self, node: usize, object: &Snapshot) {
         let mut uids = self.uids.lock();
-        let entry = entry(node, object);
-        // The uid rarely changes, so comparing first saves an allocation in most reconciles.
-        if uids.get(&entry).is_none_or(|uid| **uid != *object.uid()) {
-            uids.insert(entry, object.uid().into());
-        }
+        uids.insert(entry(node, object), hash_uid(object));
     }
 
     /// Returns `true` if `object` has the uid of the object that `node` last wrote under its name.
     pub(super) fn has_written(&self, node: usize, object: &Snapshot) -> bool {
         let uids = self.uids.lock();
-        uids.get(&entry(node, object))
-            .is_some_and(|uid| **uid == *object.uid())
+        uids.get(&entry(node, object)) == Some(&hash_uid(object))
     }
 
     /// Returns the keys of all the objects of `kind` that `node` is known to have written.
     fn keys(&self, node: usize, kind: &Kind) -> Vec<Key> {
         let uids = self.uids.lock();
-        uids.keys()
+        uids.iter()
+            .map(|(entry, _)| entry)
             .filter(|(writer, written, _)| *writer == node && written.matches(kind))
             .map(|(_, _, key)| key.clone())
             .collect()

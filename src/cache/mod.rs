@@ -5,10 +5,12 @@
 //! event and list to the watch's [`Store`] and then calls its [`Subscriber`]s.
 
 mod backoff;
+mod bodies;
 mod churn;
 mod division;
 mod guard;
 mod index;
+mod objects;
 mod parse_cache;
 mod pending;
 mod query;
@@ -33,6 +35,8 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Key, SlotSet, Snapshot, Target, Version},
 };
+use bodies::BodyCells;
+pub(crate) use bodies::{Body, BodyCell};
 use churn::Churn;
 pub(crate) use division::{ANY_SLOT, Division, SLOT_LABEL};
 pub(crate) use guard::guarded;
@@ -96,6 +100,7 @@ struct Inner {
     last_contact: Mutex<Instant>,
     parse_cache: Mutex<ParseCache>,
     churn: Mutex<Churn>,
+    bodies: Mutex<BodyCells>,
 }
 
 impl Watch {
@@ -108,6 +113,7 @@ impl Watch {
             last_contact: Mutex::new(Instant::now()),
             parse_cache: Mutex::default(),
             churn: Mutex::default(),
+            bodies: Mutex::default(),
         }))
     }
 

@@ -11,7 +11,7 @@
 mod tests;
 
 use std::{
-    collections::{BTreeMap, VecDeque, hash_map::Entry},
+    collections::{VecDeque, hash_map::Entry},
     mem,
     sync::Arc,
 };
@@ -204,13 +204,14 @@ impl PendingEvents {
         }
     }
 
-    /// Compares the pending events with a list that was read at `version` and holds `listed`.
+    /// Compares the pending events with a list that was read at `version`. `listed` looks up an
+    /// object in that list.
     ///
     /// Responses that are newer than the list stay pending, since the next watch will deliver their
     /// events. If resourceVersions `ran_backwards`, nothing stays pending.
-    pub(super) fn settle(
+    pub(super) fn settle<'a>(
         &mut self,
-        listed: &BTreeMap<Key, Snapshot>,
+        listed: impl Fn(&Key) -> Option<&'a Snapshot>,
         version: &Version,
         ran_backwards: bool,
     ) -> Settled {
@@ -222,7 +223,7 @@ impl PendingEvents {
         };
         for Response { object, waker } in before.responses {
             settled.wakers.push(waker.clone());
-            let listed_version = listed.get(object.key()).map(Snapshot::version);
+            let listed_version = listed(object.key()).map(Snapshot::version);
             if object.version() > version && !ran_backwards {
                 self.expect_event(object, waker);
             } else if listed_version != Some(object.version()) {
@@ -231,7 +232,7 @@ impl PendingEvents {
         }
         if !ran_backwards {
             for (key, uid) in &before.deletions {
-                self.expect_deletion(key, uid, listed.get(key));
+                self.expect_deletion(key, uid, listed(key));
             }
         }
         settled

@@ -145,7 +145,7 @@ impl Registry {
 }
 
 /// Inserts a weak reference to `value`, and from time to time drops the references that are dead.
-fn insert_weak<K: Hash + Eq, V>(map: &mut HashMap<K, Weak<V>>, key: K, value: &Arc<V>) {
+pub(super) fn insert_weak<K: Hash + Eq, V>(map: &mut HashMap<K, Weak<V>>, key: K, value: &Arc<V>) {
     // Sweeping only when the map is full, and then making room for as many again, keeps the time of
     // many insertions linear.
     if map.len() == map.capacity() {

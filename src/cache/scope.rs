@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use super::Division;
+use super::{Division, bodies::without_body};
 use crate::{
     api::Call,
     object::{FieldSelector, Kind, LabelSelector, Shard, SlotSet, Snapshot},
@@ -31,6 +31,8 @@ pub(crate) struct Scope {
     pub(crate) division: Option<Division>,
     /// Whether the server is asked for only the metadata of each object.
     pub(crate) metadata_only: bool,
+    /// Whether reads fetch the rest of each object that they find. This implies `metadata_only`.
+    pub(crate) bodies_on_demand: bool,
     pub(crate) transform: Option<Function<Transform>>,
     /// This is set if the kind is optional, meaning that it may be missing from the cluster.
     pub(crate) recheck: Option<Function<Recheck>>,
@@ -54,6 +56,7 @@ impl Scope {
             shard: None,
             division: None,
             metadata_only: false,
+            bodies_on_demand: false,
             transform: None,
             recheck: None,
         }
@@ -69,6 +72,7 @@ impl Scope {
             shard,
             division,
             metadata_only,
+            bodies_on_demand,
             transform,
             recheck,
         } = self;
@@ -78,8 +82,14 @@ impl Scope {
             && *shard == other.shard
             && *division == other.division
             && *metadata_only == other.metadata_only
+            && *bodies_on_demand == other.bodies_on_demand
             && *transform == other.transform
             && *recheck == other.recheck
+    }
+
+    /// Returns `true` if a read from the watch can give more of an object than its metadata.
+    pub(crate) fn offers_bodies(&self) -> bool {
+        !self.metadata_only || self.bodies_on_demand
     }
 
     /// Returns `true` if the scope has a label or field selector. An object can then leave the
@@ -116,6 +126,7 @@ impl Scope {
     pub(crate) fn reduce(&self, object: Snapshot) -> Snapshot {
         match &self.transform {
             Some(transform) => (transform.0)(&object),
+            None if self.bodies_on_demand => without_body(&object),
             // Trimming is the server's job, so this only marks the object as incomplete.
             None if self.metadata_only => object.reduced(None),
             None => object,

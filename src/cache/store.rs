@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     Query,
     index::{BY_OWNER, Index, Postings},
+    objects::Objects,
     pending::{KnownHistory, PendingEvents, Waker},
     slots::WatchedSlots,
 };
@@ -30,7 +31,8 @@ pub(super) struct Replaced {
 
 /// The cached objects of one watch, with their indexes.
 pub(super) struct Store {
-    objects: BTreeMap<Key, Snapshot>,
+    objects: Objects,
+    /// The indexes other than [`BY_OWNER`], which `objects` has built in.
     indexes: Vec<Postings>,
     /// The watch's last resourceVersion. The store reflects every change up to that version.
     pub(super) position: Version,
@@ -46,8 +48,8 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn new(slots: SlotSet) -> Self {
         Self {
-            objects: BTreeMap::new(),
-            indexes: vec![Postings::new(BY_OWNER.clone())],
+            objects: Objects::default(),
+            indexes: Vec::new(),
             position: Version::default(),
             lists: 0,
             epoch: 0,
@@ -69,8 +71,8 @@ impl Store {
         }
         for index in new.iter().filter(|index| !old.contains(index)) {
             let mut postings = Postings::new(index.clone());
-            for (key, object) in &self.objects {
-                postings.set(key, Some(object));
+            for object in self.objects.iter() {
+                postings.set(object.key(), Some(object));
             }
             self.indexes.push(postings);
         }
@@ -94,9 +96,15 @@ impl Store {
             // Keys sort by namespace first, so the objects of one namespace are adjacent.
             Query::All => self
                 .objects
-                .range(Key::new(namespace, "")..)
-                .take_while(|(key, _)| is_in_namespace(key))
-                .map(|(_, object)| object.clone())
+                .starting_at(&Key::new(namespace, ""))
+                .take_while(|object| is_in_namespace(object.key()))
+                .cloned()
+                .collect(),
+            Query::Index(index, uid) if *index == *BY_OWNER => self
+                .objects
+                .owned_by(uid)
+                .filter(|object| is_in_namespace(object.key()))
+                .cloned()
                 .collect(),
             Query::Index(index, value) => {
                 let is_wanted = |postings: &&Postings| postings.index == *index;
@@ -118,7 +126,7 @@ impl Store {
             postings.set(key, new.as_ref());
         }
         let old = match &new {
-            Some(new) => self.objects.insert(key.clone(), new.clone()),
+            Some(new) => self.objects.insert(new),
             None => self.objects.remove(key),
         };
         if let Some(old) = &old
@@ -173,7 +181,8 @@ impl Store {
         let mut changes = Vec::new();
         let missing: Vec<Key> = self
             .objects
-            .keys()
+            .iter()
+            .map(Snapshot::key)
             .filter(|key| !listed.contains_key(key))
             .cloned()
             .collect();
@@ -195,7 +204,8 @@ impl Store {
         }
 
         let version = version.unwrap_or_default();
-        let settled = self.pending.settle(&self.objects, &version, ran_backwards);
+        let listed = |key: &Key| self.objects.get(key);
+        let settled = self.pending.settle(listed, &version, ran_backwards);
         for missed in settled.missed {
             let new = self.get(missed.key()).cloned();
             changes.push(Change {

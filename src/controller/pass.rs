@@ -22,7 +22,9 @@ use super::{
 use crate::{
     error::{Error, error_chain},
     object::{Object, Version},
-    pass::{Context, ControllerState, LayerDecisions, Pass, Recording, SeenGone},
+    pass::{
+        Context, ControllerState, LayerDecisions, Pass, Recording, SeenGone, read::keep_used_bodies,
+    },
     queue::{Action, DEFAULT_RETRY, Ending, RetryDecision, Started, Trigger},
     stack::{PassFuture, Request, Stack, catch_panic},
 };
@@ -211,6 +213,10 @@ async fn complete(
     // The code below runs users' `Drop` and `Display` impls. If `pass.end()` panics in one of them,
     // the queue must see a failure. The guard's default would start the reconcile again at once.
     running.ending.result = Err(RetryDecision::Undecided);
+    keep_used_bodies(
+        &pass,
+        matches!(result, Ok(Action::Done | Action::Requeue(_))),
+    );
     let decisions = pass.end();
     running.ending = Ending {
         result: match &result {

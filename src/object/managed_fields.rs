@@ -61,10 +61,11 @@ impl Snapshot {
     ///
     /// Returns [`ErrorKind::Decode`] if the entries are malformed.
     pub fn managed_fields(&self) -> Result<Vec<ManagedFields>, Error> {
-        let Some((template, values)) = self.text().managed_fields() else {
+        let Some(template) = self.text().template() else {
             return Ok(Vec::new());
         };
-        template.to_entries(values).ok_or_else(|| {
+        let text = self.text().open();
+        template.to_entries(text.template_values()).ok_or_else(|| {
             let cause = "its `managedFields` are malformed";
             Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
         })
@@ -72,8 +73,8 @@ impl Snapshot {
 
     /// Returns `metadata.managedFields` as the API server sent them, or `[]` if there are none.
     pub(crate) fn managed_fields_json(&self) -> String {
-        match self.text().managed_fields() {
-            Some((template, values)) => template.to_json(values),
+        match self.text().template() {
+            Some(template) => template.to_json(self.text().open().template_values()),
             None => "[]".into(),
         }
     }
@@ -82,7 +83,7 @@ impl Snapshot {
     /// nothing, so `true` means only that there may be such an entry.
     pub(crate) fn may_have_been_updated(&self) -> bool {
         self.text()
-            .managed_fields()
-            .is_some_and(|(template, _)| template.mentions_update())
+            .template()
+            .is_some_and(|template| template.mentions_update())
     }
 }

@@ -1,8 +1,10 @@
 //! Names, holds and selects Kubernetes objects.
 
 mod cluster;
+mod interner;
 mod kind;
 mod managed_fields;
+mod packed;
 #[cfg(any(feature = "testkit", feature = "webhook"))]
 pub(crate) mod schema;
 mod select;

@@ -5,9 +5,10 @@ use std::{
     collections::BTreeMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
+use parking_lot::Mutex;
 use serde::{
     Deserialize,
     de::{DeserializeOwned, Error as _, IgnoredAny},
@@ -17,6 +18,7 @@ use smol_str::SmolStr;
 
 use super::{
     Key, Kind, Target, Version,
+    interner::Interner,
     text::{MAX_BYTES, Member, Received, Text},
 };
 use crate::error::{Error, ErrorKind};
@@ -41,18 +43,23 @@ struct Inner {
     generation: Option<i64>,
     /// Whether the object has a deletionTimestamp.
     is_terminating: bool,
-    finalizer_count: usize,
+    finalizer_count: u32,
     /// Whether `deletionGracePeriodSeconds` is greater than zero.
     has_grace_period: bool,
     /// Whether `text` holds the complete object. It is `false` after a metadata-only watch or a
     /// source's transform.
     is_whole: bool,
-    owners: Box<[Owner]>,
+    owners: Option<Arc<Owners>>,
     text: Text,
 }
 
+type Owners = Box<[Owner]>;
+
+/// The lists of owners that are in use anywhere in the process. A primary's dependents share one.
+static OWNERS: LazyLock<Mutex<Interner<Owners>>> = LazyLock::new(|| Mutex::new(Interner::new()));
+
 /// An entry of `metadata.ownerReferences`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Owner {
     pub(crate) api_version: SmolStr,
@@ -84,7 +91,7 @@ struct Metadata<'a> {
     is_terminating: bool,
     has_grace_period: bool,
     finalizer_count: usize,
-    owners: Box<[Owner]>,
+    owners: Owners,
 }
 
 impl<'a> Metadata<'a> {
@@ -136,6 +143,7 @@ impl Snapshot {
         } else {
             metadata.uid.into()
         };
+        let owners = Some(metadata.owners).filter(|owners| !owners.is_empty());
         Ok(Self(Arc::new(Inner {
             target: Target {
                 kind: kind.clone(),
@@ -146,10 +154,10 @@ impl Snapshot {
             version: Version::from(&*metadata.version),
             generation: metadata.generation,
             is_terminating: metadata.is_terminating,
-            finalizer_count: metadata.finalizer_count,
+            finalizer_count: metadata.finalizer_count.try_into().unwrap_or(u32::MAX),
             has_grace_period: metadata.has_grace_period,
             is_whole: true,
-            owners: metadata.owners,
+            owners: owners.map(|owners| OWNERS.lock().intern(owners)),
             text: received.text(kind),
         })))
     }
@@ -207,7 +215,8 @@ impl Snapshot {
     /// Returns [`ErrorKind::Decode`] if the object does not fit `T`, is larger than 16 MiB, or is
     /// nested deeper than 127 levels. The error never quotes the values of a Secret.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        let json = self.0.text.object();
+        let text = self.0.text.open();
+        let json = text.object();
         if json.is_empty() {
             let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
             return Err(self.cannot_decode(cause).remedy("make it smaller"));
@@ -253,7 +262,7 @@ impl Snapshot {
     /// Objects with different contents give the hasher different input. Objects with equal contents
     /// give it the same input, as long as the API server serializes them in the same way.
     pub fn hash_content(&self, hasher: &mut impl Hasher) {
-        self.hash_part(self.0.text.content(), hasher);
+        self.hash_part(self.0.text.open().content(), hasher);
     }
 
     /// Feeds `hasher` the object's `status`, without decoding the object.
@@ -261,7 +270,7 @@ impl Snapshot {
     /// Different statuses give the hasher different input. Equal statuses give it the same input,
     /// as long as the API server serializes them in the same way.
     pub fn hash_status(&self, hasher: &mut impl Hasher) {
-        self.hash_part(self.0.text.status(), hasher);
+        self.hash_part(self.0.text.open().status(), hasher);
     }
 
     /// Feeds `hasher` one part of the object's text.
@@ -277,12 +286,12 @@ impl Snapshot {
 
     /// Parses the object's labels. The map is empty if they are missing or malformed.
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        from_str(self.0.text.labels()).unwrap_or_default()
+        from_str(self.0.text.open().labels()).unwrap_or_default()
     }
 
     /// Parses the object's annotations. The map is empty if they are missing or malformed.
     pub(crate) fn annotations(&self) -> BTreeMap<String, String> {
-        from_str(self.0.text.annotations()).unwrap_or_default()
+        from_str(self.0.text.open().annotations()).unwrap_or_default()
     }
 
     pub(super) fn text(&self) -> &Text {
@@ -313,7 +322,7 @@ impl Snapshot {
     }
 
     pub(crate) fn finalizer_count(&self) -> usize {
-        self.0.finalizer_count
+        self.0.finalizer_count as usize
     }
 
     /// Returns the uid in a form that can be cloned without allocating.
@@ -328,7 +337,7 @@ impl Snapshot {
     }
 
     pub(crate) fn owners(&self) -> &[Owner] {
-        &self.0.owners
+        self.0.owners.as_ref().map_or(&[], |owners| owners)
     }
 
     /// Returns the keys of the object's owners that have this `kind`.
@@ -390,7 +399,7 @@ impl Snapshot {
         }
         let mut hasher = DefaultHasher::new();
         self.0.is_terminating.hash(&mut hasher);
-        self.0.text.body().hash(&mut hasher);
+        self.0.text.open().body().hash(&mut hasher);
         hasher.finish()
     }
 }

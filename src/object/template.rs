@@ -8,16 +8,12 @@
 //! A placeholder is one character from Unicode's private use area: U+E000 stands for the first
 //! value, U+E001 for the second, and so on.
 
-use std::{
-    hash::BuildHasher,
-    sync::{Arc, LazyLock, OnceLock, Weak},
-};
+use std::sync::{Arc, LazyLock, OnceLock};
 
-use foldhash::HashMap;
 use memchr::memmem::Finder;
 use parking_lot::Mutex;
 
-use super::ManagedFields;
+use super::{ManagedFields, interner::Interner, packed::MAX_PACKED_BYTES};
 
 /// The code point of the placeholder for the first value.
 const FIRST_PLACEHOLDER: u32 = 0xE000;
@@ -26,8 +22,8 @@ const PLACEHOLDER_LEAD_BYTE: u8 = 0xEE;
 /// The most timestamps that get placeholders in one template, and also the most uids. Any further
 /// values stay in the template's text.
 const MAX_VALUES_PER_PREFIX: usize = 32;
-/// The number of objects that must share a template before it caches its parsed entries. With
-/// fewer objects, the cache would cost too much memory for each object.
+/// The number of objects that must share a template before it keeps its parsed entries and a
+/// sample. With fewer objects, those would cost too much memory for each object.
 const WIDELY_SHARED: usize = 4;
 
 /// Finders for the text that precedes a value which differs from object to object: the `time` of
@@ -37,7 +33,8 @@ static VALUE_PREFIXES: LazyLock<[Finder<'static>; 2]> =
     LazyLock::new(|| [r#""time":""#, r#"\"uid\":\""#].map(Finder::new));
 
 /// The templates that are in use anywhere in the process.
-static TEMPLATES: LazyLock<Mutex<Interner>> = LazyLock::new(Mutex::default);
+static TEMPLATES: LazyLock<Mutex<Interner<Template>>> =
+    LazyLock::new(|| Mutex::new(Interner::new()));
 
 /// The JSON of an object's `managedFields`, with placeholders in place of timestamps and uids.
 pub(super) struct Template {
@@ -46,6 +43,9 @@ pub(super) struct Template {
     mentions_update: bool,
     /// `json` parsed, with the placeholders still in its strings, or `None` if it is malformed.
     parsed: OnceLock<Option<Vec<ManagedFields>>>,
+    /// The text of one object that has had this template. The others have the same fields, and are
+    /// [packed](super::packed) against it.
+    sample: OnceLock<Box<str>>,
 }
 
 impl Template {
@@ -66,6 +66,19 @@ impl Template {
         }
         template.push_str(&json[copied_to..]);
         (TEMPLATES.lock().intern(template), values)
+    }
+
+    /// Returns the sample against which to pack `text`, if any. `text` itself may become the sample.
+    pub(super) fn sample_for(self: &Arc<Self>, text: &str) -> Option<&str> {
+        if text.len() > MAX_PACKED_BYTES || Arc::strong_count(self) < WIDELY_SHARED {
+            return None;
+        }
+        Some(self.sample.get_or_init(|| text.into()))
+    }
+
+    /// Returns the sample, or an empty string if there is none yet.
+    pub(super) fn sample(&self) -> &str {
+        self.sample.get().map_or("", |sample| sample)
     }
 
     /// Returns `true` if the text contains the string `"Update"`, as an operation or elsewhere.
@@ -91,6 +104,23 @@ impl Template {
             .as_ref()?;
         let entries = parsed.iter().map(|entry| fill_entry(entry, values));
         Some(entries.collect())
+    }
+}
+
+impl From<String> for Template {
+    fn from(json: String) -> Self {
+        Self {
+            mentions_update: json.contains(r#""Update""#),
+            json: json.into(),
+            parsed: OnceLock::new(),
+            sample: OnceLock::new(),
+        }
+    }
+}
+
+impl PartialEq<String> for Template {
+    fn eq(&self, json: &String) -> bool {
+        *self.json == **json
     }
 }
 
@@ -158,48 +188,6 @@ fn fill_entry(entry: &ManagedFields, values: &str) -> ManagedFields {
     }
 }
 
-/// Finds the existing [`Template`] for a text, so that objects share one copy. The references are
-/// weak, so a template is freed with the last object that uses it.
-#[derive(Default)]
-struct Interner {
-    /// The templates by the hash of their text. If two texts collide, the newer one takes the
-    /// entry, which only reduces sharing.
-    by_hash: HashMap<u64, Weak<Template>>,
-}
-
-impl Interner {
-    /// Returns the template whose text is `json`, and creates it if no object uses it yet.
-    fn intern(&mut self, json: String) -> Arc<Template> {
-        let hash = self.by_hash.hasher().hash_one(&json);
-        if let Some(template) = self.by_hash.get(&hash).and_then(Weak::upgrade)
-            && *template.json == json
-        {
-            return template;
-        }
-        if self.by_hash.len() == self.by_hash.capacity() {
-            self.remove_unused();
-        }
-        let template = Arc::new(Template {
-            mentions_update: json.contains(r#""Update""#),
-            json: json.into(),
-            parsed: OnceLock::new(),
-        });
-        self.by_hash.insert(hash, Arc::downgrade(&template));
-        template
-    }
-
-    /// Removes the entries of templates that have been freed.
-    fn remove_unused(&mut self) {
-        self.by_hash
-            .retain(|_, template| template.strong_count() > 0);
-        // This scan runs whenever the table is full. Leaving room for twice the remaining entries
-        // keeps the scans rare.
-        let remaining = self.by_hash.len();
-        self.by_hash.shrink_to(remaining * 2);
-        self.by_hash.reserve(remaining);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
@@ -225,18 +213,9 @@ mod tests {
     fn objects_that_differ_in_times_and_owners_share_one_template() {
         let first = snapshot(&json!([entry("shared", "2026-01-01T00:00:00Z", "0-a")]));
         let second = snapshot(&json!([entry("shared", "2027-02-02T11:11:11Z", "1-b")]));
-        let (first_template, _) = first.text().managed_fields().unwrap();
-        let (second_template, _) = second.text().managed_fields().unwrap();
+        let first_template = first.text().template().unwrap();
+        let second_template = second.text().template().unwrap();
         assert!(Arc::ptr_eq(first_template, second_template));
-    }
-
-    #[test]
-    fn templates_that_no_object_uses_are_forgotten() {
-        let mut interner = Interner::default();
-        for index in 0..10_000 {
-            drop(interner.intern(index.to_string()));
-        }
-        assert!(interner.by_hash.len() < 10, "{}", interner.by_hash.len());
     }
 
     /// A regular expression for strings that could confuse the search for values or placeholders.

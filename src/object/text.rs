@@ -1,6 +1,6 @@
 //! Splits an object's JSON in one scan, and rearranges it into the form that caches store.
 
-use std::{fmt, marker::PhantomData, ops::Range, sync::Arc};
+use std::{borrow::Cow, fmt, marker::PhantomData, ops::Range, sync::Arc};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use super::{Kind, template::Template};
+use super::{Kind, packed::Stored, template::Template};
 
 /// The size of the largest object whose JSON is kept. It is about five times the size of the
 /// largest request that kube-apiserver accepts.
@@ -90,12 +90,19 @@ impl<'a, 'de: 'a> Visitor<'de> for Splitter<'a> {
 /// ```
 ///
 /// The default value is empty, and stands for an object that is larger than [`MAX_BYTES`].
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub(super) struct Text {
-    buffer: Box<str>,
+    buffer: Stored,
     /// The template of the object's `managedFields`, if the object has any.
     template: Option<Arc<Template>>,
     layout: Layout,
+}
+
+/// A [`Text`] that has been unpacked for reading.
+#[derive(PartialEq)]
+pub(super) struct OpenText<'a> {
+    buffer: Cow<'a, str>,
+    layout: &'a Layout,
 }
 
 /// The byte offsets of an object's parts in the buffer of a [`Text`].
@@ -175,10 +182,11 @@ impl Received<'_> {
             template = Some(shared);
         }
 
+        // A sample outlives its object, so a Secret must not become one.
+        let similar = template.as_ref().filter(|_| !kind.is_secret());
+        let sample = similar.and_then(|template| template.sample_for(&buffer));
         Text {
-            // This copies the buffer on purpose. Shrinking it in place would leave a small free
-            // fragment of the heap beside each cached object.
-            buffer: buffer.as_str().into(),
+            buffer: Stored::new(&buffer, sample),
             template,
             layout,
         }
@@ -238,6 +246,27 @@ fn end_of(buffer: &str) -> u32 {
 }
 
 impl Text {
+    pub(super) fn open(&self) -> OpenText<'_> {
+        let sample = self.template().map_or("", |template| template.sample());
+        OpenText {
+            buffer: self.buffer.text(sample),
+            layout: &self.layout,
+        }
+    }
+
+    /// Returns the template of the object's `managedFields`, if it has any.
+    pub(super) fn template(&self) -> Option<&Arc<Template>> {
+        self.template.as_ref()
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        self.template == other.template && self.open() == other.open()
+    }
+}
+
+impl OpenText<'_> {
     fn slice(&self, range: Range<u32>) -> &str {
         self.buffer
             .get(range.start as usize..range.end as usize)
@@ -277,12 +306,10 @@ impl Text {
         self.slice(self.layout.annotations.clone())
     }
 
-    /// Returns the template of the object's `managedFields` and the values of its placeholders,
-    /// each followed by a comma. Returns `None` if the object has no `managedFields`.
-    pub(super) fn managed_fields(&self) -> Option<(&Arc<Template>, &str)> {
-        let template = self.template.as_ref()?;
-        let values = self.buffer.get(self.layout.object_end as usize..)?;
-        Some((template, values))
+    /// Returns the values of the placeholders in the template of the object's `managedFields`, each
+    /// followed by a comma.
+    pub(super) fn template_values(&self) -> &str {
+        self.slice(self.layout.object_end..end_of(&self.buffer))
     }
 }
 
@@ -319,6 +346,7 @@ mod tests {
         };
         let received: Received<'_> = serde_json::from_str(&json).unwrap();
         let text = received.text(&Kind::new("v1", "Foo", "foos"));
+        let text = text.open();
 
         let metadata = object["metadata"].as_object_mut().unwrap();
         assert_eq!(parse_part(text.labels()).as_ref(), metadata.get("labels"));
@@ -330,6 +358,28 @@ mod tests {
         object["kind"] = "Foo".into();
         object["apiVersion"] = "v1".into();
         assert_eq!(parse_part(text.object()), Some(object));
+    }
+
+    #[test]
+    fn objects_with_the_same_fields_are_packed_unless_they_are_secrets() {
+        for (kind, is_packed) in [("ConfigMap", true), ("Secret", false)] {
+            let object = |index: usize| {
+                json!({"kind": kind, "data": {"text": format!("{index} {:?}", [index % 2; 50])},
+                    "metadata": {"name": index.to_string(), "managedFields": [{"manager": kind}]}})
+            };
+            let store = |index| {
+                let json = object(index).to_string();
+                let received: Received<'_> = serde_json::from_str(&json).unwrap();
+                received.text(&Kind::new("v1", kind, "objects"))
+            };
+            let texts: Vec<Text> = (0..10).map(store).collect();
+            assert_eq!(matches!(texts[9].buffer, Stored::Packed(_)), is_packed);
+            for (index, text) in texts.iter().enumerate() {
+                let stored = parse_part(text.open().object()).unwrap();
+                assert_eq!(stored["data"], object(index)["data"]);
+                assert!(*text == store(index) && *text != store(index + 1));
+            }
+        }
     }
 
     proptest! {

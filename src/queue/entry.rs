@@ -18,7 +18,8 @@ const MIN_REARM: Duration = Duration::from_secs(1);
 /// A stream of triggers that never pauses delays a reconcile by at most this many debounce periods.
 const MAX_DEBOUNCE_PERIODS: u32 = 10;
 
-/// Everything that the queue knows about the primary with one uid.
+/// Everything that the queue knows about the primary with one uid. The parts that are rarely set
+/// are boxed.
 pub(super) struct Entry {
     /// The latest known state of the primary.
     pub(super) object: Snapshot,
@@ -36,10 +37,10 @@ pub(super) struct Entry {
     timer: Option<Timer>,
     /// The timer that fired last, until a reconcile does the work that the timer was set for. If
     /// the reconcile is skipped instead, the timer is set again.
-    fired: Option<Timer>,
+    fired: Option<Box<Timer>>,
     /// The time before which no reconcile may start, after [`Action::Deferred`].
     deferred_until: Option<Instant>,
-    debounce: Option<Debounce>,
+    debounce: Option<Box<Debounce>>,
     /// How many attempts in a row have failed. See [`Started::counts_as_attempt`].
     failures: u32,
     /// Whether the last reconcile that did any work was slow, and then failed.
@@ -158,11 +159,11 @@ impl Entry {
     ) {
         if lane != Lane::Backlog && !config.debounce.is_zero() {
             let quiet_at = after(now, config.debounce);
-            let deadline = match self.debounce {
+            let deadline = match &self.debounce {
                 Some(debounce) => debounce.deadline,
                 None => after(now, config.debounce.saturating_mul(MAX_DEBOUNCE_PERIODS)),
             };
-            self.debounce = Some(Debounce { quiet_at, deadline });
+            self.debounce = Some(Box::new(Debounce { quiet_at, deadline }));
         }
         self.triggers.insert(trigger);
         self.queued_at.get_or_insert(now);
@@ -185,7 +186,7 @@ impl Entry {
     /// Turns the timer into a pending trigger, if its time has come.
     pub(super) fn fire_timer(&mut self, now: Instant) {
         if let Some(timer) = self.timer.take_if(|timer| timer.at <= now) {
-            self.fired = Some(timer);
+            self.fired = Some(Box::new(timer));
             self.queued_at.get_or_insert(timer.at);
             self.triggers.insert(Trigger::Timer);
             self.lane = self.lane.min(Lane::Timer);
@@ -227,6 +228,7 @@ impl Entry {
         }
         let debounced_until = self
             .debounce
+            .as_ref()
             .map(|debounce| debounce.quiet_at.min(debounce.deadline));
         // `None` is less than any time, so this is the later of the times that are set.
         let held_until = self.deferred_until.max(debounced_until);

@@ -84,7 +84,8 @@ pub(crate) struct Queue {
     gate: Gate,
     /// The slots whose primaries the queue takes in.
     slots: SlotSet,
-    entries: HashMap<Uid, Entry>,
+    /// The entries are boxed, because a table has up to twice as many places as entries.
+    entries: HashMap<Uid, Box<Entry>>,
     /// The uid of the watched primary at each key. Entries that are not listed here have departed,
     /// and are waiting for their last reconcile.
     current: HashMap<Key, Uid>,
@@ -152,7 +153,7 @@ impl Queue {
         let entry = self
             .entries
             .entry(uid.clone())
-            .or_insert_with(|| Entry::new(object.clone()));
+            .or_insert_with(|| Box::new(Entry::new(object.clone())));
         entry.object = object.clone();
         entry.departed = None;
         is_new || entry.is_undecodable

@@ -242,6 +242,35 @@ impl<K: AnyObject> Source<K> {
         self
     }
 
+    /// Caches only the metadata of the objects, and fetches the rest of those that reconciles use.
+    ///
+    /// This suits a kind such as Secret, of which a cluster has many large objects and the operator
+    /// needs a few. Reads and triggers behave as they do without it. Each version of an object costs
+    /// one get, when a reconcile first reads it or writes to it. The object then stays in memory for
+    /// as long as the latest reconcile of some primary has used it.
+    ///
+    /// The source cannot also have a [`filter`](Self::filter), a [`transform`](Self::transform), an
+    /// [`index`](Self::index) or a [`map`](Self::map), because those look at every object.
+    /// [`Controller::build`](crate::Controller::build) fails if it has, or if it is the source of the
+    /// primaries.
+    ///
+    /// ```
+    /// # use lapstrake::{Source, k8s_openapi::api::{core::v1::Secret, networking::v1::Ingress}, prelude::*};
+    /// # fn example(controller: Controller<Ingress>) {
+    /// let secrets = Source::<Secret>::new().bodies_on_demand();
+    /// let controller = controller.refers_to(secrets, |ingress| {
+    ///     let entries = ingress.spec.iter().flat_map(|spec| spec.tls.iter().flatten());
+    ///     Vec::from_iter(entries.filter_map(|tls| tls.secret_name.clone()))
+    /// });
+    /// # }
+    /// ```
+    #[doc(alias = "lazy")]
+    pub fn bodies_on_demand(mut self) -> Self {
+        self.route.scope.bodies_on_demand = !K::metadata_api();
+        self.route.scope.metadata_only = true;
+        self
+    }
+
     /// Adds an index called `name`, which finds each cached object under the strings that `values`
     /// returns for it.
     ///
@@ -266,7 +295,9 @@ impl<K: AnyObject> Source<K> {
         self,
         primaries: impl Fn(&K) -> I + Send + Sync + 'static,
     ) -> Self {
-        self.link_to_primaries(mapping::mapper(primaries))
+        let mut source = self.link_to_primaries(mapping::mapper(primaries));
+        source.route.maps_whole_objects = true;
+        source
     }
 
     /// Makes a change to an object trigger the primary that is named in its annotation `key`.
@@ -344,6 +375,7 @@ impl<K: AnyObject> Source<K> {
     fn link_to_primaries(mut self, primaries: Arc<Mapper>) -> Self {
         self.route.link = Link::Mapped(primaries, None);
         self.route.annotation = None;
+        self.route.maps_whole_objects = false;
         self
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct Route {
     pub(crate) link: Link,
     /// The annotation that a [`Link::Mapped`] reads, if it maps by nothing else.
     pub(super) annotation: Option<String>,
+    /// Whether a [`Link::Mapped`] calls a user's function, which may look at any field.
+    pub(super) maps_whole_objects: bool,
     /// The namespaces to watch, or `None` to follow the controller's namespaces. Inside the list,
     /// `None` stands for every namespace.
     pub(crate) namespaces: Option<Vec<Option<String>>>,
@@ -68,6 +70,7 @@ impl Route {
             scope,
             link,
             annotation: None,
+            maps_whole_objects: false,
             namespaces: None,
             managed: false,
             is_narrowed: false,
@@ -202,12 +205,33 @@ impl Route {
                 .cannot_watch("owner references do not reach another cluster")
                 .remedy("map by annotation, label or closure"));
         }
+        if self.scope.bodies_on_demand
+            && let Some(user) = self.user_of_every_body()
+        {
+            return Err(self
+                .cannot_watch(&format!("{user} needs the body of every object"))
+                .remedy("leave out that, or `bodies_on_demand`"));
+        }
         if let Some(namespaces) = &self.namespaces {
             for name in namespaces.iter().flatten() {
                 Namespaces::from([name]).check()?;
             }
         }
         Ok(())
+    }
+
+    /// Names the part of the route that cannot work with the metadata of objects alone, if any.
+    fn user_of_every_body(&self) -> Option<&'static str> {
+        let is_mapped = matches!(self.link, Link::Mapped(..));
+        let users = [
+            (self.is_primary(), "a source of primaries"),
+            (self.filter.is_some(), "`Source::filter`"),
+            (self.scope.transform.is_some(), "`Source::transform`"),
+            (!self.indexes.is_empty(), "`Source::index`"),
+            (is_mapped && self.maps_whole_objects, "`Source::map`"),
+        ];
+        let (_, name) = users.into_iter().find(|(is_present, _)| *is_present)?;
+        Some(name)
     }
 
     fn cannot_watch(&self, cause: &str) -> Error {

@@ -5,6 +5,7 @@ mod support;
 mod all_events;
 mod applying;
 mod balancing;
+mod bodies_on_demand;
 mod bundles;
 mod cached_only;
 mod caches;

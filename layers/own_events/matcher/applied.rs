@@ -50,7 +50,7 @@ pub(super) fn compare(
 
 /// The lists of one object in which some field manager owns individual items.
 ///
-/// The matcher has no schema, so this is how it learns that an apply merges a list item by item and
+/// The matcher usually has no schema, so this is how it learns that an apply merges a list item by item and
 /// does not replace the list as a whole.
 #[derive(Default)]
 struct KeyedLists {
@@ -243,7 +243,10 @@ fn compare_owned_whole<'a>(
                 return Ok(());
             }
             // Unless the object is atomic, the apply would make us an owner of the fields in it.
-            let is_atomic = || is_built_in && built_in::is_atomic(field_path);
+            let is_atomic = || {
+                (is_built_in && built_in::is_atomic(field_path))
+                    || comparison.schema_says(|hints| hints.is_atomic)
+            };
             if !fields.is_empty() && !is_atomic() {
                 return comparison.differs();
             }
@@ -280,7 +283,10 @@ fn compare_unowned<'a>(
         Value::Array(sent) if sent.is_empty() => {
             let field_path = &comparison.field_path;
             let is_keyed = (comparison.is_keyed_list)(field_path)
-                || (comparison.is_built_in() && built_in::is_keyed_list(field_path));
+                || (comparison.is_built_in() && built_in::is_keyed_list(field_path))
+                // A custom resource stores an empty list, so a missing one would be added.
+                || (stored.is_some_and(Value::is_array)
+                    && comparison.schema_says(|hints| hints.is_merged_list));
             comparison.require(is_keyed)
         }
         _ => comparison.differs(),

@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 
 use serde_json::{Map, Number, Value};
 
-use super::built_in;
+use super::{
+    built_in,
+    hints::{Hints, Schema},
+};
 
 /// The metadata fields that identify an object or that the API server maintains. A write cannot
 /// change them, and no field manager owns them.
@@ -39,6 +42,7 @@ pub(super) struct Comparison<'a> {
     /// The name of the object's kind, if the comparison should allow for the ways in which the API
     /// server defaults and normalises built-in kinds.
     pub(super) built_in_kind: Option<&'a str>,
+    pub(super) schema: Schema<'a>,
     /// The fields and list indexes that lead from the root of the object to the current value.
     pub(super) steps: Vec<Step<'a>>,
     /// The names of the fields that lead from the root of the object to the current value, without
@@ -59,6 +63,7 @@ impl<'a> Comparison<'a> {
         Self {
             ignored,
             built_in_kind,
+            schema: Schema::Unknown,
             steps: Vec::with_capacity(16),
             field_path: Vec::with_capacity(16),
             is_keyed_list: &|_| false,
@@ -179,14 +184,44 @@ impl<'a> Comparison<'a> {
         // the same value again as a default.
         for (name, value) in stored {
             if !sent.contains_key(name) {
-                self.in_field(name, |this| {
-                    let is_default =
-                        this.is_built_in() && built_in::is_default(&this.field_path, value, stored);
-                    this.require(is_default)
-                })?;
+                self.in_field(name, |this| this.require_default(value, stored))?;
             }
         }
         Ok(())
+    }
+
+    /// Checks that the API server would fill in `value` if the current field were missing. `siblings`
+    /// is the stored object that contains the field.
+    fn require_default(&mut self, value: &'a Value, siblings: &Fields) -> Verdict {
+        match self.schema {
+            Schema::Unknown => self.require(
+                self.is_built_in() && built_in::is_default(&self.field_path, value, siblings),
+            ),
+            Schema::Assumed(has_assumed) => {
+                has_assumed.set(true);
+                Ok(())
+            }
+            Schema::Known(hints) => {
+                let hints = hints.at(&self.field_path);
+                match hints.and_then(|hints| hints.default.as_ref()) {
+                    // The fields of a default get their own defaults in turn.
+                    Some(default) => self.compare_values(default, Some(value)),
+                    None => self.differs(),
+                }
+            }
+        }
+    }
+
+    /// Returns `true` if a custom resource's schema gives the current field the `property`.
+    pub(super) fn schema_says(&self, property: fn(&Hints) -> bool) -> bool {
+        match self.schema {
+            Schema::Unknown => false,
+            Schema::Assumed(has_assumed) => {
+                has_assumed.set(true);
+                true
+            }
+            Schema::Known(hints) => hints.at(&self.field_path).is_some_and(property),
+        }
     }
 
     /// Checks that setting a field to `sent` would leave it with the value `stored`. `siblings` is

@@ -7,11 +7,14 @@
 mod applied;
 mod built_in;
 mod compare;
+mod hints;
 mod quantity;
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use compare::{Comparison, UNMANAGED_METADATA, Verdict};
+pub(super) use hints::Hints;
+use hints::Schema;
 use json_patch::PatchOperation;
 use kube::api::PropagationPolicy;
 use lapstrake::{
@@ -112,6 +115,7 @@ impl Standard {
         live: &Snapshot,
         sent: &Value,
         stored: Value,
+        schema: Schema<'_>,
     ) -> Result<Verdict, Error> {
         let kind = write.target().kind();
         let entries = live.managed_fields()?;
@@ -142,17 +146,24 @@ impl Standard {
         });
 
         let built_in_kind = kind.is_built_in().then(|| kind.name());
-        let comparison = Comparison::new(&self.ignored, built_in_kind);
+        let mut comparison = Comparison::new(&self.ignored, built_in_kind);
+        if built_in_kind.is_none() {
+            comparison.schema = schema;
+        }
         let our_fields = our_entry.map_or("{}", |entry| &entry.fields);
         let our_fields = joined.as_deref().unwrap_or(our_fields);
         let all_fields: Vec<&str> = entries.iter().map(|entry| entry.fields.as_str()).collect();
         let verdict = applied::compare(comparison, sent, stored, our_fields, &all_fields);
         Ok(verdict)
     }
-}
 
-impl<K> Matcher<K> for Standard {
-    fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
+    /// Does the work of [`Matcher::difference`], with what is known of the object's `schema`.
+    fn compare(
+        &self,
+        write: &Write,
+        live: &Snapshot,
+        schema: Schema<'_>,
+    ) -> Result<Option<String>, Error> {
         self.validate_ignored_paths(write)?;
 
         // The finalizer layer patches every primary, to add its finalizer and later to remove it.
@@ -166,7 +177,7 @@ impl<K> Matcher<K> for Standard {
 
         let mut stored: Value = live.decode()?;
         let verdict = match write.body() {
-            Body::Apply(sent) => self.compare_apply(write, live, sent, stored)?,
+            Body::Apply(sent) => self.compare_apply(write, live, sent, stored, schema)?,
             Body::Update(_) | Body::JsonPatch(_) | Body::MergePatch(_) => {
                 let mut wanted = wanted_object(write, live)?;
                 normalize_metadata(&mut wanted);
@@ -177,6 +188,12 @@ impl<K> Matcher<K> for Standard {
             _ => Err("/metadata/deletionTimestamp".into()),
         };
         Ok(verdict.err())
+    }
+}
+
+impl<K> Matcher<K> for Standard {
+    fn difference(&self, write: &Write, live: &Snapshot) -> Result<Option<String>, Error> {
+        self.compare(write, live, Schema::Unknown)
     }
 }
 
@@ -198,17 +215,43 @@ impl ChosenMatcher {
     }
 }
 
-/// Returns a field that `write` would change in `live`, or `None` if the write can be skipped. It
-/// asks the `chosen` matcher, or the standard matcher if the caller chose none.
-pub(super) fn difference(
+/// The result of comparing a write with an object whose schema has not been read.
+pub(super) enum Finding {
+    Match,
+    /// The write would change this field.
+    Difference(String),
+    /// Only [`difference_given`] the schema can tell.
+    DependsOnSchema,
+}
+
+/// Compares `write` with `live`. It asks the `chosen` matcher, or the standard matcher if the caller
+/// chose none.
+pub(super) fn find_difference(
     chosen: Option<&ChosenMatcher>,
     write: &Write,
     live: &Snapshot,
+) -> Result<Finding, Error> {
+    let has_assumed = Cell::new(false);
+    let difference = match chosen {
+        Some(chosen) => (chosen.difference)(write, live)?,
+        None => Standard::new().compare(write, live, Schema::Assumed(&has_assumed))?,
+    };
+    Ok(match difference {
+        Some(field) => Finding::Difference(field),
+        None if has_assumed.get() => Finding::DependsOnSchema,
+        None => Finding::Match,
+    })
+}
+
+/// Returns a field that `write` would change in `live`, or `None` if the standard matcher can prove
+/// with these `hints` that the write can be skipped.
+pub(super) fn difference_given(
+    hints: Option<&Hints>,
+    write: &Write,
+    live: &Snapshot,
 ) -> Result<Option<String>, Error> {
-    match chosen {
-        Some(chosen) => (chosen.difference)(write, live),
-        None => Matcher::<()>::difference(&Standard::new(), write, live),
-    }
+    let schema = hints.map_or(Schema::Unknown, Schema::Known);
+    Standard::new().compare(write, live, schema)
 }
 
 /// Returns the whole object that `write` asks for. That is the object which is sent or, for a patch

@@ -1,6 +1,6 @@
 //! Tests of [`PendingEvents`], by example and against a model that scans plain lists.
 
-use std::sync::Mutex;
+use std::{collections::BTreeMap, sync::Mutex};
 
 use proptest::{
     prelude::*,
@@ -62,7 +62,8 @@ fn a_list_reports_the_responses_that_it_hides_and_keeps_newer_ones() {
     expect(&mut pending, object("hidden", "h", 2));
     expect(&mut pending, object("shown", "s", 3));
     expect(&mut pending, object("newer", "n", 9));
-    let settled = pending.settle(&list([object("shown", "s", 3)]), &version(5), false);
+    let listed = list([object("shown", "s", 3)]);
+    let settled = pending.settle(|key| listed.get(key), &version(5), false);
     let missed: Vec<&str> = settled.missed.iter().map(Snapshot::uid).collect();
     assert_eq!(missed, ["h"]);
     assert_eq!(settled.wakers.len(), 3);
@@ -75,7 +76,8 @@ fn nothing_stays_pending_after_a_restore() {
     let mut pending = PendingEvents::new();
     expect(&mut pending, object("a", "u", 9));
     pending.expect_deletion(&key("a"), &"u".into(), None);
-    let settled = pending.settle(&list([object("a", "u", 2)]), &version(5), true);
+    let listed = list([object("a", "u", 2)]);
+    let settled = pending.settle(|key| listed.get(key), &version(5), true);
     assert_eq!(settled.missed.len(), 1);
     let history = pending.history(&version(5));
     assert_eq!(history.newest, version(5));
@@ -102,8 +104,8 @@ fn an_overflow_forgets_the_oldest_response_and_is_reported_once() {
         expect(&mut pending, object(name, name, 9));
     }
     assert_eq!(latest_version(&pending, "a"), None);
-    assert!(pending.settle(&list([]), &version(1), false).overflowed);
-    assert!(!pending.settle(&list([]), &version(1), false).overflowed);
+    assert!(pending.settle(|_| None, &version(1), false).overflowed);
+    assert!(!pending.settle(|_| None, &version(1), false).overflowed);
 }
 
 #[test]
@@ -119,7 +121,7 @@ fn a_burst_leaves_no_large_table_behind() {
             pending.expect_deletion(object.key(), object.shared_uid(), None);
         }
         if ends_with_a_list {
-            pending.settle(&list([]), &version(BURST), false);
+            pending.settle(|_| None, &version(BURST), false);
         } else {
             for object in &objects {
                 pending.delivered_up_to(object.version());
@@ -250,7 +252,7 @@ impl Model {
         version: &Version,
         ran_backwards: bool,
     ) {
-        let settled = pending.settle(listed, version, ran_backwards);
+        let settled = pending.settle(|key| listed.get(key), version, ran_backwards);
         assert_eq!(settled.overflowed, mem::take(&mut self.overflowed));
 
         for wake in &settled.wakers {

@@ -4,8 +4,8 @@ use super::Context;
 use crate::{
     cache::{Query, Watch},
     error::Error,
-    object::{AnyObject, Kind, Snapshot},
-    pass::read::{GetCall, ListCall, Origin, read_caches},
+    object::{AnyObject, Kind, LabelSelector, Snapshot},
+    pass::read::{Demand, GetCall, ListCall, Origin, read_caches},
 };
 
 impl Context {
@@ -70,14 +70,20 @@ impl Context {
     }
 
     /// Sends `query` through the read service once for each of `watches`. Returns the newest state
-    /// of each object in the answers, sorted by key.
+    /// of each object in the answers, sorted by key. Bodies on demand are fetched if `needs_bodies`.
     pub(crate) async fn read_through(
         &self,
         watches: Vec<Watch>,
         kind: &Kind,
         namespace: Option<&str>,
         query: &Query,
+        needs_bodies: bool,
     ) -> Result<Vec<Snapshot>, Error> {
-        read_caches(&self.reader, watches, kind, namespace, query).await
+        let labels = LabelSelector::default();
+        let demand = needs_bodies.then_some(Demand {
+            pass: Some(&self.pass),
+            labels: &labels,
+        });
+        read_caches(&self.reader, watches, kind, namespace, query, demand).await
     }
 }

@@ -6,7 +6,7 @@ use smol_str::ToSmolStr;
 use tokio::task::coop::consume_budget;
 
 use super::{
-    Read, Reader,
+    Demand, Read, Reader,
     by_label::Plan,
     coverage::{
         is_divided_for, is_unlistable_namespace, proves_absence, report_divided_list,
@@ -193,7 +193,7 @@ impl<'a> Lookup<'a> {
         }
         let watches = self.suitable_watches(kind, namespace)?;
         let plan = Plan::new(watches, namespace, &self.options.labels, &query);
-        let mut objects = read_caches(self.service, plan.cached, kind, namespace, &query).await?;
+        let mut objects = self.read(plan.cached, kind, namespace, &query).await?;
         for namespace in plan.uncached {
             let listed = self.ask_server(kind, namespace.as_deref(), query.clone());
             objects.extend(Box::pin(listed).await?);
@@ -226,7 +226,7 @@ impl<'a> Lookup<'a> {
                 whole.push(watch);
             }
         }
-        objects.extend(read_caches(self.service, cached, kind, namespace, &query).await?);
+        objects.extend(self.read(cached, kind, namespace, &query).await?);
         Ok(newest(objects))
     }
 
@@ -246,6 +246,9 @@ impl<'a> Lookup<'a> {
         let selected = listed
             .into_iter()
             .filter(|object| scope.fields.matches(object));
+        if scope.bodies_on_demand {
+            return Ok(selected.collect());
+        }
         Ok(selected.map(|object| scope.reduce(object)).collect())
     }
 
@@ -322,7 +325,22 @@ impl<'a> Lookup<'a> {
             return Box::pin(self.ask_server(kind, namespace, query)).await;
         }
         let watches = self.suitable_watches(kind, namespace)?;
-        read_caches(self.service, watches, kind, namespace, &query).await
+        self.read(watches, kind, namespace, &query).await
+    }
+
+    /// Sends `query` through the read service to each of `watches`.
+    fn read<'b>(
+        &'b self,
+        watches: Vec<Watch>,
+        kind: &'b Kind,
+        namespace: Option<&'b str>,
+        query: &'b Query,
+    ) -> impl Future<Output = Result<Vec<Snapshot>, Error>> + 'b {
+        let demand = (!self.options.metadata_only).then(|| Demand {
+            pass: self.cx.map(|cx| &*cx.pass),
+            labels: &self.options.labels,
+        });
+        read_caches(self.service, watches, kind, namespace, query, demand)
     }
 
     /// Returns the watches that should answer a read of `kind` in `namespace`, or in every
@@ -333,13 +351,13 @@ impl<'a> Lookup<'a> {
         match &self.route {
             Some(route) => watches.retain(|watch| route.uses(watch)),
             None if self.options.metadata_only => {}
-            None => watches.retain(|watch| !watch.scope().metadata_only),
+            None => watches.retain(|watch| watch.scope().offers_bodies()),
         }
         if watches.is_empty() {
             // A controller whose set of namespaces is empty for now has no object of the kind.
             let would_watch = |route: &Arc<Route>| {
                 route.scope.kind == *kind
-                    && (self.options.metadata_only || !route.scope.metadata_only)
+                    && (self.options.metadata_only || route.scope.offers_bodies())
             };
             if self.cx.is_none() && namespace.is_none() && view.routes.iter().any(would_watch) {
                 return Ok(watches);

@@ -6,6 +6,7 @@
 //! all that it selects. A layer can intercept each `Read` with
 //! [`Request::wrap_reads`](crate::Request::wrap_reads).
 
+mod bodies;
 mod by_label;
 mod call;
 mod coverage;
@@ -23,6 +24,8 @@ use crate::{
     object::{Cluster, Key, Kind, LabelSelector, Snapshot, Version, escape},
 };
 pub use crate::{api::Discovery, cache::Answer};
+pub(super) use bodies::Demand;
+pub(crate) use bodies::keep_used_bodies;
 pub(super) use call::Origin;
 pub use call::{GetCall, ListCall};
 use lookup::newest;
@@ -88,16 +91,18 @@ impl Read {
 }
 
 /// Sends `query` through `service` once for each of `watches`. Returns the newest state of each
-/// object in the answers, sorted by key.
+/// object in the answers, sorted by key. With no `demand`, the metadata of each object is enough.
 pub(super) async fn read_caches(
     service: &Reader,
     watches: impl IntoIterator<Item = Watch>,
     kind: &Kind,
     namespace: Option<&str>,
     query: &Query,
+    demand: Option<Demand<'_>>,
 ) -> Result<Vec<Snapshot>, Error> {
     let mut objects = Vec::new();
     for watch in watches {
+        let demand = demand.filter(|_| watch.scope().bodies_on_demand);
         let read = Read {
             kind: kind.clone(),
             namespace: namespace.map(Into::into),
@@ -106,7 +111,11 @@ pub(super) async fn read_caches(
             labels: LabelSelector::default(),
             follows_miss: false,
         };
-        let answer = service.send(read).await;
+        let answer = match demand {
+            // Boxing this keeps the future of an ordinary read small.
+            Some(demand) => Box::pin(bodies::read_whole(service, read, demand)).await,
+            None => service.send(read).await,
+        };
         let answer = answer.map_err(|error| Error::unbox(error, format!("read {kind}")))?;
         // Most reads have a single answer, whose vector is reused to save an allocation.
         if objects.is_empty() {

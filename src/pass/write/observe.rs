@@ -1,4 +1,5 @@
-//! Finds the latest known state of the object that a write goes to, without asking the API server.
+//! Finds the latest known state of the object that a write goes to. The API server is asked only
+//! for a body that its watch fetches on demand.
 
 use std::mem;
 
@@ -60,7 +61,8 @@ pub(super) async fn observe(cx: &Context, write: &mut Write) -> Result<(), Error
     }
     if !synced.is_empty() && !parts.body.is_create() {
         let query = Query::Name(key.name().into());
-        let found = cx.read_through(synced, kind, key.namespace(), &query);
+        let needs_body = !parts.body.is_delete();
+        let found = cx.read_through(synced, kind, key.namespace(), &query, needs_body);
         parts.known = Known::from(found.await?.pop());
     }
 

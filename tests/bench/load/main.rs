@@ -34,6 +34,8 @@ enum Variant {
     Simple,
     /// Also watches the Secret that each Widget refers to.
     Referring,
+    /// Does the work of `referring`, and holds only the Secrets that it uses.
+    OnDemand,
     /// Does the work of `referring` on plain kube.
     Plain,
     /// Also caches every Secret.
@@ -142,6 +144,11 @@ async fn main() -> Result<()> {
         Variant::Referring => {
             let names = |widget: &Widget| widget.spec.secret.clone();
             with_handler(controller.refers_to(Source::<Secret>::new(), names))
+        }
+        Variant::OnDemand => {
+            let names = |widget: &Widget| widget.spec.secret.clone();
+            let secrets = Source::<Secret>::new().bodies_on_demand();
+            with_handler(controller.refers_to(secrets, names))
         }
         Variant::OwningSecrets => with_handler(controller.owns::<Secret>()),
         Variant::TrimmingSecrets => {

@@ -29,6 +29,7 @@ SHAPES = {
     "fan-out": neighbours.fan_out,
     "few-seats": throttling.few_seats,
     "large-objects": large_lists.large_objects,
+    "few-bodies": large_lists.few_bodies,
     "blocking-handlers": threads.blocking_handlers,
     "many-children": threads.many_children,
     "goaway": goaway.goaway,

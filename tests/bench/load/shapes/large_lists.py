@@ -3,7 +3,7 @@ import base64
 import os
 import time
 
-from harness.objects import names, path
+from harness.objects import create_widgets, names, path
 from harness.operator import Operator
 from harness.plane import Plane
 from harness.relay import Relay
@@ -57,3 +57,27 @@ def large_objects(bench):
                 for moment, peak in zip(("the start", "a relist"), peaks(plane, command, namespace)):
                     yield Row(f"{case}: memory beyond the cache at {moment}",
                               peak - with_no_secrets - cached, LIMIT, MEBIBYTES, note=f"peak {peak:.0f} MiB")
+
+
+def serve_referring_widgets(plane, command, namespace, secrets):
+    """Returns the peak memory of an operator whose Widgets refer to `secrets`, and its requests at rest."""
+    for name in secrets:
+        create_widgets(plane.api, namespace, [name], secret=name)
+    with Operator(plane, command, namespace) as operator:
+        wait_for("the ConfigMaps", lambda: operator.written("configmaps") == len(secrets))
+        began = time.time()
+        time.sleep(10)
+        return operator.peak_mebibytes(), len(operator.requests(began))
+
+
+def few_bodies(bench):
+    command, (number, size) = [*bench.widgets, "on-demand"], SIZES[0]
+    number = bench.scaled(number)
+    used = names("unrelated", min(10, number))
+    with Plane() as plane:
+        with_none, _ = serve_referring_widgets(plane, command, plane.namespace("empty"), used)
+        create_secrets(plane, plane.namespace("full"), number, size)
+        peak, requests = serve_referring_widgets(plane, command, "full", used)
+    yield Row(f"{number} Secrets of {size // 1000} KB, of which {len(used)} are used: memory beyond that with none",
+              peak - with_none, 5, MEBIBYTES, note=f"peak {peak:.0f} MiB")
+    yield Row("Requests in 10 s at rest", requests, 0)
