@@ -6,6 +6,7 @@ mod keeping;
 mod order;
 mod ownership;
 mod readiness;
+mod restarts;
 mod rights;
 mod text;
 
