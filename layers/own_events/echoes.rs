@@ -11,6 +11,9 @@ use tokio::time::Instant;
 /// One primary keeps at most this many receipts. Forgetting one costs only an extra reconcile.
 const LIMIT: usize = 1024;
 
+/// Up to this many receipts get no spare room. Behind a backlog, every primary holds a few at once.
+const FEW: usize = 16;
+
 /// A receipt whose events have not arrived after this long is forgotten.
 const LIFETIME: Duration = Duration::from_secs(600);
 
@@ -42,6 +45,9 @@ impl Echoes {
         }
         if self.expected.len() == LIMIT {
             self.expected.pop_front();
+        }
+        if self.expected.len() < FEW {
+            self.expected.reserve_exact(1);
         }
         self.expected.push_back(Expected {
             receipt: written.receipt().clone(),

@@ -80,10 +80,8 @@ impl Triggers {
         if self.0.contains(&trigger) || self.0.len() > Self::LIMIT {
             return;
         }
-        if self.0.is_empty() {
-            // Every primary of a backlog has a list, and most have only one trigger.
-            self.0.reserve_exact(1);
-        }
+        // Every primary of a backlog has a list, so spare room would add up.
+        self.0.reserve_exact(1);
         if self.0.len() == Self::LIMIT {
             self.0.push(Trigger::Overflow);
         } else {
