@@ -33,11 +33,14 @@ pub(super) struct Graph<K> {
 impl<K: Object> Graph<K> {
     /// Builds the graph. `Layer::layer` cannot fail, so mistakes in the nodes are put in the
     /// declaration, where they make the controller refuse the stack.
-    pub(super) fn new(mut nodes: Vec<NodeSpec<K>>) -> Self {
+    pub(super) fn new(mut nodes: Vec<NodeSpec<K>>, ignores_unread_status: bool) -> Self {
         let primary = Kind::of::<K>();
         validate(&mut nodes);
         for node in &mut nodes {
             node.resolve(&primary);
+            if ignores_unread_status {
+                node.ignore_unread_status();
+            }
         }
         let declaration = declare(&nodes, &primary);
 

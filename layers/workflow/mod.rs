@@ -147,6 +147,8 @@ struct Options {
     tolerates_failures: bool,
     /// Whether the workflow's report becomes the primary's `Ready` condition.
     sets_ready_condition: bool,
+    /// Whether a change to the status of a dependent that no node reads triggers no reconcile.
+    ignores_unread_status: bool,
 }
 
 impl<K: Object> WorkflowLayer<K> {
@@ -158,6 +160,7 @@ impl<K: Object> WorkflowLayer<K> {
                 by_hand: false,
                 tolerates_failures: false,
                 sets_ready_condition: true,
+                ignores_unread_status: false,
             },
         }
     }
@@ -190,6 +193,22 @@ impl<K: Object> WorkflowLayer<K> {
     #[must_use]
     pub fn without_ready_condition(mut self) -> Self {
         self.options.sets_ready_condition = false;
+        self
+    }
+
+    /// Starts no reconcile when only the status of a dependent changes, unless the workflow reads
+    /// that dependent. In a busy cluster, those are most of the changes.
+    ///
+    /// This applies to the [`apply`](Self::apply) nodes that have no readiness check, no
+    /// `deleted_when` check and no [handle](NodeBuilder::node). Any other change to their objects
+    /// still triggers a reconcile, and the cache always has their latest status.
+    ///
+    /// The workflow cannot see what else reads a status. If your handler does, with `cx.get` or a
+    /// client of its own, take the handle of that node. Do the same for a node whose desired object
+    /// sets a `status` itself, or another writer's change to it is not repaired at once.
+    #[must_use]
+    pub fn ignore_unread_status(mut self) -> Self {
+        self.options.ignores_unread_status = true;
         self
     }
 
@@ -363,7 +382,8 @@ impl<K: Object, S> Layer<S> for WorkflowLayer<K> {
     type Service = Workflow<K, S>;
 
     fn layer(&self, inner: S) -> Workflow<K, S> {
-        let graph = Arc::new(Graph::new(self.nodes.clone()));
+        let graph = Graph::new(self.nodes.clone(), self.options.ignores_unread_status);
+        let graph = Arc::new(graph);
         graph.declaration.register();
         Workflow {
             graph,

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use kube::api::DynamicObject;
-use lapstrake::{Cluster, Declaration, Kind, Right, Source};
+use lapstrake::{Cluster, Declaration, Filter, Kind, Right, Source};
 
 use super::{
     Readiness,
@@ -224,6 +224,15 @@ impl<K: 'static> NodeSpec<K> {
             self.faults.push(fault.into());
         }
         self.delete_in_order |= self.is_beyond_garbage_collector();
+    }
+
+    /// Keeps changes to the status of the node's objects from triggering a reconcile, if nothing in
+    /// the workflow reads that status. The node must have been resolved.
+    pub(super) fn ignore_unread_status(&mut self) {
+        let is_read = self.value_is_used || self.deleted_when.is_some() || !self.work.applies();
+        if !is_read && let Some(source) = self.source.take() {
+            self.source = Some(source.filter(Filter::all_but_status()));
+        }
     }
 
     /// Decides how the objects of a node that writes name their primary, and builds the source that

@@ -37,8 +37,8 @@ pub struct Snapshot(Arc<Inner>);
 /// parsed once, and everything else stays in `text`.
 #[derive(Clone)]
 struct Inner {
+    /// The kind, the key and the uid, which is never `None`.
     target: Target,
-    uid: Arc<str>,
     version: Version,
     generation: Option<i64>,
     /// Whether the object has a deletionTimestamp.
@@ -148,9 +148,8 @@ impl Snapshot {
             target: Target {
                 kind: kind.clone(),
                 key,
-                uid: Some(uid.clone()),
+                uid: Some(uid),
             },
-            uid,
             version: Version::from(&*metadata.version),
             generation: metadata.generation,
             is_terminating: metadata.is_terminating,
@@ -175,7 +174,7 @@ impl Snapshot {
     /// Returns the object's uid. If an extension API server gave the object no uid, this is the
     /// object's namespace and name.
     pub fn uid(&self) -> &str {
-        &self.0.uid
+        self.shared_uid()
     }
 
     /// Returns the object's `resourceVersion`.
@@ -202,6 +201,14 @@ impl Snapshot {
     /// snapshots have a `deletionTimestamp`.
     pub fn asks_the_same_as(&self, other: &Self) -> bool {
         self.desired_state_id() == other.desired_state_id()
+    }
+
+    /// Returns `true` if two snapshots are known to differ in no more than `status`,
+    /// `resourceVersion` and `managedFields`.
+    pub(crate) fn has_content_of(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.0.text.open(), other.0.text.open());
+        // The text of an object that is too large to keep is empty.
+        !ours.content().is_empty() && ours.content() == theirs.content()
     }
 
     /// Deserializes the object into its Rust type, into a `serde_json::Value`, or into a struct
@@ -327,7 +334,8 @@ impl Snapshot {
 
     /// Returns the uid in a form that can be cloned without allocating.
     pub(crate) fn shared_uid(&self) -> &Arc<str> {
-        &self.0.uid
+        let uid = self.0.target.uid.as_ref();
+        uid.expect("every snapshot is given a uid")
     }
 
     /// Returns the uid in the object's controller ownerReference, if the object has one.

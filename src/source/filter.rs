@@ -54,6 +54,13 @@ impl<K: AnyObject> Filter<K> {
         Self::from_predicate(|old, new| !old.asks_the_same_as(new))
     }
 
+    /// Creates a filter that accepts any change outside `status`, including those to `metadata`.
+    ///
+    /// A change to nothing but `resourceVersion` and `managedFields` is not accepted.
+    pub fn all_but_status() -> Self {
+        Self::from_predicate(|old, new| !old.has_content_of(new))
+    }
+
     /// Creates a filter that accepts any change to the object's labels.
     pub fn labels() -> Self {
         Self::from_predicate(|old, new| old.labels() != new.labels())

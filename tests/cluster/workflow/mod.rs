@@ -12,6 +12,7 @@ mod once;
 mod pruning;
 mod readiness;
 mod remote;
+mod unread_status;
 
 use crate::support::*;
 
