@@ -6,7 +6,10 @@
 use std::{
     collections::HashMap,
     mem,
-    sync::{Arc, LazyLock},
+    sync::{
+        Arc, LazyLock, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use lapstrake::{
@@ -21,6 +24,25 @@ const OBJECTS: usize = 4096;
 const WRITES_PER_OBJECT: usize = 4;
 
 static RECENT: LazyLock<Mutex<Recent>> = LazyLock::new(Mutex::default);
+
+/// At least this many controllers in this process are traced.
+static TRACED_CONTROLLERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a controller whose stack is being built.
+pub(super) fn count_controller() {
+    TRACED_CONTROLLERS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// Returns `true` if the process has a traced controller other than `controller`. Otherwise no
+/// reconcile can link to its writes, and they need not be remembered.
+pub(super) fn has_neighbour(controller: &str) -> bool {
+    // Controllers that share one stack have been counted as one, but their names differ.
+    static FIRST_NAME: OnceLock<String> = OnceLock::new();
+    if FIRST_NAME.get_or_init(|| controller.to_owned()) != controller {
+        TRACED_CONTROLLERS.fetch_max(2, Ordering::Relaxed);
+    }
+    TRACED_CONTROLLERS.load(Ordering::Relaxed) > 1
+}
 
 /// The kind, namespace and name of an object.
 type Name = (Kind, Key);

@@ -85,6 +85,7 @@ impl<S> Layer<S> for TraceLayer {
 
     fn layer(&self, inner: S) -> Trace<S> {
         self.declaration.register();
+        causes::count_controller();
         Trace {
             layer: self.clone(),
             inner,
@@ -207,11 +208,13 @@ impl ExportedSpan {
             annotated.link_from(span, "annotation");
         }
 
-        let writer = causes::WritingPass {
-            controller: cx.controller().into(),
-            pass: id.clone(),
-        };
-        req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
+        if causes::has_neighbour(cx.controller()) {
+            let writer = causes::WritingPass {
+                controller: cx.controller().into(),
+                pass: id.clone(),
+            };
+            req.wrap_writes(move |write, inner| causes::note(writer.clone(), inner, write));
+        }
         Some(Self {
             id,
             triggers: req.triggers().clone(),
