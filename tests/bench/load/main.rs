@@ -1,8 +1,9 @@
 //! The operators that `run.py` needs for the shapes of load that `examples/site` cannot show.
 //!
-//! Each of them reconciles Widgets, and keeps ConfigMaps for them.
+//! Apart from a variant of the Site operator, they reconcile Widgets and keep ConfigMaps for them.
 
 mod plain;
+mod quiet_site;
 mod widget;
 
 use clap::Subcommand;
@@ -48,6 +49,8 @@ enum Variant {
     Sets,
     /// Keeps the same ConfigMaps with a loop in the handler.
     Loops,
+    /// Does the work of `examples/site`, and ignores the status of the dependents.
+    QuietSite,
 }
 
 /// Writes a Widget's ConfigMap, after blocking the thread if the Widget asks for that.
@@ -137,7 +140,8 @@ async fn main() -> Result<()> {
         tokio::spawn(print_stalls());
     }
 
-    let controller = Controller::<Widget>::new(MANAGER, lapstrake::client().await?);
+    let client = lapstrake::client().await?;
+    let controller = Controller::<Widget>::new(MANAGER, client.clone());
     let pipeline = match variant {
         Variant::Plain => return plain::run().await,
         Variant::Simple => with_handler(controller),
@@ -164,6 +168,7 @@ async fn main() -> Result<()> {
         ),
         Variant::Sets => with_workflow(controller),
         Variant::Loops => with_loop(controller),
+        Variant::QuietSite => quiet_site::pipeline(client),
     }?;
     let operator = pipeline.into_operator().settings(args.settings);
     Ok(operator.run().await?)

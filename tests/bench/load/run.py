@@ -4,9 +4,7 @@
 Exits 1 if a row is past its limit, or if a shape could not be measured.
 """
 import argparse
-import json
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -16,12 +14,15 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "site"))
 
+from compare import build, build_baseline
 from harness.table import HEADING, Row, Unmeasured
-from shapes import balancing, goaway, hot_objects, large_lists, namespaces, neighbours, sick_server, threads, throttling
+from shapes import (balancing, busy_children, goaway, hot_objects, large_lists, namespaces, neighbours, sick_server,
+                    threads, throttling)
 
 # A shape is a function that takes a Bench and yields Rows.
 SHAPES = {
     "hot-objects": hot_objects.hot_objects,
+    "busy-children": busy_children.busy_children,
     "sick-server": sick_server.sick_server,
     "many-namespaces": namespaces.many_namespaces,
     "first-readiness": namespaces.first_readiness,
@@ -48,17 +49,6 @@ class Bench:
 
     def scaled(self, count):
         return max(1, round(count * self.scale))
-
-
-def build(*target):
-    """Makes a release build of one of the project's targets, and returns the program's path."""
-    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics", *target]
-    messages = map(json.loads, subprocess.check_output(command, cwd=HERE.parents[2]).splitlines())
-    return next(message["executable"] for message in messages if message.get("executable"))
-
-
-def build_baseline():
-    return subprocess.check_output([HERE.parent / "site" / "build-baseline"], text=True).strip()
 
 
 def rows_of(shape, bench):
