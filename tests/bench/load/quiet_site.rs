@@ -3,7 +3,7 @@
 #[path = "../../../examples/site/site.rs"]
 mod site;
 
-use lapstrake::{Error, Pipeline, prelude::*};
+use lapstrake::{Pipeline, prelude::*};
 use site::{Site, SiteStatus};
 
 async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
@@ -18,7 +18,7 @@ async fn reconcile(site: Arc<Site>, cx: Context) -> Result<Action> {
     Ok(Action::Done)
 }
 
-pub(crate) fn pipeline(client: Client) -> Result<Pipeline, Error> {
+pub(crate) fn pipeline(client: Client) -> Result<Pipeline> {
     let mut flow = WorkflowLayer::<Site>::new().ignore_unread_status();
     flow.apply("html", (), |site, ()| site.config_map());
     flow.apply("server", (), |site, ()| site.deployment());
@@ -32,5 +32,6 @@ pub(crate) fn pipeline(client: Client) -> Result<Pipeline, Error> {
         .timeout(Duration::from_secs(60))
         .layer(FinalizerLayer::new("bench.example.com/cleanup").cleanup(reconcile))
         .layer(flow);
-    Controller::<Site>::new("site-operator", client).build(stack, reconcile)
+    let controller = Controller::<Site>::new("site-operator", client);
+    Ok(controller.build(stack, reconcile)?)
 }
