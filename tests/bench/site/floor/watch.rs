@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::connection::{Connection, Received};
 
 pub(crate) struct Watch {
+    /// The path and the query, up to the value of `resourceVersion`.
     path: String,
     stream: Option<u32>,
     /// The JSON of the last whole event. It is parsed only if the watch must be resumed.
@@ -19,7 +20,7 @@ pub(crate) struct Watch {
 impl Watch {
     pub(crate) fn new(collection: &str, selector: &str) -> Self {
         Self {
-            path: format!("{collection}?watch=1&labelSelector={selector}"),
+            path: format!("{collection}?watch=1&labelSelector={selector}&resourceVersion="),
             stream: None,
             last_event: Vec::new(),
             partial_event: Vec::new(),
@@ -36,11 +37,14 @@ impl Watch {
             return Ok(());
         }
         let mut path = self.path.clone();
-        if !self.last_event.is_empty() {
+        if self.last_event.is_empty() {
+            // The server begins with the objects in its cache, so no list is needed.
+            path.push('0');
+        } else {
             let event: Value = serde_json::from_slice(&self.last_event)?;
             let version = event["object"]["metadata"]["resourceVersion"].as_str();
             let version = version.with_context(|| format!("{path} ended with {event}"))?;
-            path.extend(["&resourceVersion=", version]);
+            path.push_str(version);
         }
         self.partial_event.clear();
         self.stream = Some(connection.send("GET", &path, "application/json", ""));
