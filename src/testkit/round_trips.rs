@@ -10,7 +10,8 @@ use crate::{
     deploy::Schema,
     error::{Error, ErrorKind},
     object::Object,
-    webhook::{AnyConversion, Conversion, ConvertedVersion as Version, schema::pointer_to},
+    util::pointer_to,
+    webhook::{AnyConversion, Conversion, ConvertedVersion as Version},
 };
 
 /// How many objects are drawn for each ordered pair of versions.

@@ -2,11 +2,13 @@
 
 mod function;
 mod limiter;
+mod pointer;
 mod slots;
 pub(crate) mod table;
 mod tls;
 
 pub(crate) use function::Function;
 pub(crate) use limiter::Limiter;
+pub(crate) use pointer::pointer_to;
 pub(crate) use slots::Slots;
 pub(crate) use tls::install_crypto_provider;

@@ -38,7 +38,7 @@ pub(crate) use certificates::{CertificatePlan, CertificateSource, Certificates};
 pub(crate) use conversion::AnyConversion;
 pub use conversion::Conversion;
 #[cfg(feature = "testkit")]
-pub(crate) use conversion::{Version as ConvertedVersion, schema};
+pub(crate) use conversion::Version as ConvertedVersion;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use migration::{Collection, Migration};
 pub(crate) use registry::Webhooks;

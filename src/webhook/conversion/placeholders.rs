@@ -5,10 +5,8 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    schema::pointer_to,
-    typed::{Misfit, Version},
-};
+use super::typed::{Misfit, Version};
+use crate::util::pointer_to;
 
 /// How many times content is decoded before it is given up on. Each missing field takes a few.
 const MAX_ATTEMPTS: usize = 512;

@@ -22,8 +22,3 @@ pub(crate) fn field<'a>(schema: &'a Value, name: &str) -> &'a Value {
     let named = schema["properties"].get(name);
     named.unwrap_or(&schema["additionalProperties"])
 }
-
-/// Appends a field's name or an item's index to a JSON pointer.
-pub(crate) fn pointer_to(parent: &str, name: &str) -> String {
-    format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
-}

@@ -10,10 +10,10 @@ use std::{
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
-use super::schema::pointer_to;
 use crate::{
     error::Error,
     object::{Kind, Object},
+    util::pointer_to,
 };
 
 /// The fields of an object that are not its content.

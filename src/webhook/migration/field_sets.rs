@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     error::{Error, ErrorKind},
+    util::pointer_to,
     webhook::conversion::{
         AnyConversion, Version, annotation_prefix, canonical, is_about_order, schema, vary,
     },
@@ -192,7 +193,7 @@ fn find_scalars(value: &Value, owned: &Value, schema: &Value, at: &str, found: &
         Value::Object(fields) => {
             for (name, value) in fields {
                 if let Some(owned) = owned.get(format!("f:{name}")) {
-                    let at = schema::pointer_to(at, name);
+                    let at = pointer_to(at, name);
                     find_scalars(value, owned, schema::field(schema, name), &at, found);
                 }
             }

@@ -27,7 +27,7 @@ use super::{
     decide::NextStep,
     state::{Preconditions, WriteState},
 };
-use crate::{error::Error, object::Snapshot};
+use crate::{error::Error, object::Snapshot, util::pointer_to};
 pub(super) use apply::{Applied, settle};
 pub(super) use heat::{Heat, HotObjects};
 use patch::GuardedPatch;
@@ -142,7 +142,7 @@ fn owner_guards(write: &Write, live: &Snapshot, stored: &Value) -> GuardedPatch 
     if let Some(owner) = &write.parts().owner {
         patch.require_unchanged(stored, OWNER_REFERENCES);
         for key in owner.annotation_keys() {
-            patch.require_unchanged(stored, &patch::child("/metadata/annotations", &key));
+            patch.require_unchanged(stored, &pointer_to("/metadata/annotations", &key));
         }
     }
     patch
@@ -153,7 +153,7 @@ fn sections(object: &Value) -> impl Iterator<Item = String> {
     let names = object.as_object().into_iter().flat_map(|all| all.keys());
     names
         .filter(|name| !matches!(name.as_str(), "apiVersion" | "kind" | "metadata"))
-        .map(|name| patch::child("", name))
+        .map(|name| pointer_to("", name))
         .chain(METADATA_SECTIONS.map(String::from))
 }
 

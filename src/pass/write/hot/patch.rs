@@ -4,7 +4,7 @@ use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
 use super::{super::decide::NextStep, Purpose};
-use crate::object::Snapshot;
+use crate::{object::Snapshot, util::pointer_to};
 
 /// The API server refuses a JSON patch with more operations than this.
 const MAX_OPERATIONS: usize = 10_000;
@@ -18,11 +18,6 @@ pub(super) const MANAGED_FIELDS: &str = "/metadata/managedFields";
 pub(super) struct GuardedPatch {
     tests: Vec<Value>,
     changes: Vec<Value>,
-}
-
-/// Returns the JSON pointer to the member `name` of the object at `parent`.
-pub(super) fn child(parent: &str, name: &str) -> String {
-    format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
 impl GuardedPatch {
@@ -46,7 +41,7 @@ impl GuardedPatch {
             _ if is_comparable(value) => self.test(path, value),
             Value::Object(fields) => {
                 for (name, value) in fields {
-                    self.require_parts(&child(path, name), value);
+                    self.require_parts(&pointer_to(path, name), value);
                 }
             }
             Value::Array(items) => {
@@ -115,7 +110,7 @@ impl GuardedPatch {
             if is_identity && path == "/metadata" {
                 continue;
             }
-            let path = child(path, name);
+            let path = pointer_to(path, name);
             match (change, stored.get(name)) {
                 (Value::Null, _) => self.clear(&path),
                 (Value::Object(_), Some(stored)) if stored.is_object() => {

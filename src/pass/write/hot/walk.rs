@@ -6,8 +6,9 @@ use serde_json::Value;
 
 use super::{
     super::field_set::{children, key_in, position_of},
-    patch::{GuardedPatch, child},
+    patch::GuardedPatch,
 };
+use crate::util::pointer_to;
 
 /// The nodes of three `fieldsV1` trees at one place in the object.
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ impl<'a> Walk<'a> {
     pub(super) fn fields(&mut self, path: &str, stored: &Value, wanted: &Value, trees: Trees<'_>) {
         for label in trees.our_labels() {
             if let Some(name) = label.strip_prefix("f:") {
-                let path = child(path, name);
+                let path = pointer_to(path, name);
                 self.field(&path, stored.get(name), wanted.get(name), trees.at(label));
             }
         }
@@ -131,7 +132,7 @@ impl<'a> Walk<'a> {
             match (wanted, key_in(place.label)) {
                 (Some(wanted), Some(key)) if trees.is_granular() => {
                     for name in key.keys() {
-                        self.patch.require(&child(&path, name), item.get(name));
+                        self.patch.require(&pointer_to(&path, name), item.get(name));
                     }
                     self.fields(&path, item, wanted, trees);
                     continue;
