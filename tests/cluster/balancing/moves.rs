@@ -222,8 +222,11 @@ async fn roll_to_balance_and_back(before: [&str; 2]) {
     let world = World::new().await;
     let names = create_some(world, 12).await;
     let start_old = |name| before.map(|line| Replica::usual(world, name, line));
-    let old = start_old("old");
+    let mut old = start_old("old");
     edit_all(world, &names, "old").await;
+    // A standby stops first. Otherwise it would race with the new replicas for the leader's Lease,
+    // and either may win.
+    old.sort_by_key(|replica| replica.running.leads());
 
     // A sharded replica's Lease makes a balanced replica wait out its own renew deadline.
     let line = "--balance --lease-duration 1h --renew-deadline 5s --retry-period 400ms";
