@@ -31,7 +31,12 @@ async fn lose<K: Object>(world: &World, name: &str) -> K {
     let object: K = world.get(name).await;
     world.set_finalizers::<K>(name, &[]).await;
     world.delete::<K>(name).await;
-    world.wait_gone::<K>(name).await.unwrap();
+    // A running operator may create another object of that name at once.
+    let is_gone = || async {
+        let uid = world.find::<K>(name).await.and_then(|found| found.uid());
+        (uid != object.uid()).then_some(()).ok_or("it is there")
+    };
+    eventually("the object to go", is_gone).await.unwrap();
     object
 }
 
