@@ -19,6 +19,8 @@ const PARKED: &str = "lapstrake-migration/";
 
 /// A merge patch that holds only at the resourceVersion that it was made from.
 pub(super) struct Patch {
+    /// The old version at which to send the patch, if it is not for the version that was read.
+    pub(super) old_version: Option<Kind>,
     pub(super) subresource: Option<&'static str>,
     pub(super) body: Value,
 }
@@ -27,6 +29,8 @@ pub(super) struct Mender<'a> {
     migration: &'a Migration,
     /// The `apiVersion` and the schema of each version in the installed CRD.
     installed: Vec<(String, Value)>,
+    /// The `apiVersion` of each version that is served with a `status` subresource.
+    served_with_status: Vec<String>,
     has_status: bool,
     /// Whether the schema of the target has defaults.
     has_defaults: bool,
@@ -43,18 +47,23 @@ impl<'a> Mender<'a> {
         let mut mender = Self {
             migration,
             installed: Vec::new(),
+            served_with_status: Vec::new(),
             has_status: false,
             has_defaults: false,
             rewrites_until,
         };
         for version in &crd.spec.versions {
             let schema = schema::of(version);
+            let subresources = version.subresources.as_ref();
+            let has_status = subresources.is_some_and(|it| it.status.is_some());
             if version.name == migration.target().version() {
-                let subresources = version.subresources.as_ref();
-                mender.has_status = subresources.is_some_and(|it| it.status.is_some());
+                mender.has_status = has_status;
                 mender.has_defaults = schema.to_string().contains(r#""default":"#);
             }
             let api_version = format!("{}/{}", crd.spec.group, version.name);
+            if version.served && has_status {
+                mender.served_with_status.push(api_version.clone());
+            }
             mender.installed.push((api_version, schema));
         }
         mender
@@ -82,10 +91,13 @@ impl<'a> Mender<'a> {
         is_written: bool,
     ) -> Result<Option<Patch>, Error> {
         let metadata = &object["metadata"];
-        let patch = |subresource, mut changes: Value| {
+        let patch = |mut changes: Value| {
             changes["resourceVersion"] = metadata["resourceVersion"].clone();
-            let body = json!({"metadata": changes});
-            Ok(Some(Patch { subresource, body }))
+            Ok(Some(Patch {
+                old_version: None,
+                subresource: None,
+                body: json!({"metadata": changes}),
+            }))
         };
         if kind == self.migration.target() {
             if let Some(version) = unconverted(&metadata["annotations"]) {
@@ -108,22 +120,46 @@ impl<'a> Mender<'a> {
                 && is_safe
                 && (self.has_defaults || !has_old_managers)
             {
-                return patch(Some("status"), json!({}));
+                return Ok(Some(self.rewrite_through_status(metadata)));
             }
             if has_old_managers {
-                return patch(None, json!({"managedFields": self.translated(object)?}));
+                return patch(json!({"managedFields": self.translated(object)?}));
             }
             if needs_rewrite {
-                return patch(None, json!({}));
+                return patch(json!({}));
             }
         }
         if items(&metadata["managedFields"]).any(is_left_by_us) {
-            return patch(None, json!({"managedFields": unparked(metadata)}));
+            return patch(json!({"managedFields": unparked(metadata)}));
         }
         if items(&metadata["ownerReferences"]).any(|owner| self.is_old_owner(owner)) {
-            return patch(None, self.with_new_owners(metadata));
+            return patch(self.with_new_owners(metadata));
         }
         Ok(None)
+    }
+
+    /// Returns the patch that stores an object anew, and changes nothing in it.
+    ///
+    /// The API server converts a written object to the version of each of its managers. If that fails,
+    /// as it does when our webhook is killed, it erases `managedFields` and stores the object anyway.
+    /// So the patch goes to the old managers' own version where it can. They then need no conversion,
+    /// and without the webhook the object cannot be stored either.
+    fn rewrite_through_status(&self, metadata: &Value) -> Patch {
+        let versions = self.migration.conversion.versions();
+        let old_version = versions.map(|it| &it.kind).find(|kind| {
+            let is_this = |other: &str| other == kind.api_version();
+            self.old_versions(metadata).any(is_this)
+                && self.served_with_status.iter().any(|it| is_this(it))
+        });
+        let kind = old_version.unwrap_or(self.migration.target());
+        Patch {
+            old_version: old_version.cloned(),
+            subresource: Some("status"),
+            body: json!({
+                "apiVersion": kind.api_version(),
+                "metadata": {"resourceVersion": metadata["resourceVersion"]},
+            }),
+        }
     }
 
     fn may_be_stored_old(&self, metadata: &Value) -> bool {

@@ -276,14 +276,20 @@ impl<'a> Sweep<'a> {
         decode(kind, &self.cluster.send(&mut call).await?.text)
     }
 
+    /// Sends `patch`, and returns the patched object at the version of `kind`.
     async fn send(&self, kind: &Kind, key: &Key, patch: Patch) -> Result<Value, Error> {
         let body = patch.body.to_string().into();
-        let mut call = Call::object("patch", kind, key)
+        let mut call = Call::object("patch", patch.old_version.as_ref().unwrap_or(kind), key)
             .subresource(patch.subresource)
             .param("fieldManager", MANAGER)
             .sending(Method::PATCH, "application/merge-patch+json", body);
         self.count_write();
-        decode(kind, &self.cluster.send(&mut call).await?.text)
+        let mut reply = self.cluster.send(&mut call).await?;
+        if patch.old_version.is_some() {
+            let mut call = Call::object("get", kind, key);
+            reply = self.cluster.send(&mut call).await?;
+        }
+        decode(kind, &reply.text)
     }
 
     fn count_write(&self) {

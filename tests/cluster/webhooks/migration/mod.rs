@@ -152,6 +152,14 @@ async fn a_migration_that_is_killed_three_times_loses_no_field_and_no_owner() {
         began.elapsed()
     );
     assert!(patches <= 2 * count, "{patches} patches");
+    // At the new version, a kill in the middle of this write would make the API server erase the
+    // object's managers. The kills above hit that moment only now and then.
+    let mut rewrites = world.traffic().requests();
+    rewrites.retain(|it| it.is("patch", "sites/status"));
+    assert!(rewrites.len() >= count, "{} rewrites", rewrites.len());
+    for rewrite in rewrites {
+        assert_eq!(rewrite.body["apiVersion"], json!(sites.api_version(OLD)));
+    }
     assert_eq!(sites.stored_versions().await, [NEW]);
     assert!(
         !sites
@@ -160,6 +168,9 @@ async fn a_migration_that_is_killed_three_times_loses_no_field_and_no_owner() {
             .annotations()
             .contains_key("lapstrake.dev/migration")
     );
+
+    // The last run may have needed no conversion, and finished before its webhook was ready.
+    world.wait_for_webhooks(&running.operator).await.unwrap();
 
     // The API server itself says who should own what.
     let model = write_new(sites, "model").await;
