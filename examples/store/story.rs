@@ -126,7 +126,9 @@ async fn created(stage: &Stage) -> Result<String> {
 }
 
 async fn stopped(stage: &Stage) -> Result<String> {
-    let message = until_condition(stage, "False", "shop-1 is not running").await?;
+    // The pod is merely `Pending` until the kubelet has reported on its container.
+    let last_word = "shop-1 is not running (ContainerCreating)";
+    let message = until_condition(stage, "False", last_word).await?;
     until("the bad member to start", || {
         !stage.members_started(BAD_IMAGE).is_empty()
     })
