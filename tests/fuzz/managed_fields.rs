@@ -6,9 +6,12 @@
 mod matcher {
     mod applied;
     mod built_in;
+    #[allow(dead_code, reason = "this target compares without a schema")]
     mod compare;
     #[path = "../../field_set.rs"]
     mod field_set;
+    #[allow(dead_code, reason = "this target compares without a schema")]
+    mod hints;
     mod quantity;
 
     use serde_json::Value;
