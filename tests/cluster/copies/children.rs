@@ -233,6 +233,8 @@ async fn a_primary_recovers_as_soon_as_a_stranger_s_object_leaves_its_child_s_na
     serve(&[world], flow());
     world.create("a").await;
     world.says("a", "has no controller").await;
+    // The probe also counts the passes for echoes, and that of the status may still be on its way.
+    world.settle().await;
     let passes = world.probe.begun.load(SeqCst);
     world
         .patch::<ConfigMap>("settings", json!({"data": {"value": "edited"}}))
