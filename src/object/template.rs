@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use memchr::memmem::Finder;
 use parking_lot::Mutex;
 
-use super::{ManagedFields, interner::Interner, packed::MAX_PACKED_BYTES};
+use super::{ManagedFields, interner::Interner, packed::{MAX_PACKED_BYTES, Sample}};
 
 /// The code point of the placeholder for the first value.
 const FIRST_PLACEHOLDER: u32 = 0xE000;
@@ -45,7 +45,7 @@ pub(super) struct Template {
     parsed: OnceLock<Option<Vec<ManagedFields>>>,
     /// The text of one object that has had this template. The others have the same fields, and are
     /// [packed](super::packed) against it.
-    sample: OnceLock<Box<str>>,
+    sample: OnceLock<Sample>,
 }
 
 impl Template {
@@ -69,16 +69,16 @@ impl Template {
     }
 
     /// Returns the sample against which to pack `text`, if any. `text` itself may become the sample.
-    pub(super) fn sample_for(self: &Arc<Self>, text: &str) -> Option<&str> {
+    pub(super) fn sample_for(self: &Arc<Self>, text: &str) -> Option<&Sample> {
         if text.len() > MAX_PACKED_BYTES || Arc::strong_count(self) < WIDELY_SHARED {
             return None;
         }
-        Some(self.sample.get_or_init(|| text.into()))
+        Some(self.sample.get_or_init(|| Sample::new(text)))
     }
 
-    /// Returns the sample, or an empty string if there is none yet.
-    pub(super) fn sample(&self) -> &str {
-        self.sample.get().map_or("", |sample| sample)
+    /// Returns the sample, if there is one yet.
+    pub(super) fn sample(&self) -> Option<&Sample> {
+        self.sample.get()
     }
 
     /// Returns `true` if the text contains the string `"Update"`, as an operation or elsewhere.

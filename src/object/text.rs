@@ -247,7 +247,7 @@ fn end_of(buffer: &str) -> u32 {
 
 impl Text {
     pub(super) fn open(&self) -> OpenText<'_> {
-        let sample = self.template().map_or("", |template| template.sample());
+        let sample = self.template().and_then(|template| template.sample());
         OpenText {
             buffer: self.buffer.text(sample),
             layout: &self.layout,
