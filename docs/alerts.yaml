@@ -14,13 +14,18 @@ groups:
         annotations:
           summary: "{{ $labels.controller }} has a pass that does not end, or work that it does not start."
       - alert: OperatorHasNoLeader
-        expr: max without (instance, pod) (lapstrake_leader) == 0
+        expr: |
+          sum by (cluster, namespace, job, operator) (lapstrake_leader) == 0
+          or sum by (cluster, namespace, job, operator) (lapstrake_leader)
+            < max by (cluster, namespace, job, operator) (lapstrake_shards)
+          or max by (cluster, namespace, job, operator) (max_over_time(lapstrake_leader[6h]))
+            unless max by (cluster, namespace, job, operator) (lapstrake_leader)
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "No replica of {{ $labels.operator }} holds its Lease."
+          summary: "{{ $labels.operator }}, or one of its shards, has no leader that Prometheus can scrape."
       - alert: OperatorSlotsUnserved
-        expr: sum without (instance, pod) (lapstrake_slots_served) < 256
+        expr: sum by (cluster, namespace, job, operator) (lapstrake_slots_served) < 256
         for: 2m
         labels: {severity: critical}
         annotations:

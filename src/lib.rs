@@ -126,8 +126,6 @@ mod manual {
     mod stateful {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
-    #[doc = include_str!("../docs/tutorial.md")]
-    mod tutorial {}
     #[cfg(feature = "webhook")]
     #[doc = include_str!("../docs/versions.md")]
     mod versions {}

@@ -6,6 +6,23 @@ tests:
       - {series: 'lapstrake_leader{instance="leader",operator="o"}', values: 1x30}
       - {series: 'lapstrake_leader{instance="standby",operator="o"}', values: 0x30}
       - {series: 'lapstrake_leader{instance="alone",operator="headless"}', values: 0x30}
+      - {series: 'lapstrake_shards{instance="leader",operator="o"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="standby",operator="o"}', values: 1x30}
+      - {series: 'lapstrake_leader{instance="only",operator="single"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="only",operator="single"}', values: 1x30}
+      - {series: 'lapstrake_leader{instance="sharded-0",operator="sharded"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="sharded-0",operator="sharded"}', values: 2x30}
+      - {series: 'lapstrake_leader{instance="sharded-1",operator="sharded"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="sharded-1",operator="sharded"}', values: 2x30}
+      - {series: 'lapstrake_leader{instance="shard-lost-its-lease-0",operator="shard-lost-its-lease"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="shard-lost-its-lease-0",operator="shard-lost-its-lease"}', values: 2x30}
+      - {series: 'lapstrake_leader{instance="shard-lost-its-lease-1",operator="shard-lost-its-lease"}', values: 1x9 0x20}
+      - {series: 'lapstrake_shards{instance="shard-lost-its-lease-1",operator="shard-lost-its-lease"}', values: 2x30}
+      - {series: 'lapstrake_leader{instance="shard-has-no-pod-0",operator="shard-has-no-pod"}', values: 1x30}
+      - {series: 'lapstrake_shards{instance="shard-has-no-pod-0",operator="shard-has-no-pod"}', values: 2x30}
+      - {series: 'lapstrake_leader{instance="gone",operator="unscraped"}', values: 1x9 stale}
+      - {series: 'lapstrake_leader{instance="old",operator="updated"}', values: 1x9 stale}
+      - {series: 'lapstrake_leader{instance="new",operator="updated"}', values: _x11 1x19}
       - {series: 'lapstrake_slots_served{instance="a",operator="moving"}', values: 128x28 128 256}
       - {series: 'lapstrake_slots_served{instance="b",operator="moving"}', values: 128x28 0 0}
       - {series: 'lapstrake_slots_served{instance="a",operator="short"}', values: 128x30}
@@ -34,6 +51,9 @@ tests:
           - {labels: '{alertname="OperatorStalled",controller="hung"}', value: 1}
           - {labels: '{alertname="OperatorStalled",controller="stuck"}', value: 1}
           - {labels: '{alertname="OperatorHasNoLeader",operator="headless"}', value: 1}
+          - {labels: '{alertname="OperatorHasNoLeader",operator="shard-lost-its-lease"}', value: 1}
+          - {labels: '{alertname="OperatorHasNoLeader",operator="shard-has-no-pod"}', value: 1}
+          - {labels: '{alertname="OperatorHasNoLeader",operator="unscraped"}', value: 1}
           - {labels: '{alertname="OperatorSlotsUnserved",operator="short"}', value: 1}
           - {labels: '{alertname="OperatorDeaf",controller="c",kind="Down"}', value: 1}
           - {labels: '{alertname="OperatorDeaf",controller="c",kind="Silent"}', value: 1}

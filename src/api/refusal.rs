@@ -35,6 +35,18 @@ pub(super) fn classify(status: &Status, kind: &Kind) -> (ErrorKind, Option<&'sta
     }
     match status.code {
         401 => (ErrorKind::Forbidden, Some("renew the credentials")),
+        403 if status
+            .message
+            .contains("attempting to grant RBAC permissions") =>
+        {
+            (
+                ErrorKind::Forbidden,
+                Some(
+                    "declare those rights with `Controller::uses`, or declare `escalate` (to write a \
+                 role) or `bind` (to write a binding) on roles or clusterroles",
+                ),
+            )
+        }
         // A denial by RBAC reads `User "x" cannot get resource ...`. Other causes of a 403, such as
         // an exceeded quota, are not fixed by a permission.
         403 if status.message.contains(" cannot ") => (

@@ -235,7 +235,7 @@ async fn complete(
         dry_run.defer(pass.object.uid());
     }
     if let Some(recording) = recording {
-        recording.end(&result, decisions.is_echo);
+        recording.end(&result, &decisions);
     }
     if let Err(error) = &result {
         report_failure(&pass, error, &decisions);

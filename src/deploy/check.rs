@@ -1,12 +1,12 @@
 //! Asks a cluster whether it has the kinds and grants the RBAC permissions that an operator needs.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use futures::future::try_join_all;
 
 use super::{
     needs::{NeededKind, Needs},
-    rules::{Resource, RulesByNamespace},
+    rules::{RBAC_GROUP, Resource, Rules, RulesByNamespace},
 };
 use crate::{
     api::Access,
@@ -24,6 +24,17 @@ pub struct Check {
     /// The kinds that the cluster does not serve, and that the operator can do without.
     missing_optional_kinds: Vec<Kind>,
     missing_rules: RulesByNamespace,
+    /// The operator's writes of roles and bindings that RBAC limits to the operator's own rights.
+    limited_grants: BTreeSet<LimitedGrant>,
+}
+
+/// A resource of RBAC's that an operator writes, and the verb that it lacks to write anything there.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct LimitedGrant {
+    written: String,
+    verb: &'static str,
+    /// The type of the roles on which `verb` is needed.
+    role: &'static str,
 }
 
 /// A kind that an operator requires and the cluster does not serve.
@@ -77,6 +88,7 @@ impl Operator {
             missing_kinds,
             missing_optional_kinds,
             missing_rules,
+            limited_grants: find_limited_grants(&cluster, &needed_rules).await?,
         })
     }
 }
@@ -114,6 +126,48 @@ async fn find_missing_rules(
         }
     }
     Ok(missing)
+}
+
+/// Finds the roles and bindings that the operator may write only with rights that it has itself.
+///
+/// Which rights it puts in them is known only at run time, so this is a warning and no failure.
+async fn find_limited_grants(
+    cluster: &Cluster,
+    needed: &RulesByNamespace,
+) -> Result<BTreeSet<LimitedGrant>, Error> {
+    // An operator that declares one of these verbs has thought of it, perhaps for certain names only.
+    let all_verbs = needed.values().flat_map(Rules::iter);
+    let declared: BTreeSet<&str> = all_verbs.flat_map(|(_, verbs)| verbs).copied().collect();
+
+    let mut limited = BTreeSet::new();
+    for (namespace, rules) in needed {
+        for (resource, verbs) in rules.iter() {
+            let (verb, role) = match resource.plural.as_str() {
+                "roles" => ("escalate", "Role"),
+                "clusterroles" => ("escalate", "ClusterRole"),
+                "rolebindings" => ("bind", "Role"),
+                "clusterrolebindings" => ("bind", "ClusterRole"),
+                _ => continue,
+            };
+            let writes = ["create", "patch", "update"].map(|verb| verbs.contains(verb));
+            if resource.group != RBAC_GROUP || !writes.contains(&true) || declared.contains(verb) {
+                continue;
+            }
+            let roles = Resource {
+                group: RBAC_GROUP.into(),
+                plural: format!("{}s", role.to_lowercase()),
+                names: BTreeSet::new(),
+            };
+            if !is_allowed(cluster, verb, &roles, namespace.as_deref()).await? {
+                limited.insert(LimitedGrant {
+                    written: resource.plural.clone(),
+                    verb,
+                    role,
+                });
+            }
+        }
+    }
+    Ok(limited)
 }
 
 /// Asks whether the client may use `verb` on `resource` in `namespace`, or in the whole cluster if
@@ -180,6 +234,18 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for kind in &self.missing_optional_kinds {
             writeln!(f, "The optional kind {kind:?} is not installed.")?;
+        }
+        for LimitedGrant {
+            written,
+            verb,
+            role,
+        } in &self.limited_grants
+        {
+            writeln!(
+                f,
+                "The operator writes {written}, which can grant only rights that it has itself. \
+                 Declare those with `Controller::uses`, or declare `Right::of::<{role}>(&[{verb:?}])`."
+            )?;
         }
         for missing in &self.missing_kinds {
             let kind = &missing.kind;

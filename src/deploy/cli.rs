@@ -11,7 +11,7 @@ use std::{
 use clap::{Args, Parser, Subcommand};
 use kube::{Client, client::Body};
 
-use super::Install;
+use super::{Install, helm::write_chart};
 use crate::{
     api::{client_for, impersonating, infer_config, read_kubeconfig},
     error::{Error, ErrorKind, Result, error_chain},
@@ -60,6 +60,9 @@ enum Command {
     /// Print the YAML that installs the operator, for `kubectl apply -f -`. Any flags of `run` are
     /// passed on to the operator's container.
     Manifests {
+        /// Write a Helm chart into this folder instead. The other flags give its default values.
+        #[arg(long, value_name = "DIR", conflicts_with = "olm")]
+        helm: Option<PathBuf>,
         #[command(flatten)]
         install: Install,
         #[command(flatten)]
@@ -184,10 +187,17 @@ impl Command {
                 let operator = build_with(build, client, settings)?;
                 operator.run().await?;
             }
-            Self::Manifests { install, settings } => {
+            Self::Manifests {
+                helm,
+                install,
+                settings,
+            } => {
                 let client = offline_client(&install.own_namespace);
                 let operator = build(client)?.settings(settings);
-                print(&operator.manifests(&install)?)?;
+                match helm {
+                    Some(folder) => write_chart(&operator, &install, &folder)?,
+                    None => print(&operator.manifests(&install)?)?,
+                }
                 if !cfg!(feature = "admin") {
                     writeln!(
                         io::stderr(),

@@ -53,6 +53,11 @@ pub struct Install {
     #[arg(long, value_name = "VERSION")]
     pub olm: Option<String>,
 
+    /// With --olm, an API group that an aggregated API server serves, so that OLM waits for no CRD
+    /// of it. Repeat the flag to name several.
+    #[arg(long = "aggregated-group", value_name = "GROUP", requires = "olm")]
+    pub aggregated_groups: Vec<String>,
+
     /// Have cert-manager make the webhooks' certificate, instead of the operator itself.
     #[cfg(feature = "webhook")]
     #[arg(long)]
@@ -70,6 +75,7 @@ impl Install {
             shards: None,
             env: Vec::new(),
             olm: None,
+            aggregated_groups: Vec::new(),
             #[cfg(feature = "webhook")]
             cert_manager: false,
         }
@@ -91,6 +97,15 @@ impl Install {
                 "a variable has a name that none can have",
                 "use printable ASCII, with no space",
             ));
+        }
+        for (name, _) in &self.env {
+            let setter = match name.as_str() {
+                "OPERATOR_CONDITION_NAME" | "LAPSTRAKE_NAMESPACE" if self.olm.is_some() => "OLM",
+                "SHARD" if self.shards.is_some() => "the index of the pod",
+                _ => continue,
+            };
+            let cause = format!("{setter} would overwrite the variable {name}");
+            return Err(invalid(&cause, "leave it out of --env"));
         }
         if self.image.is_empty() || self.image.trim() != self.image {
             let cause = format!("no pod can have the image {:?}", self.image);

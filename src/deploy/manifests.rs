@@ -4,13 +4,15 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Install, needs::Needs, rules::Rules};
+use super::{
+    Install,
+    needs::Needs,
+    rules::{RBAC_GROUP, Rules},
+};
 use crate::{
     error::{Error, ErrorKind},
     operator::{Operator, Settings},
 };
-
-const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
 /// Everything that an operator's manifests are generated from.
 pub(super) struct ManifestInputs<'a> {
@@ -102,28 +104,36 @@ impl Operator {
     /// RBAC permissions that its layers need, and for [CRDs](Self::crd) that cannot be merged.
     #[doc(alias = "RBAC")]
     pub fn manifests(&self, install: &Install) -> Result<String, Error> {
+        let inputs = self.manifest_inputs(install)?;
+        match &install.olm {
+            Some(version) => to_yaml(&[inputs.cluster_service_version(version)?]),
+            None => to_yaml(&inputs.objects()?),
+        }
+    }
+
+    /// Checks `install`, and collects what its manifests are generated from.
+    pub(super) fn manifest_inputs<'a>(
+        &'a self,
+        install: &'a Install,
+    ) -> Result<ManifestInputs<'a>, Error> {
         let name = install.name.as_deref().unwrap_or(&self.name);
         let settings = self.installed_settings(install)?;
         install.check(name, &settings)?;
         let needs = Needs::of(self, &settings, install.shards, &install.own_namespace)?;
-        let inputs = ManifestInputs {
+        Ok(ManifestInputs {
             operator: self,
             install,
             name,
             crds: self.installed_crds(install, &settings)?,
             settings,
             needs,
-        };
-        match &install.olm {
-            Some(version) => to_yaml(&[inputs.cluster_service_version(version)?]),
-            None => to_yaml(&inputs.objects()?),
-        }
+        })
     }
 }
 
 impl ManifestInputs<'_> {
     /// Returns the objects of an installation without OLM, in the order in which to apply them.
-    fn objects(&self) -> Result<Vec<Value>, Error> {
+    pub(super) fn objects(&self) -> Result<Vec<Value>, Error> {
         let own_namespace = &self.install.own_namespace;
         let mut objects = Vec::new();
         for crd in &self.crds {
@@ -145,7 +155,7 @@ impl ManifestInputs<'_> {
 
     /// Returns a Role and a RoleBinding that grant `rules` to the operator's ServiceAccount in
     /// `namespace`. With no namespace, it returns a ClusterRole and a ClusterRoleBinding.
-    fn role_and_binding(&self, namespace: Option<&str>, rules: &Rules) -> [Value; 2] {
+    pub(super) fn role_and_binding(&self, namespace: Option<&str>, rules: &Rules) -> [Value; 2] {
         let own_namespace = &self.install.own_namespace;
         // The prefix keeps this role from replacing the role of an installation in another
         // namespace, or one of Kubernetes' own roles, such as `view`.

@@ -8,6 +8,7 @@ mod cli;
 #[cfg(feature = "webhook")]
 mod conversions;
 mod crds;
+mod helm;
 mod install;
 mod manifests;
 mod needs;

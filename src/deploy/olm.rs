@@ -21,13 +21,34 @@ const INSTALL_MODES: [&str; 4] = [
     "AllNamespaces",
 ];
 
+/// The well-known API groups that an aggregated API server serves. They have no CRD to wait for.
+const AGGREGATED_GROUPS: [&str; 14] = [
+    "apps.openshift.io",
+    "build.openshift.io",
+    "custom.metrics.k8s.io",
+    "external.metrics.k8s.io",
+    "image.openshift.io",
+    "metrics.k8s.io",
+    "oauth.openshift.io",
+    "packages.operators.coreos.com",
+    "project.openshift.io",
+    "projectcalico.org",
+    "route.openshift.io",
+    "subresources.kubevirt.io",
+    "template.openshift.io",
+    "user.openshift.io",
+];
+
+/// OLM puts the name of a ClusterServiceVersion in the label `olm.owner`, whose value has this limit.
+const MAX_NAME: usize = 63;
+
 /// The kinds that an operator uses but does not define, grouped as a ClusterServiceVersion lists
 /// them.
 #[derive(Default)]
 struct Dependencies {
     /// The custom kinds that must be installed.
     required: Vec<Value>,
-    /// The built-in kinds that must be served.
+    /// The kinds that must be served, and that no CRD defines.
     native: Vec<Value>,
     /// The qualified names of the kinds that the cluster may lack.
     optional: Vec<String>,
@@ -43,6 +64,10 @@ impl ManifestInputs<'_> {
         if version.parse::<semver::Version>().is_err() || !is_dns_subdomain(&name) {
             let cause = format!("OLM would refuse the version {version:?}");
             return Err(invalid(&cause, "write one such as 1.2.0"));
+        }
+        if name.len() > MAX_NAME {
+            let cause = format!("OLM would refuse the name {name:?}, which is over 63 characters");
+            return Err(invalid(&cause, "give a shorter --name or version"));
         }
 
         let dependencies = self.dependencies();
@@ -120,7 +145,7 @@ impl ManifestInputs<'_> {
             let version = kind.api_version().rsplit('/').next();
             if is_optional {
                 dependencies.optional.push(qualified_name(kind));
-            } else if kind.is_built_in() {
+            } else if self.has_no_crd(kind) {
                 dependencies.native.push(json!({
                     "group": kind.group(),
                     "version": version,
@@ -135,6 +160,15 @@ impl ManifestInputs<'_> {
             }
         }
         dependencies
+    }
+
+    /// Returns `true` if `kind` is built in, or comes from an aggregated API server. OLM looks for
+    /// such a kind in discovery. As a required CRD it would hold up the installation for ever.
+    fn has_no_crd(&self, kind: &Kind) -> bool {
+        let group = kind.group();
+        kind.is_built_in()
+            || AGGREGATED_GROUPS.contains(&group)
+            || self.install.aggregated_groups.iter().any(|it| it == group)
     }
 }
 

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use crate::stack::Right;
 
+pub(super) const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
+
 /// The rules of the Role in each namespace. The key `None` holds the rules of the ClusterRole.
 pub(super) type RulesByNamespace = BTreeMap<Option<String>, Rules>;
 

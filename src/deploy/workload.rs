@@ -46,6 +46,11 @@ impl ManifestInputs<'_> {
             // Without leader election, the old and the new pod of a rolling update would both
             // reconcile at once.
             spec["strategy"] = json!({"type": "Recreate"});
+        } else {
+            // These are the defaults. Unless they are stated, a later server-side apply of `Recreate`
+            // leaves them in place, and is refused.
+            let pace = json!({"maxSurge": "25%", "maxUnavailable": "25%"});
+            spec["strategy"] = json!({"type": "RollingUpdate", "rollingUpdate": pace});
         }
         #[cfg(feature = "webhook")]
         self.serve_webhooks(&mut spec)?;
@@ -111,12 +116,18 @@ impl ManifestInputs<'_> {
         args
     }
 
-    /// Returns the container's environment variables.
-    fn env(&self) -> Vec<Value> {
+    /// Returns the environment variables that the user has given.
+    pub(super) fn given_env(&self) -> Vec<Value> {
         let mut env = Vec::new();
         for (name, value) in &self.install.env {
             env.push(json!({"name": name, "value": escape_variables(value)}));
         }
+        env
+    }
+
+    /// Returns the container's environment variables.
+    fn env(&self) -> Vec<Value> {
+        let mut env = self.given_env();
         if self.install.shards.is_some() {
             let pod_index = "metadata.labels['apps.kubernetes.io/pod-index']";
             env.push(variable_from_pod("SHARD", pod_index));

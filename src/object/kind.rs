@@ -152,21 +152,25 @@ impl Kind {
     pub fn is_built_in(&self) -> bool {
         // The built-in groups that end in `.k8s.io`. The suffix alone proves nothing, because some
         // custom resources use it too, such as those of the Gateway API and of volume snapshots.
-        const GROUPS: [&str; 14] = [
+        const GROUPS: [&str; 18] = [
             "admissionregistration",
             "apiextensions",
             "apiregistration",
+            "authentication",
+            "authorization",
             "certificates",
             "coordination",
             "discovery",
             "events",
             "flowcontrol.apiserver",
+            "internal.apiserver",
             "networking",
             "node",
             "rbac.authorization",
             "resource",
             "scheduling",
             "storage",
+            "storagemigration",
         ];
         let group = self.group();
         !group.contains('.')

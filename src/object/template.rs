@@ -13,7 +13,11 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use memchr::memmem::Finder;
 use parking_lot::Mutex;
 
-use super::{ManagedFields, interner::Interner, packed::{MAX_PACKED_BYTES, Sample}};
+use super::{
+    ManagedFields,
+    interner::Interner,
+    packed::{MAX_PACKED_BYTES, Sample},
+};
 
 /// The code point of the placeholder for the first value.
 const FIRST_PLACEHOLDER: u32 = 0xE000;

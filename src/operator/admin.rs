@@ -57,9 +57,7 @@ pub(super) fn serve(
     };
     let cannot_listen =
         |error| Error::cannot(ErrorKind::Config, "listen on", address, error).remedy(remedy);
-    let listener = std::net::TcpListener::bind(address).map_err(cannot_listen)?;
-    listener.set_nonblocking(true).map_err(cannot_listen)?;
-    let address = listener.local_addr().map_err(cannot_listen)?;
+    let (listener, address) = crate::util::listen(address).map_err(cannot_listen)?;
     tracing::info!(%address, "the {name} is listening");
     let serving = async move {
         // A socket belongs to the runtime that it is registered with, so the task registers it.

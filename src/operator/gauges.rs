@@ -33,6 +33,10 @@ type Readings = HashMap<Series, f64>;
 pub(super) fn describe() {
     describe_gauge!("lapstrake_leader", "1 while this replica may run passes.");
     describe_gauge!(
+        "lapstrake_shards",
+        "The number of shards, each of which needs a leader. It is 1 with no shards."
+    );
+    describe_gauge!(
         "lapstrake_slots_served",
         "The slots, of 256, whose primaries this replica reconciles."
     );
@@ -98,6 +102,7 @@ impl Gauges {
         &self,
         operator: &str,
         is_leading: bool,
+        shards: u32,
         slots: Option<usize>,
         controllers: &[RunningController],
     ) {
@@ -112,6 +117,7 @@ impl Gauges {
         };
         let leader = series("lapstrake_leader");
         readings.insert(leader, if is_leading { 1.0 } else { 0.0 });
+        readings.insert(series("lapstrake_shards"), shards.into());
         if let Some(slots) = slots {
             // A replica whose term has run out serves nothing, even before it has noticed.
             let served = if is_leading { slots as f64 } else { 0.0 };

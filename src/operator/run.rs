@@ -55,6 +55,8 @@ pub(crate) struct Run {
     /// The address of the inspector, which is set once the inspector is listening.
     pub(super) inspector: OnceLock<SocketAddr>,
     gauges: Gauges,
+    /// The number of shards, which is 1 for an operator that is not sharded.
+    shards: u32,
     pub(super) watchdog: Arc<Watchdog>,
     /// The operator's Lease, or `None` if the replicas neither elect a leader nor balance slots.
     lease: Option<LeaseHandle>,
@@ -218,6 +220,7 @@ impl Run {
             balancer,
             inspector: OnceLock::new(),
             gauges: Gauges::default(),
+            shards: operator.settings.shard.map_or(1, |shard| shard.count),
             has_started: AtomicBool::new(false),
             #[cfg(feature = "webhook")]
             webhooks,
@@ -357,8 +360,13 @@ impl Run {
     pub(super) fn update_gauges(&self) {
         let slots = self.balancer.as_ref();
         let slots = slots.map(|balancer| balancer.serving.borrow().len());
-        self.gauges
-            .update(&self.name, self.is_leading(), slots, &self.controllers);
+        self.gauges.update(
+            &self.name,
+            self.is_leading(),
+            self.shards,
+            slots,
+            &self.controllers,
+        );
     }
 
     /// Updates the gauges and drains the Prometheus recorder at a fixed interval, for ever.

@@ -3,7 +3,7 @@
 //! The records are kept only while the inspector is enabled. They are stored in the primary's
 //! per-object state, so they are dropped when the primary is deleted.
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, fmt, mem, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
@@ -11,12 +11,12 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{
-    Context,
+    Context, LayerDecisions,
     write::{Outcome, Write, Written, ending},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    queue::{Action, Started},
+    queue::{Action, Phase, Started, Trigger},
     telemetry::{truncate, truncated_error},
 };
 
@@ -58,6 +58,8 @@ pub(crate) struct PassRecord {
     more_triggers: usize,
     /// The word for the `Action` that the reconcile returned, or `failed`.
     pub(crate) outcome: &'static str,
+    /// Which layer skipped the reconcile, as far as that is known.
+    pub(crate) skipped_by: Option<String>,
     pub(crate) error: Option<String>,
     /// The kind of the first lapstrake error in the chain of `error`.
     #[serde(skip)]
@@ -143,6 +145,40 @@ impl Progress {
     }
 }
 
+/// How far down its stack a reconcile has gone. tower's layers have no name, and leave no trace.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Reached {
+    /// It has entered no layer with a name.
+    #[default]
+    Top,
+    /// It has entered this layer, and gone no further.
+    Exactly(&'static str),
+    /// It has entered this layer, and may have gone on into layers that have no name.
+    AtLeast(&'static str),
+}
+
+impl fmt::Display for Reached {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Top => f.write_str("a layer that has no name"),
+            Self::Exactly(name) => f.write_str(name),
+            Self::AtLeast(name) => write!(f, "{name}, or a layer below it that has no name"),
+        }
+    }
+}
+
+/// Describes one of the triggers of the reconcile that has `started`.
+fn describe(trigger: &Trigger, started: &Started) -> String {
+    let has_left = started.phase == Some(Phase::Unwatched);
+    match trigger {
+        Trigger::Timer if started.attempt > 0 => "retry".into(),
+        Trigger::Deleted { target } if has_left && target.uid() == Some(started.object.uid()) => {
+            format!("{target} left the selector")
+        }
+        _ => trigger.to_string(),
+    }
+}
+
 /// The record of a reconcile that is still running.
 pub(crate) struct Recording {
     /// The primary's history, which receives the record when the reconcile ends.
@@ -160,7 +196,7 @@ impl Recording {
             began: Timestamp::now().as_millisecond(),
             queued_seconds: started.waited.as_secs_f64(),
             attempt: started.attempt,
-            triggers: listed_triggers.map(ToString::to_string).collect(),
+            triggers: listed_triggers.map(|it| describe(it, started)).collect(),
             more_triggers: started.triggers.len().saturating_sub(MAX_LISTED),
             ..PassRecord::default()
         }));
@@ -175,7 +211,7 @@ impl Recording {
 
     /// Adds the finished reconcile to the primary's history. An echo is only counted, so that
     /// echoes do not push out the reconciles that did some work.
-    pub(crate) fn end(self, result: &Result<Action>, is_echo: bool) {
+    pub(crate) fn end(self, result: &Result<Action>, decisions: &LayerDecisions) {
         let mut record = mem::take(&mut *self.record.lock());
         record.seconds = self.began.elapsed().as_secs_f64();
         match result {
@@ -186,8 +222,11 @@ impl Recording {
                 record.error = Some(truncated_error(&**error));
             }
         }
+        if matches!(result, Ok(Action::Skipped)) {
+            record.skipped_by = Some(decisions.reached.to_string());
+        }
         let mut history = self.history.lock();
-        if is_echo {
+        if decisions.is_echo {
             history.echoes += 1;
         } else {
             history.passes.truncate(MAX_PASSES - 1);

@@ -20,7 +20,7 @@ pub use dry_run::DryRun;
 pub(crate) use dry_run::DryRunState;
 pub(crate) use events::Publisher;
 pub use history::Progress;
-pub(crate) use history::{History, Recording};
+pub(crate) use history::{History, Reached, Recording};
 pub(crate) use leader::{LeaderPermit, LeaseStatus, Term};
 pub use port::Port;
 pub(crate) use reconcile::{LayerDecisions, Pass, SeenGone};

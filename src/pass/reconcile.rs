@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    ControllerState, LeaderPermit,
+    ControllerState, LeaderPermit, Reached,
     write::{Write, WriteLog, Written},
 };
 use crate::{
@@ -65,6 +65,8 @@ pub(crate) struct LayerDecisions {
     pub(crate) failure_reported: bool,
     /// Whether a layer has found that our own writes caused every trigger of the reconcile.
     pub(crate) is_echo: bool,
+    /// How far down the stack the reconcile has gone. It is kept up only for the inspector.
+    pub(super) reached: Reached,
     pub(super) observers: Vec<WriteObserver>,
     /// Whether the reconcile has ended. Its contexts refuse to write from then on.
     ended: bool,
@@ -150,6 +152,14 @@ impl Pass {
             for (lists_before, watch) in &list_counts {
                 watch.await_event(object, *lists_before, &wake);
             }
+        }
+    }
+
+    /// Records how far down the stack the reconcile has gone, if the inspector is on.
+    pub(crate) fn reach(&self, update: impl FnOnce(Reached) -> Reached) {
+        if self.controller.is_inspected {
+            let mut decisions = self.decisions.lock();
+            decisions.reached = update(decisions.reached);
         }
     }
 

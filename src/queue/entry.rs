@@ -120,6 +120,8 @@ pub(crate) struct EntryView {
     /// How many attempts in a row have failed.
     pub(crate) failures: u32,
     pub(crate) is_undecodable: bool,
+    /// Whether the primary has left the controller's selector or namespaces, and still exists.
+    pub(crate) is_unwatched: bool,
     /// The number of pending triggers.
     pub(crate) triggers: usize,
     /// When the next reconcile is scheduled, and why. This is `None` if pending triggers are due
@@ -300,6 +302,9 @@ impl Entry {
             state: self.state.clone(),
             failures: self.failures,
             is_undecodable: self.is_undecodable,
+            is_unwatched: self
+                .departed
+                .is_some_and(|it| it.reason == Departure::Unwatched),
             triggers: self.triggers.len(),
             next,
         }

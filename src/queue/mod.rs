@@ -18,13 +18,17 @@ mod tests;
 mod trigger;
 mod workers;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
 use crate::{
-    object::{Key, SlotSet, Snapshot},
+    object::{Key, SlotSet, Snapshot, Target},
     util::table,
 };
 pub use action::{Action, Phase};
@@ -74,6 +78,9 @@ pub(crate) enum Departure {
     Unknown,
 }
 
+/// How many of the primaries that have left are remembered.
+const MAX_DEPARTURES: usize = 64;
+
 /// The work queue of one controller.
 ///
 /// State is kept by uid, so an object that is deleted and created again inherits nothing.
@@ -81,6 +88,8 @@ pub(crate) enum Departure {
 /// waits for the old object's last reconcile.
 pub(crate) struct Queue {
     config: QueueConfig,
+    /// The primaries that have left most recently, newest first, for the inspector to explain.
+    departures: VecDeque<(Target, Departure)>,
     gate: Gate,
     /// The slots whose primaries the queue takes in.
     slots: SlotSet,
@@ -117,6 +126,7 @@ impl Queue {
     pub(crate) fn new(config: QueueConfig, seed: u64) -> Self {
         Self {
             config,
+            departures: VecDeque::new(),
             gate: Gate::default(),
             slots: SlotSet::ALL,
             entries: HashMap::new(),
@@ -184,6 +194,9 @@ impl Queue {
             return;
         }
         self.current.remove(last.key());
+        self.departures.truncate(MAX_DEPARTURES - 1);
+        self.departures
+            .push_front((last.target().clone(), departure));
         let may_hold_finalizers = departure != Departure::Deleted && last.finalizer_count() > 0;
         let needs_last_reconcile = self.config.all_events || may_hold_finalizers;
         if !needs_last_reconcile {

@@ -106,4 +106,14 @@ impl Queue {
         }
         views
     }
+
+    /// Returns the primary that last had `key` and why it left, if it has left recently.
+    #[cfg(feature = "admin")]
+    pub(crate) fn departure(
+        &self,
+        key: &crate::object::Key,
+    ) -> Option<(crate::object::Target, super::Departure)> {
+        let mut departures = self.departures.iter();
+        departures.find(|(target, _)| target.key() == key).cloned()
+    }
 }

@@ -11,7 +11,7 @@ use tower::{BoxError, Layer, Service};
 use super::{
     Declaration, HandlerFuture, Next, PassFuture, Request, Stack, handler::sealed::IntoResult,
 };
-use crate::{error::Result, queue::Action};
+use crate::{error::Result, pass::Reached, queue::Action};
 
 /// Creates a layer from an async function.
 ///
@@ -99,8 +99,13 @@ where
 
     fn call(&mut self, req: Request<K>) -> PassFuture {
         let next = Next::take(&mut self.inner);
-        let run = |req| (self.layer.function)(req, next).map(IntoResult::into_result);
-        match &self.layer.declaration {
+        let declaration = self.layer.declaration.as_ref();
+        let name = declaration.map_or(std::any::type_name::<F>(), Declaration::name);
+        let run = |req: Request<K>| {
+            req.context().pass.reach(|_| Reached::Exactly(name));
+            (self.layer.function)(req, next).map(IntoResult::into_result)
+        };
+        match declaration {
             Some(declaration) => declaration.enter(req, run),
             None => run(req).boxed(),
         }

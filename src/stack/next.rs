@@ -6,7 +6,7 @@ use futures::{FutureExt, TryFutureExt};
 use tower::{BoxError, Service};
 
 use super::{PassFuture, Request};
-use crate::queue::Action;
+use crate::{pass::Reached, queue::Action};
 
 /// A tower service that reconciles objects of type `K`.
 ///
@@ -61,6 +61,10 @@ impl<K: 'static> Next<K> {
 
     /// Calls the inner layers and the handler with `req`. The future resolves to their result.
     pub fn run(self, req: Request<K>) -> PassFuture {
+        req.context().pass.reach(|reached| match reached {
+            Reached::Exactly(name) => Reached::AtLeast(name),
+            other => other,
+        });
         (self.0)(req)
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     object::{Object, Snapshot},
     pass::{
-        Context,
+        Context, Reached,
         read::{Read, Reader},
         write::{Write, Writer, Written},
     },
@@ -77,12 +77,14 @@ impl<K> Request<K> {
     /// Runs the checks on `layer` that `Controller::build` could not, and starts the layer's
     /// watches if `build` did not see the stack.
     pub(super) fn enter(&mut self, layer: &Declaration) -> Result<(), Error> {
+        self.cx.pass.reach(|_| Reached::AtLeast(layer.name()));
         self.order
             .enter(layer, &mut self.entered, &self.cx.pass.controller)
     }
 
     /// Makes the checks that need the whole stack, now that the request has entered every layer.
     pub(super) fn reach_handler(&self) -> Result<(), Error> {
+        self.cx.pass.reach(|_| Reached::Exactly("the handler"));
         self.order
             .reach_handler(&self.entered, &self.cx.pass.controller)
     }

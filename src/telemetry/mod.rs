@@ -80,9 +80,13 @@
 mod export;
 #[cfg(feature = "otel")]
 mod fields;
+#[cfg(feature = "otel")]
+mod otlp;
 mod parent;
 #[cfg(feature = "otel")]
 mod setup;
+#[cfg(feature = "otel")]
+mod variables;
 
 use std::error::Error as StdError;
 

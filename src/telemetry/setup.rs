@@ -1,11 +1,8 @@
 //! Configures logging and OTLP trace export from environment variables.
 
-use std::{env, io::IsTerminal};
+use std::io::IsTerminal;
 
 use opentelemetry::{InstrumentationScope, trace::TracerProvider};
-use opentelemetry_otlp::{
-    ExporterBuildError, SpanExporter, WithTonicConfig, tonic_types::transport::ClientTlsConfig,
-};
 use opentelemetry_sdk::trace::{BatchSpanProcessor, SdkTracerProvider};
 use tokio::runtime::Runtime;
 use tracing::{Metadata, Subscriber, level_filters::LevelFilter};
@@ -17,9 +14,14 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::{export::Conventions, fields::QuickFields};
+use super::{
+    export::Conventions,
+    fields::QuickFields,
+    otlp,
+    variables::{Variable, invalid_variable, otlp_variable, variable, variable_is},
+};
 use crate::{
-    error::{Error, ErrorKind, error_chain},
+    error::{Error, ErrorKind},
     util::install_crypto_provider,
 };
 
@@ -51,9 +53,8 @@ struct Export {
 ///
 /// # Errors
 ///
-/// Returns [`ErrorKind::Config`] if an environment variable is malformed, if the exporter cannot be
-/// built, or if the program already has a global subscriber. In the last case, add [`layer`] to
-/// that subscriber instead.
+/// Returns [`ErrorKind::Config`] if `RUST_LOG` or `LAPSTRAKE_LOG_FORMAT` is malformed, or if the
+/// program already has a global subscriber. In the last case, add [`layer`] to that subscriber instead.
 pub fn init() -> Result<Guard, Error> {
     let (export, guard) = layer()?;
     // If traces are not exported, `export` is a `None` layer, which has no filter. Installing it
@@ -152,10 +153,10 @@ fn is_detail_span(metadata: &Metadata<'_>) -> bool {
 ///
 /// # Errors
 ///
-/// Returns [`ErrorKind::Config`] if the endpoint is not an HTTP or HTTPS URL, if the protocol is
-/// neither `grpc` nor `http/protobuf`, or if the exporter cannot be built.
+/// No value of an `OTEL_*` variable is an error. An unsupported protocol gets a warning on standard
+/// error, and the default. An endpoint or a certificate that cannot be used gets a warning, and no export.
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<(impl Layer<S>, Guard), Error> {
-    let guard = Guard(start_export()?);
+    let guard = start_export_or_warn();
     let layer = guard.0.as_ref().map(|export| {
         let scope = InstrumentationScope::builder("lapstrake")
             .with_version(env!("CARGO_PKG_VERSION"))
@@ -170,38 +171,42 @@ pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> Result<(impl Layer<S>,
     Ok((layer, guard))
 }
 
-/// Starts exporting spans. Returns `None` if the environment disables export or sets no endpoint.
-fn start_export() -> Result<Option<Export>, Error> {
+/// Starts exporting spans, unless the environment disables export, sets no endpoint, or sets something
+/// that cannot be used. Platforms inject these variables, so none of them may stop the operator.
+fn start_export_or_warn() -> Guard {
     if variable_is("OTEL_SDK_DISABLED", "true") || variable_is("OTEL_TRACES_EXPORTER", "none") {
-        return Ok(None);
+        return Guard(None);
     }
     let Some(endpoint) = otlp_variable("ENDPOINT") else {
-        return Ok(None);
+        return Guard(None);
     };
-    let url = parse_http_url(&endpoint.value).ok_or_else(|| {
-        // The error does not quote the value, because a URL may contain a password.
-        invalid_variable(&endpoint.name, "it is not an HTTP URL")
-            .remedy("write one such as http://collector:4318")
-    })?;
-    let is_grpc = uses_grpc()?;
+    // The program has no subscriber yet, so this one logs the warnings, including those of the SDK.
+    let log = tracing_subscriber::registry().with(logs().ok());
+    tracing::subscriber::with_default(log, || {
+        let export = start_export(&endpoint);
+        let warn = |error: &Error| tracing::warn!(%error, "no traces will be exported");
+        Guard(export.inspect_err(warn).ok())
+    })
+}
 
+fn start_export(endpoint: &Variable) -> Result<Export, Error> {
     install_crypto_provider();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .thread_name("otlp")
         .enable_all()
         .build()
-        .map_err(|error| cannot_export(&error))?;
+        .map_err(|error| otlp::cannot_export(&error))?;
     let exporter = {
         let _entered = runtime.enter();
-        build_exporter(&url, is_grpc)
+        otlp::exporter(endpoint)
     };
     let exporter = match exporter {
         Ok(exporter) => exporter,
         Err(error) => {
             // Dropping a runtime would panic if the caller is inside another runtime.
             runtime.shutdown_background();
-            return Err(cannot_export(&error));
+            return Err(error);
         }
     };
     let processor = Conventions {
@@ -210,85 +215,7 @@ fn start_export() -> Result<Option<Export>, Error> {
     let provider = SdkTracerProvider::builder()
         .with_span_processor(processor)
         .build();
-    Ok(Some(Export { provider, runtime }))
-}
-
-/// Builds the OTLP exporter. The exporter reads its endpoint from the environment by itself, so
-/// `url` only decides whether gRPC needs TLS.
-fn build_exporter(url: &http::Uri, is_grpc: bool) -> Result<SpanExporter, ExporterBuildError> {
-    if !is_grpc {
-        return SpanExporter::builder().with_http().build();
-    }
-    let mut builder = SpanExporter::builder().with_tonic();
-    if url.scheme_str() == Some("https") {
-        builder = builder.with_tls_config(ClientTlsConfig::new().with_native_roots());
-    }
-    builder.build()
-}
-
-/// Parses an `http` or `https` URL that has a host, and either a valid port or no port.
-fn parse_http_url(text: &str) -> Option<http::Uri> {
-    let url: http::Uri = text.parse().ok()?;
-    let is_http = matches!(url.scheme_str(), Some("http" | "https"));
-    let authority = url.authority()?;
-    // `Uri` accepts any text after the host's colon, and reports no port if it is not a number.
-    let has_bad_port =
-        authority.port().is_none() && !authority.as_str().ends_with(authority.host());
-    let is_valid = is_http && !authority.host().is_empty() && !has_bad_port;
-    is_valid.then_some(url)
-}
-
-/// Returns `true` if the environment selects gRPC, and `false` for the default, `http/protobuf`.
-fn uses_grpc() -> Result<bool, Error> {
-    let Some(protocol) = otlp_variable("PROTOCOL") else {
-        return Ok(false);
-    };
-    match protocol.value.as_str() {
-        "grpc" => Ok(true),
-        "http/protobuf" => Ok(false),
-        other => {
-            let error = invalid_variable(&protocol.name, format!("it is {other:?}"));
-            Err(error.remedy("set `grpc` or `http/protobuf`"))
-        }
-    }
-}
-
-/// Returns the trimmed value of an environment variable, or `None` if it is unset or blank.
-fn variable(name: &str) -> Option<String> {
-    let value = env::var(name).ok()?;
-    let value = value.trim();
-    (!value.is_empty()).then(|| value.to_owned())
-}
-
-/// Returns `true` if an environment variable has the value `expected`, ignoring case.
-fn variable_is(name: &str, expected: &str) -> bool {
-    variable(name).is_some_and(|value| value.eq_ignore_ascii_case(expected))
-}
-
-/// An environment variable that is set. Its name is kept for error messages.
-struct Variable {
-    name: String,
-    value: String,
-}
-
-/// Reads `OTEL_EXPORTER_OTLP_TRACES_{setting}` or, if that is not set, the more general
-/// `OTEL_EXPORTER_OTLP_{setting}`.
-fn otlp_variable(setting: &str) -> Option<Variable> {
-    for signal in ["TRACES_", ""] {
-        let name = format!("OTEL_EXPORTER_OTLP_{signal}{setting}");
-        if let Some(value) = variable(&name) {
-            return Some(Variable { name, value });
-        }
-    }
-    None
-}
-
-fn invalid_variable(name: &str, cause: impl std::fmt::Display) -> Error {
-    Error::cannot(ErrorKind::Config, "use", name, cause)
-}
-
-fn cannot_export(error: &(dyn std::error::Error + 'static)) -> Error {
-    Error::cannot(ErrorKind::Config, "export", "traces", error_chain(error))
+    Ok(Export { provider, runtime })
 }
 
 impl Drop for Guard {

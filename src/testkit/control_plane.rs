@@ -347,6 +347,7 @@ impl ControlPlane {
     ///
     /// Fails with [`ErrorKind::Testkit`](crate::ErrorKind::Testkit) if the server cannot be
     /// started, exits, or is not ready within four minutes.
+    #[doc(hidden)] // Only lapstrake's own tests need this.
     pub async fn add_api_server(&self, etcd_url: &str) -> Result<Config, Error> {
         let start = async {
             let server = ServerConfig::new(self.folder.path())?;
@@ -368,6 +369,7 @@ impl ControlPlane {
     }
 
     /// Returns the URL at which etcd serves its clients, without TLS.
+    #[doc(hidden)] // Only lapstrake's own tests need this.
     pub fn etcd_url(&self) -> &str {
         &self.etcd_url
     }

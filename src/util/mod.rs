@@ -2,6 +2,8 @@
 
 mod function;
 mod limiter;
+#[cfg(feature = "admin")]
+mod listen;
 mod pointer;
 mod slots;
 pub(crate) mod table;
@@ -9,6 +11,8 @@ mod tls;
 
 pub(crate) use function::Function;
 pub(crate) use limiter::Limiter;
+#[cfg(feature = "admin")]
+pub(crate) use listen::listen;
 pub(crate) use pointer::pointer_to;
 pub(crate) use slots::Slots;
 pub(crate) use tls::install_crypto_provider;

@@ -342,6 +342,70 @@ async fn a_cluster_service_version_lists_owned_required_and_native_kinds_and_bot
 }
 
 #[tokio::test]
+async fn olm_waits_for_no_crd_of_a_kind_that_has_none() {
+    let world = World::new().await;
+    let mut controller = Controller::<Foo>::new("operator", world.client());
+    // No group that the server itself serves has a CRD, whatever its version.
+    let mut groups = Vec::new();
+    for group in world.admin().list_api_groups().await.unwrap().groups {
+        if group.name.ends_with(".k8s.io") && !group.name.starts_with("gateway.") {
+            groups.push(group.name);
+        }
+    }
+    assert!(groups.contains(&"authorization.k8s.io".into()));
+    groups.extend(["metrics.k8s.io".into(), "own.example.com".into()]);
+    for group in &groups {
+        let kind = Kind::new(format!("{group}/v1"), "Thing", "things");
+        controller = controller.uses(Right::untyped(kind, &["get"]));
+    }
+    let install = install(world, |install| {
+        install.olm = Some("1.0.0".into());
+        install.aggregated_groups = vec!["own.example.com".into()];
+    });
+    let yaml = operator(controller).crd(Foo::crd()).manifests(&install);
+    let spec = &documents(&yaml.unwrap())[0]["spec"];
+    assert_eq!(spec["customresourcedefinitions"]["required"], json!([]));
+    assert_eq!(spec["nativeAPIs"].as_array().unwrap().len(), groups.len());
+}
+
+#[tokio::test]
+async fn an_operator_that_grants_more_than_it_has_is_told_so_by_the_check_and_by_the_error() {
+    use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+
+    for may_escalate in [false, true] {
+        let world = World::new().await;
+        let build = |client| {
+            let mut controller = Controller::<Foo>::new("operator", client)
+                .owns::<Role>()
+                .owns::<RoleBinding>();
+            if may_escalate {
+                controller = controller.uses(Right::of::<Role>(&["escalate", "bind"]));
+            }
+            let grant = async |object: Arc<Foo>, cx: Context| {
+                let rule = json!({"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]});
+                cx.apply_owned(typed::<Role>(json!({"rules": [rule]})))
+                    .await?;
+                show(&object, &cx, "granted").await
+            };
+            let stack = filtered().layer(StatusLayer::new().ready_condition());
+            Ok(controller.build(stack, grant)?.into_operator())
+        };
+        let operator = world.install(build).await.unwrap();
+        let report = operator.check().await.unwrap().into_result().unwrap();
+        for fix in [r#"<Role>(&["escalate"])"#, r#"<Role>(&["bind"])"#] {
+            assert_eq!(report.to_string().contains(fix), !may_escalate, "{report}");
+        }
+        let _running = Running::new(operator);
+        world.create("a").await;
+        if may_escalate {
+            world.ready("a").await;
+        } else {
+            world.says("a", "declare `escalate`").await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn names_and_images_stay_text() {
     let world = World::new().await;
     let operator = operator(world.controller_of::<Foo>());
@@ -431,6 +495,19 @@ async fn what_could_not_work_is_refused_with_the_cause_and_no_output() {
         ("--image i --admin-address :0", "port 0"),
         ("--image i --olm 1.2", "OLM would refuse the version"),
         ("--image i --olm 1.2.0 --namespace a", "OperatorGroup"),
+        (
+            &format!("--image i --olm 1.2.0 --name {}", "a".repeat(57)),
+            "OLM would refuse the name",
+        ),
+        (
+            "--image i --olm 1.2.0 --env OPERATOR_CONDITION_NAME=a",
+            "OLM would overwrite the variable OPERATOR_CONDITION_NAME",
+        ),
+        (
+            "--image i --olm 1.2.0 --env LAPSTRAKE_NAMESPACE=a",
+            "OLM would overwrite",
+        ),
+        ("--image i --shards 2 --env SHARD=1", "would overwrite"),
     ] {
         let (success, out, log) = webpage(&format!("manifests {flags}")).await;
         assert!(

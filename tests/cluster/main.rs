@@ -9,6 +9,7 @@ mod bodies_on_demand;
 mod bundles;
 mod cached_only;
 mod caches;
+mod charts;
 mod client;
 mod cluster_wide_install;
 mod copies;

@@ -12,7 +12,7 @@ use axum::{
 };
 use serde::Deserialize;
 
-use super::view;
+use super::view::{self, Listing};
 use crate::{object::Key, operator::Operator};
 
 /// The Content-Security-Policy of the inspector. The page may load only its own script, style sheet
@@ -26,6 +26,10 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; st
 struct Params {
     /// For `/api/overview`, the text that the `namespace/name` of a listed primary must contain.
     search: String,
+    /// For `/api/overview`, the state that a listed primary must be in.
+    state: String,
+    /// For `/api/overview`, how many pages of primaries to pass over.
+    page: usize,
     /// For `/api/object`, the name of the primary's controller.
     controller: String,
     /// For `/api/object`, the primary's namespace, which is empty if it is cluster-scoped.
@@ -39,11 +43,13 @@ struct Params {
 pub(in crate::operator) fn routes(operator: Operator, on_loopback: bool) -> Router {
     let html = static_file("text/html; charset=utf-8", include_str!("page.html"));
     let css = static_file("text/css; charset=utf-8", include_str!("page.css"));
-    let script = static_file("text/javascript; charset=utf-8", include_str!("page.js"));
+    let script = |text| static_file("text/javascript; charset=utf-8", text);
     Router::new()
         .route("/", html)
         .route("/page.css", css)
-        .route("/page.js", script)
+        .route("/page.js", script(include_str!("page.js")))
+        .route("/draw.js", script(include_str!("draw.js")))
+        .route("/dom.js", script(include_str!("dom.js")))
         .route("/api/overview", get(overview))
         .route("/api/object", get(object))
         .layer(from_fn(move |request, next| {
@@ -62,7 +68,12 @@ async fn overview(State(operator): State<Operator>, Query(params): Query<Params>
         let reason = "the operator is not running";
         return (StatusCode::SERVICE_UNAVAILABLE, reason).into_response();
     };
-    Json(view::overview(&run, params.search.trim())).into_response()
+    let listing = Listing {
+        search: params.search.trim(),
+        state: &params.state,
+        page: params.page,
+    };
+    Json(view::overview(&run, &listing)).into_response()
 }
 
 /// Answers `/api/object` with the details of one primary.
@@ -72,17 +83,16 @@ async fn object(State(operator): State<Operator>, Query(params): Query<Params>) 
         namespace => Some(namespace),
     };
     let key = Key::new(namespace, &params.name);
-    let details = operator
-        .current()
-        .and_then(|run| view::object(&run, &params.controller, &key));
-    let Some(details) = details else {
-        let elsewhere = operator
-            .current()
-            .and_then(|run| view::whereabouts(&run, &key));
-        let reason = elsewhere.unwrap_or("the controller knows no such primary".into());
-        return (StatusCode::NOT_FOUND, reason).into_response();
+    let Some(run) = operator.current() else {
+        return (StatusCode::NOT_FOUND, "the operator is not running").into_response();
     };
-    Json(details).into_response()
+    match view::object(&run, &params.controller, &key) {
+        Some(details) => Json(details).into_response(),
+        None => {
+            let reason = view::explain_absence(&run, &params.controller, &key).await;
+            (StatusCode::NOT_FOUND, reason).into_response()
+        }
+    }
 }
 
 /// Protects a loopback inspector from DNS rebinding, and adds security headers to each page served.

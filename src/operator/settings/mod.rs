@@ -66,7 +66,8 @@ pub struct Settings {
     #[arg(long, env = "LAPSTRAKE_CONCURRENCY", value_name = "PASSES")]
     pub concurrency: Option<usize>,
 
-    /// Serve /healthz, /readyz and /metrics on this address, such as 0.0.0.0:8081.
+    /// Serve /healthz, /readyz and /metrics on this address. 0.0.0.0:8081 means every interface,
+    /// over IPv4 and IPv6.
     #[arg(
         long,
         env = "LAPSTRAKE_ADMIN_ADDRESS",

@@ -103,6 +103,7 @@ impl Sandbox {
 
     /// Makes the API server open a new connection for each further review of the sandbox's running
     /// operators. It checks a certificate only when it connects, so a test of rotations needs this.
+    #[doc(hidden)] // Only lapstrake's own tests need this.
     pub fn stop_reusing_webhook_connections(&self) {
         if let Some(relay) = self.relay.get() {
             relay.stop_keeping_alive();

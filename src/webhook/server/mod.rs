@@ -69,10 +69,8 @@ impl Server {
             Error::cannot(ErrorKind::Config, "listen on", address, error)
                 .remedy("choose another webhook address")
         };
-        let listener = std::net::TcpListener::bind(address).map_err(cannot_listen)?;
-        listener.set_nonblocking(true).map_err(cannot_listen)?;
+        let (listener, address) = crate::util::listen(address).map_err(cannot_listen)?;
         let listener = TcpListener::from_std(listener).map_err(cannot_listen)?;
-        let address = listener.local_addr().map_err(cannot_listen)?;
         tracing::info!(%address, "the webhook server is listening");
 
         let mut tls = ServerConfig::builder_with_provider(crypto_provider()?)

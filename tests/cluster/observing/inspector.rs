@@ -7,7 +7,7 @@ use super::*;
 const MARKUP: &str = "<img src=x onerror=document.title='ran'> & </script>";
 
 /// An operator with a primary in each state, and its inspector's URL.
-async fn troubled(world: &'static World) -> (Running, String) {
+pub(super) async fn troubled(world: &'static World) -> (Running, String) {
     let mut flow = WorkflowLayer::<Foo>::new();
     let creds = flow
         .apply("creds", (), |object, ()| secret(&object.name_any()))

@@ -173,7 +173,7 @@ async fn metrics_count_what_happens_name_no_object_and_return_to_their_baseline(
     assert_eq!(total(metrics, &["lapstrake_leader"]), 0.0);
 }
 
-async fn promtool(args: &[&str], input: &str) {
+pub(super) async fn promtool(args: &[&str], input: &str) {
     let mut command = Command::new("promtool");
     command
         .args(args)

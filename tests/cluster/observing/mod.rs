@@ -1,10 +1,13 @@
 //! Traces, metrics, events, the inspector and dry runs.
 
 mod collector;
+mod dashboard;
 mod dry_run;
 mod events;
+mod exporting;
 mod foreign_spans;
 mod inspector;
+mod inspector_page;
 mod metrics;
 mod traces;
 

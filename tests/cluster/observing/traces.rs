@@ -325,38 +325,10 @@ async fn a_collector_that_never_answers_holds_up_no_pass_and_spans_are_dropped()
 }
 
 #[tokio::test]
-async fn a_malformed_setting_is_refused_by_its_name() {
-    let endpoint = "OTEL_EXPORTER_OTLP_ENDPOINT";
-    let bad_endpoints = [
-        "127.0.0.1:4318",
-        "http://",
-        "ftp://127.0.0.1",
-        "http://127.0.0.1:port",
-        "http://me:hunter2@127.0.0.1 x",
-    ];
-    let others = [
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http"),
-        ("LAPSTRAKE_LOG_FORMAT", "xml"),
-        ("RUST_LOG", "a=loud"),
-    ];
-    let own = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let sound = format!("http://{}", own.local_addr().unwrap());
-    for (name, value) in bad_endpoints
-        .map(|value| (endpoint, value))
-        .into_iter()
-        .chain(others)
-    {
-        let (success, _, log) = finish(
-            example("site")
-                .env(endpoint, &sound)
-                .env(name, value)
-                .spawn()
-                .unwrap(),
-        )
-        .await;
-        assert!(
-            !success && log.contains(&format!("cannot use {name}: ")) && !log.contains("hunter2"),
-            "{value}: {log}"
-        );
+async fn a_malformed_setting_of_the_log_is_refused_by_its_name() {
+    for (name, value) in [("LAPSTRAKE_LOG_FORMAT", "xml"), ("RUST_LOG", "a=loud")] {
+        let (success, _, log) = finish(example("site").env(name, value).spawn().unwrap()).await;
+        let names_it = log.contains(&format!("cannot use {name}: "));
+        assert!(!success && names_it, "{value}: {log}");
     }
 }

@@ -1,6 +1,7 @@
 //! What the tests share. Handlers are closures that must be `'static`, so what they use is leaked.
 
 mod account;
+mod browser;
 mod forms;
 mod kinds;
 mod logs;
@@ -34,7 +35,8 @@ pub(crate) use shop::Shop;
 use tower::layer::util::{Identity, Stack};
 pub(crate) use {
     account::Account,
-    running::{Flags, Running, admin_get, browse, flags, http_client, http_get, launch},
+    browser::{Browser, browse},
+    running::{Flags, Running, admin_get, flags, http_client, http_get, launch},
     world::World,
 };
 

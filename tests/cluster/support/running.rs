@@ -110,22 +110,3 @@ pub(crate) async fn http_get(url: &str) -> (u16, String) {
     let answer = http_client().get(url).send().await.unwrap();
     (answer.status().as_u16(), answer.text().await.unwrap())
 }
-
-/// The document after its scripts have run.
-pub(crate) async fn browse(url: &str) -> String {
-    let profile = tempfile::tempdir().unwrap();
-    let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-        --disable-component-update --disable-sync --no-proxy-server --virtual-time-budget=1500 --dump-dom";
-    let mut browser = tokio::process::Command::new("chromium");
-    browser
-        .args(flags.split_whitespace())
-        .arg(format!("--user-data-dir={}", profile.path().display()))
-        .arg(url);
-    let output = tokio::time::timeout(
-        Duration::from_secs(120),
-        browser.kill_on_drop(true).output(),
-    )
-    .await
-    .unwrap();
-    String::from_utf8(output.expect("install Chromium").stdout).unwrap()
-}
