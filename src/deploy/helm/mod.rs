@@ -54,6 +54,7 @@ pub(super) fn write_chart(
             "templates/operator.yaml",
             chart.objects(|kind| kind != CRD && !is_namespaced_role(kind))?,
         ),
+        ("templates/_json.tpl", include_str!("json.tpl").into()),
         ("templates/roles.yaml", chart.roles()?),
         ("templates/extras.yaml", chart.extras()?),
     ];

@@ -7,6 +7,9 @@ use std::{collections::BTreeMap, fmt::Write as _};
 
 use serde_json::Value;
 
+/// The name of the helper in `json.tpl`.
+const TO_JSON: &str = "lapstrake.json";
+
 /// A YAML value, parts of which are decided when the chart is rendered.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Template {
@@ -132,7 +135,7 @@ impl Template {
             }
             Self::Fixed(fixed) => _ = writeln!(text, "{indent}{head} {fixed}"),
             Self::Computed(pipeline) => {
-                _ = writeln!(text, "{indent}{head} {{{{ {pipeline} | toJson }}}}");
+                _ = writeln!(text, "{indent}{head} {{{{ {pipeline} | include {TO_JSON:?} }}}}");
             }
             Self::Map(fields) => {
                 _ = writeln!(text, "{indent}{head}");
