@@ -5,7 +5,7 @@ use http::{HeaderValue, Method, header};
 use kube::{client::Body, core::Status};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::refusal::{classify, withhold_values};
+use super::refusal::{classify, complete_status_paths, withhold_values};
 use crate::{
     error::{Error, ErrorKind},
     object::{Cluster, Key, Kind},
@@ -284,6 +284,9 @@ impl<'a> Call<'a> {
     /// Returns the error for a request that the API server refused with `status`. The error has the
     /// matching [`ErrorKind`], and advice on the fix if there is any.
     pub(crate) fn refused(&self, mut status: Status) -> Error {
+        if self.subresource == Some("status") {
+            complete_status_paths(&mut status, self.kind);
+        }
         // Classifying reads the server's message, so it must come before the message is withheld.
         let (kind, remedy) = classify(&status, self.kind);
         if self.writes_secret() && matches!(status.code, 400 | 422 | 500) {

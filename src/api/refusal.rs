@@ -130,6 +130,37 @@ fn missing_resource(status: &Status) -> Option<&str> {
     Some(&details.kind)
 }
 
+/// Makes the paths in the refusal of a custom resource's status start at the object's root.
+///
+/// Older API servers, such as 1.30, give the paths of schema violations from within the status: they
+/// say `conditions[0].message` for `status.conditions[0].message`.
+pub(super) fn complete_status_paths(refusal: &mut Status, kind: &Kind) {
+    const ROOT_FIELDS: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
+    // The server's own validation begins with the kind. A webhook's causes have whole paths.
+    let own_prefix = format!("{}.{} ", kind.name(), kind.group());
+    if kind.is_built_in() || !refusal.message.starts_with(&own_prefix) {
+        return;
+    }
+    let Some(details) = &mut refusal.details else {
+        return;
+    };
+    for cause in &mut details.causes {
+        let first = cause.field.split(['.', '[']).next().unwrap_or_default();
+        if matches!(first, "" | "<nil>") || ROOT_FIELDS.contains(&first) {
+            continue;
+        }
+        let violation = format!("{}: {}", cause.field, cause.message);
+        for before in [" ", "["] {
+            let (old, new) = (
+                format!("{before}{violation}"),
+                format!("{before}status.{violation}"),
+            );
+            refusal.message = refusal.message.replace(&old, &new);
+        }
+        cause.field.insert_str(0, "status.");
+    }
+}
+
 /// Removes from `status` everything that could be one of a Secret's values, and keeps the reasons.
 ///
 /// The API server quotes the values that it cannot parse or does not accept, and so may a webhook,
@@ -203,6 +234,37 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_old_server_s_paths_into_a_status_are_completed() {
+        let causes = ["phase", "a[0].phase", "status.b", "metadata.uid", "<nil>"]
+            .map(|field| json!({"field": field, "message": "Required value"}));
+        let message =
+            r#"Foo.a.io "x" is invalid: [phase: Required value, a[0].phase: Required value]"#;
+        let refusal = json!({"message": message, "details": {"causes": causes}});
+        let mut refusal: Status = serde_json::from_value(refusal).unwrap();
+        complete_status_paths(&mut refusal, &Kind::new("a.io/v1", "Foo", "foos"));
+        assert_eq!(
+            refusal.message,
+            r#"Foo.a.io "x" is invalid: [status.phase: Required value, status.a[0].phase: Required value]"#
+        );
+        let fields = refusal
+            .details
+            .unwrap()
+            .causes
+            .into_iter()
+            .map(|it| it.field);
+        assert_eq!(
+            Vec::from_iter(fields),
+            [
+                "status.phase",
+                "status.a[0].phase",
+                "status.b",
+                "metadata.uid",
+                "<nil>"
+            ]
+        );
+    }
 
     #[test]
     fn a_denial_of_a_secret_names_the_denier_and_none_of_its_words() {

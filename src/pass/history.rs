@@ -84,12 +84,18 @@ impl PassRecord {
         };
         if self.writes.len() == MAX_LISTED {
             self.more_writes += 1;
-        } else {
-            self.writes.push(WriteRecord {
-                write: write.to_string(),
-                outcome,
-            });
+            // A failed write says more than a successful one, so it takes the place of the last of those.
+            let success = self.writes.iter().rposition(|listed| !listed.has_failed);
+            match success {
+                Some(index) if result.is_err() => _ = self.writes.remove(index),
+                _ => return,
+            }
         }
+        self.writes.push(WriteRecord {
+            write: write.to_string(),
+            outcome,
+            has_failed: result.is_err(),
+        });
     }
 }
 
@@ -100,6 +106,8 @@ struct WriteRecord {
     write: String,
     /// The word for the write's `Outcome`, or else `conflicted` or `failed`.
     outcome: &'static str,
+    #[serde(skip)]
+    has_failed: bool,
 }
 
 /// The state of one part of the work on a primary, such as a node of a workflow.

@@ -4,6 +4,8 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde_json::{Value, json};
 
+use crate::error::Error;
+
 /// Returns the status that a healthy cluster would give to `object` once it is ready, or `None` if
 /// the object's kind is not a known kind of workload.
 pub(super) fn status(object: &Value) -> Option<Value> {
@@ -65,4 +67,22 @@ pub(super) fn status(object: &Value) -> Option<Value> {
         _ => return None,
     };
     Some(status)
+}
+
+/// Removes from a Job's `status` the condition that `refusal` objects to. Returns `true` if it has, so
+/// that the status is worth sending again.
+///
+/// Kubernetes 1.30 refuses `SuccessCriteriaMet` on an ordinary Job, and later versions require it.
+pub(super) fn adapt_to_old_server(status: &mut Value, refusal: &Error) -> bool {
+    let Some(Value::Array(conditions)) = status.get_mut("conditions") else {
+        return false;
+    };
+    let count = conditions.len();
+    if refusal
+        .to_string()
+        .contains("cannot set SuccessCriteriaMet")
+    {
+        conditions.retain(|condition| condition["type"] != "SuccessCriteriaMet");
+    }
+    conditions.len() < count
 }

@@ -377,16 +377,20 @@ impl Sandbox {
         let kind = Kind::of::<K>();
         let key = self.key(&kind, name);
         let object = self.wait_for(key.clone(), |_: &K| true).await?;
-        let Some(status) = ready::status(&json!(object)) else {
+        let Some(mut status) = ready::status(&json!(object)) else {
             let message = format!("cannot mark a {kind} ready: it is not a workload");
             return Err(Error::new(ErrorKind::Testkit, message));
         };
-        let patch = json!({"status": status}).to_string().into();
-        let call = Call::object("mark ready", &kind, &key)
-            .subresource(Some("status"))
-            .sending(http::Method::PATCH, "application/merge-patch+json", patch);
-        self.write(call, &kind).await?;
-        Ok(())
+        loop {
+            let patch = json!({"status": status}).to_string().into();
+            let call = Call::object("mark ready", &kind, &key)
+                .subresource(Some("status"))
+                .sending(http::Method::PATCH, "application/merge-patch+json", patch);
+            match self.write(call, &kind).await {
+                Err(error) if ready::adapt_to_old_server(&mut status, &error) => {}
+                result => return result.map(drop),
+            }
+        }
     }
 
     /// Sends a write under the test kit's field manager, and returns the object in the response.
@@ -411,11 +415,14 @@ pub(super) async fn create_namespace(client: Client) -> Result<String, Error> {
         },
         ..Namespace::default()
     };
-    let created = Api::<Namespace>::all(client)
-        .create(&PostParams::default(), &namespace)
-        .await
-        .map_err(failed("create a namespace"))?;
-    Ok(created.name_any())
+    let namespaces = Api::<Namespace>::all(client);
+    loop {
+        match namespaces.create(&PostParams::default(), &namespace).await {
+            // An older API server does not try again if the name that it has generated is taken.
+            Err(kube::Error::Api(status)) if status.is_already_exists() => {}
+            result => return Ok(result.map_err(failed("create a namespace"))?.name_any()),
+        }
+    }
 }
 
 /// Returns the objects in all the documents of `yaml`.

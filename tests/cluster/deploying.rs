@@ -437,13 +437,19 @@ async fn names_and_images_stay_text() {
         "<<",
         "=",
     ];
+    // Before 1.32, the name of a variable cannot begin with a digit.
+    let prefix = if server_is_at_least(32).await {
+        ""
+    } else {
+        "_"
+    };
     let one = |(name, image): (&str, &str)| {
         operator
             .manifests(&install(world, |install| {
                 (install.name, install.image, install.env) = (
                     Some(name.into()),
                     image.into(),
-                    vec![(name.into(), "$(HOME)=1".into())],
+                    vec![(format!("{prefix}{name}"), "$(HOME)=1".into())],
                 )
             }))
             .unwrap()
@@ -457,7 +463,7 @@ async fn names_and_images_stay_text() {
         );
         assert_eq!(
             pod["containers"][0]["env"],
-            json!([{"name": name, "value": "$$(HOME)=1"}])
+            json!([{"name": format!("{prefix}{name}"), "value": "$$(HOME)=1"}])
         );
     }
 }

@@ -169,16 +169,21 @@ async fn a_pod_is_resized_and_given_a_new_image_in_place() {
 
     let pods = Api::<Pod>::default_namespaced(sandbox.admin());
     let change = |container: Value| Patch::Strategic(json!({"spec": {"containers": [container]}}));
-    let larger = change(json!({"name": "main", "resources": {"requests": {"cpu": "200m"}}}));
-    pods.patch_subresource("resize", "a", &Default::default(), &larger)
-        .await
-        .unwrap();
-    let cpu = "/status/containerStatuses/0/resources/requests/cpu";
-    let resized = has::<Pod>(&sandbox, "a", cpu, json!("200m")).await;
-    assert_eq!(
-        resized["status"]["observedGeneration"],
-        resized["metadata"]["generation"]
-    );
+    if server_is_at_least(33).await {
+        let larger = change(json!({"name": "main", "resources": {"requests": {"cpu": "200m"}}}));
+        pods.patch_subresource("resize", "a", &Default::default(), &larger)
+            .await
+            .unwrap();
+        let cpu = "/status/containerStatuses/0/resources/requests/cpu";
+        let resized = has::<Pod>(&sandbox, "a", cpu, json!("200m")).await;
+        // A pod's status has this field from 1.34 on.
+        if server_is_at_least(34).await {
+            assert_eq!(
+                resized["status"]["observedGeneration"],
+                resized["metadata"]["generation"]
+            );
+        }
+    }
 
     let newer = change(json!({"name": "main", "image": "nginx:2"}));
     pods.patch("a", &Default::default(), &newer).await.unwrap();

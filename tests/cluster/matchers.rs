@@ -185,10 +185,14 @@ async fn matcher_cases() {
     // Its own, since cases install webhooks and the like.
     let plane = ControlPlane::start(&[]).await.unwrap();
     World::on(&plane).await;
+    let has_resource_v1 = server_is_at_least(34).await;
     let mut faults = Vec::new();
     for (restart, run, floor) in [(false, "with memory", 0.9), (true, "after a restart", 0.65)] {
         let (mut needless, mut sent_anyway) = (0, Vec::new());
         for (file, case) in files.iter().zip(&cases) {
+            if case.first["apiVersion"] == "resource.k8s.io/v1" && !has_resource_v1 {
+                continue;
+            }
             let name = file.file_stem().unwrap().to_string_lossy();
             println!("{name}, {run}");
             let [outcome, repeat] = run_case(&plane, case.clone(), restart).await;

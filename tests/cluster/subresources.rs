@@ -134,10 +134,17 @@ async fn scaling_and_resizing_show_in_the_next_read_and_to_layers() {
     let _held = world
         .traffic()
         .hold_events(|watch| watch.resource != "foos");
-    let read = world.in_pass(controller, filtered().layer(tap), |_, cx| async move {
+    let can_resize = server_is_at_least(33).await;
+    let read = world.in_pass(controller, filtered().layer(tap), move |_, cx| async move {
         cx.scale(&app, 3).await?;
         cx.scale(&custom, 4).await?;
-        cx.resize(&web, "main", &cpu("200m")).await?;
+        let refusal = cx.resize(&web, "main", &cpu("200m")).await.err();
+        let expected = (!can_resize).then_some(ErrorKind::Usage);
+        assert_eq!(
+            refusal.as_ref().map(|it| it.kind()),
+            expected,
+            "{refusal:?}"
+        );
         let app = cx.get::<Deployment>("web").await?.unwrap();
         let custom = cx.get::<DynamicObject>("custom").of_kind(&kind).await?;
         let web = cx.get::<Pod>("web").await?.unwrap();
@@ -147,7 +154,8 @@ async fn scaling_and_resizing_show_in_the_next_read_and_to_layers() {
             cpu_of(&web)
         ]))
     });
-    assert_eq!(read.await, json!([3, 4, "200m"]));
+    let cpu = if can_resize { "200m" } else { "100m" };
+    assert_eq!(read.await, json!([3, 4, cpu]));
     assert_eq!(*seen.lock(), ["scale", "scale", "resize"]);
 }
 
@@ -194,10 +202,13 @@ async fn a_dry_run_reports_writes_to_subresources_and_stores_none() {
     let web = leak(world.post(pod("web")).await);
     let account = leak(post_account(world).await);
     let (kind, custom) = leak(post_custom(world, "Flock", true).await);
+    let can_resize = server_is_at_least(33).await;
     let report = dry_run(world, move |cx| async move {
         cx.scale(app, 3).await?;
         cx.scale(custom, 4).await?;
-        cx.resize(web, "main", &cpu("200m")).await?;
+        if can_resize {
+            cx.resize(web, "main", &cpu("200m")).await?;
+        }
         cx.create_subresource(account, "token", token_request())
             .await?;
         assert_eq!(cx.evict(web).await?, Eviction::Evicted);
@@ -213,14 +224,14 @@ async fn a_dry_run_reports_writes_to_subresources_and_stores_none() {
     assert_eq!(world.find("web").await.as_ref(), Some(app));
     assert_eq!(world.find("web").await.as_ref(), Some(web));
     let text = report.to_string();
-    assert_eq!((report.changes(), report.failures()), (5, 0), "{text}");
-    for word in [
-        "~ change Deployment",
-        "(scale)",
-        "(resize)",
-        "(token)",
-        "- delete Pod",
-    ] {
+    let changes = if can_resize { 5 } else { 4 };
+    assert_eq!(
+        (report.changes(), report.failures()),
+        (changes, 0),
+        "{text}"
+    );
+    assert_eq!(text.contains("(resize)"), can_resize, "{text}");
+    for word in ["~ change Deployment", "(scale)", "(token)", "- delete Pod"] {
         assert!(text.contains(word), "{word} in {text}");
     }
     assert!(!text.contains("eyJ"), "{text}");

@@ -135,7 +135,10 @@ impl Template {
             }
             Self::Fixed(fixed) => _ = writeln!(text, "{indent}{head} {fixed}"),
             Self::Computed(pipeline) => {
-                _ = writeln!(text, "{indent}{head} {{{{ {pipeline} | include {TO_JSON:?} }}}}");
+                _ = writeln!(
+                    text,
+                    "{indent}{head} {{{{ {pipeline} | include {TO_JSON:?} }}}}"
+                );
             }
             Self::Map(fields) => {
                 _ = writeln!(text, "{indent}{head}");

@@ -59,7 +59,8 @@ function updateNode(old, wanted) {
     return old;
   }
   for (const name of old.getAttributeNames()) {
-    if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+    // Whether a `details` element is open is the user's choice.
+    if (!wanted.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);

@@ -370,6 +370,24 @@ function countLine(count, label) {
   return count > 0 && line(dim(`${count} ${label}`));
 }
 
+// A longer list of triggers or writes is folded, or one reconcile of a bundle would fill the window.
+const UNFOLDED_LINES = 4;
+
+// Returns the first of `lines`, and folds the others away. The operator has not kept `unlisted` more.
+function folded(lines, unlisted) {
+  const rest = lines.slice(UNFOLDED_LINES);
+  const summary = html("summary", { class: "dim" }, `${rest.length + unlisted} more`);
+  const details = html("details", {}, summary, rest, countLine(unlisted, "not kept"));
+  return [lines.slice(0, UNFOLDED_LINES), rest.length > 0 && details];
+}
+
+// Returns a line for each write, with those that have failed first.
+function writeLines(writes) {
+  const failed = writes.filter((entry) => entry.outcome === "failed");
+  const others = writes.filter((entry) => entry.outcome !== "failed");
+  return [...failed, ...others].map((entry) => line(entry.write, " ", pill(entry.outcome)));
+}
+
 // Returns the cells that describe one reconcile.
 function reconcileRow(reconcile) {
   const began = new Date(reconcile.began);
@@ -383,13 +401,10 @@ function reconcileRow(reconcile) {
     pill(reconcile.outcome),
     reconcile.attempt > 0 && line(dim(`retry ${reconcile.attempt}`)),
   );
-  const triggers = cell(
-    reconcile.triggers.map((trigger) => line(trigger)),
-    countLine(reconcile.moreTriggers, "more"),
-  );
+  const triggerLines = reconcile.triggers.map((trigger) => line(trigger));
+  const triggers = cell(folded(triggerLines, reconcile.moreTriggers));
   const writes = cell(
-    reconcile.writes.map((entry) => line(entry.write, " ", pill(entry.outcome))),
-    countLine(reconcile.moreWrites, "more"),
+    folded(writeLines(reconcile.writes), reconcile.moreWrites),
     countLine(reconcile.skippedWrites, "not needed"),
     reconcile.skippedBy && line(`skipped by ${reconcile.skippedBy}`),
     reconcile.error && errorLine(reconcile.error),

@@ -73,7 +73,7 @@ async fn the_manifests_roll_and_grant_all_that_balancing_needs() {
         args.contains("--balance") && !args.contains("--leader-elect"),
         "{args}"
     );
-    assert_eq!(deployment["spec"]["strategy"], Value::Null);
+    assert_eq!(deployment["spec"]["strategy"]["type"], "RollingUpdate");
 
     install.replicas = 1;
     install.shards = Some(2);

@@ -249,3 +249,37 @@ async fn retries_a_pause_and_leaving_the_selector_are_named_and_fit_a_narrow_win
     browser.until_text("#trouble", notice).await;
     assert_eq!(browser.run(fits).await, true);
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_one_failure_among_a_hundred_writes_is_in_view_and_the_others_are_folded() {
+    let world = World::new().await;
+    let handler = async |_: Arc<Foo>, cx: Context| {
+        for index in 0..99 {
+            cx.apply(config_map(&format!("map-{index}"), "")).await?;
+        }
+        cx.apply(config_map("No_Name", "")).await?;
+        Result::<_>::Ok(Action::Done)
+    };
+    let stack = filtered().layer(RetryLayer::new().policy(Backoff::new(HOUR, HOUR)));
+    let pipeline = world.build(world.controller(), stack, handler);
+    let running = launch(pipeline, "--inspector :0");
+    world.create("a").await;
+    let browser = Browser::open(&running.inspector().await).await;
+    browser.follow("/a").await;
+    let writes = "tr:last-child td:last-child";
+    browser
+        .until_text(&format!("{writes} div"), "No_Name failed")
+        .await;
+    browser
+        .until_text(&format!("{writes} summary"), "96 more")
+        .await;
+    let has_tenth = "main.innerText.includes('/map-10 ')";
+    let open = format!("document.querySelector('{writes} details').open");
+    assert_eq!(browser.run(&open).await, false);
+
+    browser.run(&format!("{open} = true")).await;
+    world.set_finalizers::<Foo>("a", &["a.example.com/b"]).await;
+    browser.until_text("main", "a.example.com/b").await;
+    assert_eq!(browser.run(&format!("{open} && {has_tenth}")).await, true);
+}

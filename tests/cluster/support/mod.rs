@@ -155,6 +155,13 @@ pub(crate) fn typed<K: serde::de::DeserializeOwned>(object: Value) -> K {
     serde_json::from_value(object).unwrap()
 }
 
+/// Returns `true` if the tests run against Kubernetes 1.`minor` or later.
+pub(crate) async fn server_is_at_least(minor: u32) -> bool {
+    let sandbox = lapstrake::testkit::Sandbox::new().await.unwrap();
+    let version = sandbox.admin().apiserver_version().await.unwrap();
+    version.minor.parse::<u32>().unwrap() >= minor
+}
+
 pub(crate) async fn failing(_: Arc<Foo>, _: Context) -> Result<Action> {
     Err("out of order".into())
 }

@@ -60,15 +60,22 @@ impl Janitor {
             let json = json_of(object);
             let is_suspended = json["spec"]["suspend"] == true;
             let is_complete = !json["status"]["completionTime"].is_null();
-            if let Some(status) = ready_status(&json)
+            if let Some(mut status) = ready_status(&json)
                 && !is_suspended
                 && !is_complete
                 && becomes_ready(&json)
             {
-                let patch = json!({"status": status});
-                stage
-                    .patch(Actor::Cluster, kind, object.key(), &patch)
-                    .await?;
+                loop {
+                    let patch = json!({"status": status});
+                    match stage
+                        .patch(Actor::Cluster, kind, object.key(), &patch)
+                        .await
+                    {
+                        Ok(_) => break,
+                        Err(error) if ready::adapt_to_old_server(&mut status, &error) => {}
+                        Err(error) => return Err(error),
+                    }
+                }
                 has_written = true;
             }
         }
