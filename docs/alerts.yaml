@@ -48,3 +48,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Someone keeps undoing the writes of {{ $labels.controller }}; its log names their field manager."
+      - alert: OperatorCertificateFailing
+        expr: lapstrake_webhook_certificate_failures > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.service }} cannot be renewed or trusted; /readyz says why."

@@ -44,6 +44,8 @@ tests:
       - {series: 'lapstrake_undecodable_objects{controller="recovered"}', values: 0x30}
       - {series: 'lapstrake_fights_total{controller="fighting"}', values: 0x4 1x4 2x4 3x4 4x4 5x5}
       - {series: 'lapstrake_fights_total{controller="peaceful"}', values: 4x30}
+      - {series: 'lapstrake_webhook_certificate_failures{service="failing"}', values: 1x30}
+      - {series: 'lapstrake_webhook_certificate_failures{service="installing"}', values: 0x25 1x5}
     promql_expr_test:
       - expr: count by (alertname, controller, kind, operator) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -59,3 +61,4 @@ tests:
           - {labels: '{alertname="OperatorDeaf",controller="c",kind="Silent"}', value: 1}
           - {labels: '{alertname="OperatorFailing",controller="failing"}', value: 1}
           - {labels: '{alertname="OperatorFighting",controller="fighting"}', value: 1}
+          - {labels: '{alertname="OperatorCertificateFailing"}', value: 1}
