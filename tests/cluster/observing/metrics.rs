@@ -365,7 +365,10 @@ async fn prometheus_scrapes_the_operator_and_takes_the_rules_and_every_query_of_
         .await;
     }
     for name in names_in(dashboard).chain(names_in(rules)) {
-        until_answered(name).await;
+        // This operator has no webhooks. The tests of certificates read this gauge.
+        if name != "lapstrake_webhook_certificate_failures" {
+            until_answered(name).await;
+        }
     }
 
     let (_, metrics) = http_get(&format!("http://{target}/metrics")).await;

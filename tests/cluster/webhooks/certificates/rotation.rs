@@ -134,4 +134,5 @@ async fn a_certificate_is_dated_by_the_api_servers_clock_and_its_expiry_is_a_met
     let latest = (Timestamp::now() + AHEAD + HOUR).as_second() + 2;
     assert!((earliest..=latest).contains(&expiry), "{expiry}");
     assert!(metrics.contains(r#"lapstrake_webhook_ca_injections_total{service="dated","#));
+    assert!(metrics.contains(r#"lapstrake_webhook_certificate_failures{service="dated"} "#));
 }
