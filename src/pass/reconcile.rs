@@ -4,7 +4,6 @@ use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     ControllerState, LeaderPermit, Reached,
@@ -15,6 +14,7 @@ use crate::{
     error::{Error, ErrorKind},
     object::{Key, Kind, Snapshot},
     queue::{Lane, RetryDecision, Started, Trigger},
+    source::ObstacleWatch,
     util::Slots,
 };
 
@@ -52,7 +52,7 @@ pub(crate) struct SeenGone;
 /// The watches on the objects that stand in one primary's way. They are kept in the primary's
 /// per-object state, and so end when the primary is deleted.
 #[derive(Default)]
-struct ObstacleWatches(Mutex<HashMap<(Kind, Key), AbortOnDropHandle<()>>>);
+struct ObstacleWatches(Mutex<HashMap<(Kind, Key), ObstacleWatch>>);
 
 /// What the layers and the handler have asked of the runtime so far in one reconcile.
 #[derive(Default)]
@@ -174,15 +174,15 @@ impl Pass {
         }
         let watches = self.object_state.get_or_default::<ObstacleWatches>();
         let mut watches = watches.0.lock();
-        watches.retain(|_, task| !task.is_finished());
+        watches.retain(|_, watch| !watch.is_spent());
         let name = (kind.clone(), key.clone());
         if !watches.contains_key(&name)
-            && let Some(task) = self
+            && let Some(watch) = self
                 .controller
                 .obstacles
                 .watch(obstacle, self.object.key().clone())
         {
-            watches.insert(name, task);
+            watches.insert(name, watch);
         }
     }
 

@@ -39,7 +39,7 @@ use mapping::Mapper;
 pub(crate) use namespaces::NamespaceChoice;
 pub use namespaces::Namespaces;
 pub use notifier::Notifier;
-pub(crate) use obstacles::Obstacles;
+pub(crate) use obstacles::{ObstacleWatch, Obstacles};
 pub use poller::Poller;
 pub(crate) use poller::{Poll, PollState};
 pub(crate) use route::{Link, Route};

@@ -4,7 +4,10 @@
 //! Without a watch of its own, its removal would go unnoticed until the primary's next retry.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -31,6 +34,19 @@ pub(crate) struct Obstacles {
     room: Arc<Semaphore>,
 }
 
+/// The watch on one obstacle. Dropping it ends the watch.
+pub(crate) struct ObstacleWatch {
+    is_spent: Arc<AtomicBool>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl ObstacleWatch {
+    /// Returns `true` if the watch no longer looks at its obstacle.
+    pub(crate) fn is_spent(&self) -> bool {
+        self.is_spent.load(Ordering::Acquire)
+    }
+}
+
 impl Obstacles {
     pub(crate) fn new(registry: Arc<Registry>, queue: &Arc<SharedQueue>) -> Self {
         Self {
@@ -41,8 +57,8 @@ impl Obstacles {
     }
 
     /// Triggers `primary` once, as soon as `obstacle` is deleted, replaced or given other owners.
-    /// Dropping the returned handle ends the watch. Returns `None` if there is no room for it.
-    pub(crate) fn watch(&self, obstacle: &Snapshot, primary: Key) -> Option<AbortOnDropHandle<()>> {
+    /// Returns `None` if there is no room for another watch.
+    pub(crate) fn watch(&self, obstacle: &Snapshot, primary: Key) -> Option<ObstacleWatch> {
         let permit = self.room.clone().try_acquire_owned().ok()?;
         let key = obstacle.key();
         let scope = Scope {
@@ -59,6 +75,8 @@ impl Obstacles {
             released: CancellationToken::new(),
         });
         let queue = self.queue.clone();
+        let is_spent = Arc::new(AtomicBool::new(false));
+        let task_is_spent = is_spent.clone();
         let task = tokio::spawn(async move {
             let _permit = permit;
             running.watch.join(sentinel.clone());
@@ -66,13 +84,19 @@ impl Obstacles {
                 .await
                 .is_ok();
             running.watch.leave(&*sentinel);
+            // The triggered reconcile can run on another thread before this task has ended. If it
+            // finds the name taken again, it must already see that it needs a new watch.
+            task_is_spent.store(true, Ordering::Release);
             if is_released && let Some(queue) = queue.upgrade() {
                 queue.update(|queue, now| {
                     queue.trigger(&primary, Trigger::External, Lane::Fresh, now)
                 });
             }
         });
-        Some(AbortOnDropHandle::new(task))
+        Some(ObstacleWatch {
+            is_spent,
+            _task: AbortOnDropHandle::new(task),
+        })
     }
 }
 
