@@ -69,11 +69,24 @@ pub(super) fn status(object: &Value) -> Option<Value> {
     Some(status)
 }
 
-/// Removes from a Job's `status` the condition that `refusal` objects to. Returns `true` if it has, so
-/// that the status is worth sending again.
+/// Writes a made-up `status` by passing a merge patch to `send`.
 ///
-/// Kubernetes 1.30 refuses `SuccessCriteriaMet` on an ordinary Job, and later versions require it.
-pub(super) fn adapt_to_old_server(status: &mut Value, refusal: &Error) -> bool {
+/// Kubernetes 1.30 refuses `SuccessCriteriaMet` on an ordinary Job, and later versions require it. So
+/// after that refusal, the status is sent again without the condition.
+pub(super) async fn write<T, F>(mut status: Value, send: impl Fn(Value) -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    match send(json!({"status": status})).await {
+        Err(error) if remove_refused_condition(&mut status, &error) => {
+            send(json!({"status": status})).await
+        }
+        result => result,
+    }
+}
+
+/// Removes `SuccessCriteriaMet` from `status` if `refusal` objects to it. Returns `true` if it has.
+fn remove_refused_condition(status: &mut Value, refusal: &Error) -> bool {
     let Some(Value::Array(conditions)) = status.get_mut("conditions") else {
         return false;
     };

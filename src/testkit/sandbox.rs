@@ -377,20 +377,19 @@ impl Sandbox {
         let kind = Kind::of::<K>();
         let key = self.key(&kind, name);
         let object = self.wait_for(key.clone(), |_: &K| true).await?;
-        let Some(mut status) = ready::status(&json!(object)) else {
+        let Some(status) = ready::status(&json!(object)) else {
             let message = format!("cannot mark a {kind} ready: it is not a workload");
             return Err(Error::new(ErrorKind::Testkit, message));
         };
-        loop {
-            let patch = json!({"status": status}).to_string().into();
+        let send = |patch: Value| {
+            let body = patch.to_string().into();
             let call = Call::object("mark ready", &kind, &key)
                 .subresource(Some("status"))
-                .sending(http::Method::PATCH, "application/merge-patch+json", patch);
-            match self.write(call, &kind).await {
-                Err(error) if ready::adapt_to_old_server(&mut status, &error) => {}
-                result => return result.map(drop),
-            }
-        }
+                .sending(http::Method::PATCH, "application/merge-patch+json", body);
+            self.write(call, &kind)
+        };
+        ready::write(status, send).await?;
+        Ok(())
     }
 
     /// Sends a write under the test kit's field manager, and returns the object in the response.

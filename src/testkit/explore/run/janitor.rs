@@ -60,22 +60,17 @@ impl Janitor {
             let json = json_of(object);
             let is_suspended = json["spec"]["suspend"] == true;
             let is_complete = !json["status"]["completionTime"].is_null();
-            if let Some(mut status) = ready_status(&json)
+            if let Some(status) = ready_status(&json)
                 && !is_suspended
                 && !is_complete
                 && becomes_ready(&json)
             {
-                loop {
-                    let patch = json!({"status": status});
-                    match stage
+                let send = |patch: Value| async move {
+                    stage
                         .patch(Actor::Cluster, kind, object.key(), &patch)
                         .await
-                    {
-                        Ok(_) => break,
-                        Err(error) if ready::adapt_to_old_server(&mut status, &error) => {}
-                        Err(error) => return Err(error),
-                    }
-                }
+                };
+                ready::write(status, send).await?;
                 has_written = true;
             }
         }
