@@ -216,6 +216,45 @@ async fn deleted_leases_come_back_and_one_that_only_has_the_name_of_a_seat_is_le
     assert_eq!(world.names::<Lease>().await.len(), 4);
 }
 
+/// The Leases are written out here as format 2 has them. Every later release must honour them.
+#[tokio::test]
+async fn a_replica_joins_one_that_wrote_its_leases_in_format_2_and_writes_the_same() {
+    let world = World::new().await;
+    let lease = |name: &str, holder: &str, annotations: Value| {
+        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
+            "metadata": {"name": name, "annotations": annotations},
+            "spec": {"holderIdentity": holder, "leaseDurationSeconds": 3600,
+                "renewTime": "2026-01-01T00:00:00.000000Z"}})
+    };
+    let seat = |slots: &str, available: &str| {
+        json!({"lapstrake.dev/replica-of": "operator", "lapstrake.dev/slots": slots,
+            "lapstrake.dev/available": available})
+    };
+    // The other replica is on its way out, and still holds the slots 0 to 127.
+    let (none, all) = ("0".repeat(32), "f".repeat(32));
+    let elder = seat(&format!("{none}{all}"), "false");
+    let gate = lease("operator", "balanced-replicas", json!({}));
+    world.apply(&gate).await.unwrap();
+    let elder = lease("operator-replica-0", "elder", elder);
+    let elder = world.apply(&elder).await.unwrap();
+    let names = create_some(world, 40).await;
+
+    let replica = Replica::usual(world, "newer", LONG);
+    let is_free = |name: &&String| slot_of(world.namespace(), name) >= 128;
+    for name in names.iter().filter(is_free) {
+        world.served(name).await;
+    }
+    replica.until_more_rounds().await;
+    for name in &names {
+        assert_eq!(!callers(name).is_empty(), is_free(&name), "{name}");
+    }
+    // A replica claims the slots that it waits for, as well as those that it serves.
+    let ours = world.get::<Lease>("operator-replica-1").await;
+    assert_eq!(json!(ours.annotations()), seat(&all.repeat(2), "true"));
+    let theirs = world.get::<Lease>("operator-replica-0").await;
+    assert_eq!(theirs.resource_version().unwrap(), elder.version().as_str());
+}
+
 /// Replaces replicas that run with the flags in `before` by balanced ones, and then goes back. Each
 /// new replica starts before an old one stops.
 async fn roll_to_balance_and_back(before: [&str; 2]) {

@@ -215,6 +215,31 @@ async fn a_webhook_that_could_not_work_is_refused_with_the_cause() {
 }
 
 #[tokio::test]
+async fn the_crds_command_gives_the_crds_of_the_manifests_for_the_same_flags() {
+    let crds_of = async |line: String| {
+        let mut command = example("versions");
+        let command = command.args(line.split_whitespace());
+        let (success, output, errors) = finish(command.spawn().unwrap()).await;
+        assert!(success, "{line}: {errors}");
+        of_kind(&output, "CustomResourceDefinition")
+    };
+    let mut seen = Vec::new();
+    for flags in [
+        "",
+        "--own-namespace home",
+        "--webhook-service hooks",
+        "--cert-manager",
+        "--cert-manager --name other",
+    ] {
+        let crds = crds_of(format!("crds {flags}")).await;
+        let shipped = crds_of(format!("manifests --image i {flags}")).await;
+        assert_eq!(crds, shipped, "{flags}");
+        assert!(!seen.contains(&crds), "{flags} changed nothing");
+        seen.push(crds);
+    }
+}
+
+#[tokio::test]
 async fn the_example_upgrades_its_api_under_the_service_account_of_its_manifests() {
     let (success, output, errors) = finish(example("versions").spawn().unwrap()).await;
     assert!(success, "{output}\n{errors}");

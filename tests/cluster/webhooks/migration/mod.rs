@@ -1,6 +1,7 @@
 //! The migration of stored objects.
 
 mod hazards;
+mod three_versions;
 
 use std::time::Instant;
 
