@@ -11,12 +11,12 @@ use std::{
 };
 
 use lapstrake::{
-    Snapshot,
+    Snapshot, Version,
     write::{Body, Write, Written},
 };
 use tokio::time::Instant;
 
-use super::last_writes::{Attempt, hash_version};
+use super::last_writes::Attempt;
 
 /// A change to a webhook or to a CRD's defaults can alter the effect of a request without any watch
 /// event. The result of a request is therefore trusted only for this long.
@@ -29,11 +29,8 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 /// A request, and the state in which it left its object.
 pub(super) struct Remembered {
     request: u64,
-    /// The hash of the resourceVersion in the response. It identifies the state only until the next
-    /// list, which may find that etcd has been restored or that a CRD's defaults have changed.
-    version: u64,
-    /// How many lists the watches that cover the object had made before the request.
-    lists: u64,
+    /// The [`state_id`] of the response.
+    state_id: u64,
     fingerprint: u64,
     expires: Instant,
 }
@@ -46,8 +43,7 @@ impl Remembered {
         };
         Some(Self {
             request: attempt.request,
-            version: hash_version(written.version()),
-            lists: attempt.lists,
+            state_id: state_id(attempt, written.version()),
             fingerprint: fingerprint(attempt.write, written.snapshot()?)?,
             expires: now + LIFETIME,
         })
@@ -58,14 +54,21 @@ impl Remembered {
         if self.request != attempt.request {
             return false;
         }
-        let is_untouched =
-            self.version == hash_version(live.version()) && self.lists == attempt.lists;
+        let is_untouched = self.state_id == state_id(attempt, live.version());
         is_untouched || fingerprint(attempt.write, live) == Some(self.fingerprint)
     }
 
     pub(super) fn has_expired(&self, now: Instant) -> bool {
         self.expires <= now
     }
+}
+
+/// Hashes a resourceVersion together with the count of lists before `attempt`.
+///
+/// A resourceVersion identifies a state only until the next list, which may find that etcd has been
+/// restored or that a CRD's defaults have changed.
+fn state_id(attempt: &Attempt<'_>, version: &Version) -> u64 {
+    HASHER.hash_one((version, attempt.lists))
 }
 
 /// Hashes every part of `object` that `write` could depend on or change.
