@@ -2,11 +2,11 @@
 //!
 //! An object already contains its key and its owners, so each entry here is little more than a pointer.
 
-use std::{borrow::Borrow, cmp::Ordering, collections::BTreeSet, hash::BuildHasher};
+use std::{collections::BTreeSet, hash::BuildHasher};
 
 use foldhash::quality::RandomState;
 
-use crate::object::{Key, Snapshot};
+use crate::object::{ByKey, Key, Snapshot};
 
 /// A set of objects with distinct keys.
 #[derive(Default)]
@@ -72,36 +72,6 @@ impl Objects {
         }
     }
 }
-
-/// An object that is compared by its key alone.
-#[derive(Clone)]
-struct ByKey(Snapshot);
-
-impl Borrow<Key> for ByKey {
-    fn borrow(&self) -> &Key {
-        self.0.key()
-    }
-}
-
-impl Ord for ByKey {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.key().cmp(other.0.key())
-    }
-}
-
-impl PartialOrd for ByKey {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for ByKey {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.key() == other.0.key()
-    }
-}
-
-impl Eq for ByKey {}
 
 #[cfg(test)]
 mod tests {

@@ -64,7 +64,7 @@ impl Snapshot {
         let Some(template) = self.text().template() else {
             return Ok(Vec::new());
         };
-        let text = self.text().open();
+        let text = self.open_text();
         template.to_entries(text.template_values()).ok_or_else(|| {
             let cause = "its `managedFields` are malformed";
             Error::cannot(ErrorKind::Decode, "decode", self.target(), cause)
@@ -74,7 +74,7 @@ impl Snapshot {
     /// Returns `metadata.managedFields` as the API server sent them, or `[]` if there are none.
     pub(crate) fn managed_fields_json(&self) -> String {
         match self.text().template() {
-            Some(template) => template.to_json(self.text().open().template_values()),
+            Some(template) => template.to_json(self.open_text().template_values()),
             None => "[]".into(),
         }
     }

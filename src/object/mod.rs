@@ -1,5 +1,6 @@
 //! Names, holds and selects Kubernetes objects.
 
+mod by_key;
 mod cluster;
 mod interner;
 mod kind;
@@ -19,6 +20,7 @@ use std::{fmt::Debug, sync::Arc};
 use kube::Resource;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub(crate) use by_key::ByKey;
 pub use cluster::Cluster;
 pub(crate) use cluster::Unauthorized;
 pub use kind::Kind;

@@ -3,15 +3,16 @@
 //! Objects with the same fields are nearly alike: the dependents that one node writes differ in little
 //! more than their names, uids and times. One of them serves as the [`Sample`], and each of the others
 //! is stored as a list of steps that rebuild it. A step adds some literal bytes, and then copies a run
-//! from the sample or from the text so far:
+//! from the sample, from the text so far, or from the [`Uids`] that the object keeps anyway:
 //!
 //! ```text
 //! LITERAL_LENGTH (u8)  RUN_LENGTH (u8)  RUN_START (u16)  LITERAL_BYTES
 //! ```
 //!
-//! `RUN_START` is an offset in the sample followed by the text. A general compressor would index the
-//! sample again for each object, which takes longer than parsing the object. Here the sample is indexed
-//! once. Packed texts never leave the process, so the format is free to change.
+//! `RUN_START` is an offset in the sample followed by the text, or else names one of the uids. A general
+//! compressor would index the sample again for each object, which takes longer than parsing the object.
+//! Here the sample is indexed once. Packed texts never leave the process, so the format is free to
+//! change.
 
 use std::borrow::Cow;
 
@@ -24,6 +25,13 @@ const WORD: usize = 8;
 
 /// The most literal bytes in one step, and also the longest run.
 const MAX_LENGTH: usize = u8::MAX as usize;
+
+/// The `RUN_START` of the first of the [`Uids`]. It is beyond any offset in a sample and a text.
+const FIRST_UID: usize = 2 * MAX_PACKED_BYTES;
+
+/// The uids of an object and of its first owner. They are half of what sets a dependent apart from the
+/// sample, and a snapshot holds them beside its text.
+pub(super) type Uids<'a> = [&'a str; 2];
 
 /// A text that others are packed against, with an index of its words.
 pub(super) struct Sample {
@@ -50,9 +58,10 @@ impl Sample {
     }
 
     /// Returns the steps that rebuild `text`, which must be at most [`MAX_PACKED_BYTES`] long.
-    fn pack(&self, text: &[u8]) -> Vec<u8> {
+    fn pack(&self, text: &[u8], uids: Uids<'_>) -> Vec<u8> {
+        let uid_words = uids.map(|uid| word_at(uid.as_bytes(), 0));
         let mut steps = Vec::with_capacity(512);
-        // This indexes the literal bytes, because an owner's uid occurs several times in one object.
+        // This indexes the literal bytes, because a name or a time occurs several times in one object.
         let mut own_offsets = [0_u16; 256];
         // The steps so far rebuild `text[..done]`, and the last run from the sample ended at `resume`.
         let (mut done, mut resume) = (0, 0);
@@ -65,6 +74,10 @@ impl Sample {
             let earlier = usize::from(own_offsets[own_slot]);
             let run = if word_at(&self.text, aligned) == Some(word) {
                 Run::between(&self.text, aligned, &text[at..])
+            } else if let Some(index) = uid_words.iter().position(|first| *first == Some(word)) {
+                let run = Run::between(uids[index].as_bytes(), 0, &text[at..]);
+                let start = FIRST_UID + index;
+                Run { start, ..run }
             } else if word_at(&self.text, indexed) == Some(word) {
                 Run::between(&self.text, indexed, &text[at..])
             } else if word_at(&text[..at], earlier) == Some(word) {
@@ -91,16 +104,19 @@ impl Sample {
     }
 
     /// Rebuilds the text for which [`pack`](Self::pack) has returned `steps`.
-    fn unpack(&self, mut steps: &[u8]) -> Vec<u8> {
+    fn unpack(&self, mut steps: &[u8], uids: Uids<'_>) -> Vec<u8> {
         let mut text = Vec::with_capacity(self.text.len() + 64);
         while let Some((&[literal_length, length, low, high], rest)) = steps.split_first_chunk() {
             let (literal, rest) = rest.split_at(literal_length.into());
             text.extend_from_slice(literal);
             let start = usize::from(u16::from_le_bytes([low, high]));
             let length = usize::from(length);
-            match start.checked_sub(self.text.len()) {
-                Some(start) => text.extend_from_within(start..start + length),
-                None => text.extend_from_slice(&self.text[start..start + length]),
+            if let Some(index) = start.checked_sub(FIRST_UID) {
+                text.extend_from_slice(&uids[index].as_bytes()[..length]);
+            } else if let Some(start) = start.checked_sub(self.text.len()) {
+                text.extend_from_within(start..start + length);
+            } else {
+                text.extend_from_slice(&self.text[start..start + length]);
             }
             steps = rest;
         }
@@ -158,9 +174,9 @@ pub(super) enum Stored {
 
 impl Stored {
     /// Stores `text`, and packs it if that saves at least a third.
-    pub(super) fn new(text: &str, sample: Option<&Sample>) -> Self {
+    pub(super) fn new(text: &str, sample: Option<&Sample>, uids: Uids<'_>) -> Self {
         if let Some(sample) = sample {
-            let packed = sample.pack(text.as_bytes());
+            let packed = sample.pack(text.as_bytes(), uids);
             if packed.len() * 3 <= text.len() * 2 {
                 // This copies the bytes on purpose. Shrinking the vector in place would leave a small
                 // free fragment of the heap beside each cached object.
@@ -170,13 +186,14 @@ impl Stored {
         Self::Plain(text.into())
     }
 
-    /// Returns the text. `sample` must be the one with which it was stored.
-    pub(super) fn text(&self, sample: Option<&Sample>) -> Cow<'_, str> {
+    /// Returns the text. `sample` and `uids` must be those with which it was stored.
+    pub(super) fn text(&self, sample: Option<&Sample>, uids: Uids<'_>) -> Cow<'_, str> {
         match self {
             Self::Plain(text) => Cow::Borrowed(text),
             Self::Packed(packed) => {
                 let sample = sample.expect("a text is unpacked with the sample that packed it");
-                Cow::Owned(String::from_utf8(sample.unpack(packed)).expect("only text is packed"))
+                let text = sample.unpack(packed, uids);
+                Cow::Owned(String::from_utf8(text).expect("only text is packed"))
             }
         }
     }
@@ -194,10 +211,12 @@ mod tests {
 
     use super::*;
 
-    fn assert_comes_back(text: &str, sample: &str) -> usize {
+    const NO_UIDS: Uids<'_> = ["", ""];
+
+    fn assert_comes_back(text: &str, sample: &str, uids: Uids<'_>) -> usize {
         let sample = Sample::new(sample);
-        let packed = sample.pack(text.as_bytes());
-        assert_eq!(sample.unpack(&packed), text.as_bytes());
+        let packed = sample.pack(text.as_bytes(), uids);
+        assert_eq!(sample.unpack(&packed, uids), text.as_bytes());
         packed.len()
     }
 
@@ -214,15 +233,19 @@ mod tests {
             let [first, second, third] = shared;
             format!("{first}{uid}{second}{name}{third}{uid}")
         };
-        let packed = assert_comes_back(&object(1, "a-longer-name"), &object(2, "short"));
+        let (text, sample) = (object(1, "a-longer-name"), object(2, "short"));
+        let packed = assert_comes_back(&text, &sample, NO_UIDS);
         assert!(packed < 36 + 13 + 50, "{packed}");
+        // A uid that the snapshot holds is not stored again.
+        let packed = assert_comes_back(&text, &sample, ["", &noise(1, 36)]);
+        assert!(packed < 13 + 50, "{packed}");
     }
 
     #[test]
     fn the_longest_text_can_copy_from_its_own_end() {
         let text = noise(1, MAX_PACKED_BYTES - 200);
         let sample = text.clone() + &noise(2, 200);
-        let packed = assert_comes_back(&(text + &noise(3, 50).repeat(4)), &sample);
+        let packed = assert_comes_back(&(text + &noise(3, 50).repeat(4)), &sample, NO_UIDS);
         assert!(packed < 400, "{packed}");
     }
 
@@ -237,9 +260,12 @@ mod tests {
         fn any_text_comes_back_whatever_the_sample(
             text in "(abcdefgh|é|\"name\":|x{250,260}|[0-9]{250,260}|.){0,40}",
             sample in "(abcdefgh|é|\"name\":|x{250,260}|.){0,40}",
+            uids in ["(abcdefgh|é|x{250,260}|.){0,4}"; 2],
         ) {
-            assert_comes_back(&text, &sample);
-            assert_comes_back(&format!("{sample:.900}{text:.900}{sample:.900}"), &sample);
+            let [own, owner] = &uids;
+            assert_comes_back(&text, &sample, [own, owner]);
+            let mixed = format!("{sample:.900}{owner}{text:.900}{own:.9}{sample:.900}{own}");
+            assert_comes_back(&mixed, &sample, [own, owner]);
         }
     }
 }

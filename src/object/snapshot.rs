@@ -5,6 +5,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
+    num::NonZeroI64,
     sync::{Arc, LazyLock},
 };
 
@@ -19,7 +20,8 @@ use smol_str::SmolStr;
 use super::{
     Key, Kind, Target, Version,
     interner::Interner,
-    text::{MAX_BYTES, Member, Received, Text},
+    packed::Uids,
+    text::{MAX_BYTES, Member, OpenText, Received, Text},
 };
 use crate::error::{Error, ErrorKind};
 
@@ -40,7 +42,8 @@ struct Inner {
     /// The kind, the key and the uid, which is never `None`.
     target: Target,
     version: Version,
-    generation: Option<i64>,
+    /// Kubernetes does not tell a generation of zero from none, and this type takes half the space.
+    generation: Option<NonZeroI64>,
     /// Whether the object has a deletionTimestamp.
     is_terminating: bool,
     finalizer_count: u32,
@@ -120,6 +123,10 @@ impl<'a> Metadata<'a> {
     }
 }
 
+fn uids<'a>(uid: &'a str, owners: &'a [Owner]) -> Uids<'a> {
+    [uid, owners.first().map_or("", |owner| &owner.uid)]
+}
+
 impl Snapshot {
     /// Creates a snapshot from an object's JSON. Fails if the JSON is malformed, or if the object's
     /// `metadata` is missing or malformed.
@@ -143,6 +150,7 @@ impl Snapshot {
         } else {
             metadata.uid.into()
         };
+        let text = received.text(kind, uids(&uid, &metadata.owners));
         let owners = Some(metadata.owners).filter(|owners| !owners.is_empty());
         Ok(Self(Arc::new(Inner {
             target: Target {
@@ -151,13 +159,13 @@ impl Snapshot {
                 uid: Some(uid),
             },
             version: Version::from(&*metadata.version),
-            generation: metadata.generation,
+            generation: metadata.generation.and_then(NonZeroI64::new),
             is_terminating: metadata.is_terminating,
             finalizer_count: metadata.finalizer_count.try_into().unwrap_or(u32::MAX),
             has_grace_period: metadata.has_grace_period,
             is_whole: true,
             owners: owners.map(|owners| OWNERS.lock().intern(owners)),
-            text: received.text(kind),
+            text,
         })))
     }
 
@@ -185,7 +193,7 @@ impl Snapshot {
 
     /// Returns the object's `generation`, or `None` if its kind does not have one.
     pub fn generation(&self) -> Option<i64> {
-        self.0.generation
+        self.0.generation.map(NonZeroI64::get)
     }
 
     /// Returns `true` if the object has a `deletionTimestamp`.
@@ -206,7 +214,7 @@ impl Snapshot {
     /// Returns `true` if two snapshots are known to differ in no more than `status`,
     /// `resourceVersion` and `managedFields`.
     pub(crate) fn has_content_of(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.0.text.open(), other.0.text.open());
+        let (ours, theirs) = (self.open_text(), other.open_text());
         // The text of an object that is too large to keep is empty.
         !ours.content().is_empty() && ours.content() == theirs.content()
     }
@@ -222,7 +230,7 @@ impl Snapshot {
     /// Returns [`ErrorKind::Decode`] if the object does not fit `T`, is larger than 16 MiB, or is
     /// nested deeper than 127 levels. The error never quotes the values of a Secret.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        let text = self.0.text.open();
+        let text = self.open_text();
         let json = text.object();
         if json.is_empty() {
             let cause = format!("it is over the limit of {} MiB", MAX_BYTES >> 20);
@@ -269,7 +277,7 @@ impl Snapshot {
     /// Objects with different contents give the hasher different input. Objects with equal contents
     /// give it the same input, as long as the API server serializes them in the same way.
     pub fn hash_content(&self, hasher: &mut impl Hasher) {
-        self.hash_part(self.0.text.open().content(), hasher);
+        self.hash_part(self.open_text().content(), hasher);
     }
 
     /// Feeds `hasher` the object's `status`, without decoding the object.
@@ -277,7 +285,7 @@ impl Snapshot {
     /// Different statuses give the hasher different input. Equal statuses give it the same input,
     /// as long as the API server serializes them in the same way.
     pub fn hash_status(&self, hasher: &mut impl Hasher) {
-        self.hash_part(self.0.text.open().status(), hasher);
+        self.hash_part(self.open_text().status(), hasher);
     }
 
     /// Feeds `hasher` one part of the object's text.
@@ -293,16 +301,20 @@ impl Snapshot {
 
     /// Parses the object's labels. The map is empty if they are missing or malformed.
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        from_str(self.0.text.open().labels()).unwrap_or_default()
+        from_str(self.open_text().labels()).unwrap_or_default()
     }
 
     /// Parses the object's annotations. The map is empty if they are missing or malformed.
     pub(crate) fn annotations(&self) -> BTreeMap<String, String> {
-        from_str(self.0.text.open().annotations()).unwrap_or_default()
+        from_str(self.open_text().annotations()).unwrap_or_default()
     }
 
     pub(super) fn text(&self) -> &Text {
         &self.0.text
+    }
+
+    pub(super) fn open_text(&self) -> OpenText<'_> {
+        self.0.text.open(uids(self.uid(), self.owners()))
     }
 
     /// Returns a copy that is marked as incomplete, for a cache that keeps only a part of each
@@ -317,7 +329,7 @@ impl Snapshot {
         if let Some(json) = &json
             && let Ok(received) = from_str::<Received<'_>>(json)
         {
-            inner.text = received.text(self.target().kind());
+            inner.text = received.text(self.target().kind(), uids(self.uid(), self.owners()));
         }
         Self(Arc::new(inner))
     }
@@ -389,7 +401,9 @@ impl Snapshot {
         if self.version() != other.version() {
             return false;
         }
-        if self.0.text == other.0.text {
+        if self.0.text.template() == other.0.text.template()
+            && self.open_text() == other.open_text()
+        {
             return true;
         }
         // Equal objects can have different text, for example with their members in another order.
@@ -402,12 +416,12 @@ impl Snapshot {
     /// The number is the object's generation. For a kind that has no generation, it is a hash of
     /// everything except `metadata` and `status`, and of whether there is a deletionTimestamp.
     pub(crate) fn desired_state_id(&self) -> u64 {
-        if let Some(generation) = self.0.generation {
+        if let Some(generation) = self.generation() {
             return generation.cast_unsigned();
         }
         let mut hasher = DefaultHasher::new();
         self.0.is_terminating.hash(&mut hasher);
-        self.0.text.open().body().hash(&mut hasher);
+        self.open_text().body().hash(&mut hasher);
         hasher.finish()
     }
 }

@@ -8,7 +8,11 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use super::{Kind, packed::Stored, template::Template};
+use super::{
+    Kind,
+    packed::{Stored, Uids},
+    template::Template,
+};
 
 /// The size of the largest object whose JSON is kept. It is about five times the size of the
 /// largest request that kube-apiserver accepts.
@@ -136,7 +140,7 @@ impl Received<'_> {
     ///
     /// The result is empty if the object is larger than [`MAX_BYTES`]. Such an object is still
     /// tracked by its name and uid like any other, but decoding it always fails.
-    pub(super) fn text(&self, kind: &Kind) -> Text {
+    pub(super) fn text(&self, kind: &Kind, uids: Uids<'_>) -> Text {
         let metadata = self.metadata.as_deref().unwrap_or_default();
         let all_members = self.members.iter().chain(metadata);
         let size: usize = all_members.map(|member| member.json_len()).sum();
@@ -186,7 +190,7 @@ impl Received<'_> {
         let similar = template.as_ref().filter(|_| !kind.is_secret());
         let sample = similar.and_then(|template| template.sample_for(&buffer));
         Text {
-            buffer: Stored::new(&buffer, sample),
+            buffer: Stored::new(&buffer, sample, uids),
             template,
             layout,
         }
@@ -246,10 +250,11 @@ fn end_of(buffer: &str) -> u32 {
 }
 
 impl Text {
-    pub(super) fn open(&self) -> OpenText<'_> {
+    /// Unpacks the text. `uids` must be those with which it was made.
+    pub(super) fn open(&self, uids: Uids<'_>) -> OpenText<'_> {
         let sample = self.template().and_then(|template| template.sample());
         OpenText {
-            buffer: self.buffer.text(sample),
+            buffer: self.buffer.text(sample, uids),
             layout: &self.layout,
         }
     }
@@ -257,12 +262,6 @@ impl Text {
     /// Returns the template of the object's `managedFields`, if it has any.
     pub(super) fn template(&self) -> Option<&Arc<Template>> {
         self.template.as_ref()
-    }
-}
-
-impl PartialEq for Text {
-    fn eq(&self, other: &Self) -> bool {
-        self.template == other.template && self.open() == other.open()
     }
 }
 
@@ -320,6 +319,8 @@ mod tests {
 
     use super::*;
 
+    const UIDS: Uids<'_> = ["the-object", "its-owner"];
+
     /// Generates members for a random subset of `names`. Each value is an object with a `metadata`
     /// key, which must not be mistaken for the real metadata.
     fn members(
@@ -345,8 +346,8 @@ mod tests {
             object.to_string()
         };
         let received: Received<'_> = serde_json::from_str(&json).unwrap();
-        let text = received.text(&Kind::new("v1", "Foo", "foos"));
-        let text = text.open();
+        let text = received.text(&Kind::new("v1", "Foo", "foos"), UIDS);
+        let text = text.open(UIDS);
 
         let metadata = object["metadata"].as_object_mut().unwrap();
         assert_eq!(parse_part(text.labels()).as_ref(), metadata.get("labels"));
@@ -370,14 +371,15 @@ mod tests {
             let store = |index| {
                 let json = object(index).to_string();
                 let received: Received<'_> = serde_json::from_str(&json).unwrap();
-                received.text(&Kind::new("v1", kind, "objects"))
+                received.text(&Kind::new("v1", kind, "objects"), UIDS)
             };
             let texts: Vec<Text> = (0..10).map(store).collect();
             assert_eq!(matches!(texts[9].buffer, Stored::Packed(_)), is_packed);
             for (index, text) in texts.iter().enumerate() {
-                let stored = parse_part(text.open().object()).unwrap();
+                let stored = parse_part(text.open(UIDS).object()).unwrap();
                 assert_eq!(stored["data"], object(index)["data"]);
-                assert!(*text == store(index) && *text != store(index + 1));
+                assert!(text.open(UIDS) == store(index).open(UIDS));
+                assert!(text.open(UIDS) != store(index + 1).open(UIDS));
             }
         }
     }

@@ -24,11 +24,11 @@ use std::{
     time::Duration,
 };
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use tokio::time::Instant;
 
 use crate::{
-    object::{Key, SlotSet, Snapshot, Target},
+    object::{ByKey, Key, SlotSet, Snapshot, Target},
     util::table,
 };
 pub use action::{Action, Phase};
@@ -95,9 +95,9 @@ pub(crate) struct Queue {
     slots: SlotSet,
     /// The entries are boxed, because a table has up to twice as many places as entries.
     entries: HashMap<Uid, Box<Entry>>,
-    /// The uid of the watched primary at each key. Entries that are not listed here have departed,
-    /// and are waiting for their last reconcile.
-    current: HashMap<Key, Uid>,
+    /// The watched primary at each key. Entries that are not listed here have departed, and are
+    /// waiting for their last reconcile.
+    current: HashSet<ByKey>,
     /// The keys for which a reconcile is running.
     running: HashMap<Key, RunningKey>,
     /// The entries that are waiting for a certain time, earliest first.
@@ -130,7 +130,7 @@ impl Queue {
             gate: Gate::default(),
             slots: SlotSet::ALL,
             entries: HashMap::new(),
-            current: HashMap::new(),
+            current: HashSet::new(),
             running: HashMap::new(),
             asleep: BTreeSet::new(),
             held: BTreeSet::new(),
@@ -152,14 +152,13 @@ impl Queue {
             return false;
         }
         let uid = object.shared_uid();
-        if let Some(old_uid) = self.current.get(key)
-            && old_uid != uid
-            && let Some(old) = self.entries.get(old_uid)
+        if let Some(ByKey(old)) = self.current.get(key)
+            && old.shared_uid() != uid
         {
-            let last = old.object.clone();
+            let last = old.clone();
             self.depart(&last, Departure::Deleted, now);
         }
-        let is_new = self.current.insert(key.clone(), uid.clone()).is_none();
+        let is_new = self.current.replace(ByKey(object.clone())).is_none();
         let entry = self
             .entries
             .entry(uid.clone())
@@ -167,6 +166,12 @@ impl Queue {
         entry.object = object.clone();
         entry.departed = None;
         is_new || entry.is_undecodable
+    }
+
+    /// Returns the uid of the watched primary at `key`.
+    fn current_uid(&self, key: &Key) -> Option<&Uid> {
+        let ByKey(object) = self.current.get(key)?;
+        Some(object.shared_uid())
     }
 
     /// Records that `object` cannot be decoded, so that any later state of the primary triggers a
@@ -190,7 +195,7 @@ impl Queue {
     /// the key to itself until it finishes.
     pub(crate) fn depart(&mut self, last: &Snapshot, departure: Departure, now: Instant) {
         let uid = last.shared_uid();
-        if self.current.get(last.key()) != Some(uid) {
+        if self.current_uid(last.key()) != Some(uid) {
             return;
         }
         self.current.remove(last.key());
@@ -260,7 +265,7 @@ impl Queue {
             running.waiting.retain(|other| other != uid);
         }
         table::trim(&mut self.entries);
-        table::trim(&mut self.current);
+        self.current.shrink_to(table::room_for(self.current.len()));
     }
 
     /// Returns the latest state of every primary that is still watched.
@@ -308,7 +313,7 @@ impl Queue {
     /// If there is no such primary, the trigger is dropped. That loses nothing, because a primary
     /// that appears later is reconciled when it appears.
     pub(crate) fn trigger(&mut self, key: &Key, trigger: Trigger, lane: Lane, now: Instant) {
-        let Some(uid) = self.current.get(key).cloned() else {
+        let Some(uid) = self.current_uid(key).cloned() else {
             return;
         };
         if let Some(entry) = self.entries.get_mut(&uid) {
@@ -319,7 +324,7 @@ impl Queue {
 
     /// Requests a reconcile of every primary, in order of key and with low priority.
     pub(crate) fn trigger_all(&mut self, trigger: &Trigger, now: Instant) {
-        let mut keys: Vec<Key> = self.current.keys().cloned().collect();
+        let mut keys: Vec<Key> = self.current.iter().map(|it| it.0.key().clone()).collect();
         keys.sort_unstable();
         for key in keys {
             self.trigger(&key, trigger.clone(), Lane::Backlog, now);

@@ -10,8 +10,8 @@ impl Queue {
     /// replica that takes its slot will never hear of it.
     pub(crate) fn serve(&mut self, slots: SlotSet) {
         self.slots = slots;
-        let lost = self.current.extract_if(|key, _| !slots.covers(key));
-        let lost: Vec<Uid> = lost.map(|(_, uid)| uid).collect();
+        let lost = self.current.extract_if(|it| !slots.covers(it.0.key()));
+        let lost: Vec<Uid> = lost.map(|it| it.0.shared_uid().clone()).collect();
         for uid in &lost {
             self.forget(uid);
         }

@@ -12,9 +12,13 @@ use std::{
 const MIN_CAPACITY: usize = 32;
 
 /// Releases the spare capacity of a table that is mostly empty.
-///
-/// The table keeps room for four times its entries, so calling this after every removal takes
-/// amortized constant time.
 pub(crate) fn trim<K: Eq + Hash, V>(table: &mut HashMap<K, V, impl BuildHasher>) {
-    table.shrink_to((table.len() * 4).max(MIN_CAPACITY));
+    table.shrink_to(room_for(table.len()));
+}
+
+/// Returns the capacity to shrink a table with this many `entries` to.
+///
+/// It is four times the entries, so shrinking after every removal takes amortized constant time.
+pub(crate) fn room_for(entries: usize) -> usize {
+    (entries * 4).max(MIN_CAPACITY)
 }
