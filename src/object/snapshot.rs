@@ -5,7 +5,6 @@ use std::{
     collections::BTreeMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
-    num::NonZeroI64,
     sync::{Arc, LazyLock},
 };
 
@@ -42,8 +41,9 @@ struct Inner {
     /// The kind, the key and the uid, which is never `None`.
     target: Target,
     version: Version,
-    /// Kubernetes does not tell a generation of zero from none, and this type takes half the space.
-    generation: Option<NonZeroI64>,
+    /// This is not an `Option`, because `has_generation` fits in the padding beside the other flags.
+    generation: i64,
+    has_generation: bool,
     /// Whether the object has a deletionTimestamp.
     is_terminating: bool,
     finalizer_count: u32,
@@ -159,7 +159,8 @@ impl Snapshot {
                 uid: Some(uid),
             },
             version: Version::from(&*metadata.version),
-            generation: metadata.generation.and_then(NonZeroI64::new),
+            generation: metadata.generation.unwrap_or_default(),
+            has_generation: metadata.generation.is_some(),
             is_terminating: metadata.is_terminating,
             finalizer_count: metadata.finalizer_count.try_into().unwrap_or(u32::MAX),
             has_grace_period: metadata.has_grace_period,
@@ -193,7 +194,7 @@ impl Snapshot {
 
     /// Returns the object's `generation`, or `None` if its kind does not have one.
     pub fn generation(&self) -> Option<i64> {
-        self.0.generation.map(NonZeroI64::get)
+        self.0.has_generation.then_some(self.0.generation)
     }
 
     /// Returns `true` if the object has a `deletionTimestamp`.
@@ -429,5 +430,26 @@ impl Snapshot {
 impl fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at version {}", self.target(), self.version())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_generation_of_zero_differs_from_none() {
+        for generation in [None, Some(0), Some(7)] {
+            let json = json!({"metadata": {"name": "a", "generation": generation}});
+            let object = Snapshot::parse(&Kind::new("v1", "Foo", "foos"), &json.to_string());
+            assert_eq!(object.unwrap().generation(), generation);
+        }
+    }
+
+    #[test]
+    fn the_part_that_every_cached_object_has_stays_small() {
+        assert!(size_of::<Inner>() <= 184, "{}", size_of::<Inner>());
     }
 }
