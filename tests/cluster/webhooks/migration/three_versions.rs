@@ -135,6 +135,11 @@ async fn a_migration_from_two_stored_versions_keeps_every_field_and_shows_in_the
         eventually(&series, is_served).await.unwrap();
     }
 
+    sites
+        .world
+        .wait_for_webhooks(&running.operator)
+        .await
+        .unwrap();
     assert_eq!(sites.get(OLD, "ancient").await["spec"]["legacy"], "y");
     assert_each_version_has_its_fields(sites, "shared").await;
     let new = sites.api_version(NEW);
